@@ -1,0 +1,1 @@
+"""The REST client: credentials, then transport, then typed calls."""

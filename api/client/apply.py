@@ -1,0 +1,40 @@
+"""Apply plain manifests of any kind, as `kubectl apply --server-side` does."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from api.client.client import Client, group_path, object_path
+from api.errors import NotFound
+from api.model import Json
+from api.resource import Key, KindInfo
+
+
+async def discover(client: Client, api_version: str) -> list[KindInfo]:
+    """The kinds that the cluster serves in one group and version."""
+    try:
+        served = await client.request("GET", group_path(api_version))
+    except NotFound:
+        return []
+    group, _, version = api_version.rpartition("/")
+    return [
+        KindInfo(entry["kind"], group, version, entry["name"], entry["namespaced"])
+        for entry in served["resources"]
+        if "/" not in entry["name"]
+    ]
+
+
+async def apply(client: Client, manifest: Mapping[str, Any], namespace: str = "default") -> Json:
+    """Create or update one object, refusing unknown fields. `namespace` is the fallback."""
+    kinds = await discover(client, manifest["apiVersion"])
+    info = next((info for info in kinds if info.kind == manifest["kind"]), None)
+    if info is None:
+        raise NotFound(f"the cluster serves no {manifest['kind']} in {manifest['apiVersion']}", 404)
+    key = Key(manifest["metadata"].get("namespace", namespace), manifest["metadata"]["name"])
+    applied: Json = await client.request(
+        "PATCH",
+        object_path(info, key),
+        manifest,
+        params={"fieldManager": "agent-sandbox-py", "force": "true", "fieldValidation": "Strict"},
+        content_type="application/apply-patch+yaml",
+    )
+    return applied

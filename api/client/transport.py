@@ -1,0 +1,174 @@
+"""HTTP to the API server: authentication, deadlines, and the few retries that are safe."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass
+from urllib.parse import urlencode
+
+import aiohttp
+from yarl import URL
+
+from api.client.credentials import Credentials
+from api.client.kubeconfig import Login
+from api.errors import Unavailable, error_from
+from api.version import VERSION
+
+_MOST_RETRIES = 10
+_LONGEST_RETRY_AFTER_SECONDS = 60
+_CONNECT_SECONDS = 10.0
+# Under the server's 90 s, so that we never write to a connection it is closing.
+_KEEPALIVE_SECONDS = 75.0
+# Bookmarks come once a minute; longer silence suggests a half-open socket.
+_WATCH_IDLE_SECONDS = 70.0
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """Where the manager plugs in its rate limit, leadership check and metrics."""
+
+    throttle: Callable[[], Awaitable[None]] | None = None
+    before_write: Callable[[], None] | None = None
+    on_response: Callable[[str, str, str], None] | None = None  # code, method, host
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    path: str
+    params: Mapping[str, str] | None = None
+    body: bytes | None = None
+    content_type: str = "application/json"
+
+
+class Transport:
+    def __init__(
+        self, credentials: Credentials, hooks: Hooks, timeout: float, most_in_flight: int = 64
+    ) -> None:
+        self._credentials = credentials
+        self._hooks = hooks
+        self._deadline = aiohttp.ClientTimeout(total=timeout, sock_connect=_CONNECT_SECONDS)
+        # Watches take no slot, so they can never starve requests.
+        self._slots = asyncio.Semaphore(most_in_flight)
+        self._session: aiohttp.ClientSession | None = None
+
+    async def close(self) -> None:
+        if self._session is not None:
+            await self._session.close()
+            self._session = None
+
+    async def send(self, request: Request) -> bytes:
+        retries, relogged = 0, False
+        while True:
+            if self._hooks.throttle is not None:
+                await self._hooks.throttle()
+            async with self._slots:
+                response = await self._start(request, self._deadline)
+                with _as_unavailable():
+                    body = await response.read()
+            if response.status < 300:
+                return body
+            if response.status == 401 and not relogged:
+                relogged = True
+            elif (wait := _retry_after(response)) is not None and retries < _MOST_RETRIES:
+                retries += 1
+                await asyncio.sleep(wait)
+            else:
+                raise error_from(body, response.status)
+
+    async def stream(self, request: Request) -> AsyncGenerator[bytes]:
+        """Yield the body as it arrives. It just ends if the server goes silent."""
+        timeout = aiohttp.ClientTimeout(
+            sock_connect=_CONNECT_SECONDS, sock_read=_WATCH_IDLE_SECONDS
+        )
+        response = await self._start(request, timeout)
+        try:
+            with _as_unavailable(), contextlib.suppress(aiohttp.SocketTimeoutError):
+                if response.status >= 300:
+                    raise error_from(await response.read(), response.status)
+                async for chunk in response.content.iter_any():
+                    yield chunk
+        finally:
+            response.close()
+
+    async def _start(
+        self, request: Request, timeout: aiohttp.ClientTimeout
+    ) -> aiohttp.ClientResponse:
+        login = await self._credentials.current()
+        if request.method != "GET" and self._hooks.before_write is not None:
+            self._hooks.before_write()  # after every wait, and again on each retry
+        query = f"?{urlencode(request.params)}" if request.params else ""
+        url = URL(f"{login.server}{request.path}{query}", encoded=True)
+        code = "<error>"
+        try:
+            with _as_unavailable():
+                response = await self._open_session().request(
+                    request.method,
+                    url,
+                    data=request.body,
+                    headers=_headers(request, login),
+                    timeout=timeout,
+                    ssl=login.tls,
+                    server_hostname=login.tls_server_name,
+                    proxy=login.proxy,
+                    allow_redirects=False,
+                    middlewares=(_never_replay,) if request.method in ("DELETE", "PUT") else (),
+                )
+            code = str(response.status)
+        finally:
+            if self._hooks.on_response is not None:
+                self._hooks.on_response(code, request.method, url.raw_authority)
+        if response.status == 401:
+            self._credentials.refused(login)
+        else:
+            self._credentials.accepted()
+        return response
+
+    def _open_session(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
+                headers={
+                    "Accept": "application/json",
+                    "Accept-Encoding": "identity",  # gzip costs more than it saves here
+                    "User-Agent": f"agent-sandbox-py/{VERSION}",
+                },
+                cookie_jar=aiohttp.DummyCookieJar(),
+            )
+        return self._session
+
+
+def _headers(request: Request, login: Login) -> dict[str, str]:
+    headers = {"Content-Type": request.content_type} if request.body is not None else {}
+    if login.authorization:
+        headers["Authorization"] = login.authorization
+    return headers
+
+
+def _retry_after(response: aiohttp.ClientResponse) -> float | None:
+    told = response.headers.get("Retry-After", "")
+    if (response.status == 429 or response.status >= 500) and told.isdecimal():
+        return min(int(told), _LONGEST_RETRY_AFTER_SECONDS)
+    return None
+
+
+@contextlib.contextmanager
+def _as_unavailable() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError as error:
+        raise Unavailable("the API server did not answer in time") from error
+    except aiohttp.ClientConnectorCertificateError as error:
+        raise Unavailable(f"its certificate is not trusted: {error.certificate_error}") from error
+    except aiohttp.ClientConnectorError as error:
+        raise Unavailable(f"cannot connect: {error.os_error}") from error
+    except (aiohttp.ClientError, OSError) as error:
+        raise Unavailable(f"the connection broke: {error}") from error
+
+
+async def _never_replay(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp would resend these methods on a broken connection; hide the break from it."""
+    with _as_unavailable():
+        return await send(request)

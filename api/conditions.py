@@ -1,0 +1,91 @@
+"""Status conditions."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Annotated, Self
+
+from msgspec import Meta
+
+from api.model import Model
+
+_LONGEST_MESSAGE = 32768
+
+_ONE_OF_THREE = Meta(extra_json_schema={"enum": ["True", "False", "Unknown"]})
+_CAMEL_CASE = Meta(
+    extra_json_schema={
+        "minLength": 1,
+        "maxLength": 1024,
+        "pattern": "^[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?$",
+    }
+)
+
+
+class Condition(Model, omit_defaults=False):
+    """One aspect of an object's state."""
+
+    type: Annotated[str, Meta(extra_json_schema={"maxLength": 316})]
+    """What the condition is about, such as Ready."""
+    status: Annotated[str, _ONE_OF_THREE]
+    """Whether it holds."""
+    reason: Annotated[str, _CAMEL_CASE] = ""
+    """Why, as one word for programs."""
+    message: Annotated[str, Meta(extra_json_schema={"maxLength": _LONGEST_MESSAGE})] = ""
+    """Why, for people."""
+    last_transition_time: datetime | None = None
+    """When the status last changed."""
+    observed_generation: Annotated[int, Meta(ge=0)] = 0
+    """The metadata.generation that the condition describes."""
+
+    @classmethod
+    def true(cls, type_: str, /, reason: str, message: str = "") -> Self:
+        return cls(type=type_, status="True", reason=reason, message=message)
+
+    @classmethod
+    def false(cls, type_: str, /, reason: str, message: str = "") -> Self:
+        return cls(type=type_, status="False", reason=reason, message=message)
+
+    @classmethod
+    def unknown(cls, type_: str, /, reason: str, message: str = "") -> Self:
+        return cls(type=type_, status="Unknown", reason=reason, message=message)
+
+
+class Status(Model):
+    """The observed state."""
+
+    conditions: tuple[Condition, ...] = ()
+    """The latest observations, at most one of each type."""
+
+    def condition(self, type_: str) -> Condition | None:
+        for condition in self.conditions:
+            if condition.type == type_:
+                return condition
+        return None
+
+    def holds(self, type_: str) -> bool:
+        condition = self.condition(type_)
+        return condition is not None and condition.status == "True"
+
+    def reason(self, type_: str) -> str:
+        condition = self.condition(type_)
+        return condition.reason if condition else ""
+
+    def since(self, type_: str) -> datetime | None:
+        """When the condition last changed its status."""
+        condition = self.condition(type_)
+        return condition.last_transition_time if condition else None
+
+    def with_conditions(self, updates: Iterable[Condition], generation: int, now: datetime) -> Self:
+        """Set these conditions and keep the rest. A transition time moves only on a flip."""
+        merged = {condition.type: condition for condition in self.conditions}
+        for update in updates:
+            previous = merged.get(update.type)
+            if previous and previous.status == update.status:
+                since = previous.last_transition_time
+            else:
+                since = update.last_transition_time
+            merged[update.type] = update.replace(
+                last_transition_time=since or now.replace(microsecond=0),
+                observed_generation=generation,
+                message=update.message[:_LONGEST_MESSAGE],
+            )
+        return self.replace(conditions=tuple(merged.values()))

@@ -1,0 +1,146 @@
+"""The built-in kinds that we read, cut down to the fields that we use.
+
+To use another field or kind, declare a class of your own with it.
+"""
+
+from collections.abc import Mapping
+
+from msgspec import field
+
+from api.conditions import Status
+from api.frozen import EMPTY
+from api.model import ABSENT, Model, Opaque
+from api.resource import Resource
+
+
+class Namespace(Resource, group="", version="v1", namespaced=False):
+    pass
+
+
+class ConfigMap(Resource, group="", version="v1"):
+    data: Mapping[str, str] = EMPTY
+
+
+class SchedulingGate(Model):
+    name: str
+
+
+class PodSpec(Model):
+    node_name: str = ""
+    scheduling_gates: tuple[SchedulingGate, ...] = ()
+
+
+class PodIP(Model):
+    ip: str
+
+
+class StateDetail(Model):
+    reason: str = ""
+    message: str = ""
+    exit_code: int | None = None
+
+
+class ContainerState(Model):
+    waiting: StateDetail | None = None
+    terminated: StateDetail | None = None
+
+
+class ContainerStatus(Model):
+    name: str
+    state: ContainerState = ContainerState()
+
+
+class PodStatus(Status):
+    phase: str = ""
+    pod_ips: tuple[PodIP, ...] = field(name="podIPs", default=())
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+
+
+class Pod(Resource, group="", version="v1"):
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def ready(self) -> bool:
+        return self.status.holds("Ready")
+
+    @property
+    def ended(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def trouble(self) -> str:
+        """Why a container cannot run, such as a failed pull or a crash loop. Empty if none."""
+        for container in (*self.status.init_container_statuses, *self.status.container_statuses):
+            waiting, ended = container.state.waiting, container.state.terminated
+            if waiting and waiting.reason not in ("", "ContainerCreating", "PodInitializing"):
+                detail = f": {waiting.message}" if waiting.message else ""
+                return f'container "{container.name}" is waiting: {waiting.reason}{detail}'
+            if ended and ended.exit_code:
+                return (
+                    f'container "{container.name}" exited with {ended.exit_code} ({ended.reason})'
+                )
+        return ""
+
+
+class ServicePort(Model):
+    port: int
+    name: str = ""
+    protocol: str = "TCP"
+    target_port: int | str | None = None
+
+
+class ServiceSpec(Model):
+    cluster_ip: str = field(name="clusterIP", default="")
+    selector: Mapping[str, str] = EMPTY
+    ports: tuple[ServicePort, ...] = ()
+
+
+class Service(Resource, group="", version="v1"):
+    spec: ServiceSpec = ServiceSpec()
+
+
+class PersistentVolumeClaim(Resource, group="", version="v1"):
+    spec: Opaque = ABSENT
+
+
+class NetworkPolicy(Resource, group="networking.k8s.io", version="v1"):
+    spec: Opaque = ABSENT
+
+
+class LeaseSpec(Model):
+    holder_identity: str = ""
+    lease_duration_seconds: int = 0
+    acquire_time: str | None = None
+    renew_time: str | None = None
+    lease_transitions: int = 0
+
+
+class Lease(Resource, group="coordination.k8s.io", version="v1"):
+    spec: LeaseSpec = LeaseSpec()
+
+
+class ObjectReference(Model):
+    api_version: str = ""
+    kind: str = ""
+    namespace: str = ""
+    name: str = ""
+    uid: str = ""
+
+
+class EventSeries(Model):
+    count: int
+    last_observed_time: str
+
+
+class Event(Resource, group="events.k8s.io", version="v1"):
+    regarding: ObjectReference = ObjectReference()
+    type: str = ""
+    reason: str = ""
+    action: str = ""
+    note: str = ""
+    event_time: str | None = None
+    series: EventSeries | None = None
+    reporting_controller: str = ""
+    reporting_instance: str = ""

@@ -1,0 +1,1 @@
+"""Generate CustomResourceDefinitions from typed kinds."""

@@ -1,0 +1,127 @@
+"""Turn a model into the structural OpenAPI schema that a CRD needs."""
+
+import functools
+from importlib import resources
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from api.crd.docstrings import class_description, field_descriptions
+from api.model import Json, to_json
+from api.resource import ObjectMeta
+
+_ANYTHING = {"x-kubernetes-preserve-unknown-fields": True}
+_SCALARS: dict[type, Json] = {
+    inspect.BoolType: {"type": "boolean"},
+    inspect.BytesType: {"type": "string", "format": "byte"},
+    inspect.DateTimeType: {"type": "string", "format": "date-time"},
+    inspect.FloatType: {"type": "number"},
+    inspect.IntType: {"type": "integer", "format": "int64"},
+    inspect.StrType: {"type": "string"},
+    inspect.RawType: {"type": "object", **_ANYTHING},
+    inspect.AnyType: _ANYTHING,
+}
+_BOUNDS = {"ge": "minimum", "gt": "minimum", "le": "maximum", "lt": "maximum", "pattern": "pattern"}
+_EXCLUSIVE = {"gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
+_LENGTH_UNITS = {"string": "Length", "array": "Items", "object": "Properties"}
+
+
+def schema_of(model: type) -> Json:
+    return _schema(inspect.type_info(model), ())
+
+
+def _schema(info: inspect.Type, parents: tuple[type, ...]) -> Json:
+    if isinstance(info, inspect.Metadata):
+        name = (info.extra or {}).get("kubernetes")
+        inner = _inline(_kubernetes_schemas()[name]) if name else _schema(info.type, parents)
+        return inner | (info.extra_json_schema or {})
+    shape = _shape(info, parents)
+    return shape | _constraints(info, shape.get("type", ""))
+
+
+def _shape(info: inspect.Type, parents: tuple[type, ...]) -> Json:
+    match info:
+        case inspect.StructType():
+            return _object(info, parents)
+        case inspect.UnionType():
+            return _union([t for t in info.types if not isinstance(t, inspect.NoneType)], parents)
+        case inspect.LiteralType():
+            return _choice(list(info.values))
+        case inspect.EnumType():
+            return _choice([member.value for member in info.cls])
+        case inspect.VarTupleType() | inspect.ListType():
+            return {"type": "array", "items": _schema(info.item_type, parents)}
+        case inspect.DictType():
+            return {"type": "object", "additionalProperties": _schema(info.value_type, parents)}
+    if type(info) not in _SCALARS:
+        raise TypeError(f"{parents[-1].__name__} has a field that a CRD cannot describe: {info}")
+    return dict(_SCALARS[type(info)])
+
+
+def _constraints(info: inspect.Type, json_type: str) -> Json:
+    names = dict(_BOUNDS)
+    if unit := _LENGTH_UNITS.get(json_type):
+        names |= {"min_length": f"min{unit}", "max_length": f"max{unit}"}
+    given = {name: value for name in names if (value := getattr(info, name, None)) is not None}
+    exclusive = {_EXCLUSIVE[name]: True for name in given if name in _EXCLUSIVE}
+    return {names[name]: value for name, value in given.items()} | exclusive
+
+
+def _choice(values: list[Any]) -> Json:
+    return {"type": "string" if isinstance(values[0], str) else "integer", "enum": values}
+
+
+def _union(options: list[inspect.Type], parents: tuple[type, ...]) -> Json:
+    if len(options) == 1:
+        return _schema(options[0], parents)
+    if {type(option) for option in options} == {inspect.IntType, inspect.StrType}:
+        return {"x-kubernetes-int-or-string": True}
+    raise TypeError(f"{parents[-1].__name__} has a union other than `X | None` or `int | str`")
+
+
+def _object(info: inspect.StructType, parents: tuple[type, ...]) -> Json:
+    if info.cls in parents:
+        raise TypeError(f"{info.cls.__name__} contains itself, which a CRD cannot describe")
+    if info.cls is ObjectMeta and len(parents) == 1:
+        return {"type": "object"}  # the server owns the schema of top-level metadata
+    descriptions = field_descriptions(info.cls)
+    properties = {}
+    for field in info.fields:
+        schema = _schema(field.type, (*parents, info.cls))
+        if field.name in descriptions:
+            schema["description"] = descriptions[field.name]
+        if _is_worth_stating(field.default):
+            schema["default"] = to_json(field.default)
+        properties[field.encode_name] = schema
+    optional = {
+        "description": class_description(info.cls),
+        "required": [field.encode_name for field in info.fields if field.required],
+    }
+    return {"type": "object", "properties": properties} | {k: v for k, v in optional.items() if v}
+
+
+def _is_worth_stating(default: object) -> bool:
+    """Zero values and nested models stay unset, as in Kubernetes' own kinds."""
+    return (
+        default is not msgspec.NODEFAULT
+        and bool(default)
+        and not isinstance(default, msgspec.Struct)
+    )
+
+
+@functools.cache
+def _kubernetes_schemas() -> dict[str, Json]:
+    stored = resources.files("api.crd").joinpath("kubernetes_schemas.json").read_bytes()
+    schemas: dict[str, Json] = msgspec.json.decode(stored)["schemas"]
+    return schemas
+
+
+def _inline(node: Any) -> Any:
+    """A CRD cannot hold references, so copy each one in."""
+    if isinstance(node, list):
+        return [_inline(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    target = _inline(_kubernetes_schemas()[node["$ref"]]) if "$ref" in node else {}
+    return target | {key: _inline(value) for key, value in node.items() if key != "$ref"}

@@ -1,0 +1,42 @@
+"""Read-only containers. Cached objects are shared, so a change to one would corrupt the cache."""
+
+from typing import Any, NoReturn
+
+
+def _refuse(*_args: object, **_kwargs: object) -> NoReturn:
+    raise TypeError("API objects are read-only: copy this container before changing it")
+
+
+class FrozenDict(dict[str, Any]):
+    __slots__ = ()
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return dict, (dict(self),)  # so that copy.deepcopy gives a writable copy
+
+
+class FrozenList(list[Any]):
+    __slots__ = ()
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return list, (list(self),)
+
+
+EMPTY = FrozenDict()
+
+
+def freeze(value: Any) -> Any:
+    """Return `value` with every plain dict and list in it made read-only."""
+    kind = type(value)
+    if kind is dict:
+        if not value:
+            return EMPTY
+        return FrozenDict({k: v if type(v) is str else freeze(v) for k, v in value.items()})
+    if kind is list:
+        return FrozenList(map(freeze, value))
+    if kind is tuple:
+        return tuple(map(freeze, value))
+    return value

@@ -1,0 +1,43 @@
+"""JSON merge patches (RFC 7386): make them, and apply them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from api.model import Json
+
+
+def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> Json:
+    """The smallest patch that turns `old` into `new`; empty if they are equal."""
+    patch: Json = dict.fromkeys(key for key in old if key not in new)
+    for key, value in new.items():
+        previous = old.get(key)
+        if isinstance(value, Mapping) and isinstance(previous, Mapping):
+            if nested := diff(previous, value):
+                patch[key] = nested
+        elif value != previous:
+            patch[key] = value
+    return patch
+
+
+def merge(target: Mapping[str, Any], patch: Mapping[str, Any]) -> Json:
+    merged = dict(target)
+    for key, value in patch.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, Mapping):
+            previous = merged.get(key)
+            merged[key] = merge(previous if isinstance(previous, Mapping) else {}, value)
+        else:
+            merged[key] = value
+    return merged
+
+
+def changes(current: Mapping[str, str], wanted: Mapping[str, str | None]) -> Json:
+    """The entries of `wanted` that would change a label or annotation map. None removes."""
+    return {key: value for key, value in wanted.items() if current.get(key) != value}
+
+
+def pruned(patch: Mapping[str, Any]) -> Json:
+    """Drop the branches of a patch that hold no change."""
+    branches = {key: pruned(v) if isinstance(v, Mapping) else v for key, v in patch.items()}
+    return {key: value for key, value in branches.items() if value != {}}

@@ -1,0 +1,184 @@
+"""Top-level API objects, their metadata, and where each kind lives on the server."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+import msgspec
+
+from api.errors import MalformedObject
+from api.frozen import EMPTY
+from api.model import Json, Model, to_json
+
+
+class Key(NamedTuple):
+    """Names an object within its kind. The namespace is empty for cluster-scoped kinds."""
+
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
+
+
+class OwnerReference(Model):
+    api_version: str
+    kind: str
+    name: str
+    uid: str
+    controller: bool = False
+    block_owner_deletion: bool = False
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+    def is_a(self, kind: "type[Resource]") -> bool:
+        """Compare group and kind; a reference may name any version."""
+        return (self.group, self.kind) == (kind.info.group, kind.info.kind)
+
+
+class ObjectMeta(Model):
+    name: str = ""
+    namespace: str = ""
+    generate_name: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    generation: int = 0
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+    labels: Mapping[str, str] = EMPTY
+    annotations: Mapping[str, str] = EMPTY
+    owner_references: tuple[OwnerReference, ...] = ()
+    finalizers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of `kubectl get`. A wide one shows only with `-o wide`."""
+
+    name: str
+    json_path: str
+    type: str = "string"
+    wide: bool = False
+
+
+@dataclass(frozen=True)
+class KindInfo:
+    """What a kind's class statement declares."""
+
+    kind: str
+    group: str
+    version: str
+    plural: str
+    namespaced: bool = True
+    short_names: tuple[str, ...] = ()
+    columns: tuple[Column, ...] = ()
+    scalable: bool = False
+    rules: tuple[Mapping[str, str], ...] = ()
+
+    @property
+    def api_version(self) -> str:
+        return f"{self.group}/{self.version}" if self.group else self.version
+
+    @property
+    def qualified_name(self) -> str:
+        return f"{self.plural}.{self.group}" if self.group else self.plural
+
+
+_NEVER_STORED = datetime.fromtimestamp(0, UTC)
+
+
+class Resource(Model):
+    """An API object. Declare a kind as `class Banner(Resource, group=..., version=...)`."""
+
+    info: ClassVar[KindInfo]
+
+    metadata: ObjectMeta
+
+    @classmethod
+    def _declare(cls, **declared: Any) -> None:
+        if declared:
+            kind = declared.setdefault("kind", cls.__name__)
+            declared.setdefault("plural", _plural(kind))
+            cls.info = KindInfo(**declared)
+
+    @classmethod
+    def decode(cls, encoded: bytes | msgspec.Raw) -> Self:
+        try:
+            decoded: Self = _decoder(cls).decode(encoded)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise MalformedObject(f"cannot read this {cls.__name__}: {error}") from None
+        return decoded
+
+    def manifest(self) -> Json:
+        return {"apiVersion": self.info.api_version, "kind": self.info.kind, **to_json(self)}
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def namespace(self) -> str:
+        return self.metadata.namespace
+
+    @property
+    def key(self) -> Key:
+        return Key(self.metadata.namespace, self.metadata.name)
+
+    @property
+    def uid(self) -> str:
+        return self.metadata.uid
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self.metadata.labels
+
+    @property
+    def annotations(self) -> Mapping[str, str]:
+        return self.metadata.annotations
+
+    @property
+    def created(self) -> datetime:
+        return self.metadata.creation_timestamp or _NEVER_STORED
+
+    @property
+    def deleting(self) -> bool:
+        return self.metadata.deletion_timestamp is not None
+
+    @property
+    def controller_ref(self) -> OwnerReference | None:
+        for owner in self.metadata.owner_references:
+            if owner.controller:
+                return owner
+        return None
+
+    def controlled_by(self, owner: "Resource") -> bool:
+        """Match by UID: a successor with the owner's name is another object."""
+        reference = self.controller_ref
+        return reference is not None and reference.uid == owner.uid
+
+    def controller_key(self, kind: "type[Resource]") -> Key | None:
+        """The key of this object's controller, if that is of the given kind."""
+        reference = self.controller_ref
+        if reference is None or not reference.is_a(kind):
+            return None
+        return Key(self.namespace if kind.info.namespaced else "", reference.name)
+
+
+R = TypeVar("R", bound=Resource)
+
+
+@functools.cache
+def _decoder(kind: type[Resource]) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind)
+
+
+def _plural(kind: str) -> str:
+    name = kind.lower()
+    if re.search("[^aeiou]y$", name):
+        return name[:-1] + "ies"
+    return name + ("es" if name.endswith(("s", "x", "z", "ch", "sh")) else "s")

@@ -1,0 +1,103 @@
+"""The SandboxClaim kind."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from api.conditions import Status
+from api.crd.markers import INT32
+from api.model import Model
+from api.resource import Column, Key, Resource
+from api.sandboxes.names import EXTENSIONS_GROUP
+from api.sandboxes.sandbox import (
+    AGE_COLUMN,
+    MESSAGE_COLUMN,
+    READY_COLUMN,
+    REASON_COLUMN,
+    PodMetadata,
+    VolumeClaimTemplate,
+)
+from api.sandboxes.warmpool import LocalReference
+
+
+class Lifecycle(Model):
+    shutdown_time: datetime | None = None
+    """When the claim expires."""
+    ttl_seconds_after_finished: Annotated[int, Meta(ge=0), INT32] | None = None
+    """Expire this long after the pod has ended."""
+    shutdown_policy: Literal["Delete", "DeleteForeground", "Retain"] = "Retain"
+    """At expiry the Sandbox is always deleted. Retain keeps the claim as a record."""
+
+
+class EnvVar(Model):
+    """An environment variable."""
+
+    name: str
+    """The variable's name."""
+    value: str
+    """Its value."""
+    container_name: str = ""
+    """The container that gets it; the first one by default."""
+
+
+class SandboxClaimSpec(Model):
+    warm_pool_ref: LocalReference
+    """The SandboxWarmPool to take a sandbox from."""
+    lifecycle: Lifecycle = Lifecycle()
+    """When and how the claim ends."""
+    additional_pod_metadata: PodMetadata = PodMetadata()
+    """Labels and annotations for the pod. Labels need an allowed domain: sandbox.users.io."""
+    env: tuple[EnvVar, ...] = ()
+    """Extra environment variables, if the template allows them. They force a cold start."""
+    volume_claim_templates: tuple[VolumeClaimTemplate, ...] = ()
+    """Extra volumes, if the template allows them. They force a cold start."""
+
+
+class BoundSandbox(Model):
+    name: str = ""
+    """The Sandbox's name, which is also its pod's."""
+    pod_ips: tuple[str, ...] = field(name="podIPs", default=())
+    """The pod's addresses."""
+    service_fqdn: str = field(name="serviceFQDN", default="")
+    """The DNS name of the sandbox's Service, if it has one."""
+
+
+class SandboxClaimStatus(Status):
+    sandbox: BoundSandbox = BoundSandbox()
+    """The Sandbox that serves this claim."""
+
+
+class SandboxClaim(
+    Resource,
+    group=EXTENSIONS_GROUP,
+    version="v1beta1",
+    short_names=("sandboxclaim",),
+    columns=(
+        READY_COLUMN,
+        Column("Sandbox", ".status.sandbox.name"),
+        REASON_COLUMN,
+        AGE_COLUMN,
+        Column("Pool", ".spec.warmPoolRef.name", wide=True),
+        MESSAGE_COLUMN,
+    ),
+):
+    """A request for one sandbox: a warm one from a pool, or else a new one from its template."""
+
+    spec: SandboxClaimSpec
+    """The desired state."""
+    status: SandboxClaimStatus = SandboxClaimStatus()
+    """The observed state. Conditions: Ready and Finished."""
+
+    @property
+    def ready(self) -> bool:
+        return self.status.holds("Ready")
+
+    @property
+    def pool_key(self) -> Key:
+        return Key(self.namespace, self.spec.warm_pool_ref.name)
+
+    @property
+    def sandbox_key(self) -> Key | None:
+        name = self.status.sandbox.name
+        return Key(self.namespace, name) if name else None

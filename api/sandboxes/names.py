@@ -1,0 +1,49 @@
+"""The labels and annotations of the sandbox API. Clients compare them, so they are exact."""
+
+GROUP = "agents.x-k8s.io"
+EXTENSIONS_GROUP = "extensions.agents.x-k8s.io"
+
+# Labels
+ADOPTABLE = f"{GROUP}/adoptable"
+CLAIM_UID = f"{GROUP}/claim-uid"
+CREATED_BY = f"{GROUP}/created-by"
+LAUNCH_TYPE = f"{GROUP}/launch-type"
+NAME_HASH = f"{GROUP}/sandbox-name-hash"
+POD_TEMPLATE_HASH = f"{GROUP}/sandbox-pod-template-hash"
+POOL_HASH = f"{GROUP}/warm-pool-sandbox"
+SANDBOX_UID = f"{GROUP}/sandbox-uid"
+TEMPLATE_CONTENT_HASH = f"{GROUP}/sandbox-template-hash"
+TEMPLATE_HASH = f"{GROUP}/sandbox-template-ref-hash"
+
+# Annotations
+CLIENT_REQUESTED_AT = f"{GROUP}/client-first-requested-at"
+WEBHOOK_OBSERVED_AT = f"{GROUP}/webhook-first-observed-at"
+CLAIM_NAME = f"{GROUP}/claim-name"
+FIRST_OBSERVED_AT = f"{GROUP}/controller-first-observed-at"
+FIRST_READY_AT = f"{GROUP}/claim-first-ready-at"
+POD_NAME = f"{GROUP}/pod-name"
+PROPAGATED_ANNOTATIONS = f"{GROUP}/propagated-annotations"
+PROPAGATED_LABELS = f"{GROUP}/propagated-labels"
+SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+SANDBOX_NAME = f"{GROUP}/sandbox-name"
+TEMPLATE_NAME = f"{GROUP}/sandbox-template-ref"
+TRACE_CONTEXT = "opentelemetry.io/trace-context"
+
+# Annotations that only this implementation writes
+NETWORK_POLICY = "sandbox.k8s.io/network-policy"  # "required" or "unmanaged"
+RETAKEN_AT_VERSION = "sandbox.k8s.io/retaken-at-version"
+
+POLICY_FINALIZER = "sandbox.k8s.io/confines-sandboxes"
+
+
+def known_creator(label: str | None) -> str:
+    """Users write the created-by label. This keeps it to a few values, for pods and metrics."""
+    return label if label in ("controller", "go-client", "python-client") else "unknown"
+
+
+def name_hash(name: str) -> str:
+    """32-bit FNV-1a, in hex. Selectors in live clusters depend on this exact value."""
+    state = 0x811C9DC5
+    for byte in name.encode():
+        state = ((state ^ byte) * 0x01000193) & 0xFFFFFFFF
+    return f"{state:08x}"
