@@ -1,0 +1,6 @@
+"""A deduplicating priority queue with delays and rate limits, for one event loop."""
+
+from workqueue.limiters import Backoff, TokenBucket
+from workqueue.queue import Priority, QueueObserver, ShutDown, WorkQueue
+
+__all__ = ["Backoff", "Priority", "QueueObserver", "ShutDown", "TokenBucket", "WorkQueue"]

@@ -1,0 +1,172 @@
+"""The queue. A key is waiting, running, or running and due once more; it is never there twice."""
+
+import asyncio
+import enum
+import time
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, NamedTuple, TypeVar
+
+from workqueue.limiters import Backoff, TokenBucket
+
+K = TypeVar("K", bound=Hashable)
+
+_DEFAULT_BACKOFF = Backoff()
+
+
+class Priority(enum.IntEnum):
+    LOW = 0
+    NORMAL = 1
+    HIGH = 2
+
+
+class ShutDown(Exception):
+    """The queue is shut down and has nothing more to hand out."""
+
+
+class QueueObserver:
+    """Override these to export metrics."""
+
+    def added(self) -> None: ...
+    def retried(self) -> None: ...
+    def started(self, waited_seconds: float) -> None: ...
+    def finished(self, ran_seconds: float) -> None: ...
+
+
+class _Timer(NamedTuple):
+    due: float
+    handle: asyncio.TimerHandle
+    priority: Priority
+
+
+class WorkQueue(Generic[K]):
+    """Hands each key to one worker at a time: `key = await get()`, work, then `done(key)`."""
+
+    def __init__(
+        self,
+        *,
+        backoff: Backoff = _DEFAULT_BACKOFF,
+        retry_limit: TokenBucket | None = None,
+        observer: QueueObserver | None = None,
+    ) -> None:
+        self._backoff = backoff
+        self._retry_limit = retry_limit
+        self._observer = observer or QueueObserver()
+        # Most urgent lane first; each maps a key to the time it was added.
+        self._lanes: dict[Priority, OrderedDict[K, float]] = {
+            priority: OrderedDict() for priority in sorted(Priority, reverse=True)
+        }
+        self._running: dict[K, float] = {}
+        self._due_again: dict[K, Priority] = {}
+        self._timers: dict[K, _Timer] = {}
+        self._failures: dict[K, int] = {}
+        self._available = asyncio.Semaphore(0)
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._closed = False
+
+    def __len__(self) -> int:
+        """How many keys wait for a worker. Delayed keys do not count."""
+        return sum(map(len, self._lanes.values()))
+
+    @property
+    def idle(self) -> bool:
+        """Whether no key is waiting or running. Delayed keys do not count."""
+        return self._idle.is_set()
+
+    def running_seconds(self) -> list[float]:
+        """How long each running key has been running."""
+        now = time.monotonic()
+        return [now - started for started in self._running.values()]
+
+    def add(self, key: K, priority: Priority = Priority.NORMAL) -> None:
+        """Queue a key. One that is there already keeps its place, or moves up in priority."""
+        if self._closed:
+            return
+        if key in self._running:
+            self._due_again[key] = max(priority, self._due_again.get(key, priority))
+            return
+        for current, lane in self._lanes.items():
+            if key in lane:
+                if priority > current:
+                    self._lanes[priority][key] = lane.pop(key)
+                return
+        self._enqueue(key, priority)
+
+    def add_after(self, key: K, seconds: float, priority: Priority = Priority.NORMAL) -> None:
+        """Queue a key later. Of two delays for one key, the earlier wins."""
+        if self._closed:
+            return
+        due = time.monotonic() + seconds
+        if (pending := self._timers.get(key)) is not None:
+            pending.handle.cancel()
+            due, priority = min(due, pending.due), max(priority, pending.priority)
+        delay = max(0.0, due - time.monotonic())
+        handle = asyncio.get_running_loop().call_later(delay, self._ring, key)
+        self._timers[key] = _Timer(due, handle, priority)
+
+    def retry(self, key: K, priority: Priority = Priority.NORMAL, *, limited: bool = True) -> None:
+        """Queue a key that failed, after its backoff and, if `limited`, the shared retry limit."""
+        failures = self.failures(key)
+        self._failures[key] = failures + 1
+        shared_wait = self._retry_limit.reserve() if limited and self._retry_limit else 0.0
+        self._observer.retried()
+        self.add_after(key, max(self._backoff.delay(failures), shared_wait), priority)
+
+    def failures(self, key: K) -> int:
+        return self._failures.get(key, 0)
+
+    def forget(self, key: K) -> None:
+        """Reset a key's backoff, after a success."""
+        self._failures.pop(key, None)
+
+    def cancel_delay(self, key: K) -> None:
+        if (pending := self._timers.pop(key, None)) is not None:
+            pending.handle.cancel()
+
+    async def get(self) -> K:
+        """Wait for the most urgent key. Call `done` for it in a `finally`."""
+        await self._available.acquire()
+        for lane in self._lanes.values():
+            if lane:
+                key, added = lane.popitem(last=False)
+                self._running[key] = now = time.monotonic()
+                self._observer.started(now - added)
+                return key
+        self._available.release()  # only a shutdown wakes a worker for nothing: wake the next
+        raise ShutDown
+
+    def done(self, key: K) -> None:
+        self._observer.finished(time.monotonic() - self._running.pop(key))
+        if key in self._due_again:
+            self._enqueue(key, self._due_again.pop(key))
+        self._note_if_idle()
+
+    def shut_down(self, *, drain: bool = True) -> None:
+        """Accept no more keys. With `drain`, workers still get those that are due already."""
+        self._closed = True
+        for key in list(self._timers):
+            self.cancel_delay(key)
+        if not drain:
+            self._due_again.clear()
+            for lane in self._lanes.values():
+                lane.clear()
+        self._available.release()
+        self._note_if_idle()
+
+    async def join(self) -> None:
+        """Wait until no key is waiting or running."""
+        await self._idle.wait()
+
+    def _enqueue(self, key: K, priority: Priority) -> None:
+        self._lanes[priority][key] = time.monotonic()
+        self._observer.added()
+        self._idle.clear()
+        self._available.release()
+
+    def _ring(self, key: K) -> None:
+        self.add(key, self._timers.pop(key).priority)
+
+    def _note_if_idle(self) -> None:
+        if not self._running and not len(self):
+            self._idle.set()
