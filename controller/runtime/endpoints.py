@@ -1,0 +1,64 @@
+"""/metrics, /healthz and /readyz."""
+
+import contextlib
+import os
+import socket
+import ssl
+from collections.abc import AsyncIterator, Callable
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, generate_latest
+
+from api.errors import SetupError
+
+
+def metrics_routes(registry: CollectorRegistry) -> list[web.RouteDef]:
+    async def metrics(_: web.Request) -> web.Response:
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=generate_latest(registry), headers=headers)
+
+    return [web.get("/metrics", metrics)]
+
+
+def probe_routes(ready: Callable[[], bool]) -> list[web.RouteDef]:
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    async def readyz(_: web.Request) -> web.Response:
+        if ready():
+            return web.Response(text="ok")
+        return web.Response(status=503, text="the caches have not synced")
+
+    return [web.get("/healthz", healthz), web.get("/readyz", readyz)]
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    purpose: str, address: str, routes: list[web.RouteDef], tls: ssl.SSLContext | None = None
+) -> AsyncIterator[None]:
+    """Serve on `[host]:port`; no host means every interface."""
+    app = web.Application()
+    app.add_routes(routes)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    with _listen(purpose, address) as listener:
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener, ssl_context=tls).start()
+            yield
+        finally:
+            await runner.cleanup()
+
+
+def _listen(purpose: str, address: str) -> socket.socket:
+    host, colon, port = address.rpartition(":")
+    remedy = f"Choose another {purpose} address, or 0 to serve none."
+    if not (colon and port.isdecimal() and int(port) < 65536):
+        raise SetupError(f"the {purpose} address {address!r} is not [host]:port", remedy)
+    host = host.strip("[]")
+    both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, int(port)), family=family, dualstack_ipv6=both)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
+        raise SetupError(f"cannot serve {purpose} on {address}: {cause.lower()}", remedy) from None

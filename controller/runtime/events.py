@@ -1,0 +1,117 @@
+"""Kubernetes events: sent in the background, with repeats folded into a series."""
+
+import contextlib
+import secrets
+import socket
+from collections.abc import MutableMapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import structlog
+from cachetools import TTLCache
+
+from api.client.client import Client
+from api.clock import micro_time, utc_now
+from api.core import Event, EventSeries, ObjectReference
+from api.errors import AlreadyExists, ApiError, NamespaceTerminating, NotFound
+from api.resource import ObjectMeta, Resource
+from workqueue import ShutDown, WorkQueue
+
+_MOST_REMEMBERED = 4096
+_REMEMBER_SECONDS = 600
+_REPEAT_DELAY_SECONDS = 10.0
+_LONGEST_NOTE_BYTES = 1024
+
+_log = structlog.get_logger(component="events")
+
+
+class _Sameness(NamedTuple):
+    uid: str
+    reason: str
+    note: str
+
+
+@dataclass
+class _Occurrences:
+    event: Event
+    count: int = 1
+    stored: bool = False
+
+
+class Recorder:
+    """Best effort: past 4096 unsent events, or on an API error, an event is dropped."""
+
+    def __init__(self, client: Client, reporter: str, *, enabled: bool = True) -> None:
+        self._enabled = enabled
+        self._client = client
+        self._reporter = reporter
+        self._instance = f"{reporter}-{socket.gethostname()}"[:128]
+        self._recent: MutableMapping[_Sameness, _Occurrences] = TTLCache(
+            _MOST_REMEMBERED, _REMEMBER_SECONDS
+        )
+        self._queue: WorkQueue[_Sameness] = WorkQueue()
+
+    def record(self, obj: Resource, type_: str, reason: str, action: str, note: str) -> None:
+        if not self._enabled:
+            return
+        note = note.encode(errors="replace")[:_LONGEST_NOTE_BYTES].decode(errors="ignore")
+        sameness = _Sameness(obj.uid, reason, note)
+        if (earlier := self._recent.get(sameness)) is not None:
+            earlier.count += 1
+            self._queue.add_after(sameness, _REPEAT_DELAY_SECONDS)
+        elif len(self._queue) < _MOST_REMEMBERED:
+            self._recent[sameness] = _Occurrences(self._event(obj, type_, reason, action, note))
+            self._queue.add(sameness)
+
+    async def run(self) -> None:
+        """Send one event at a time, so that events never crowd out real writes."""
+        with contextlib.suppress(ShutDown):
+            while True:
+                sameness = await self._queue.get()
+                try:
+                    if (occurrences := self._recent.get(sameness)) is not None:
+                        await self._send(occurrences)
+                except (AlreadyExists, NamespaceTerminating, NotFound):
+                    pass
+                except ApiError as error:
+                    _log.warning("dropped an event", reason=sameness.reason, error=error.message)
+                finally:
+                    self._queue.done(sameness)
+
+    @property
+    def idle(self) -> bool:
+        return self._queue.idle
+
+    def stop(self) -> None:
+        """Let `run` return once what is queued has been sent."""
+        self._queue.shut_down()
+
+    async def _send(self, occurrences: _Occurrences) -> None:
+        event, series = occurrences.event, None
+        if occurrences.count > 1:
+            series = EventSeries(count=occurrences.count, last_observed_time=micro_time(utc_now()))
+        if not occurrences.stored:
+            await self._client.create(event.replace(series=series))
+            occurrences.stored = True
+        elif series:
+            await self._client.patch(Event, event.key, {"series": series})
+
+    def _event(self, obj: Resource, type_: str, reason: str, action: str, note: str) -> Event:
+        name = f"{obj.name[:230].rstrip('.-')}.{secrets.token_hex(8)}"
+        return Event(
+            metadata=ObjectMeta(name=name, namespace=obj.namespace or "default"),
+            regarding=ObjectReference(
+                api_version=obj.info.api_version,
+                kind=obj.info.kind,
+                namespace=obj.namespace,
+                name=obj.name,
+                uid=obj.uid,
+            ),
+            type=type_,
+            reason=reason,
+            action=action,
+            note=note,
+            event_time=micro_time(utc_now()),
+            reporting_controller=self._reporter,
+            reporting_instance=self._instance,
+        )

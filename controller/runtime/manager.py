@@ -1,0 +1,204 @@
+"""The manager owns every task of a controller process, and starts and stops them in order."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import ssl
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import structlog
+
+from api.client.client import Client
+from api.client.transport import Hooks
+from api.core import Event, Lease
+from api.errors import ApiError, SetupError
+from api.resource import Resource
+from api.selectors import Selector
+from controller.runtime import preflight
+from controller.runtime.cache import Cache
+from controller.runtime.controller import Controller
+from controller.runtime.endpoints import metrics_routes, probe_routes, serving
+from controller.runtime.leader import Election, Elector, LeadershipLost
+from controller.runtime.metrics import Metrics
+from controller.runtime.permissions import Permission
+from controller.runtime.runner import Runner
+from informers import InformerFactory
+from workqueue import TokenBucket
+
+EVENT_PERMISSION = Permission(Event, "create", "patch")
+LEASE_PERMISSION = Permission(Lease, "get", "create", "patch")
+
+_LEASE_REQUEST_SECONDS = 5.0
+
+_log = structlog.get_logger(component="manager")
+
+
+class Manager:
+    """Runs controllers on one client and one shared cache. See docs/reconcilers.md."""
+
+    def __init__(
+        self,
+        kubeconfig: str | os.PathLike[str] | None = None,
+        *,
+        namespace: str | None = None,
+        selectors: Mapping[type[Resource], Selector] | None = None,
+        lease: str | Election | None = None,
+        metrics_address: str | None = None,
+        metrics_tls: ssl.SSLContext | None = None,
+        probe_address: str | None = None,
+        request_limit: TokenBucket | None = None,
+        drain_seconds: float = 30.0,
+        missing_crd_remedy: str = "Apply the manifest that `api.crd_for(kind)` gives.",
+    ) -> None:
+        self.metrics = Metrics()
+        self._namespace = namespace
+        self._election = Election(lease) if isinstance(lease, str) else lease
+        self._metrics_address = metrics_address
+        self._metrics_tls = metrics_tls
+        self._probe_address = probe_address
+        self._request_limit = request_limit
+        self._drain_seconds = drain_seconds
+        self._missing_crd_remedy = missing_crd_remedy
+        counted = self.metrics.count_request
+        hooks = Hooks(self._throttle if request_limit else None, self._fence, counted)
+        self.client = Client(kubeconfig, hooks=hooks)
+        # Unfenced, unthrottled, and on connections of its own: no backlog can delay a renewal.
+        self._side_client = Client(
+            self.client.credentials,
+            timeout=_LEASE_REQUEST_SECONDS,
+            hooks=Hooks(on_response=counted),
+        )
+        self.informers = InformerFactory(self.client)
+        self.cache = Cache(self.informers, namespace, selectors or {})
+        self._runners: list[Runner[Any]] = []
+        self._workers: list[asyncio.Task[None]] = []
+        self._elector: Elector | None = None
+        self._stopping = asyncio.Event()
+        self.working = asyncio.Event()
+        """Set once the caches have synced and this process leads."""
+
+    def add(self, controller: Controller[Any]) -> None:
+        if any(runner.controller.label == controller.label for runner in self._runners):
+            raise ValueError(f"two controllers are called {controller.label!r}: pass `name`")
+        self._runners.append(Runner(controller, self.client, self.cache, self.metrics))
+
+    def permissions(self) -> list[Permission]:
+        """What its controllers need where it watches. Electing also needs LEASE_PERMISSION."""
+        controllers = (runner.controller for runner in self._runners)
+        return [EVENT_PERMISSION, *(need for c in controllers for need in c.required_permissions())]
+
+    @property
+    def idle(self) -> bool:
+        """Whether no pass is due or running. Timers may still be pending."""
+        return all(runner.idle for runner in self._runners)
+
+    def stop(self) -> None:
+        """Have `run` finish the passes in progress, release the Lease and return."""
+        self._stopping.set()
+
+    async def run(self, *, handle_signals: bool = True) -> None:
+        """Run until `stop`, SIGTERM or SIGINT. Raises SetupError or LeadershipLost."""
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                if handle_signals:
+                    stack.enter_context(self._stopped_by_signals())
+                await stack.enter_async_context(self.client)
+                await stack.enter_async_context(self._side_client)
+                await self._serve_endpoints(stack)
+                await self._supervise()
+        except ExceptionGroup as group:
+            raise first_cause(group) from None
+
+    async def _supervise(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            services = [tasks.create_task(self.metrics.sample_loop_lag(), name="loop-lag")]
+            services.append(tasks.create_task(self._start(tasks, services), name="start"))
+            await self._stopping.wait()
+            drained = await self._drain()  # the Lease is still being renewed meanwhile
+            for service in services:
+                service.cancel()
+        if self._elector and drained:
+            await self._elector.release()
+
+    async def _start(self, tasks: asyncio.TaskGroup, services: list[asyncio.Task[None]]) -> None:
+        await self._check_cluster()
+        services.append(tasks.create_task(self.informers.run(), name="informers"))
+        # Standbys keep warm caches too, so that taking over needs no list.
+        await self.informers.wait_until_synced()
+        if self._elector:
+            await self._elector.acquire()
+            services.append(tasks.create_task(self._elector.keep_renewing(), name="lease"))
+        self._workers = [tasks.create_task(runner.run()) for runner in self._runners]
+        services += self._workers
+        self.working.set()
+        _log.info("started", controllers=[runner.controller.label for runner in self._runners])
+
+    async def _drain(self) -> bool:
+        for runner in self._runners:
+            runner.stop()
+        if not self._workers:
+            return True
+        _log.info("stopping")
+        _, unfinished = await asyncio.wait(self._workers, timeout=self._drain_seconds)
+        if unfinished:
+            _log.warning("some passes did not finish in time; the Lease is left to lapse")
+        return not unfinished
+
+    async def _check_cluster(self) -> None:
+        client = self._side_client
+        await preflight.check_connection(client)
+        try:
+            kinds = [informer.kind for informer in self.informers]
+            await preflight.check_kinds(client, kinds, self._missing_crd_remedy)
+            await preflight.check_permissions(client, self.permissions(), self._namespace)
+            if self._election:
+                await self._prepare_election(self._election)
+        except ApiError as error:
+            raise SetupError(
+                f"the cluster failed a start-up check: {error}", "Try again."
+            ) from None
+
+    async def _prepare_election(self, election: Election) -> None:
+        namespace = election.namespace or (await self.client.credentials.current()).namespace
+        await preflight.check_permissions(self._side_client, [LEASE_PERMISSION], namespace)
+        await preflight.check_lease_namespace(self._side_client, namespace)
+        self._elector = elector = Elector(self._side_client, election, namespace)
+        self.metrics.leading.labels(election.name).set_function(lambda: elector.leading)
+
+    async def _serve_endpoints(self, stack: contextlib.AsyncExitStack) -> None:
+        if address := self._metrics_address:
+            routes = metrics_routes(self.metrics.registry)
+            await stack.enter_async_context(serving("metrics", address, routes, self._metrics_tls))
+        if address := self._probe_address:
+            routes = probe_routes(lambda: self.informers.synced)
+            await stack.enter_async_context(serving("health probe", address, routes))
+
+    @contextlib.contextmanager
+    def _stopped_by_signals(self) -> Iterator[None]:
+        loop, signals = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
+        for number in signals:
+            loop.add_signal_handler(number, self.stop)
+        try:
+            yield
+        finally:
+            for number in signals:
+                loop.remove_signal_handler(number)
+
+    def _fence(self) -> None:
+        if self._elector:
+            self._elector.require_leadership()
+        elif self._election:
+            raise LeadershipLost("the election has not begun")
+
+    async def _throttle(self) -> None:
+        if self._request_limit and (wait := self._request_limit.reserve()):
+            await asyncio.sleep(wait)
+
+
+def first_cause(error: Exception) -> Exception:
+    """Callers catch SetupError or LeadershipLost, not the task groups that they came through."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -1,0 +1,93 @@
+"""Check the cluster before starting, so that a set-up mistake is one line and not a retry loop."""
+
+import asyncio
+from collections.abc import Iterable
+
+from api.client.apply import discover
+from api.client.client import Client, collection_path
+from api.core import Lease
+from api.errors import ApiError, Forbidden, NotFound, SetupError, Unauthorized
+from api.resource import ObjectMeta, Resource
+from controller.runtime.permissions import Access, Permission, accesses
+
+_ANSWER_SECONDS = 10
+_MOST_NAMED = 4
+
+
+async def check_connection(client: Client) -> None:
+    server = (await client.credentials.current()).server
+    try:
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            await client.request("GET", "/api")
+    except (Forbidden, Unauthorized) as error:
+        raise SetupError(
+            f"the cluster at {server} refused our credentials: {error}",
+            "Log in again, or use a kubeconfig that works with `kubectl auth whoami`.",
+        ) from None
+    except (ApiError, TimeoutError) as error:
+        cause = str(error) or f"no answer in {_ANSWER_SECONDS} s"
+        raise SetupError(
+            f"cannot reach the cluster at {server}: {cause}",
+            "Check that it is running, and that the kubeconfig is the one for it.",
+        ) from None
+
+
+async def check_kinds(client: Client, kinds: Iterable[type[Resource]], remedy: str) -> None:
+    wanted = {(kind.info.api_version, kind.info.plural) for kind in kinds}
+    served = {
+        (api_version, info.plural)
+        for api_version in {api_version for api_version, _ in wanted}
+        for info in await discover(client, api_version)
+    }
+    if missing := sorted(wanted - served):
+        names = ", ".join(f"{plural} ({api_version})" for api_version, plural in missing)
+        raise SetupError(f"the cluster has no CRD for {names}", remedy)
+
+
+async def check_permissions(
+    client: Client, permissions: Iterable[Permission], namespace: str | None
+) -> None:
+    needed = accesses(permissions)
+    verdicts = await asyncio.gather(*(_allowed(client, access, namespace) for access in needed))
+    refused: dict[str, list[str]] = {}
+    for access, allowed in zip(needed, verdicts, strict=True):
+        if not allowed:
+            name = f"{access.resource} ({access.group})" if access.group else access.resource
+            refused.setdefault(name, []).append(access.verb)
+    if refused:
+        named = [f"{', '.join(verbs)} {name}" for name, verbs in refused.items()]
+        more = f"; and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
+        where = f"in namespace {namespace}" if namespace else "in all namespaces"
+        raise SetupError(
+            f"missing permission {where} to {'; '.join(named[:_MOST_NAMED])}{more}",
+            f"Grant it to this account with a {'Role' if namespace else 'ClusterRole'}.",
+        )
+
+
+async def check_lease_namespace(client: Client, namespace: str) -> None:
+    """By a dry run, because we may not be allowed to read namespaces."""
+    lease = Lease(metadata=ObjectMeta(generate_name="preflight-"))
+    try:
+        path = collection_path(Lease.info, namespace)
+        await client.request("POST", path, lease.manifest(), params={"dryRun": "All"})
+    except NotFound:
+        raise SetupError(
+            f"the namespace {namespace!r} for the leader's Lease does not exist",
+            "Create it, or elect in another.",
+        ) from None
+
+
+async def _allowed(client: Client, access: Access, namespace: str | None) -> bool:
+    attributes = {
+        "group": access.group,
+        "resource": access.plural,
+        "subresource": access.subresource,
+        "verb": access.verb,
+        "namespace": namespace if access.namespaced else None,
+    }
+    review = await client.request(
+        "POST",
+        "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
+        {"spec": {"resourceAttributes": attributes}},
+    )
+    return bool(review["status"]["allowed"])

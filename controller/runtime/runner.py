@@ -1,0 +1,182 @@
+"""Runs one controller: changes become keys, and workers turn keys into passes."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Iterable
+from typing import Any, Generic
+
+import structlog
+from cachetools import LRUCache
+
+from api.client.client import Client
+from api.errors import ApiError, MalformedObject, NamespaceTerminating
+from api.resource import Key, R, Resource
+from controller.runtime.cache import Cache
+from controller.runtime.context import Context
+from controller.runtime.controller import Controller, Watch
+from controller.runtime.errors import ReportedError, TerminalError
+from controller.runtime.events import Recorder
+from controller.runtime.finalizers import add_finalizer, finalize
+from controller.runtime.leader import LeadershipLost
+from controller.runtime.metrics import Metrics, Outcome
+from controller.runtime.writer import STALE_VIEW, Doubts, Writer
+from informers import Change
+from workqueue import Priority, ShutDown, TokenBucket, WorkQueue
+
+_TERMINATING_NAMESPACE_SECONDS = 30.0
+# Losing a few races in a row is routine. Losing this many suggests something else.
+_QUIET_STALE_PASSES = 8
+_ENSURED_BYTES = 16 * 1024 * 1024
+
+
+class Runner(Generic[R]):
+    def __init__(
+        self, controller: Controller[R], client: Client, cache: Cache, metrics: Metrics
+    ) -> None:
+        self.controller = controller
+        self._client = client
+        self._cache = cache
+        self._agent = f"{controller.label}-controller"
+        self._meter = metrics.for_controller(controller.label, controller.workers)
+        self._queue: WorkQueue[Key] = WorkQueue(
+            retry_limit=TokenBucket(rate=10, burst=100), observer=self._meter
+        )
+        self._meter.follow(self._queue)
+        self._recorder = Recorder(client, self._agent, enabled=controller.events)
+        self._doubts: dict[Key, Doubts] = {}
+        self._seen_during_pass: dict[Key, set[str]] = {}
+        self._ensured = LRUCache[tuple[str, str], bytes](_ENSURED_BYTES, getsizeof=len)
+        self._log = structlog.get_logger(controller=controller.label)
+        self._subscribe()
+
+    async def run(self) -> None:
+        """Work until `stop`, then finish the passes in progress and send their events."""
+        async with asyncio.TaskGroup() as background:
+            background.create_task(self._recorder.run(), name=f"{self._agent}/events")
+            async with asyncio.TaskGroup() as workers:
+                for number in range(self.controller.workers):
+                    workers.create_task(self._work(), name=f"{self._agent}/{number}")
+            self._recorder.stop()
+
+    def stop(self) -> None:
+        self._queue.shut_down(drain=False)  # the next leader starts from a full list anyway
+
+    @property
+    def idle(self) -> bool:
+        return self._queue.idle and self._recorder.idle
+
+    def _subscribe(self) -> None:
+        controller = self.controller
+        own = Watch(controller.kind, _own_key, controller.when)
+        children = [Watch(kind, self._owner_key) for kind in controller.owns]
+        for kind in controller.kinds:
+            self._cache.track(kind)
+        watches: list[Watch[Any]] = [own, *children, *controller.watches]
+        for watch in watches:
+            self._cache.track(watch.kind).subscribe(functools.partial(self._enqueue, watch))
+
+    def _owner_key(self, child: Resource, cache: Cache) -> Iterable[Key]:
+        key = child.controller_key(self.controller.kind)
+        return (key,) if key else ()
+
+    def _enqueue(self, watch: Watch[Any], change: Change[Any]) -> None:
+        # No predicate may hide the start of a deletion, or a finalizer would hold it for ever.
+        if not (watch.when(change) or (change.new and change.new.deleting)):
+            return
+        own_objects = self._cache.track(self.controller.kind).store
+        for key in {key for obj in change.versions for key in watch.keys(obj, self._cache)}:
+            if (obj := own_objects.get(key)) is None:
+                self._forget(key)
+            elif key in self._seen_during_pass and change.new is obj:
+                self._seen_during_pass[key].add(change.versions[-1].metadata.resource_version)
+            else:
+                self._queue.add(key, Priority.LOW if change.initial else Priority.NORMAL)
+
+    def _forget(self, key: Key) -> None:
+        self._queue.forget(key)
+        self._queue.cancel_delay(key)
+        self._doubts.pop(key, None)
+
+    async def _work(self) -> None:
+        with contextlib.suppress(ShutDown):
+            while True:
+                key = await self._queue.get()
+                try:
+                    started = time.monotonic()
+                    outcome = await self._process(key)
+                    self._meter.reconciled(outcome, time.monotonic() - started)
+                finally:
+                    self._queue.done(key)
+
+    async def _process(self, key: Key) -> Outcome:
+        doubts = self._doubts.setdefault(key, set())
+        writer = Writer(self._client, self._cache, self._agent, doubts)
+        ctx = Context(
+            self._cache,
+            self._client,
+            self._log.bind(namespace=key.namespace, name=key.name),
+            writer,
+            self._recorder,
+            functools.partial(self._queue.add_after, key),
+            self._ensured,
+        )
+        seen = self._seen_during_pass[key] = set()
+        try:
+            await writer.settle_doubts()
+            outcome = await self._reconcile(key, ctx)
+        except LeadershipLost:
+            raise
+        except Exception as error:
+            # Writing the error into the status must not cut the backoff short.
+            seen -= writer.status_versions
+            return self._after_failure(key, error, ctx)
+        finally:
+            if self._seen_during_pass.pop(key):
+                self._queue.add(key)
+            if not doubts:
+                self._doubts.pop(key, None)
+        self._queue.forget(key)
+        return outcome
+
+    async def _reconcile(self, key: Key, ctx: Context) -> Outcome:
+        controller, finalizer = self.controller, self.controller.finalizer
+        obj = self._cache.get(controller.kind, key)
+        if obj is None:
+            self._forget(key)
+            return "success"
+        if obj.deleting and not controller.include_deleting:
+            if finalizer:
+                await finalize(obj, finalizer, ctx)
+            return "success"
+        if finalizer:
+            obj = await add_finalizer(obj, finalizer.name, ctx)
+        if again := await controller.reconcile(obj, ctx):
+            self._queue.add_after(key, again.seconds)
+            return "requeue_after"
+        return "success"
+
+    def _after_failure(self, key: Key, error: Exception, ctx: Context) -> Outcome:
+        obj = self._cache.track(self.controller.kind).store.get(key)
+        if obj and isinstance(error, ReportedError):
+            ctx.warn(obj, error.reason, str(error))
+        if isinstance(error, TerminalError):
+            ctx.log.warning("giving up until something changes", error=str(error))
+            self._queue.forget(key)
+            return "terminal_error"
+        if isinstance(error, NamespaceTerminating):
+            self._queue.add_after(key, _TERMINATING_NAMESPACE_SECONDS)
+            return "requeue_after"
+        if isinstance(error, STALE_VIEW) and self._queue.failures(key) < _QUIET_STALE_PASSES:
+            ctx.log.debug("the view was stale; running again", error=str(error))
+            self._queue.retry(key, limited=False)
+            return "requeue"
+        expected = isinstance(error, ApiError | MalformedObject | ReportedError)
+        ctx.log.error("reconcile failed; retrying", error=str(error), exc_info=not expected)
+        self._queue.retry(key)
+        return "error"
+
+
+def _own_key(obj: Resource, cache: Cache) -> Iterable[Key]:
+    return (obj.key,)

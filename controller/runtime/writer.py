@@ -1,0 +1,105 @@
+"""Requests whose outcome goes straight into the cache, so that a stale view never lasts."""
+
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, TypeAlias
+
+from api.client.client import Client, Propagation
+from api.errors import AlreadyExists, Conflict, NotFound, Unavailable
+from api.resource import Key, R, Resource
+from api.selectors import Selector
+from controller.runtime.cache import Cache
+
+# The pass worked from an outdated view. That is routine: run it again, and report nothing.
+STALE_VIEW = (AlreadyExists, Conflict, NotFound)
+
+# Objects whose last write got no clear answer.
+Doubts: TypeAlias = set[tuple[type[Resource], Key]]
+
+
+class Writer:
+    def __init__(self, client: Client, cache: Cache, field_manager: str, doubts: Doubts) -> None:
+        self._client = client
+        self._cache = cache
+        self._field_manager = field_manager
+        self._doubts = doubts
+        self.status_versions: set[str] = set()  # the resourceVersions that our status writes made
+
+    async def settle_doubts(self) -> None:
+        """Find out what became of unanswered writes, before deciding anything new."""
+        for kind, key in list(self._doubts):
+            await self.fetch(kind, key)
+            self._doubts.discard((kind, key))
+
+    async def fetch(self, kind: type[R], key: Key) -> R | None:
+        informer = self._cache.tracked(kind)
+        cached = informer.store.get(key) if informer else None
+        live = await self._client.find(kind, key)
+        if live is not None:
+            self._stored(live)
+        elif cached is not None:
+            self._gone(cached)
+        return live
+
+    async def fetch_all(self, kind: type[R], namespace: str | None, selector: Selector) -> list[R]:
+        return [self._stored(obj) for obj in await self._client.list(kind, namespace, selector)]
+
+    async def create(self, obj: R, extra: Mapping[str, Any] | None) -> R:
+        if not obj.name:
+            raise ValueError("choose the name yourself: a lost reply cannot be traced without it")
+        async with self._repairing(obj):
+            created = await self._client.create(obj, extra=extra, field_manager=self._field_manager)
+        return self._stored(created)
+
+    async def patch(self, obj: R, patch: Mapping[str, Any], subresource: str = "") -> R:
+        if not obj.metadata.resource_version:
+            raise ValueError(f"{obj.info.kind} {obj.key} was not read from the cluster")
+        async with self._repairing(obj):
+            patched = await self._client.patch(
+                type(obj),
+                obj.key,
+                patch,
+                subresource=subresource,
+                if_version=obj.metadata.resource_version,
+                field_manager=self._field_manager,
+            )
+        if subresource == "status":
+            self.status_versions.add(patched.metadata.resource_version)
+        return self._stored(patched)
+
+    async def delete(self, obj: R, *, if_unchanged: bool, propagation: Propagation) -> R | None:
+        remaining = None
+        with contextlib.suppress(NotFound):
+            async with self._repairing(obj):
+                remaining = await self._client.delete(
+                    obj, if_unchanged=if_unchanged, propagation=propagation
+                )
+        if remaining is None:
+            self._gone(obj)
+            return None
+        return self._stored(remaining)
+
+    @contextlib.asynccontextmanager
+    async def _repairing(self, obj: Resource) -> AsyncIterator[None]:
+        kind = type(obj)
+        try:
+            yield
+        except STALE_VIEW:
+            informer = self._cache.tracked(kind)
+            cached = informer.store.get(obj.key) if informer else None
+            version = cached.metadata.resource_version if cached else ""
+            if informer and version == obj.metadata.resource_version:  # the watch is behind
+                await self.fetch(kind, obj.key)
+            raise
+        except Unavailable:
+            self._doubts.add((kind, obj.key))
+            raise
+
+    def _stored(self, obj: R) -> R:
+        if informer := self._cache.tracked(type(obj)):
+            informer.note_stored(obj)
+        return obj
+
+    def _gone(self, obj: R) -> None:
+        if informer := self._cache.tracked(type(obj)):
+            informer.note_gone(obj)
