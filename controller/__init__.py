@@ -1,0 +1,36 @@
+"""Write controllers for any kind. The sandbox reconcilers are built from these same parts."""
+
+from controller.builtin import add_sandbox_controllers
+from controller.runtime.batches import slow_start
+from controller.runtime.cache import Cache
+from controller.runtime.context import Context
+from controller.runtime.controller import Controller, RequeueAfter, Watch, generation_changed
+from controller.runtime.errors import RetryError, TerminalError
+from controller.runtime.finalizers import Finalizer
+from controller.runtime.leader import Election, LeadershipLost
+from controller.runtime.logs import configure_logging
+from controller.runtime.manager import Manager
+from controller.runtime.ownership import child_of
+from controller.runtime.permissions import Permission
+from controller.settings import Settings
+
+__all__ = [
+    "Cache",
+    "Context",
+    "Controller",
+    "Election",
+    "Finalizer",
+    "LeadershipLost",
+    "Manager",
+    "Permission",
+    "RequeueAfter",
+    "RetryError",
+    "Settings",
+    "TerminalError",
+    "Watch",
+    "add_sandbox_controllers",
+    "child_of",
+    "configure_logging",
+    "generation_changed",
+    "slow_start",
+]

@@ -1,0 +1,69 @@
+"""Make a Sandbox from a template, the same way for a pool and for a cold claim."""
+
+from collections.abc import Mapping
+
+from api import PodMetadata, PodTemplate, Resource, Sandbox, SandboxSpec, SandboxTemplate, unpack
+from api.model import Json
+from api.sandboxes import names
+from controller.runtime.ownership import child_of
+from controller.settings import Settings
+
+
+def is_managed(template: SandboxTemplate) -> bool:
+    return template.spec.network_policy_management == "Managed"
+
+
+def uses_default_policy(template: SandboxTemplate) -> bool:
+    return is_managed(template) and template.spec.network_policy is None
+
+
+def with_secure_defaults(pod_spec: Json, dns_servers: tuple[str, ...]) -> Json:
+    """No API token unless asked for. With `dns_servers`, resolve through them by default."""
+    secured = {"automountServiceAccountToken": False} | pod_spec
+    if dns_servers and not pod_spec.get("dnsPolicy"):
+        given = pod_spec.get("dnsConfig") or {}
+        servers = given.get("nameservers") or list(dns_servers)
+        secured |= {"dnsPolicy": "None", "dnsConfig": given | {"nameservers": servers}}
+    return secured
+
+
+def dns_servers_for(template: SandboxTemplate, settings: Settings) -> tuple[str, ...]:
+    """The default policy blocks the cluster's own DNS, so its pods need public resolvers."""
+    return settings.dns_servers if uses_default_policy(template) else ()
+
+
+def stamped_spec(template: SandboxTemplate, settings: Settings) -> SandboxSpec:
+    blueprint = template.spec
+    pod_spec = unpack(blueprint.pod_template.spec)
+    return SandboxSpec(
+        pod_template=PodTemplate(
+            spec=with_secure_defaults(pod_spec, dns_servers_for(template, settings)),
+            metadata=blueprint.pod_template.metadata,
+        ),
+        volume_claim_templates=blueprint.volume_claim_templates,
+        service=blueprint.service,
+        failed_pod_policy=blueprint.failed_pod_policy,
+        persistent_volume_claim_retention_policy=blueprint.persistent_volume_claim_retention_policy,
+    )
+
+
+def with_pod_metadata(spec: SandboxSpec, metadata: PodMetadata) -> SandboxSpec:
+    return spec.replace(pod_template=spec.pod_template.replace(metadata=metadata))
+
+
+def stamp(
+    template: SandboxTemplate,
+    spec: SandboxSpec,
+    owner: Resource,
+    name: str,
+    labels: Mapping[str, str],
+    annotations: Mapping[str, str],
+) -> Sandbox:
+    origin = {
+        names.TEMPLATE_NAME: template.name,
+        # So that the Sandbox still knows that it needs a policy if the template is deleted.
+        names.NETWORK_POLICY: "required" if is_managed(template) else "unmanaged",
+    }
+    labels = {**labels, names.TEMPLATE_HASH: names.name_hash(template.name)}
+    metadata = child_of(owner, name, labels=labels, annotations={**annotations, **origin})
+    return Sandbox(metadata=metadata, spec=spec)

@@ -1,0 +1,47 @@
+"""Add the sandbox controllers to a manager."""
+
+import platform
+
+from api import Sandbox, SandboxWarmPool
+from api.version import VERSION, revision
+from controller.claim.metrics import ClaimMetrics
+from controller.claim.reconciler import ClaimReconciler
+from controller.runtime.manager import Manager
+from controller.sandbox.metrics import SandboxMetrics
+from controller.sandbox.reconciler import SandboxReconciler
+from controller.settings import Settings
+from controller.template.keeper import PolicyKeeper
+from controller.template.reconciler import TemplateReconciler
+from controller.warmpool.metrics import PoolMetrics
+from controller.warmpool.reconciler import PoolReconciler
+
+MISSING_CRD_REMEDY = "Install them: sandboxctl manifests --crds | kubectl apply --server-side -f -"
+
+
+def add_sandbox_controllers(manager: Manager, settings: Settings | None = None) -> None:
+    """After this, add controllers of your own to the same manager to share its cache."""
+    settings, cache = settings or Settings(), manager.cache
+    _export_build_info(manager)
+    manager.add(SandboxReconciler(settings, cache.track(Sandbox)).controller())
+    SandboxMetrics(manager)
+    if not settings.extensions:
+        return
+    claims = ClaimReconciler(settings, cache)
+    manager.add(claims.controller())
+    manager.add(PoolReconciler(settings, cache.track(SandboxWarmPool)).controller())
+    manager.add(TemplateReconciler(settings).controller())
+    manager.add(PolicyKeeper(settings).controller())
+    ClaimMetrics(manager, claims.timeline)
+    PoolMetrics(manager)
+
+
+def _export_build_info(manager: Manager) -> None:
+    labels = {
+        "git_version": f"v{VERSION}",
+        "git_commit": revision(),
+        "build_date": "unknown",
+        "go_version": "none",  # kept so that queries which name it still match
+        "compiler": f"{platform.python_implementation()} {platform.python_version()}",
+        "platform": f"{platform.system().lower()}/{platform.machine()}",
+    }
+    manager.metrics.gauge("agent_sandbox_build_info", "Always 1", *labels).labels(**labels).set(1)

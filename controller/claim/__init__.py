@@ -1,0 +1,1 @@
+"""SandboxClaim: binds each claim to exactly one Sandbox, warm if it can."""

@@ -1,0 +1,154 @@
+"""Give a claim one Sandbox, and never the same Sandbox to two claims.
+
+Two writes: take the Sandbox, then name it in the claim's status. The second is the commit. Each is
+conditional on the version that was read, so this is safe with stale caches, crashes, and even a
+second controller. docs/architecture.md lists the five guards that this rests on.
+"""
+
+from api import (
+    Forbidden,
+    Invalid,
+    NamespaceTerminating,
+    Pod,
+    Sandbox,
+    SandboxClaim,
+    SandboxTemplate,
+    SandboxWarmPool,
+)
+from api.model import Json
+from api.sandboxes import names
+from controller.blueprint.lookup import live_template, template_key_of
+from controller.blueprint.staleness import Revisions
+from controller.claim.rejection import Rejection
+from controller.claim.shape import cold_sandbox, take_patch
+from controller.claim.status import mirrored
+from controller.claim.stock import Stock
+from controller.claim.timeline import Timeline
+from controller.runtime.context import Context
+from controller.runtime.errors import RetryError
+from controller.settings import Settings
+
+
+class Binder:
+    def __init__(self, settings: Settings, stock: Stock, timeline: Timeline) -> None:
+        self._settings = settings
+        self._stock = stock
+        self._timeline = timeline
+        self._revisions = Revisions(settings)
+
+    async def bind(self, claim: SandboxClaim, ctx: Context) -> None:
+        """Bind a claim that was seen unbound, or leave it to wait for a member that is starting."""
+        if taken := [s for s in ctx.cache.owned_by(claim, Sandbox) if not s.deleting]:
+            await commit(claim, await retake(min(taken, key=lambda s: s.created), ctx), ctx)
+            return
+        _require_free_name(claim, ctx)
+        pool = ctx.cache.get(SandboxWarmPool, claim.pool_key)
+        if pool is None or pool.deleting:
+            raise Rejection(
+                "WarmPoolNotFound", f'SandboxWarmPool "{claim.pool_key.name}" not found'
+            )
+        template = live_template(ctx.cache, pool.template_key)
+        if not (claim.spec.env or claim.spec.volume_claim_templates):
+            if member := self._pick(pool, template, ctx):
+                await self._adopt(claim, member, ctx)
+                return
+            patience = self._timeline.patience_ends(claim)
+            if self._stock.has_starting(pool) and ctx.now < patience:
+                ctx.wake_at(patience)
+                return
+        if template is None:
+            raise Rejection(
+                "TemplateNotFound", f'SandboxTemplate "{pool.template_key.name}" not found'
+            )
+        await self._start_cold(claim, template, ctx)
+
+    def _pick(
+        self, pool: SandboxWarmPool, template: SandboxTemplate | None, ctx: Context
+    ) -> Sandbox | None:
+        if pool.spec.update_strategy.type != "Recreate":
+            return self._stock.best(pool, lambda member: _has_sound_pod(member, ctx))
+        if template is None:
+            return None
+        outdates = self._revisions.of(template).outdates
+        return self._stock.best(
+            pool, lambda member: not outdates(member) and _has_sound_pod(member, ctx)
+        )
+
+    async def _adopt(self, claim: SandboxClaim, member: Sandbox, ctx: Context) -> None:
+        template = live_template(ctx.cache, template_key_of(member, ctx.cache))
+        patch = take_patch(claim, member, template, self._settings.tracer.context_for(claim))
+        with self._stock.reserved(member):
+            sandbox = await take(member, patch, ctx)
+        await commit(claim, sandbox, ctx)
+        ctx.event(
+            claim,
+            "SandboxAdopted",
+            f'Adopted warm pool Sandbox "{sandbox.name}"',
+            action="Adoption",
+        )
+
+    async def _start_cold(
+        self, claim: SandboxClaim, template: SandboxTemplate, ctx: Context
+    ) -> None:
+        try:
+            sandbox = await ctx.create(cold_sandbox(claim, template, self._settings))
+        except NamespaceTerminating:
+            raise
+        except Forbidden as error:
+            raise RetryError("ReconcilerError", f"sandbox create error: {error}") from None
+        except Invalid as error:
+            raise Rejection("InvalidConfiguration", f"sandbox create error: {error}") from None
+        await commit(claim, sandbox, ctx)
+        ctx.event(
+            claim, "SandboxProvisioned", f'Created Sandbox "{sandbox.name}"', action="Provisioning"
+        )
+
+
+async def take(member: Sandbox, patch: Json, ctx: Context) -> Sandbox:
+    """Fails if anyone has claimed, changed or deleted the member since it was read."""
+    return await ctx.patch(member, patch)
+
+
+async def retake(sandbox: Sandbox, ctx: Context) -> Sandbox:
+    """Move the version of what an earlier pass took, so that a pending surplus delete fails."""
+    mark = {names.RETAKEN_AT_VERSION: sandbox.metadata.resource_version}
+    return await ctx.patch(sandbox, {"metadata": {"annotations": mark}})
+
+
+async def commit(claim: SandboxClaim, sandbox: Sandbox, ctx: Context) -> None:
+    """Fails unless the claim is still the version that was seen unbound."""
+    await ctx.set_status(claim, mirrored(claim, sandbox, ctx.now))
+
+
+async def delete_surplus(claim: SandboxClaim, ctx: Context) -> None:
+    """Delete what lost races left with the claim. A tenant may have seen it, so no pool gets it."""
+    for sandbox in ctx.cache.owned_by(claim, Sandbox):
+        spare = sandbox.key != claim.sandbox_key and not sandbox.deleting
+        if spare and await names_another(claim, sandbox, ctx):
+            await ctx.delete_if_unchanged(sandbox)
+
+
+async def names_another(claim: SandboxClaim, sandbox: Sandbox, ctx: Context) -> bool:
+    """Read live, and after the Sandbox was: the cached claim may predate a commit to it."""
+    live = await ctx.fetch(SandboxClaim, claim.key)
+    return (
+        live is not None and live.uid == claim.uid and live.sandbox_key not in (None, sandbox.key)
+    )
+
+
+def _require_free_name(claim: SandboxClaim, ctx: Context) -> None:
+    holder = ctx.cache.get(Sandbox, claim.key)
+    if holder is not None and not holder.controlled_by(claim):
+        raise RetryError(
+            "ReconcilerError",
+            f'sandbox "{holder.name}" is not controlled by claim "{claim.name}". Please use a'
+            " different claim name or delete the sandbox manually",
+        )
+
+
+def _has_sound_pod(member: Sandbox, ctx: Context) -> bool:
+    """The pod is the fresher witness: the member's status follows it by a write."""
+    match ctx.cache.owned_by(member, Pod):
+        case [pod]:
+            return not (pod.deleting or pod.ended or (pod.trouble and not pod.ready))
+    return False

@@ -1,0 +1,136 @@
+"""One pass over a claim: expire it, bind it, or keep it in step with its Sandbox."""
+
+from datetime import timedelta
+
+from api import Key, NetworkPolicy, Sandbox, SandboxClaim, SandboxTemplate, SandboxWarmPool
+from controller.blueprint.isolation import is_in_force
+from controller.blueprint.lookup import live_template, template_key_of
+from controller.claim.binding import Binder, delete_surplus
+from controller.claim.expiry import deadline_of, expire
+from controller.claim.pod_metadata import check_requested
+from controller.claim.rejection import Rejection
+from controller.claim.shape import bound_patch
+from controller.claim.status import FATAL_SANDBOX_REASONS, mirrored, unbound, unready
+from controller.claim.stock import Stock
+from controller.claim.timeline import Timeline
+from controller.claim.watches import watches
+from controller.runtime.cache import Cache
+from controller.runtime.context import Context
+from controller.runtime.controller import Controller
+from controller.runtime.errors import RetryError
+from controller.runtime.permissions import Permission
+from controller.settings import Settings
+
+# Nothing tells us when the operator's lists of allowed domains change.
+_RECHECK_REJECTED = timedelta(seconds=60)
+
+
+class ClaimReconciler:
+    def __init__(self, settings: Settings, cache: Cache) -> None:
+        self._settings = settings
+        self.timeline = Timeline(settings, cache.track(SandboxClaim))
+        self._binder = Binder(settings, Stock(cache.track(Sandbox)), self.timeline)
+
+    def controller(self) -> Controller[SandboxClaim]:
+        return Controller(
+            SandboxClaim,
+            self.reconcile,
+            owns=[Sandbox],
+            watches=watches(),
+            permissions=[
+                Permission(SandboxClaim, "patch", "delete"),
+                Permission(NetworkPolicy, "delete"),
+            ],
+            workers=self._settings.claim_workers,
+            events=self._settings.claim_events,
+        )
+
+    async def reconcile(self, claim: SandboxClaim, ctx: Context) -> None:
+        with self._settings.tracer.span("ReconcileSandboxClaim", claim):
+            if deadline := deadline_of(claim):
+                if ctx.now >= deadline:
+                    await expire(claim, ctx)
+                    return
+                ctx.wake_at(deadline)
+            try:
+                await self._serve_or_reject(claim, ctx)
+            except RetryError as error:
+                await ctx.set_status(
+                    claim, unready(claim, error.reason, f"Error seen: {error}", ctx.now)
+                )
+                raise
+
+    async def _serve_or_reject(self, claim: SandboxClaim, ctx: Context) -> None:
+        try:
+            await self._serve(claim, ctx)
+            return
+        except Rejection as rejection:
+            ctx.wake_at(ctx.now + _RECHECK_REJECTED)
+            if unready(claim, rejection.reason, str(rejection), ctx.now) == claim.status:
+                return
+        await _refresh_sources(claim, ctx)
+        try:
+            await self._serve(claim, ctx)
+        except Rejection as rejection:
+            await ctx.set_status(claim, unready(claim, rejection.reason, str(rejection), ctx.now))
+            ctx.warn(claim, rejection.reason, str(rejection))
+
+    async def _serve(self, claim: SandboxClaim, ctx: Context) -> None:
+        if claim.sandbox_key is None:
+            check_requested(claim, self._settings.metadata_domains)
+            # Finished work does not run again just because its Sandbox was removed.
+            if not (
+                claim.status.holds("Finished") and claim.status.reason("Ready") == "SandboxMissing"
+            ):
+                await self._binder.bind(claim, ctx)
+        elif sandbox := await _bound_sandbox(claim, claim.sandbox_key, ctx):
+            check_requested(claim, self._settings.metadata_domains)
+            await self._keep_in_step(claim, sandbox, ctx)
+        else:
+            # A write of its own, so that the loss shows, and the next commit starts from unbound.
+            lost = unready(claim, "SandboxMissing", "Sandbox does not exist", ctx.now)
+            await ctx.set_status(claim, unbound(lost))
+            ctx.warn(claim, "SandboxMissing", f'Sandbox "{claim.sandbox_key.name}" is gone')
+
+    async def _keep_in_step(self, claim: SandboxClaim, sandbox: Sandbox, ctx: Context) -> None:
+        template = live_template(ctx.cache, template_key_of(sandbox, ctx.cache))
+        patch = {} if sandbox.deleting else bound_patch(claim, sandbox, template)
+        try:
+            await ctx.patch(sandbox, patch)
+        finally:
+            claim = await ctx.set_status(claim, mirrored(claim, sandbox, ctx.now))
+        if claim.ready:
+            await ctx.patch(claim, self.timeline.record(claim, warm=sandbox.launch_type == "warm"))
+        await delete_surplus(claim, ctx)
+        if template:
+            await self._delete_leftover_policy(claim, template, ctx)
+
+    async def _delete_leftover_policy(
+        self, claim: SandboxClaim, template: SandboxTemplate, ctx: Context
+    ) -> None:
+        """Early controllers gave each claim a policy. It can go once the template's is in force."""
+        policy = ctx.cache.get(NetworkPolicy, Key(claim.namespace, f"{claim.name}-network-policy"))
+        if (
+            policy
+            and policy.controlled_by(claim)
+            and is_in_force(template, ctx.cache, self._settings)
+        ):
+            await ctx.delete(policy)
+
+
+async def _bound_sandbox(claim: SandboxClaim, key: Key, ctx: Context) -> Sandbox | None:
+    """From the cache, unless that would mean reporting a loss or a fatal reason."""
+    sandbox = ctx.cache.get(Sandbox, key)
+    reason = sandbox.status.reason("Ready") if sandbox else ""
+    newly_fatal = reason in FATAL_SANDBOX_REASONS and reason != claim.status.reason("Ready")
+    if sandbox is None or not sandbox.controlled_by(claim) or newly_fatal:
+        sandbox = await ctx.fetch(Sandbox, key)
+    return sandbox if sandbox and sandbox.controlled_by(claim) else None
+
+
+async def _refresh_sources(claim: SandboxClaim, ctx: Context) -> None:
+    """A pool or template that was created or fixed a moment ago may not be in the cache yet."""
+    if claim.sandbox_key and (sandbox := ctx.cache.get(Sandbox, claim.sandbox_key)):
+        await ctx.fetch(SandboxTemplate, template_key_of(sandbox, ctx.cache))
+    elif pool := await ctx.fetch(SandboxWarmPool, claim.pool_key):
+        await ctx.fetch(SandboxTemplate, pool.template_key)

@@ -1,0 +1,50 @@
+"""A claim's status. No I/O. Clients compare these texts."""
+
+from datetime import datetime
+
+from api import Condition, Sandbox, SandboxClaim
+from api.sandboxes.claim import BoundSandbox, SandboxClaimStatus
+
+# The official SDK gives up on a claim, and deletes it, the first time it sees one of these.
+FATAL_SANDBOX_REASONS = ("InvalidConfiguration", "PodFailed", "PodSucceeded", "SandboxExpired")
+
+
+def mirrored(claim: SandboxClaim, sandbox: Sandbox, now: datetime) -> SandboxClaimStatus:
+    """Name, addresses and Ready arrive together, so that a client can act on one event."""
+    status = sandbox.status
+    conditions = [*filter(None, [status.condition("Finished")]), _ready(sandbox)]
+    kept = [c for c in claim.status.conditions if c.type in {new.type for new in conditions}]
+    binding = BoundSandbox(
+        name=sandbox.name, pod_ips=status.pod_ips, service_fqdn=status.service_fqdn
+    )
+    return _with(
+        claim, SandboxClaimStatus(conditions=tuple(kept), sandbox=binding), conditions, now
+    )
+
+
+def unready(claim: SandboxClaim, reason: str, message: str, now: datetime) -> SandboxClaimStatus:
+    """Keeps the binding and Finished as they are."""
+    return _with(claim, claim.status, [Condition.false("Ready", reason, message)], now)
+
+
+def unbound(status: SandboxClaimStatus) -> SandboxClaimStatus:
+    return status.replace(sandbox=BoundSandbox())
+
+
+def _ready(sandbox: Sandbox) -> Condition:
+    ready = sandbox.status.condition("Ready")
+    if sandbox.deleting:
+        return Condition.false("Ready", "SandboxNotReady", "Sandbox is being deleted")
+    if ready is None:
+        return Condition.false("Ready", "SandboxNotReady", "Sandbox is not ready")
+    if ready.reason == "SandboxExpired":
+        message = "Underlying Sandbox resource has expired independently of the Claim."
+        return ready.replace(message=message)
+    return ready
+
+
+def _with(
+    claim: SandboxClaim, status: SandboxClaimStatus, conditions: list[Condition], now: datetime
+) -> SandboxClaimStatus:
+    status = status.with_conditions(conditions, claim.metadata.generation, now)
+    return status.replace(conditions=tuple(sorted(status.conditions, key=lambda c: c.type)))

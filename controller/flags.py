@@ -1,0 +1,158 @@
+"""The flags of `agent-sandbox-controller`. docs/flags.md is generated from this table."""
+
+import ipaddress
+import logging
+import math
+import re
+import ssl
+
+from controller.flag_syntax import Bound, Flag, boolean, duration, integer, number
+
+_LEVELS = {
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warn": logging.WARNING,
+    "error": logging.ERROR,
+    "panic": logging.CRITICAL,
+}
+_TLS_VERSIONS = {"VersionTLS12": ssl.TLSVersion.TLSv1_2, "VersionTLS13": ssl.TLSVersion.TLSv1_3}
+
+
+def _log_level(text: str) -> int:
+    if text.isdecimal():  # a verbosity
+        return logging.DEBUG if int(text) else logging.INFO
+    if text.lower() not in _LEVELS:
+        raise ValueError("expected debug, info, warn, error or a number")
+    return _LEVELS[text.lower()]
+
+
+def _tls_version(text: str) -> ssl.TLSVersion:
+    if text and text not in _TLS_VERSIONS:
+        raise ValueError("expected VersionTLS12 or VersionTLS13")
+    return _TLS_VERSIONS.get(text, ssl.TLSVersion.TLSv1_2)
+
+
+def _items(text: str) -> list[str]:
+    return re.findall(r"[^,\s]+", text)
+
+
+def _addresses(text: str) -> tuple[str, ...]:
+    return tuple(str(ipaddress.ip_address(item)) for item in _items(text))
+
+
+def _networks(text: str) -> tuple[str, ...]:
+    return tuple(str(ipaddress.ip_network(item)) for item in _items(text))
+
+
+_POSITIVE = Bound(lambda value: value > 0, "above 0")
+_NOT_NEGATIVE = Bound(lambda value: 0 <= value < math.inf, "finite and at least 0")
+_FINITE = Bound(math.isfinite, "finite")
+_WORKERS = Bound(lambda value: 0 < value <= 10_000, "from 1 to 10000")
+_NAMESPACE = Bound(
+    lambda name: bool(re.fullmatch(r"([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)?", name)),
+    "the name of one namespace",
+)
+_ENCODER = Bound(lambda name: name in ("json", "console"), "json or console")
+_RESOLVERS = Bound(lambda servers: 1 <= len(servers) <= 3, "one to three addresses")
+_NOT_EVERYTHING = Bound(lambda cidrs: not any(c.endswith("/0") for c in cidrs), "narrower than /0")
+
+_POOL = "sandbox-warm-pool-"
+
+# fmt: off
+PROCESS = (
+    Flag("version", boolean, "false", "Print the version and exit"),
+    Flag("kubeconfig", str, "", "Else $KUBECONFIG, the pod's service account, or ~/.kube/config"),
+    Flag("extensions", boolean, "false", "Also control claims, pools and templates",
+         setting="extensions"),
+    Flag("namespace", str, "", "Watch only this namespace; Roles are then enough", _NAMESPACE),
+    Flag("config-dir", str, "/etc/sandbox-config", "Where the optional ConfigMap is mounted"),
+    Flag("leader-elect", boolean, "true", "Act only while holding the Lease"),
+    Flag("leader-election-namespace", str, "",
+         "The Lease's namespace: by default the pod's own; required outside a cluster", _NAMESPACE),
+    Flag("leader-election-id", str, "a3317529.agent-sandbox.x-k8s.io", "The Lease's name"),
+    Flag("kube-api-qps", number, "-1", "Requests a second; 0 or less is unlimited", _FINITE),
+    Flag("kube-api-burst", integer, "10", "Requests at once under that limit", _POSITIVE),
+    Flag("cache-label-selectors", boolean, "false",
+         "Cache only the Pods, Services and PVCs of sandboxes, to save memory"),
+)
+OBSERVABILITY = (
+    Flag("metrics-bind-address", str, ":8080", "Where to serve /metrics; 0 for nowhere"),
+    Flag("health-probe-bind-address", str, ":8081", "Where to serve /healthz and /readyz, or 0"),
+    Flag("metrics-secure-serving", boolean, "false", "Serve /metrics over TLS"),
+    Flag("metrics-cert-dir", str, "", "The folder with tls.crt and tls.key for that"),
+    Flag("tls-min-version", _tls_version, "VersionTLS12", "Or VersionTLS13"),
+    Flag("enable-rest-client-metrics", boolean, "true", "Export rest_client_requests_total"),
+    Flag("enable-tracing", boolean, "false", "Export spans by OTLP/gRPC; see OTEL_EXPORTER_OTLP_*"),
+    Flag("zap-log-level", _log_level, "info", "debug, info, warn or error"),
+    Flag("zap-encoder", str, "json", "The log format", _ENCODER),
+    Flag("zap-devel", boolean, "false", "Log at debug level, in the console format"),
+    Flag("disable-sandbox-events", boolean, "false", "Record no events on Sandboxes"),
+    Flag("disable-claim-events", boolean, "false", "Record no events on claims"),
+    Flag("disable-claim-observability-annotations", boolean, "false",
+         "Do not write the first-observed time or the trace context on claims"),
+)
+SANDBOXES = (
+    Flag("cluster-domain", str, "cluster.local", "For serviceFQDN", setting="cluster_domain"),
+    Flag("sandbox-concurrent-workers", integer, "100", "Sandboxes handled at once",
+         _WORKERS, "sandbox_workers"),
+    Flag("sandbox-claim-concurrent-workers", integer, "50", "Claims handled at once",
+         _WORKERS, "claim_workers"),
+    Flag("sandbox-claim-warm-candidate-grace-period", duration, "2s",
+         "How long a claim waits for a member that is starting, before it starts cold",
+         _NOT_NEGATIVE, "warm_candidate_grace_seconds"),
+    Flag("sandbox-template-concurrent-workers", integer, "1", "Templates handled at once"),
+    Flag("router-namespace", str, "agent-sandbox-system",
+         "Where the default policy expects the router", _NAMESPACE, "router_namespace"),
+    Flag("sandbox-dns-servers", _addresses, "8.8.8.8,1.1.1.1",
+         "Resolvers for pods under the default policy", _RESOLVERS, "dns_servers"),
+    Flag("sandbox-blocked-cidrs", _networks, "",
+         "More ranges for the default policy to close, such as public node or API addresses",
+         _NOT_EVERYTHING, "blocked_cidrs"),
+)
+POOLS = (
+    Flag(f"{_POOL}concurrent-workers", integer, "4", "Pools handled at once",
+         _WORKERS, "pool_workers"),
+    Flag(f"{_POOL}max-replicas", integer, "0", "The most members of any pool; 0 is unlimited",
+         _NOT_NEGATIVE, "pool_max_replicas"),
+    Flag(f"{_POOL}max-batch-size", integer, "300", "Creates or deletes in one round",
+         _POSITIVE, "pool_batch_size"),
+    Flag(f"{_POOL}replenish-delay", duration, "0", "How long after a claim the refill starts",
+         _NOT_NEGATIVE, "pool_replenish_delay_seconds"),
+    Flag(f"{_POOL}max-refill-rate", number, "0", "Creates a second in each pool; 0 is unlimited",
+         _NOT_NEGATIVE, "pool_refill_rate"),
+    Flag(f"{_POOL}readiness-grace-period", duration, "5m", "How long a member may stay unready",
+         _POSITIVE, "pool_readiness_grace_seconds"),
+    Flag(f"{_POOL}unschedulable-recheck-interval", duration, "1m",
+         "How often to look again at members that wait for a node",
+         _POSITIVE, "pool_recheck_seconds"),
+    Flag("enable-warm-pool-eviction", boolean, "true",
+         "Let the cluster autoscaler evict unclaimed pods", setting="pool_eviction"),
+)
+# fmt: on
+
+# For Go's runtime and libraries, or for a webhook that no longer exists.
+IGNORED = (
+    Flag("api-connections", integer, "1", bound=_POSITIVE),
+    Flag("sandbox-write-behind-window", duration, "0", bound=_NOT_NEGATIVE),
+    *(
+        Flag(f"pprof-{name}", integer, "0")
+        for name in ("block-profile-rate", "mutex-profile-fraction")
+    ),
+    *(Flag(name, boolean, "false") for name in ("enable-pprof", "enable-pprof-debug")),
+    *(Flag(name, boolean, "false") for name in ("enable-webhook", "manage-webhook-certs")),
+    Flag("separate-watch-connection", boolean, "false"),
+    *(
+        Flag(name, str, "")
+        for name in ("tls-cipher-suites", "zap-stacktrace-level", "zap-time-encoding")
+    ),
+    *(Flag(f"webhook-{name}", str, "") for name in ("port", "cert-dir", "cert-name", "key-name")),
+    *(Flag(f"webhook-{name}", str, "") for name in ("service-name", "namespace")),
+)
+
+SECTIONS = {
+    "Process": PROCESS,
+    "Observability": OBSERVABILITY,
+    "Sandboxes": SANDBOXES,
+    "Pools": POOLS,
+}
+FLAGS = {flag.name: flag for flags in (*SECTIONS.values(), IGNORED) for flag in flags}

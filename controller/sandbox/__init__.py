@@ -1,0 +1,1 @@
+"""Sandbox: one Pod, its PVCs and its Service."""

@@ -1,0 +1,34 @@
+"""Events for the changes in a Sandbox's status."""
+
+from api import Pod, Sandbox, SandboxWarmPool
+from controller.runtime.context import Context
+
+
+def announce(sandbox: Sandbox, ctx: Context, reason: str, note: str) -> None:
+    """A Normal event, except on an unclaimed pool member: nobody reads those."""
+    if sandbox.controller_key(SandboxWarmPool) is None:
+        ctx.event(sandbox, reason, note)
+
+
+def announce_changes(before: Sandbox, after: Sandbox, pod: Pod | None, ctx: Context) -> None:
+    old, new = before.status, after.status
+    if new.holds("Suspended") and not old.holds("Suspended"):
+        announce(after, ctx, "SandboxSuspended", "Sandbox is suspended")
+    scheduled = new.condition("PodScheduled")
+    if scheduled and scheduled.reason == "Unschedulable" != old.reason("PodScheduled"):
+        ctx.warn(after, "SandboxPodUnschedulable", scheduled.message)
+    was, ready = old.condition("Ready"), new.condition("Ready")
+    if ready is None or (was and (was.reason, was.message) == (ready.reason, ready.message)):
+        return
+    trouble = pod.trouble if pod else ""
+    match ready.reason:
+        case "DependenciesReady" if not before.ready:
+            announce(after, ctx, "SandboxReady", "Sandbox is ready")
+        case "PodSucceeded":
+            announce(after, ctx, ready.reason, ready.message)
+        case "PodFailed":
+            ctx.warn(after, ready.reason, ": ".join(filter(None, [ready.message, trouble])))
+        case "MultiplePods":
+            ctx.warn(after, ready.reason, ready.message)
+        case "DependenciesNotReady" if trouble:
+            ctx.warn(after, "SandboxPodStuck", trouble)

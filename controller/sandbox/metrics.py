@@ -1,0 +1,140 @@
+"""Sandbox metrics. They follow the informer's changes, apart from the reconciler."""
+
+import collections
+import time
+from collections.abc import Iterable
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from api import Sandbox
+from api.sandboxes import names
+from controller.runtime.manager import Manager
+from informers import Change
+
+_MILLISECONDS = (50, 100, 250, 500, 1e3, 2500, 5e3, 1e4, 3e4, 6e4, 12e4, 24e4, 3e5, 6e5)
+_ORIGIN = ("namespace", "sandbox_template", "owned_by")
+_CENSUS = (
+    "namespace",
+    "launch_type",
+    "sandbox_template",
+    "ready_condition",
+    "expired",
+    "owned_by",
+    "created_by",
+    "operating_mode",
+)
+
+
+class SandboxMetrics(Collector):
+    """Only the leader reports, so that sums over replicas are right."""
+
+    def __init__(self, manager: Manager) -> None:
+        self._leading = manager.working.is_set
+        self._sandboxes = manager.cache.track(Sandbox)
+        # By UID: "create", "suspend" or "resume", and when we saw it begin.
+        self._under_way: dict[str, tuple[str, float]] = {}
+        counter, histogram = manager.metrics.counter, manager.metrics.histogram
+        self._creation = histogram(
+            "agent_sandbox_creation_latency_ms",
+            "From a Sandbox's creation until it is Ready",
+            *("namespace", "launch_type", "sandbox_template"),
+            buckets=_MILLISECONDS,
+        )
+        self._latency = {
+            verb: histogram(
+                f"agent_sandbox_{verb}_latency_ms",
+                f"Time to {verb}",
+                *_ORIGIN,
+                buckets=_MILLISECONDS,
+            )
+            for verb in ("suspend", "resume")
+        }
+        self._total = {
+            verb: counter(
+                f"agent_sandbox_{verb}_total", f"Requests to {verb} that ended", *_ORIGIN, "result"
+            )
+            for verb in ("suspend", "resume")
+        }
+        self._expired = counter(
+            "agent_sandbox_expired_total", "Expiries", *_ORIGIN, "shutdown_policy"
+        )
+        self._finished = counter(
+            "agent_sandbox_finished_total", "Pods that ended", *_ORIGIN, "reason"
+        )
+        manager.metrics.registry.register(self)
+        self._sandboxes.subscribe(self._observe)
+
+    def collect(self) -> Iterable[GaugeMetricFamily]:
+        gauge = GaugeMetricFamily("agent_sandboxes", "Sandboxes by state", labels=_CENSUS)
+        counted = map(_census_labels, self._sandboxes.store if self._leading() else ())
+        for labels, count in collections.Counter(counted).items():
+            gauge.add_metric(labels, count)
+        return [gauge]
+
+    def _observe(self, change: Change[Sandbox]) -> None:
+        old, new = change.old, change.new
+        if new is None:
+            self._under_way.pop(change.versions[0].uid, None)
+        elif not self._leading():
+            return
+        elif old is None:
+            if not (new.suspended or new.ready):
+                self._under_way[new.uid] = ("create", time.monotonic())
+        else:
+            if old.suspended != new.suspended:
+                self._under_way[new.uid] = (
+                    "suspend" if new.suspended else "resume",
+                    time.monotonic(),
+                )
+            if old.status != new.status:
+                self._count_endings(old, new)
+                self._time_arrival(new)
+
+    def _count_endings(self, old: Sandbox, new: Sandbox) -> None:
+        if new.status.reason("Ready") == "SandboxExpired" != old.status.reason("Ready"):
+            self._expired.labels(*_origin(new), new.spec.shutdown_policy).inc()
+        if new.status.holds("Finished") and not old.status.holds("Finished"):
+            self._finished.labels(*_origin(new), new.status.reason("Finished")).inc()
+
+    def _time_arrival(self, sandbox: Sandbox) -> None:
+        verb, started = self._under_way.get(sandbox.uid, ("", 0.0))
+        arrived = sandbox.status.holds("Suspended" if verb == "suspend" else "Ready")
+        failed = sandbox.status.reason("Ready") in ("InvalidConfiguration", "PodFailed")
+        if not verb or not (arrived or failed):
+            return
+        del self._under_way[sandbox.uid]
+        milliseconds = (time.monotonic() - started) * 1000
+        if verb != "create":
+            self._total[verb].labels(*_origin(sandbox), "success" if arrived else "failure").inc()
+            if arrived:
+                self._latency[verb].labels(*_origin(sandbox)).observe(milliseconds)
+        elif arrived:
+            labels = (
+                sandbox.namespace,
+                sandbox.launch_type,
+                sandbox.template_name or "__unknown__",
+            )
+            self._creation.labels(*labels).observe(milliseconds)
+
+
+def _owned_by(sandbox: Sandbox) -> str:
+    owner = sandbox.controller_ref
+    return owner.kind if owner and owner.group == names.EXTENSIONS_GROUP else "None"
+
+
+def _origin(sandbox: Sandbox) -> tuple[str, str, str]:
+    return sandbox.namespace, sandbox.template_name or "__unknown__", _owned_by(sandbox)
+
+
+def _census_labels(sandbox: Sandbox) -> tuple[str, ...]:
+    return (
+        sandbox.namespace,
+        sandbox.launch_type,
+        sandbox.template_name or "unknown",
+        str(sandbox.ready).lower(),
+        str(sandbox.status.reason("Ready") == "SandboxExpired").lower(),
+        _owned_by(sandbox),
+        names.known_creator(sandbox.labels.get(names.CREATED_BY)),
+        sandbox.spec.operating_mode,
+    )

@@ -1,0 +1,66 @@
+"""What wakes a Sandbox besides its own children: whatever it may be waiting for."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from api import (
+    Key,
+    NetworkPolicy,
+    PersistentVolumeClaim,
+    Pod,
+    Resource,
+    Sandbox,
+    SandboxTemplate,
+    Service,
+)
+from api.sandboxes import names
+from controller.blueprint.lookup import by_template_label
+from controller.blueprint.policy import template_named_by
+from controller.runtime.cache import Cache
+from controller.runtime.controller import Watch
+from controller.sandbox.volumes import volume_key
+
+
+def watches(extensions: bool) -> list[Watch[Any]]:
+    holders: list[Watch[Any]] = [
+        Watch(Pod, _namesake),
+        Watch(Pod, _tracking_it),
+        Watch(Service, _namesake),
+        Watch(PersistentVolumeClaim, _mounting_it),
+    ]
+    if not extensions:
+        return holders
+    return [
+        *holders,
+        Watch(SandboxTemplate, lambda template, cache: _podless(template.key, cache)),
+        Watch(NetworkPolicy, lambda policy, cache: _podless(template_named_by(policy), cache)),
+    ]
+
+
+def _namesake(child: Resource, cache: Cache) -> Iterable[Key]:
+    return (child.key,)
+
+
+def _by_other_pod_name(sandbox: Sandbox) -> Iterable[Hashable]:
+    name = sandbox.annotations.get(names.POD_NAME)
+    return (Key(sandbox.namespace, name),) if name and name != sandbox.name else ()
+
+
+def _tracking_it(pod: Pod, cache: Cache) -> Iterable[Key]:
+    return (sandbox.key for sandbox in cache.lookup(Sandbox, _by_other_pod_name, pod.key))
+
+
+def _by_volume(sandbox: Sandbox) -> Iterable[Hashable]:
+    return (volume_key(sandbox, template) for template in sandbox.spec.volume_claim_templates)
+
+
+def _mounting_it(volume: PersistentVolumeClaim, cache: Cache) -> Iterable[Key]:
+    return (sandbox.key for sandbox in cache.lookup(Sandbox, _by_volume, volume.key))
+
+
+def _podless(template: Key | None, cache: Cache) -> Iterable[Key]:
+    if template is None:
+        return ()
+    label = (template.namespace, names.name_hash(template.name))
+    made_from_it = cache.lookup(Sandbox, by_template_label, label)
+    return (sandbox.key for sandbox in made_from_it if not cache.owned_by(sandbox, Pod))

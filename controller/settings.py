@@ -1,0 +1,37 @@
+"""How the sandbox controllers behave. Most fields are set by the flag of much the same name."""
+
+from dataclasses import dataclass, field
+
+from controller.policy_files import MetadataDomains
+from controller.tracing import Tracer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    extensions: bool = True
+    """Also control claims, pools and templates."""
+    cluster_domain: str = "cluster.local"
+    tracer: Tracer = field(default_factory=Tracer)
+
+    sandbox_workers: int = 100
+    sandbox_events: bool = True
+
+    claim_workers: int = 50
+    claim_events: bool = True
+    claim_observability_annotations: bool = True
+    warm_candidate_grace_seconds: float = 2.0
+    metadata_domains: MetadataDomains = field(default_factory=MetadataDomains)
+
+    pool_workers: int = 4
+    pool_batch_size: int = 300
+    pool_max_replicas: int = 0
+    pool_replenish_delay_seconds: float = 0.0
+    pool_refill_rate: float = 0.0
+    pool_readiness_grace_seconds: float = 300.0
+    pool_recheck_seconds: float = 60.0
+    pool_eviction: bool = True
+
+    template_workers: int = 1
+    router_namespace: str = "agent-sandbox-system"
+    dns_servers: tuple[str, ...] = ("8.8.8.8", "1.1.1.1")
+    blocked_cidrs: tuple[str, ...] = ()

@@ -1,0 +1,135 @@
+"""Never let a sandbox lose its NetworkPolicy.
+
+When a template's policy is deleted, with the template or alone, a finalizer holds it until an
+unowned copy stands in for it. The copy goes when the policy is back, or the last sandbox has gone.
+"""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from api import (
+    Key,
+    NetworkPolicy,
+    ObjectMeta,
+    Pod,
+    Resource,
+    Sandbox,
+    SandboxTemplate,
+    Selector,
+    unpack,
+)
+from api.sandboxes import names
+from controller.blueprint.isolation import is_in_force
+from controller.blueprint.lookup import by_template_label, live_template
+from controller.blueprint.policy import policy_key, stand_in_key, template_named_by
+from controller.blueprint.stamping import is_managed
+from controller.runtime.cache import Cache
+from controller.runtime.context import Context
+from controller.runtime.controller import Controller, Watch
+from controller.runtime.finalizers import remove_finalizer
+from controller.runtime.permissions import Permission
+from controller.settings import Settings
+from informers import Change
+
+_CONFINED: tuple[type[Resource], ...] = (Sandbox, Pod)
+
+
+class PolicyKeeper:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def controller(self) -> Controller[NetworkPolicy]:
+        return Controller(
+            NetworkPolicy,
+            self.reconcile,
+            watches=[
+                Watch(SandboxTemplate, lambda template, _: _both_policies(template.key)),
+                Watch(NetworkPolicy, _counterpart),
+                *(Watch(kind, _leaving_policies, when=_is_removal) for kind in _CONFINED),
+            ],
+            permissions=[Permission(NetworkPolicy, "create", "patch", "delete")],
+            include_deleting=True,
+            workers=2,
+        )
+
+    async def reconcile(self, policy: NetworkPolicy, ctx: Context) -> None:
+        template = template_named_by(policy)
+        if template is None or not _is_leaving(policy):
+            return
+        if not (await self._is_needless(template, ctx) or await _stand_in(policy, template, ctx)):
+            return
+        if policy.deleting:
+            await remove_finalizer(policy, names.POLICY_FINALIZER, ctx)
+        else:
+            await ctx.delete(policy)  # that stops new pods; the next pass checks once more
+
+    async def _is_needless(self, key: Key, ctx: Context) -> bool:
+        template = live_template(ctx.cache, key)
+        if template and (
+            not is_managed(template) or is_in_force(template, ctx.cache, self._settings)
+        ):
+            return True
+        return not await _confines_anything(key, ctx)
+
+
+async def _stand_in(policy: NetworkPolicy, template: Key, ctx: Context) -> bool:
+    """Put a copy of the policy in force, and say whether that worked."""
+    key = stand_in_key(template)
+    if policy.key == key:
+        return False
+    copy = ctx.cache.get(NetworkPolicy, key)
+    if copy is None:
+        metadata = ObjectMeta(
+            name=key.name, namespace=key.namespace, finalizers=(names.POLICY_FINALIZER,)
+        )
+        copy = await ctx.create(NetworkPolicy(metadata=metadata, spec=policy.spec))
+    # Our finalizer holds the copy even if it is terminating too.
+    return _is_ours(copy) and unpack(copy.spec) == unpack(policy.spec)
+
+
+async def _confines_anything(template: Key, ctx: Context) -> bool:
+    digest = names.name_hash(template.name)
+    if any(ctx.cache.lookup(k, by_template_label, (template.namespace, digest)) for k in _CONFINED):
+        return True
+    selector = Selector.of({names.TEMPLATE_HASH: digest})
+    for kind in _CONFINED:  # this step cannot be undone, so ask the server as well
+        if await ctx.fetch_all(kind, template.namespace, selector):
+            return True
+    return False
+
+
+def _is_ours(policy: NetworkPolicy) -> bool:
+    return names.POLICY_FINALIZER in policy.metadata.finalizers
+
+
+def _is_leaving(policy: NetworkPolicy) -> bool:
+    """A stand-in, or a policy that is being deleted: either goes as soon as it safely can."""
+    template = template_named_by(policy)
+    if template is None or not _is_ours(policy):
+        return False
+    return policy.deleting or policy.key == stand_in_key(template)
+
+
+def _both_policies(template: Key) -> list[Key]:
+    return [policy_key(template), stand_in_key(template)]
+
+
+def _counterpart(policy: NetworkPolicy, cache: Cache) -> Iterable[Key]:
+    template = template_named_by(policy)
+    return [key for key in _both_policies(template) if key != policy.key] if template else ()
+
+
+def _is_removal(change: Change[Any]) -> bool:
+    return change.new is None
+
+
+def _by_leaving_hash(policy: NetworkPolicy) -> Iterable[Hashable]:
+    template = template_named_by(policy)
+    if template is None or not _is_leaving(policy):
+        return ()
+    return ((template.namespace, names.name_hash(template.name)),)
+
+
+def _leaving_policies(confined: Resource, cache: Cache) -> Iterable[Key]:
+    for label in by_template_label(confined):
+        yield from (policy.key for policy in cache.lookup(NetworkPolicy, _by_leaving_hash, label))

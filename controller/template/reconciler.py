@@ -1,0 +1,98 @@
+"""Label a template, and keep its NetworkPolicy as it says."""
+
+from collections.abc import Iterable
+
+from api import Invalid, Key, NetworkPolicy, SandboxTemplate, unpack
+from api.mergepatch import changes, diff, pruned
+from api.model import Json
+from api.sandboxes import names
+from controller.blueprint.isolation import collision_message, rival_of
+from controller.blueprint.lookup import templates_hashing_to
+from controller.blueprint.policy import policy_key, policy_spec, template_named_by
+from controller.blueprint.stamping import is_managed, uses_default_policy
+from controller.runtime.cache import Cache
+from controller.runtime.context import Context
+from controller.runtime.controller import Controller, Watch
+from controller.runtime.errors import TerminalError
+from controller.runtime.finalizers import add_finalizer
+from controller.runtime.ownership import child_of
+from controller.runtime.permissions import Permission
+from controller.settings import Settings
+
+
+class TemplateReconciler:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def controller(self) -> Controller[SandboxTemplate]:
+        return Controller(
+            SandboxTemplate,
+            self.reconcile,
+            owns=[NetworkPolicy],
+            watches=[Watch(NetworkPolicy, _waiting_for_policy), Watch(SandboxTemplate, _namesakes)],
+            permissions=[Permission(SandboxTemplate, "patch")],
+            workers=self._settings.template_workers,
+        )
+
+    async def reconcile(self, template: SandboxTemplate, ctx: Context) -> None:
+        with self._settings.tracer.span("ReconcileSandboxTemplate", template):
+            label = changes(template.labels, {names.TEMPLATE_HASH: names.name_hash(template.name)})
+            await ctx.patch(template, pruned({"metadata": {"labels": label}}))
+            if rival := rival_of(template.key, ctx.cache):
+                raise TerminalError("NameHashCollision", collision_message(template.key, rival))
+            try:
+                await self._sync_policy(template, ctx)
+            except Invalid as error:
+                message = f"its NetworkPolicy was refused, so none of its pods will start: {error}"
+                raise TerminalError("InvalidNetworkPolicy", message) from None
+
+    async def _sync_policy(self, template: SandboxTemplate, ctx: Context) -> None:
+        key = policy_key(template.key)
+        policy = ctx.cache.get(NetworkPolicy, key)
+        if not is_managed(template):
+            if policy and policy.controlled_by(template):
+                await ctx.delete(policy)
+            return
+        spec = policy_spec(template, self._settings)
+        for reason, warning in _pitfalls(template):
+            ctx.warn(template, reason, warning)
+        if policy is None:
+            metadata = child_of(template, key.name).replace(finalizers=(names.POLICY_FINALIZER,))
+            await ctx.create(NetworkPolicy(metadata=metadata, spec=spec))
+        elif policy.deleting:
+            return  # its removal brings us back
+        elif policy.controlled_by(template):
+            await add_finalizer(policy, names.POLICY_FINALIZER, ctx)
+            await ctx.patch(policy, _spec_patch(policy, spec))
+        else:
+            raise TerminalError(
+                "NetworkPolicyNotOwned",
+                f'NetworkPolicy "{key.name}" is not this template\'s, so none of its pods will'
+                " start; delete that policy, or set networkPolicyManagement to Unmanaged",
+            )
+
+
+def _spec_patch(policy: NetworkPolicy, spec: Json) -> Json:
+    return diff({"spec": unpack(policy.spec)}, {"spec": spec})
+
+
+def _pitfalls(template: SandboxTemplate) -> Iterable[tuple[str, str]]:
+    pod = unpack(template.spec.pod_template.spec)
+    if pod.get("hostNetwork"):
+        yield "HostNetwork", "NetworkPolicy does not apply to pods with hostNetwork"
+    if uses_default_policy(template) and pod.get("dnsPolicy", "").startswith("ClusterFirst"):
+        yield "ClusterDNSBlocked", "the default policy blocks cluster DNS; remove dnsPolicy"
+
+
+def _waiting_for_policy(policy: NetworkPolicy, cache: Cache) -> Iterable[Key]:
+    """A policy that is not a template's own can still hold its name, or its hash."""
+    key = template_named_by(policy)
+    return _hashing_like(key, cache) if key else ()
+
+
+def _namesakes(template: SandboxTemplate, cache: Cache) -> Iterable[Key]:
+    return (key for key in _hashing_like(template.key, cache) if key != template.key)
+
+
+def _hashing_like(key: Key, cache: Cache) -> list[Key]:
+    return [t.key for t in templates_hashing_to(cache, key.namespace, names.name_hash(key.name))]

@@ -1,0 +1,1 @@
+"""SandboxWarmPool: keeps a number of unclaimed Sandboxes started."""

@@ -1,0 +1,84 @@
+"""What the leader remembers about a pool between passes. Losing it is harmless."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+
+from api import SandboxWarmPool
+from controller.settings import Settings
+from controller.warmpool.plan import Member
+from workqueue import Backoff, TokenBucket
+
+_REPLACEMENT_BACKOFF = Backoff(first=10, longest=3600)
+_NAME_ALPHABET = "bcdfghjklmnpqrstvwxz2456789"  # no vowels, so no words
+_LONGEST_STEM = 57  # with the suffix, a valid Service name
+
+
+class Pacing:
+    """When a pool may create: the replenish delay, then the refill rate."""
+
+    def __init__(self, settings: Settings) -> None:
+        rate = settings.pool_refill_rate
+        self._bucket = TokenBucket(rate, max(1.0, rate)) if rate else None
+        self._delay = settings.pool_replenish_delay_seconds
+        self._active = 0
+        self._held_until: float | None = None
+
+    def observe(self, active: int, replicas: int) -> None:
+        if active >= replicas:
+            self._held_until = None
+        elif active < self._active and self._held_until is None:
+            # Later drops do not extend the hold, or steady claims would drain the pool.
+            self._held_until = time.monotonic() + self._delay
+        self._active = active
+
+    def allow(self, wanted: int) -> int:
+        if self._hold() > 0:
+            return 0
+        return self._bucket.take(wanted) if self._bucket else wanted
+
+    def wait(self) -> float:
+        return max(self._hold(), self._bucket.wait() if self._bucket else 0.0)
+
+    def _hold(self) -> float:
+        return 0.0 if self._held_until is None else self._held_until - time.monotonic()
+
+
+class Strikes:
+    """Each round of members that never turns Ready doubles the wait before the next."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._revision = ""
+        self._earlier_rounds: frozenset[str] = frozenset()
+
+    @property
+    def extra_grace(self) -> timedelta:
+        return timedelta(seconds=_REPLACEMENT_BACKOFF.delay(self._count - 1) if self._count else 0)
+
+    def observe(self, revision: str, members: Sequence[Member]) -> None:
+        recovered = any(m.ready and m.sandbox.uid not in self._earlier_rounds for m in members)
+        if recovered or revision != self._revision:
+            self._count, self._revision = 0, revision
+
+    def replaced(self, member: Member, members: Sequence[Member]) -> None:
+        if member.sandbox.uid not in self._earlier_rounds:
+            self._count += 1
+            self._earlier_rounds = frozenset(m.sandbox.uid for m in members)
+
+
+class PoolMemory:
+    def __init__(self, settings: Settings) -> None:
+        self.pacing = Pacing(settings)
+        self.strikes = Strikes()
+        self.counted_live = False
+        self.warnings: set[str] = set()
+        self.unanswered_names: set[str] = set()
+
+    def next_name(self, pool: SandboxWarmPool) -> str:
+        """A create with no answer may still land. Under the same name it cannot land twice."""
+        if self.unanswered_names:
+            return self.unanswered_names.pop()
+        suffix = "".join(secrets.choice(_NAME_ALPHABET) for _ in range(5))
+        return f"{pool.name[:_LONGEST_STEM].rstrip('.')}-{suffix}"
