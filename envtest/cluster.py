@@ -1,0 +1,142 @@
+"""A local Kubernetes cluster that leaves nothing behind."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal, Self, TypeAlias
+
+from api import Client, Resource, crd_for
+from api.model import Json
+from api.sandboxes import KINDS
+from envtest import control_plane
+from envtest.commands import run
+from envtest.control_plane import ControlPlane, install_crds
+from envtest.daemons import Daemons
+from envtest.node.host import NodeUnavailable, load_image, start_real_node
+from envtest.programs.conda import kubernetes_program
+from envtest.simulated import register_node
+from envtest.workspace import Workspace
+
+NodeChoice: TypeAlias = Literal["real", "simulated", "auto"]
+Definition: TypeAlias = type[Resource] | Json
+
+_CHECK_SECONDS = 0.5
+
+
+class Cluster:
+    """`async with Cluster() as cluster` gives an API server at `cluster.kubeconfig`.
+
+    node: "real" runs pods, "simulated" does not, and "auto" is real wherever it can be.
+    crds: kinds, or CRD manifests, to install. By default, the four sandbox kinds.
+    controller_manager: garbage collection and namespace deletion. A real node always has it.
+    """
+
+    def __init__(
+        self,
+        node: NodeChoice = "simulated",
+        *,
+        crds: Iterable[Definition] = KINDS,
+        controller_manager: bool = False,
+        directory: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if node not in ("real", "simulated", "auto"):
+            raise ValueError(f'node must be "real", "simulated" or "auto", not {node!r}')
+        self.real = node != "simulated"
+        """Whether pods run code. Final once the cluster has started."""
+        self._may_fall_back = node == "auto"
+        self._crds = _manifests(crds)
+        self._controller_manager = controller_manager or self.real
+        self._directory = Path(directory) if directory else None
+        self._control_plane: ControlPlane | None = None
+
+    @property
+    def kubeconfig(self) -> Path:
+        return self._workspace.kubeconfig
+
+    @property
+    def scratch(self) -> Path:
+        """A private folder that goes with the cluster."""
+        return self._workspace.state
+
+    @property
+    def logs(self) -> Path:
+        """A folder with each program's log, for as long as the cluster runs."""
+        return self._daemons.logs
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._start()
+        except NodeUnavailable as error:
+            if not self._may_fall_back:
+                raise
+            print(f"Using the simulated node, so no code will run: {error.why}.", file=sys.stderr)
+            self.real = False
+            await self._start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._stop()
+
+    async def install(self, *crds: Definition) -> None:
+        """Add CRDs. Garbage collection may take 30 s to notice them; `crds=` avoids that."""
+        async with Client(self.kubeconfig) as client:
+            await install_crds(client, _manifests(crds), self._daemons)
+
+    async def kubectl(self, *arguments: str | Path, stdin: str | None = None) -> str:
+        """Run the real kubectl against this cluster, and return what it prints."""
+        # A home of its own keeps its cache, and its search for preferences, out of the user's.
+        env = {"HOME": str(self.scratch), "PATH": os.defpath}
+        kubectl = await kubernetes_program("kubectl")
+        return await run(kubectl, "--kubeconfig", self.kubeconfig, *arguments, stdin=stdin, env=env)
+
+    async def load_image(self, archive: str | os.PathLike[str]) -> list[str]:
+        """Import a `docker save` archive into the real node, and return its image names."""
+        return await load_image(self._workspace.directory, Path(archive))
+
+    async def restart_api_server(self) -> None:
+        """Kill kube-apiserver and start it again, on a simulated cluster."""
+        if self._control_plane is None:
+            raise RuntimeError("only a simulated cluster can restart its API server")
+        self._daemons.stop("kube-apiserver")
+        await self._control_plane.start_api_server()
+
+    async def keep_watch(self) -> None:
+        """Wait until a program of the cluster exits, and raise SetupError to say which."""
+        while True:
+            self._daemons.check()
+            await asyncio.sleep(_CHECK_SECONDS)
+
+    async def _start(self) -> None:
+        self._workspace = Workspace(self._directory)
+        self._daemons = Daemons(self._workspace.state / "logs", self._workspace.order)
+        try:
+            if self.real:
+                await start_real_node(self._workspace, self._daemons, self._crds)
+            else:
+                await self._start_on_loopback()
+        except BaseException:
+            self._stop()
+            raise
+
+    async def _start_on_loopback(self) -> None:
+        names = [*control_plane.PROGRAMS]
+        if self._controller_manager:
+            names.append(control_plane.CONTROLLER_MANAGER)
+        programs = {name: await kubernetes_program(name) for name in names}
+        self._control_plane = plane = ControlPlane(self._workspace.state, programs, self._daemons)
+        await plane.start(self._crds)
+        async with Client(plane.kubeconfig) as client:
+            await register_node(client)
+        plane.authority.write_kubeconfig(self.kubeconfig, plane.server, "admin")
+
+    def _stop(self) -> None:
+        try:
+            self._daemons.stop_all()
+        finally:
+            self._workspace.close()
+
+
+def _manifests(crds: Iterable[Definition]) -> Sequence[Json]:
+    return [crd if isinstance(crd, dict) else crd_for(crd) for crd in crds]

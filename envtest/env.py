@@ -1,0 +1,247 @@
+"""What a test holds: a namespace of its own, a client, and ways to wait without sleeping."""
+
+import asyncio
+import contextlib
+import inspect
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from typing import Any, Self, TypeVar
+
+import yaml
+
+from api import Client, Event, Key, Namespace, NotFound, ObjectMeta, Resource
+from api.client.apply import apply
+from api.model import Json
+from api.resource import R
+from controller import Controller, Manager, Settings, add_sandbox_controllers
+from envtest.cluster import Cluster
+from envtest.proxy import Proxy
+from envtest.simulated import SimulatedNode
+from informers import Informer
+
+T = TypeVar("T")
+
+_FIRST_POLL_SECONDS = 0.005
+_SLOWEST_POLL_SECONDS = 0.1
+
+
+class Env:
+    """`async with Env(cluster) as env`. The `env` fixture does that for each test."""
+
+    def __init__(self, cluster: Cluster, namespace: str | None = None) -> None:
+        self.cluster = cluster
+        self.namespace = namespace or f"test-{secrets.token_hex(4)}"
+        self.client = Client(cluster.kubeconfig)
+        self.timeout = 60.0 if cluster.real else 15.0
+        """Seconds that each wait may take."""
+        self.proxy = Proxy(cluster.kubeconfig, cluster.scratch / f"{self.namespace}.kubeconfig")
+        """Stands between the API server and the controllers that `start` runs."""
+        self._stack = contextlib.AsyncExitStack()
+        self._node = SimulatedNode(self.client)
+        self._running: dict[Manager, asyncio.Task[None]] = {}
+
+    async def __aenter__(self) -> Self:
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(self.client)
+            await stack.enter_async_context(self.proxy.running())
+            namespace = await self.client.create(
+                Namespace(metadata=ObjectMeta(name=self.namespace))
+            )
+            if self.cluster.real:
+                stack.push_async_callback(self._delete_if_there, namespace)  # to free the node
+                accounts = f"/api/v1/namespaces/{self.namespace}/serviceaccounts"
+                await self.eventually(lambda: self.client.request("GET", accounts), _has_items)
+            else:
+                node = self._direct_manager()
+                node.add(self._node.controller())
+                await self.run(node)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for manager in list(self._running):
+            self._stack.push_async_callback(self.stop, manager)
+        await self._stack.aclose()
+
+    @property
+    def node(self) -> SimulatedNode:
+        if self.cluster.real:
+            raise RuntimeError("a real node decides for itself what its pods do")
+        return self._node
+
+    # Controllers
+
+    async def start(self, *controllers: Controller[Any]) -> Manager:
+        """Run controllers in this process and namespace, until the test ends."""
+        manager = self.manager()
+        for controller in controllers:
+            manager.add(controller)
+        return await self.run(manager)
+
+    async def start_sandbox_controllers(self, settings: Settings | None = None) -> Manager:
+        manager = self.manager()
+        add_sandbox_controllers(manager, settings)
+        return await self.run(manager)
+
+    def manager(self, **options: Any) -> Manager:
+        """A manager for this namespace, behind the proxy. Pass it to `run`."""
+        options.setdefault("drain_seconds", 2.0)
+        return Manager(self.proxy.kubeconfig, namespace=self.namespace, **options)
+
+    async def run(self, manager: Manager) -> Manager:
+        """Run a manager that you built, and return once it is working."""
+        self._running[manager] = task = asyncio.create_task(manager.run(handle_signals=False))
+        working = asyncio.create_task(manager.working.wait())
+        await asyncio.wait([task, working], timeout=self.timeout, return_when="FIRST_COMPLETED")
+        working.cancel()
+        if not manager.working.is_set():
+            await self.stop(manager)  # raises whatever stopped it
+            raise AssertionError(f"the manager did not start in {self.timeout} s")
+        return manager
+
+    async def stop(self, manager: Manager) -> None:
+        manager.stop()
+        await self._running.pop(manager)
+
+    # Objects
+
+    def key(self, name: str) -> Key:
+        return Key(self.namespace, name)
+
+    async def create(self, obj: R, extra: Mapping[str, Any] | None = None) -> R:
+        """Create it, in the test's namespace unless it names another."""
+        if obj.info.namespaced and not obj.namespace:
+            obj = obj.replace(metadata=obj.metadata.replace(namespace=self.namespace))
+        return await self.client.create(obj, extra=extra)
+
+    async def apply(self, manifests: str) -> list[Json]:
+        """Apply YAML documents of any kinds."""
+        documents = filter(None, yaml.safe_load_all(manifests))
+        return [await apply(self.client, document, self.namespace) for document in documents]
+
+    async def get(self, obj: R) -> R:
+        """Its latest version."""
+        return await self.client.get(type(obj), obj.key)
+
+    async def find(self, kind: type[R], name: str) -> R | None:
+        return await self.client.find(kind, self.key(name))
+
+    async def patch(self, obj: R, patch: Mapping[str, Any], *, subresource: str = "") -> R:
+        return await self.client.patch(type(obj), obj.key, patch, subresource=subresource)
+
+    async def delete(self, obj: Resource) -> None:
+        await self.client.delete(obj)
+
+    async def owned_by(self, owner: Resource, kind: type[R]) -> list[R]:
+        return [obj for obj in await self.list(kind) if obj.controlled_by(owner)]
+
+    async def events(self, obj: Resource) -> list[Event]:
+        about = [event for event in await self.list(Event) if event.regarding.uid == obj.uid]
+        return sorted(about, key=lambda event: event.event_time or "")
+
+    async def exec(self, pod: str, *command: str) -> str:
+        """Run a command in a real pod, and return its output."""
+        return await self.cluster.kubectl(
+            "exec", "--namespace", self.namespace, pod, "--", *command
+        )
+
+    # Waiting
+
+    async def until(self, obj: R, holds: Callable[[R], object]) -> R:
+        """Wait for a version of `obj` of which `holds` is true, and return it."""
+        return await self.eventually(lambda: self.get(obj), holds)
+
+    async def until_exists(self, kind: type[R], name: str) -> R:
+        found = await self.eventually(lambda: self.find(kind, name), what=f"{kind.__name__} {name}")
+        assert found is not None
+        return found
+
+    async def until_gone(self, obj: Resource) -> None:
+        def gone(found: Resource | None) -> bool:
+            return found is None or found.uid != obj.uid
+
+        await self.eventually(
+            lambda: self.client.find(type(obj), obj.key), gone, f"{obj.key} to go"
+        )
+
+    async def until_event(self, obj: Resource, reason: str) -> Event:
+        def matching(events: list[Event]) -> list[Event]:
+            return [event for event in events if event.reason == reason]
+
+        return matching(await self.eventually(lambda: self.events(obj), matching, reason))[-1]
+
+    async def eventually(
+        self, read: Callable[[], Awaitable[T]], holds: Callable[[T], object] = bool, what: str = ""
+    ) -> T:
+        """Read until `holds` is true of the result. A timeout shows the last one."""
+        loop, pause = asyncio.get_running_loop(), _FIRST_POLL_SECONDS
+        deadline = loop.time() + self.timeout
+        while not holds(value := await read()):
+            for task in self._running.values():
+                if task.done():
+                    task.result()  # a crashed manager explains more than a timeout would
+            if loop.time() > deadline:
+                raise AssertionError(
+                    f"waited {self.timeout} s for {what or _source(holds)}; last saw {value!r}"
+                )
+            await asyncio.sleep(pause)
+            pause = min(_SLOWEST_POLL_SECONDS, pause * 1.5)
+        return value
+
+    async def settled(self) -> None:
+        """Wait until the controllers have seen everything and have nothing to do, timers aside.
+
+        After this, a test can assert that something did not happen.
+        """
+        await self.eventually(self._is_settled, what="the controllers to settle")
+
+    @contextlib.asynccontextmanager
+    async def history(self, kind: type[R]) -> AsyncIterator[list[R]]:
+        """Collect every version of every object of a kind, from now until the block ends."""
+        versions: list[R] = []
+        manager = self._direct_manager()
+        informer = manager.cache.track(kind)
+        informer.subscribe(lambda change: versions.extend(filter(None, [change.new])))
+        await self.run(manager)
+        yield versions
+        await self.eventually(lambda: self._is_current(informer), what="the last changes")
+        await self.stop(manager)
+
+    async def list(self, kind: type[R]) -> list[R]:
+        return await self.client.list(kind, self.namespace)
+
+    def _direct_manager(self) -> Manager:
+        return Manager(self.cluster.kubeconfig, namespace=self.namespace)
+
+    async def _is_settled(self) -> bool:
+        everything = (informer for manager in self._running for informer in manager.informers)
+        informers = [i for i in everything if i.kind.info.plural not in self.proxy.held]
+        before = [_versions(informer.store) for informer in informers]
+        for informer in informers:
+            if not (all(m.idle for m in self._running) and await self._is_current(informer)):
+                return False
+        unchanged = before == [_versions(informer.store) for informer in informers]
+        return unchanged and all(manager.idle for manager in self._running)
+
+    async def _is_current(self, informer: Informer[Any]) -> bool:
+        scope = informer.scope
+        live = await self.client.list(informer.kind, scope.namespace, scope.selector)
+        return _versions(live) == _versions(informer.store)
+
+    async def _delete_if_there(self, obj: Resource) -> None:
+        with contextlib.suppress(NotFound):
+            await self.delete(obj)
+
+
+def _versions(objects: Iterable[Resource]) -> set[tuple[str, str]]:
+    return {(obj.uid, obj.metadata.resource_version) for obj in objects}
+
+
+def _has_items(listed: Json) -> bool:
+    return bool(listed["items"])
+
+
+def _source(function: Callable[..., object]) -> str:
+    with contextlib.suppress(OSError, TypeError):
+        return f"`{inspect.getsource(function).strip()}`"
+    return "a condition"

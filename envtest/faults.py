@@ -1,0 +1,58 @@
+"""Ready-made faults for `Proxy.inject`."""
+
+import json
+from collections.abc import Awaitable, Callable
+
+from envtest.proxy import Fault, Forward, Reply
+
+_REASONS = {403: "Forbidden", 409: "Conflict", 410: "Expired", 429: "TooManyRequests"}
+
+
+def status_body(code: int, message: str = "") -> dict[str, object]:
+    reason = _REASONS.get(code, "InternalError")
+    return {
+        "kind": "Status",
+        "code": code,
+        "reason": reason,
+        "message": message or f"injected {code}",
+    }
+
+
+def refuse(code: int, message: str = "", retry_after: int | None = None) -> Fault:
+    """Answer with an error. The API server never sees the request."""
+
+    async def fault(forward: Forward) -> Reply:
+        told = None if retry_after is None else str(retry_after)
+        return Reply(code, json.dumps(status_body(code, message)).encode(), told)
+
+    return fault
+
+
+async def lose_reply(forward: Forward) -> None:
+    """Carry the request out, then break the connection."""
+    await forward()
+
+
+def before(action: Callable[[], Awaitable[object]]) -> Fault:
+    """Do something while the request is on its way, to lose it a race."""
+
+    async def fault(forward: Forward) -> Reply:
+        await action()
+        return await forward()
+
+    return fault
+
+
+class Delayed:
+    """Break the connection now, and keep the request until `deliver` is called."""
+
+    def __init__(self) -> None:
+        self._kept: list[Forward] = []
+
+    async def __call__(self, forward: Forward) -> None:
+        self._kept.append(forward)
+
+    async def deliver(self) -> list[int]:
+        """Return the API server's status codes."""
+        kept, self._kept = self._kept, []
+        return [(await forward()).code for forward in kept]

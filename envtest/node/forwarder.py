@@ -1,0 +1,26 @@
+"""Carries connections from the host's loopback to the API server inside the namespaces."""
+
+import asyncio
+import contextlib
+import socket
+
+_CHUNK_BYTES = 256 * 1024
+
+
+async def forward(listener: socket.socket, port: int) -> None:
+    """A socket stays in the namespace that made it, so this needs no link between the two."""
+
+    async def relay(outer_in: asyncio.StreamReader, outer_out: asyncio.StreamWriter) -> None:
+        with contextlib.closing(outer_out), contextlib.suppress(OSError):
+            inner_in, inner_out = await asyncio.open_connection("127.0.0.1", port)
+            await asyncio.gather(_copy(outer_in, inner_out), _copy(inner_in, outer_out))
+
+    server = await asyncio.start_server(relay, sock=listener)
+    await server.serve_forever()
+
+
+async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+    with contextlib.closing(sink), contextlib.suppress(OSError):
+        while (chunk := await source.read(_CHUNK_BYTES)) and not sink.is_closing():
+            sink.write(chunk)
+            await sink.drain()

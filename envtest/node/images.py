@@ -1,0 +1,156 @@
+"""Build container images from this machine's own files, with no Docker and no registry."""
+
+import asyncio
+import hashlib
+import io
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import TypeAlias
+
+from api.errors import SetupError
+from api.model import Json
+from envtest.commands import CommandFailed, run
+from envtest.node.plan import PAUSE_IMAGE, PYTHON_IMAGE
+from envtest.programs.cache import cached
+
+# By path in the image: a file to copy, the bytes of a new one, or the target of a symbolic link.
+Files: TypeAlias = Mapping[str, Path | bytes | str]
+
+PYTHON_NAME = f"python{sysconfig.get_python_version()}"
+PYTHON_LIBRARY = f"usr/local/{sys.platlibdir}/{PYTHON_NAME}"
+DEFAULT_PATH = "PATH=/usr/local/bin:/bin"
+
+_RECIPE_VERSION = 1
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_NOT_NEEDED = re.compile(
+    r"(site|dist)-packages|test|idlelib|tkinter|turtledemo|ensurepip|config-.*"
+)
+_IDLE = ["/bin/sh", "-c", "trap 'exit 0' TERM INT; sleep 2147483647 & wait"]
+
+
+async def base_images(busybox: Path) -> list[Path]:
+    """The pause image, and one with a shell and the Python that is running us."""
+    sources = [(path, path.stat().st_mtime) for path in (busybox, _interpreter())]
+    digest = hashlib.sha256(repr((_RECIPE_VERSION, sources)).encode()).hexdigest()[:8]
+    folder = await cached(
+        f"images-{digest}", lambda into: asyncio.to_thread(_build_base_images, busybox, into)
+    )
+    return [folder / "pause.tar", folder / "python.tar"]
+
+
+async def import_image(ctr: Path, socket: str, archive: Path) -> list[str]:
+    """Load a Docker or OCI archive into the node, and return the names that it carried."""
+    command = (ctr, "--address", socket, "--namespace", "k8s.io", "images", "import", archive)
+    try:
+        output = await run(*command)
+    except CommandFailed as error:
+        raise SetupError(
+            f"cannot import {archive}: {error}", "It must be an archive as `docker save` writes."
+        ) from None
+    return re.findall(r"^unpacking (\S+)", output, re.MULTILINE)
+
+
+def _build_base_images(busybox: Path, folder: Path) -> None:
+    shell = _shell_files(busybox)
+    config = {"Cmd": _IDLE, "Env": [DEFAULT_PATH]}
+    write_image(folder / "pause.tar", PAUSE_IMAGE, [shell], config)
+    write_image(folder / "python.tar", PYTHON_IMAGE, [shell, python_files()], config)
+
+
+def _shell_files(busybox: Path) -> Files:
+    listed = subprocess.run([busybox, "--list"], capture_output=True, text=True, check=True)
+    links: Files = {f"bin/{applet}": "busybox" for applet in listed.stdout.split()}
+    return {**links, "bin/busybox": busybox, **shared_libraries([busybox])}
+
+
+def python_files() -> Files:
+    """The interpreter and standard library, moved to /usr/local."""
+    library = Path(sysconfig.get_path("stdlib"))
+    tops = (top for top in library.iterdir() if not _NOT_NEEDED.fullmatch(top.name))
+    sources = [path for top in tops for path in files_under(top) if ".opt-" not in path.name]
+    modules = {f"{PYTHON_LIBRARY}/{path.relative_to(library)}": path for path in sources}
+    return {
+        **modules,
+        **shared_libraries([_interpreter(), *(path for path in sources if path.suffix == ".so")]),
+        f"usr/local/bin/{PYTHON_NAME}": _interpreter(),
+        "usr/local/bin/python3": PYTHON_NAME,
+        "usr/local/bin/python": PYTHON_NAME,
+    }
+
+
+def files_under(path: Path) -> Iterator[Path]:
+    return (found for found in (path, *path.rglob("*")) if found.is_file())
+
+
+def shared_libraries(programs: list[Path]) -> Files:
+    """What `programs` load: the loader at its own path, and the rest beside the C library."""
+    report = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=False).stdout
+    by_name = dict(re.findall(r"^\t([^/\s]+) => (/.+) \(0x", report, re.MULTILINE))
+    loaders = re.findall(r"^\t(/\S+)(?: => \S+)? \(0x", report, re.MULTILINE)
+    searched = Path(by_name.get("libc.so.6", "/lib/libc.so.6")).parent.relative_to("/")
+    libraries = {f"{searched}/{name}": Path(path) for name, path in by_name.items()}
+    return libraries | {loader.lstrip("/"): Path(loader) for loader in loaders}
+
+
+def write_image(archive: Path, tag: str, layers: Iterable[Files], config: Json) -> None:
+    """Write what `docker save` would."""
+    with (
+        tarfile.open(archive, "w") as image,
+        tempfile.TemporaryDirectory(dir=archive.parent) as tmp,
+    ):
+        digests = []
+        for files in layers:
+            layer = Path(tmp, "layer.tar")
+            _write_layer(layer, files)
+            with layer.open("rb") as content:
+                digests.append(hashlib.file_digest(content, "sha256").hexdigest())
+            image.add(layer, f"{digests[-1]}.tar")
+        description = {
+            "architecture": _ARCHITECTURES.get(platform.machine(), platform.machine()),
+            "os": "linux",
+            "config": config,
+            "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest}" for digest in digests]},
+        }
+        names = [f"{digest}.tar" for digest in digests]
+        manifest = [{"Config": "config.json", "RepoTags": [tag], "Layers": names}]
+        _add(image, "config.json", json.dumps(description).encode())
+        _add(image, "manifest.json", json.dumps(manifest).encode())
+
+
+def _write_layer(path: Path, files: Files) -> None:
+    folders = {str(parent) for name in files for parent in PurePosixPath(name).parents[:-1]}
+    with tarfile.open(path, "w", format=tarfile.GNU_FORMAT) as layer:
+        for name in sorted(folders | {"tmp"}):
+            entry = tarfile.TarInfo(name)
+            entry.type, entry.mode = tarfile.DIRTYPE, 0o1777 if name == "tmp" else 0o755
+            layer.addfile(entry)
+        for name, source in sorted(files.items()):
+            _add(layer, name, source)
+
+
+def _add(tar: tarfile.TarFile, name: str, source: Path | bytes | str) -> None:
+    entry = tarfile.TarInfo(name)
+    entry.mode = 0o755
+    if isinstance(source, str):
+        entry.type, entry.linkname = tarfile.SYMTYPE, source
+        tar.addfile(entry)
+        return
+    if isinstance(source, Path):
+        entry.mtime = int(source.stat().st_mtime)  # or Python would distrust its .pyc files
+        entry.mode = 0o755 if os.access(source, os.X_OK) else 0o644
+        source = source.read_bytes()
+    entry.size = len(source)
+    tar.addfile(entry, io.BytesIO(source))
+
+
+def _interpreter() -> Path:
+    return Path(sys.executable).resolve()

@@ -1,0 +1,41 @@
+"""What the host and the inside of the namespaces must agree on."""
+
+from pathlib import Path
+
+import msgspec
+
+from api.model import Json
+
+NODE_NAME = "local"
+NODE_ADDRESS = "10.244.0.1"
+POD_RANGE = "10.244.0.0/24"
+BRIDGE = "cni0"
+CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
+PAUSE_IMAGE = "localhost/pause:dev"
+PYTHON_IMAGE = "localhost/python:dev"
+
+# Files in the state folder
+PLAN_FILE = "node.json"
+PID_FILE = "node.pid"
+READY_FILE = "node.ready"
+
+
+class Plan(msgspec.Struct):
+    """The inside has no network, so the host fetches everything first and lists it here."""
+
+    state: str
+    kubeconfig: str
+    listener: int
+    """A socket that listens on the host's loopback, inherited across the namespace boundary."""
+    programs: dict[str, str]
+    cni_plugins: str
+    images: list[str]
+    crds: list[Json]
+    cgroups: list[str]
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.state)
+
+    def program_paths(self) -> dict[str, Path]:
+        return {name: Path(path) for name, path in self.programs.items()}

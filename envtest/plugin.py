@@ -1,0 +1,81 @@
+"""Pytest fixtures. Installing the package registers them; nothing starts until one is used."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+import pytest
+
+from api.sandboxes import KINDS
+from envtest.cluster import Cluster, Definition
+from envtest.env import Env
+from envtest.node.host import NodeUnavailable
+
+try:
+    from pytest_asyncio import fixture as _asyncio_fixture
+
+    _async_fixture: Callable[..., Any] = _asyncio_fixture
+except ImportError:  # another async plugin, such as anyio's, may run them
+    _async_fixture = pytest.fixture
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini(
+        "envtest_controller_manager",
+        "Run kube-controller-manager, for garbage collection and namespace deletion",
+        type="bool",
+        default=False,
+    )
+
+
+@pytest.fixture(scope="session")
+def envtest_crds() -> list[Definition]:
+    """The kinds to install at start. Override it in conftest.py to add your own."""
+    return list(KINDS)
+
+
+@pytest.fixture(scope="session")
+def cluster(envtest_crds: list[Definition], pytestconfig: pytest.Config) -> Iterator[Cluster]:
+    """A real API server on loopback, for the whole session."""
+    with_manager = pytestconfig.getini("envtest_controller_manager")
+    with _running(Cluster(crds=envtest_crds, controller_manager=with_manager)) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def real_cluster(envtest_crds: list[Definition]) -> Iterator[Cluster]:
+    """A cluster that runs pods. Where it cannot, its tests are skipped; under CI, they fail."""
+    try:
+        with _running(Cluster("real", crds=envtest_crds)) as started:
+            yield started
+    except NodeUnavailable as error:
+        if os.environ.get("CI", "").lower() not in ("", "0", "false"):
+            raise
+        pytest.skip(error.cause)
+
+
+@_async_fixture
+async def env(cluster: Cluster) -> AsyncIterator[Env]:
+    """A fresh namespace, with a simulated node."""
+    async with Env(cluster) as fresh:
+        yield fresh
+
+
+@_async_fixture
+async def real_env(real_cluster: Cluster) -> AsyncIterator[Env]:
+    """A fresh namespace on the real node."""
+    async with Env(real_cluster) as fresh:
+        yield fresh
+
+
+@contextlib.contextmanager
+def _running(cluster: Cluster) -> Iterator[Cluster]:
+    # A started cluster is only processes and files, so each test's own loop can use it.
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        runner.run(cluster.__aenter__())
+        try:
+            yield cluster
+        finally:
+            runner.run(cluster.__aexit__())

@@ -1,0 +1,83 @@
+"""Kubernetes and its companions, from conda-forge. No conda is needed."""
+
+import functools
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+from api.errors import SetupError
+from envtest.programs.cache import cached
+from envtest.programs.progress import progress_bar
+
+KUBERNETES_VERSION = "1.34.3"
+
+_CONTROL_PLANE = (
+    f"kubernetes-server=={KUBERNETES_VERSION}",  # brings kubelet and kube-proxy too
+    f"kubernetes-client=={KUBERNETES_VERSION}",
+    "etcd==3.4.16",
+)
+_NODE = ("runc==1.4.1", "cni-plugins==1.3.0", "coredns==1.8.4")
+
+
+async def kubernetes_program(name: str) -> Path:
+    """The path of etcd, kubectl or a Kubernetes server. One in $KUBEBUILDER_ASSETS wins."""
+    if assets := os.environ.get("KUBEBUILDER_ASSETS"):
+        if not (Path(assets) / "kube-apiserver").is_file():
+            raise SetupError(
+                f"KUBEBUILDER_ASSETS is {assets}, which holds no kube-apiserver",
+                "Correct it, or unset it to have the programs fetched.",
+            )
+        if (Path(assets) / name).is_file():
+            return Path(assets).resolve() / name
+    return await conda_prefix(f"Kubernetes {KUBERNETES_VERSION}", _CONTROL_PLANE) / "bin" / name
+
+
+async def node_prefix() -> Path:
+    return await conda_prefix("runc, CNI and CoreDNS", _NODE)
+
+
+async def conda_prefix(title: str, specs: tuple[str, ...]) -> Path:
+    digest = hashlib.sha256(" ".join(specs).encode()).hexdigest()[:8]
+    name = f"{specs[0].replace('==', '-')}-{digest}"
+    return await cached(name, functools.partial(_install, title, specs))
+
+
+async def _install(title: str, specs: tuple[str, ...], prefix: Path) -> None:
+    import rattler
+    from rattler.install import InstallerReporter
+
+    with progress_bar() as bar, tempfile.TemporaryDirectory(dir=prefix) as downloads:
+        task = bar.add_task(f"Fetching {title}", total=None)
+        received: list[int] = []
+
+        class Reporter(InstallerReporter):
+            def on_download_start(self, cache_entry: int) -> int:
+                received.append(0)
+                return len(received) - 1
+
+            def on_download_progress(
+                self, download_idx: int, progress: int, total: int | None
+            ) -> None:
+                received[download_idx] = progress
+                bar.update(task, completed=sum(received))
+
+        try:
+            records = await rattler.solve(
+                ["conda-forge"],
+                specs,
+                gateway=rattler.Gateway(cache_dir=prefix.parent / "repodata"),
+                virtual_packages=rattler.VirtualPackage.detect(),
+            )
+            size = sum(record.size or 0 for record in records)
+            bar.update(task, total=size)
+            reporter = Reporter()  # type: ignore[abstract]  # the other callbacks do nothing
+            await rattler.install(
+                records, prefix, Path(downloads), show_progress=False, reporter=reporter
+            )
+        except Exception as error:  # rattler's errors share no base class
+            raise SetupError(
+                f"cannot fetch {title} from conda-forge: {str(error)[:300]}",
+                "Check the network, or point KUBEBUILDER_ASSETS at a folder with the programs.",
+            ) from None
+        bar.update(task, completed=size)

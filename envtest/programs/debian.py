@@ -1,0 +1,98 @@
+"""The node programs that conda-forge lacks: from PATH, or else unpacked from apt's packages.
+
+Packages are downloaded and unpacked, never installed, so no service is enabled and dpkg's
+database is untouched.
+"""
+
+import functools
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+
+from api.errors import SetupError
+from envtest.commands import CommandFailed, run
+from envtest.programs.cache import cached
+from envtest.programs.progress import progress_bar
+
+_PACKAGES = {
+    "containerd": ("containerd", "containerd-shim-runc-v2", "ctr"),
+    "nftables": ("nft",),
+    "busybox-static": ("busybox",),
+}
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+_APT_CONFIG = """\
+Dir::State::Lists "{scratch}/lists";
+Dir::Cache "{scratch}/cache";
+Debug::NoLocking "true";
+APT::Sandbox::User "root";
+APT::Install-Recommends "false";
+Acquire::Languages "none";
+#clear APT::Update::Pre-Invoke;
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+#clear Acquire::IndexTargets::deb::DEP-11;
+"""
+
+
+async def system_programs() -> dict[str, Path]:
+    """The paths of containerd and its helpers, nft and busybox, by name."""
+    found: dict[str, Path] = {}
+    lacking = []
+    for package, names in _PACKAGES.items():
+        paths = {name: shutil.which(name, path=_SYSTEM_PATH) for name in names}
+        if all(paths.values()):
+            found |= {name: Path(path) for name, path in paths.items() if path}
+        else:
+            lacking.append(package)
+    if lacking:
+        folder = await cached("apt-" + "-".join(lacking), functools.partial(_unpack, lacking))
+        found |= {name: folder / "bin" / name for package in lacking for name in _PACKAGES[package]}
+    return found
+
+
+async def _unpack(packages: list[str], folder: Path) -> None:
+    wanted = ", ".join(packages)
+    if not shutil.which("apt-get"):
+        raise SetupError(f"this machine lacks {wanted}, and has no apt", "Install them.")
+    with progress_bar() as bar, tempfile.TemporaryDirectory(dir=folder) as scratch:
+        task = bar.add_task(f"Fetching {wanted}", total=3)
+        try:
+            apt = _private_apt(Path(scratch))
+            await run(*apt, "update")
+            bar.advance(task)
+            await run(*apt, "install", "--download-only", "--reinstall", "--yes", *packages)
+            bar.advance(task)
+            for archive in Path(scratch).glob("cache/archives/*.deb"):
+                await run("dpkg-deb", "--extract", archive, folder / "root")
+            bar.advance(task)
+        except CommandFailed as error:
+            raise SetupError(f"cannot fetch {wanted}: {error}", "Install them.") from None
+    (folder / "bin").mkdir()
+    for package in packages:
+        for name in _PACKAGES[package]:
+            _expose(name, folder)
+
+
+def _private_apt(scratch: Path) -> list[str | Path]:
+    for subfolder in ("lists/partial", "cache/archives/partial"):
+        (scratch / subfolder).mkdir(parents=True)
+    (scratch / "apt.conf").write_text(_APT_CONFIG.format(scratch=scratch))
+    return ["apt-get", "--quiet", "--config-file", scratch / "apt.conf"]
+
+
+def _expose(name: str, folder: Path) -> None:
+    """Put a program in bin/. nft needs the libraries that were unpacked beside it."""
+    root, link = folder / "root", folder / "bin" / name
+    candidates = (root / place / name for place in ("usr/bin", "usr/sbin", "bin", "sbin"))
+    program = next((path for path in candidates if path.is_file()), None)
+    if program is None:
+        raise SetupError(f"this system's packages do not include {name}", "Install it.")
+    if name != "nft":
+        link.symlink_to(program)
+        return
+    libraries = ":".join(str(path) for path in root.glob("**/lib/*-linux-*"))
+    command = f"LD_LIBRARY_PATH={shlex.quote(libraries)} exec {shlex.quote(str(program))}"
+    link.write_text(f'#!/bin/sh\n{command} "$@"\n')
+    link.chmod(0o755)

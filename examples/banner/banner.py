@@ -1,0 +1,29 @@
+"""A whole controller: each Banner is published as a ConfigMap."""
+
+import uvloop
+
+from api import Condition, ConfigMap, Model, Resource, Status
+from controller import Context, Controller, Manager, child_of
+
+
+class BannerSpec(Model):
+    text: str
+    """What the banner says."""
+
+
+class Banner(Resource, group="demo.example.com", version="v1"):
+    spec: BannerSpec
+    status: Status = Status()
+
+
+async def reconcile(banner: Banner, ctx: Context) -> None:
+    await ctx.ensure(ConfigMap(metadata=child_of(banner), data={"text": banner.spec.text}))
+    await ctx.set_condition(banner, Condition.true("Ready", reason="Published"))
+
+
+banners = Controller(Banner, reconcile, owns=[ConfigMap])
+
+if __name__ == "__main__":
+    manager = Manager(lease="banner")
+    manager.add(banners)
+    uvloop.run(manager.run())

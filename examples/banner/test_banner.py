@@ -1,0 +1,19 @@
+from banner import Banner, BannerSpec, banners
+
+from api import ConfigMap, ObjectMeta
+
+
+async def test_a_banner_is_published_and_kept_in_step(env):
+    await env.cluster.install(Banner)
+    await env.start(banners)
+
+    banner = await env.create(Banner(metadata=ObjectMeta(name="hi"), spec=BannerSpec(text="one")))
+    await env.until(banner, lambda b: b.status.holds("Ready"))
+    [page] = await env.owned_by(banner, ConfigMap)
+    assert page.data == {"text": "one"}
+
+    await env.patch(banner, {"spec": {"text": "two"}})
+    await env.until(page, lambda p: p.data == {"text": "two"})
+
+    await env.delete(page)
+    assert (await env.until_exists(ConfigMap, "hi")).data == {"text": "two"}
