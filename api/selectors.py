@@ -20,6 +20,10 @@ _TERM = re.compile(
 )
 
 
+def is_namespace_name(name: str) -> bool:
+    return len(name) <= 63 and "." not in name and _DOMAIN.fullmatch(name) is not None
+
+
 def label_key_fault(key: str) -> str | None:
     """Say why `key` cannot name a label or annotation, or None if it can."""
     domain, slash, name = key.rpartition("/")

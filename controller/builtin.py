@@ -12,7 +12,7 @@ from controller.sandbox.reconciler import SandboxReconciler
 from controller.settings import Settings
 from controller.template.keeper import PolicyKeeper
 from controller.template.reconciler import TemplateReconciler
-from controller.warmpool.metrics import PoolMetrics
+from controller.warmpool.metrics import export_pool_metrics
 from controller.warmpool.reconciler import PoolReconciler
 
 MISSING_CRD_REMEDY = "Install them: sandboxctl manifests --crds | kubectl apply --server-side -f -"
@@ -32,7 +32,7 @@ def add_sandbox_controllers(manager: Manager, settings: Settings | None = None) 
     manager.add(TemplateReconciler(settings).controller())
     manager.add(PolicyKeeper(settings).controller())
     ClaimMetrics(manager, claims.timeline)
-    PoolMetrics(manager)
+    export_pool_metrics(manager)
 
 
 def _export_build_info(manager: Manager) -> None:

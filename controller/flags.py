@@ -6,6 +6,7 @@ import math
 import re
 import ssl
 
+from api.selectors import is_namespace_name
 from controller.flag_syntax import Bound, Flag, boolean, duration, integer, number
 
 _LEVELS = {
@@ -48,10 +49,7 @@ _POSITIVE = Bound(lambda value: value > 0, "above 0")
 _NOT_NEGATIVE = Bound(lambda value: 0 <= value < math.inf, "finite and at least 0")
 _FINITE = Bound(math.isfinite, "finite")
 _WORKERS = Bound(lambda value: 0 < value <= 10_000, "from 1 to 10000")
-_NAMESPACE = Bound(
-    lambda name: bool(re.fullmatch(r"([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)?", name)),
-    "the name of one namespace",
-)
+_NAMESPACE = Bound(lambda name: not name or is_namespace_name(name), "the name of one namespace")
 _ENCODER = Bound(lambda name: name in ("json", "console"), "json or console")
 _RESOLVERS = Bound(lambda servers: 1 <= len(servers) <= 3, "one to three addresses")
 _NOT_EVERYTHING = Bound(lambda cidrs: not any(c.endswith("/0") for c in cidrs), "narrower than /0")

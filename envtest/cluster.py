@@ -3,7 +3,7 @@
 import asyncio
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
@@ -101,6 +101,10 @@ class Cluster:
             raise RuntimeError("only a simulated cluster can restart its API server")
         self._daemons.stop("kube-apiserver")
         await self._control_plane.start_api_server()
+
+    async def wait_for(self, what: str, done: Callable[[], Awaitable[object]]) -> None:
+        """Poll `done` for up to 90 s. Raises SetupError then, or if the cluster dies first."""
+        await self._daemons.wait_for(what, done)
 
     async def keep_watch(self) -> None:
         """Wait until a program of the cluster exits, and raise SetupError to say which."""

@@ -25,16 +25,29 @@ async def discover(client: Client, api_version: str) -> list[KindInfo]:
 
 async def apply(client: Client, manifest: Mapping[str, Any], namespace: str = "default") -> Json:
     """Create or update one object, refusing unknown fields. `namespace` is the fallback."""
-    kinds = await discover(client, manifest["apiVersion"])
-    info = next((info for info in kinds if info.kind == manifest["kind"]), None)
-    if info is None:
-        raise NotFound(f"the cluster serves no {manifest['kind']} in {manifest['apiVersion']}", 404)
-    key = Key(manifest["metadata"].get("namespace", namespace), manifest["metadata"]["name"])
     applied: Json = await client.request(
         "PATCH",
-        object_path(info, key),
+        await _path_of(client, manifest, namespace),
         manifest,
         params={"fieldManager": "agent-sandbox-py", "force": "true", "fieldValidation": "Strict"},
         content_type="application/apply-patch+yaml",
     )
     return applied
+
+
+async def delete_manifest(client: Client, manifest: Mapping[str, Any]) -> bool:
+    """Delete the object that a manifest names, and say whether there was one."""
+    try:
+        await client.request("DELETE", await _path_of(client, manifest, "default"))
+    except NotFound:
+        return False
+    return True
+
+
+async def _path_of(client: Client, manifest: Mapping[str, Any], namespace: str) -> str:
+    kinds = await discover(client, manifest["apiVersion"])
+    info = next((info for info in kinds if info.kind == manifest["kind"]), None)
+    if info is None:
+        raise NotFound(f"the cluster serves no {manifest['kind']} in {manifest['apiVersion']}", 404)
+    key = Key(manifest["metadata"].get("namespace", namespace), manifest["metadata"]["name"])
+    return object_path(info, key)

@@ -20,6 +20,13 @@ from api.sandboxes.sandbox import (
 )
 from api.sandboxes.warmpool import LocalReference
 
+# The official SDK gives up on a claim, and deletes it, the first time Ready has one of these.
+FATAL_REASONS = frozenset(
+    {"TemplateNotFound", "WarmPoolNotFound", "ClaimExpired", "SandboxExpired"}
+    | {"InvalidMetadata", "EnvVarsInjectionRejected", "VolumeClaimTemplatesError"}
+    | {"InvalidConfiguration", "PodFailed", "PodSucceeded"}
+)
+
 
 class Lifecycle(Model):
     shutdown_time: datetime | None = None

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from api import Key, NetworkPolicy, Sandbox, SandboxClaim, SandboxTemplate, SandboxWarmPool
+from api.sandboxes.claim import FATAL_REASONS
 from controller.blueprint.isolation import is_in_force
 from controller.blueprint.lookup import live_template, template_key_of
 from controller.claim.binding import Binder, delete_surplus
@@ -10,7 +11,7 @@ from controller.claim.expiry import deadline_of, expire
 from controller.claim.pod_metadata import check_requested
 from controller.claim.rejection import Rejection
 from controller.claim.shape import bound_patch
-from controller.claim.status import FATAL_SANDBOX_REASONS, mirrored, unbound, unready
+from controller.claim.status import mirrored, unbound, unready
 from controller.claim.stock import Stock
 from controller.claim.timeline import Timeline
 from controller.claim.watches import watches
@@ -122,7 +123,7 @@ async def _bound_sandbox(claim: SandboxClaim, key: Key, ctx: Context) -> Sandbox
     """From the cache, unless that would mean reporting a loss or a fatal reason."""
     sandbox = ctx.cache.get(Sandbox, key)
     reason = sandbox.status.reason("Ready") if sandbox else ""
-    newly_fatal = reason in FATAL_SANDBOX_REASONS and reason != claim.status.reason("Ready")
+    newly_fatal = reason in FATAL_REASONS and reason != claim.status.reason("Ready")
     if sandbox is None or not sandbox.controlled_by(claim) or newly_fatal:
         sandbox = await ctx.fetch(Sandbox, key)
     return sandbox if sandbox and sandbox.controlled_by(claim) else None

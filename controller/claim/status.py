@@ -5,9 +5,6 @@ from datetime import datetime
 from api import Condition, Sandbox, SandboxClaim
 from api.sandboxes.claim import BoundSandbox, SandboxClaimStatus
 
-# The official SDK gives up on a claim, and deletes it, the first time it sees one of these.
-FATAL_SANDBOX_REASONS = ("InvalidConfiguration", "PodFailed", "PodSucceeded", "SandboxExpired")
-
 
 def mirrored(claim: SandboxClaim, sandbox: Sandbox, now: datetime) -> SandboxClaimStatus:
     """Name, addresses and Ready arrive together, so that a client can act on one event."""

@@ -2,19 +2,38 @@
 
 import asyncio
 import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from workqueue import QueueObserver, WorkQueue
 
 Outcome: TypeAlias = Literal["success", "requeue", "requeue_after", "error", "terminal_error"]
+Census: TypeAlias = Callable[[], Mapping[tuple[str, ...], int]]  # counts by label values
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _LAG_SAMPLE_SECONDS = 0.25
 _CONTROLLER = ("controller",)
 _QUEUE = ("name", "controller")
+
+
+@dataclass(eq=False)
+class _CensusCollector(Collector):
+    name: str
+    meaning: str
+    labels: tuple[str, ...]
+    count: Census
+
+    def collect(self) -> Iterable[GaugeMetricFamily]:
+        family = GaugeMetricFamily(self.name, self.meaning, labels=self.labels)
+        for values, amount in self.count().items():
+            family.add_metric(values, amount)
+        return [family]
 
 
 class Metrics:
@@ -23,6 +42,7 @@ class Metrics:
     def __init__(self) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
+        self.label_names: dict[str, tuple[str, ...]] = {}
         ProcessCollector(registry=self.registry)
         self._declare_reconcile_series()
         self._declare_queue_series()
@@ -35,15 +55,23 @@ class Metrics:
         self._loop_lag = self.histogram("event_loop_lag_seconds", "How late the loop runs a timer")
 
     def counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        self.label_names[name] = labels
         return Counter(name, meaning, labels, registry=self.registry)
 
     def gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        self.label_names[name] = labels
         return Gauge(name, meaning, labels, registry=self.registry)
 
     def histogram(
         self, name: str, meaning: str, *labels: str, buckets: tuple[float, ...] = _SECONDS
     ) -> Histogram:
+        self.label_names[name] = labels
         return Histogram(name, meaning, labels, registry=self.registry, buckets=buckets)
+
+    def census(self, name: str, meaning: str, labels: tuple[str, ...], count: Census) -> None:
+        """A gauge that is counted at each scrape, so that no series outlives its objects."""
+        self.label_names[name] = labels
+        self.registry.register(_CensusCollector(name, meaning, labels, count))
 
     def for_controller(self, name: str, workers: int) -> "ControllerMeter":
         self.most_workers.labels(name).set(workers)

@@ -2,10 +2,7 @@
 
 import collections
 import time
-from collections.abc import Iterable
-
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
+from collections.abc import Mapping
 
 from api import Sandbox
 from api.sandboxes import names
@@ -26,7 +23,7 @@ _CENSUS = (
 )
 
 
-class SandboxMetrics(Collector):
+class SandboxMetrics:
     """Only the leader reports, so that sums over replicas are right."""
 
     def __init__(self, manager: Manager) -> None:
@@ -62,15 +59,13 @@ class SandboxMetrics(Collector):
         self._finished = counter(
             "agent_sandbox_finished_total", "Pods that ended", *_ORIGIN, "reason"
         )
-        manager.metrics.registry.register(self)
+        manager.metrics.census("agent_sandboxes", "Sandboxes by state", _CENSUS, self._count)
         self._sandboxes.subscribe(self._observe)
 
-    def collect(self) -> Iterable[GaugeMetricFamily]:
-        gauge = GaugeMetricFamily("agent_sandboxes", "Sandboxes by state", labels=_CENSUS)
-        counted = map(_census_labels, self._sandboxes.store if self._leading() else ())
-        for labels, count in collections.Counter(counted).items():
-            gauge.add_metric(labels, count)
-        return [gauge]
+    def _count(self) -> Mapping[tuple[str, ...], int]:
+        return collections.Counter(
+            map(_census_labels, self._sandboxes.store if self._leading() else ())
+        )
 
     def _observe(self, change: Change[Sandbox]) -> None:
         old, new = change.old, change.new

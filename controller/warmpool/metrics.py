@@ -1,11 +1,5 @@
 """Pool sizes, counted when Prometheus asks."""
 
-import collections
-from collections.abc import Iterable
-
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
-
 from api import Sandbox, SandboxWarmPool
 from controller.runtime.manager import Manager
 
@@ -14,25 +8,27 @@ _STATES = ("ready", "pending", "succeeded", "failed")
 _STATE_BY_REASON = {"PodSucceeded": "succeeded", "PodFailed": "failed"}
 
 
-class PoolMetrics(Collector):
-    def __init__(self, manager: Manager) -> None:
-        self._manager = manager
-        manager.metrics.registry.register(self)
+def export_pool_metrics(manager: Manager) -> None:
+    def pools() -> list[SandboxWarmPool]:
+        return manager.cache.list(SandboxWarmPool) if manager.working.is_set() else []
 
-    def collect(self) -> Iterable[GaugeMetricFamily]:
-        size = GaugeMetricFamily(
-            "agent_sandbox_warmpool_size", "Unclaimed members", labels=(*_POOL, "sandbox_status")
-        )
-        desired = GaugeMetricFamily("agent_sandbox_warmpool_desired", "spec.replicas", labels=_POOL)
-        cache = self._manager.cache
-        for pool in cache.list(SandboxWarmPool) if self._manager.working.is_set() else ():
-            labels = (pool.namespace, pool.name, pool.template_key.name)
-            members = (m for m in cache.owned_by(pool, Sandbox) if not m.deleting)
-            counts = collections.Counter(map(_state, members))
-            for state in _STATES:
-                size.add_metric((*labels, state), counts[state])
-            desired.add_metric(labels, pool.spec.replicas)
-        return [size, desired]
+    def sizes() -> dict[tuple[str, ...], int]:
+        counts = {(*_labels(pool), state): 0 for pool in pools() for state in _STATES}
+        for pool in pools():
+            for member in manager.cache.owned_by(pool, Sandbox):
+                counts[*_labels(pool), _state(member)] += not member.deleting
+        return counts
+
+    def desired() -> dict[tuple[str, ...], int]:
+        return {_labels(pool): pool.spec.replicas for pool in pools()}
+
+    census = manager.metrics.census
+    census("agent_sandbox_warmpool_size", "Unclaimed members", (*_POOL, "sandbox_status"), sizes)
+    census("agent_sandbox_warmpool_desired", "The size that a pool should have", _POOL, desired)
+
+
+def _labels(pool: SandboxWarmPool) -> tuple[str, ...]:
+    return pool.namespace, pool.name, pool.template_key.name
 
 
 def _state(member: Sandbox) -> str:

@@ -8,14 +8,18 @@ import functools
 import shlex
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 from api.errors import SetupError
 from envtest.commands import CommandFailed, run
 from envtest.programs.cache import cached
 from envtest.programs.progress import progress_bar
 
-_PACKAGES = {
+Packages: TypeAlias = Mapping[str, tuple[str, ...]]  # and the programs wanted from each
+
+_NODE_PACKAGES = {
     "containerd": ("containerd", "containerd-shim-runc-v2", "ctr"),
     "nftables": ("nft",),
     "busybox-static": ("busybox",),
@@ -36,23 +40,23 @@ Acquire::Languages "none";
 """
 
 
-async def system_programs() -> dict[str, Path]:
-    """The paths of containerd and its helpers, nft and busybox, by name."""
+async def system_programs(packages: Packages = _NODE_PACKAGES) -> dict[str, Path]:
+    """Paths by program name: by default of containerd and its helpers, nft and busybox."""
     found: dict[str, Path] = {}
-    lacking = []
-    for package, names in _PACKAGES.items():
+    lacking = {}
+    for package, names in packages.items():
         paths = {name: shutil.which(name, path=_SYSTEM_PATH) for name in names}
         if all(paths.values()):
             found |= {name: Path(path) for name, path in paths.items() if path}
         else:
-            lacking.append(package)
+            lacking[package] = names
     if lacking:
         folder = await cached("apt-" + "-".join(lacking), functools.partial(_unpack, lacking))
-        found |= {name: folder / "bin" / name for package in lacking for name in _PACKAGES[package]}
+        found |= {name: folder / "bin" / name for names in lacking.values() for name in names}
     return found
 
 
-async def _unpack(packages: list[str], folder: Path) -> None:
+async def _unpack(packages: Packages, folder: Path) -> None:
     wanted = ", ".join(packages)
     if not shutil.which("apt-get"):
         raise SetupError(f"this machine lacks {wanted}, and has no apt", "Install them.")
@@ -70,8 +74,8 @@ async def _unpack(packages: list[str], folder: Path) -> None:
         except CommandFailed as error:
             raise SetupError(f"cannot fetch {wanted}: {error}", "Install them.") from None
     (folder / "bin").mkdir()
-    for package in packages:
-        for name in _PACKAGES[package]:
+    for names in packages.values():
+        for name in names:
             _expose(name, folder)
 
 

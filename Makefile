@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint format generate constraints setup clean
+
+demo: .venv/.base  ## A sandbox's life on a local cluster
+	@$(BIN)/sandboxctl demo
+
+test: lint  ## Linters, then unit, integration and end-to-end tests
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+generate: .venv/.dev  ## config/ and the reference pages of docs/
+	$(BIN)/python -m hack.generate
+
+constraints: .venv/.dev  ## Pin what is installed now
+	$(BIN)/pip freeze --exclude-editable > constraints.txt
+
+setup: .venv/.dev
+
+clean:
+	rm -rf .venv .import_linter_cache .mypy_cache .pytest_cache .ruff_cache dist
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo "Python 3.11 or later is needed: make PYTHON=/path/to/python" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@ .venv/.base

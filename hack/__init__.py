@@ -1,0 +1,1 @@
+"""Generators for the files that have a source elsewhere. Not part of the wheel."""

@@ -1,0 +1,3 @@
+"""`sandboxctl`, the command for people. It has no public Python API."""
+
+__all__: list[str] = []

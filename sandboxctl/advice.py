@@ -1,0 +1,71 @@
+"""What to do about each way of being stuck."""
+
+from api import Resource
+
+NO_CONTROLLER = (
+    "If this lasts, check that the controller is running, with --extensions for claims, pools and"
+    " templates: kubectl -n agent-sandbox-system get pods"
+)
+
+_BY_REASON = {
+    "ClaimExpired": "Release it, or get a new sandbox: sandboxctl extend -n {namespace} {name} 1h",
+    "EnvVarsInjectionRejected": "Drop spec.env, or change the template's envVarsInjectionPolicy.",
+    "InvalidConfiguration": "Correct the field that is named, in the template if there is one.",
+    "InvalidMetadata": "Correct spec.additionalPodMetadata. Labels go under sandbox.users.io/.",
+    "MultiplePods": "Delete all but one of the pods that the Sandbox controls.",
+    "PodFailed": "Read the pod's log. To run it again, suspend and resume it.",
+    "PodSucceeded": "Its command has ended. To run it again, suspend and resume it.",
+    "PodTerminating": "Its pod is shutting down, and will be replaced.",
+    "SandboxExpired": "Bring it back with `sandboxctl extend` on the Sandbox, or delete it.",
+    "SandboxMissing": "Its Sandbox was deleted. If the work had finished, release the claim.",
+    "SandboxSuspended": "Resume it with `sandboxctl resume -n {namespace} {name}`.",
+    "VolumeClaimTemplatesError": "Correct them, or the template's volumeClaimTemplatesPolicy.",
+}
+
+# The first match wins.
+_BY_TEXT = (
+    (
+        ("ImagePull", "ErrImage", "InvalidImageName"),
+        "Correct the image's name, or give the node a way to pull it: imagePullSecrets,"
+        " or `sandboxctl load` on a local cluster.",
+    ),
+    (("OOMKilled",), "Raise the container's memory limit."),
+    (
+        ("CrashLoopBackOff", "exited with"),
+        "The container keeps exiting. Read why: kubectl -n {namespace} logs -p {name}",
+    ),
+    (
+        ("CreateContainerConfigError", "FailedMount"),
+        "Create the Secret, ConfigMap or volume that the pod refers to.",
+    ),
+    (("quota",), "Raise the namespace's ResourceQuota, or release sandboxes. It is retried."),
+    (
+        ("PodSecurity", "denied"),
+        "Admission refused it. Change the pod template to meet that policy.",
+    ),
+    (
+        ("PersistentVolumeClaim",),
+        "Its volume is not bound. Check the storage class: kubectl -n {namespace} describe pvc",
+    ),
+    (
+        ("Unschedulable", "unschedulable"),
+        "No node fits. Add capacity, or lower the pod's requests.",
+    ),
+    (("SchedulingGated",), "The pod waits for whoever set its scheduling gate."),
+    (
+        ("is owned by", "cannot adopt", "is not controlled by"),
+        "Another object holds the name. Delete that, or use another name.",
+    ),
+    (("NetworkPolicy",), "No pod starts until its template's NetworkPolicy is in force."),
+    (("WarmPoolCapped",), "Lower spec.replicas, or ask the operator to raise the limit."),
+    (
+        ("Unhealthy", "Running"),
+        "The container runs but fails its readiness probe. Check the probe and the log.",
+    ),
+)
+
+
+def advice_for(reason: str, text: str, obj: Resource) -> str:
+    matches = (advice for clues, advice in _BY_TEXT if any(clue in text for clue in clues))
+    advice = _BY_REASON.get(reason) or next(matches, "It is still starting; look again shortly.")
+    return advice.format(namespace=obj.namespace, name=obj.name)

@@ -1,0 +1,222 @@
+"""`claim`, `release`, `suspend`, `resume` and `extend`."""
+
+import contextlib
+import secrets
+from collections.abc import Callable
+from datetime import timedelta
+
+import click
+
+from api import (
+    AlreadyExists,
+    Conflict,
+    EnvVar,
+    Forbidden,
+    Lifecycle,
+    LocalReference,
+    ObjectMeta,
+    PodMetadata,
+    Resource,
+    Sandbox,
+    SandboxClaim,
+    SandboxClaimSpec,
+    SandboxWarmPool,
+    SetupError,
+)
+from api.client.client import object_path
+from api.clock import micro_time, utc_now
+from api.sandboxes import names
+from controller.flag_syntax import duration
+from sandboxctl.connection import Session, Target, asynchronous, cluster_options, names_of
+from sandboxctl.naming import reference, resolve
+from sandboxctl.output import emit, output_option
+from sandboxctl.waiting import explain_hint, wait_for, wait_until_ready
+
+_EXTEND_ATTEMPTS = 5
+
+
+def _positive_duration(text: str) -> float:
+    if (seconds := duration(text)) <= 0:
+        raise ValueError("expected a duration above 0.")
+    return seconds
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise ValueError(f"expected KEY=VALUE, not {text!r}.")
+    return key, value
+
+
+def _waiting_options(command: Callable[..., object]) -> Callable[..., object]:
+    command = click.option("--wait/--no-wait", default=True, help="Wait until it is done.")(command)
+    return click.option(
+        "--timeout",
+        type=_positive_duration,
+        default="3m",
+        metavar="DURATION",
+        help="How long to wait.",
+        show_default=True,
+    )(command)
+
+
+_served_name = click.argument("name", shell_complete=names_of(SandboxClaim, Sandbox))
+
+
+@click.command()
+@click.argument("pool", shell_complete=names_of(SandboxWarmPool))
+@click.option("--name", help="The claim's name; random by default.")
+@click.option(
+    "--ttl", type=_positive_duration, metavar="DURATION", help="Delete it after, say, 2h."
+)
+@click.option(
+    "--env", type=_pair, multiple=True, metavar="K=V", help="Add a variable; starts cold."
+)
+@click.option("--pod-label", type=_pair, multiple=True, metavar="K=V", help="Label the pod.")
+@_waiting_options
+@output_option
+@cluster_options
+@asynchronous
+async def claim(
+    target: Target,
+    pool: str,
+    name: str | None,
+    ttl: float | None,
+    env: list[tuple[str, str]],
+    pod_label: list[tuple[str, str]],
+    wait: bool,
+    timeout: float,
+    output: str | None,
+) -> None:
+    """Take a sandbox from POOL."""
+    ends = utc_now() + timedelta(seconds=ttl) if ttl else None
+    async with target.connect(SandboxClaim) as session:
+        spec = SandboxClaimSpec(
+            warm_pool_ref=LocalReference(name=pool.removeprefix("pool/")),
+            lifecycle=Lifecycle(shutdown_time=ends, shutdown_policy="Delete" if ends else "Retain"),
+            env=tuple(EnvVar(name=key, value=value) for key, value in env),
+            additional_pod_metadata=PodMetadata(labels=dict(pod_label)),
+        )
+        made = await _create_claim(session, name or f"claim-{secrets.token_hex(4)}", spec)
+        outcome = "created"
+        if wait:
+            made = await wait_until_ready(session.client, made, timeout)
+            outcome = f"is ready with sandbox/{made.status.sandbox.name}"
+        await _report(session, made, outcome, output)
+
+
+@click.command()
+@click.argument("claims", nargs=-1, required=True, shell_complete=names_of(SandboxClaim))
+@cluster_options
+@asynchronous
+async def release(target: Target, claims: list[str]) -> None:
+    """Delete CLAIMS, and with them their sandboxes and volumes."""
+    async with target.connect(SandboxClaim) as session:
+        found = [await resolve(session, name, [SandboxClaim]) for name in claims]
+        for each in {each.uid: each for each in found}.values():
+            await session.client.delete(each)
+            click.echo(f"{reference(each)} released")
+
+
+@click.command()
+@_served_name
+@_waiting_options
+@output_option
+@cluster_options
+@asynchronous
+async def suspend(
+    target: Target, name: str, wait: bool, timeout: float, output: str | None
+) -> None:
+    """Stop the pod of a claim or sandbox. Volumes are kept; memory and other files are not."""
+    async with target.connect(Sandbox) as session:
+        sandbox = await _set_mode(session, name, "Suspended")
+        if wait:
+            await wait_for(session.client, sandbox, _is_stopped, timeout, "suspended")
+        await _report(session, sandbox, "suspended" if wait else "is suspending", output)
+
+
+@click.command()
+@_served_name
+@_waiting_options
+@output_option
+@cluster_options
+@asynchronous
+async def resume(target: Target, name: str, wait: bool, timeout: float, output: str | None) -> None:
+    """Start a suspended claim or sandbox again, on the same volumes."""
+    async with target.connect(Sandbox) as session:
+        sandbox = await _set_mode(session, name, "Running")
+        if wait:
+            await wait_until_ready(session.client, sandbox, timeout)
+        await _report(session, sandbox, "resumed" if wait else "is resuming", output)
+
+
+@click.command()
+@_served_name
+@click.argument("extra", metavar="DURATION", type=_positive_duration)
+@output_option
+@cluster_options
+@asynchronous
+async def extend(target: Target, name: str, extra: float, output: str | None) -> None:
+    """Postpone the expiry of a claim or sandbox by DURATION, such as 30m."""
+    async with target.connect(Sandbox) as session:
+        for _ in range(_EXTEND_ATTEMPTS - 1):
+            with contextlib.suppress(Conflict):
+                await _extend(session, name, timedelta(seconds=extra), output)
+                return
+        await _extend(session, name, timedelta(seconds=extra), output)
+
+
+async def _create_claim(session: Session, name: str, spec: SandboxClaimSpec) -> SandboxClaim:
+    requested = {names.CLIENT_REQUESTED_AT: micro_time(utc_now())}
+    metadata = ObjectMeta(name=name, namespace=session.namespace, annotations=requested)
+    with contextlib.suppress(Forbidden):  # one may claim from a pool without being able to read it
+        await resolve(session, spec.warm_pool_ref.name, [SandboxWarmPool])
+    try:
+        return await session.client.create(SandboxClaim(metadata=metadata, spec=spec))
+    except AlreadyExists:
+        raise SetupError(f"claim/{name} exists already", "Choose another --name.") from None
+
+
+async def _set_mode(session: Session, name: str, mode: str) -> Sandbox:
+    found = await resolve(session, name, [SandboxClaim, Sandbox])
+    if isinstance(found, SandboxClaim):
+        if found.sandbox_key is None:
+            raise SetupError(f"{reference(found)} has no sandbox", explain_hint(found))
+        found = await session.client.get(Sandbox, found.sandbox_key)
+    if pool := found.controller_key(SandboxWarmPool):
+        raise SetupError(
+            f"{reference(found)} is an unclaimed member of pool/{pool.name}",
+            "Scale the pool instead.",
+        )
+    # With the UID, so that a successor of the same name is left alone.
+    patch = {"metadata": {"uid": found.uid}, "spec": {"operatingMode": mode}}
+    return await session.client.patch(Sandbox, found.key, patch)
+
+
+def _is_stopped(sandbox: Sandbox) -> bool:
+    return sandbox.status.holds("Suspended") or sandbox.status.reason("Ready") == "SandboxExpired"
+
+
+async def _extend(session: Session, name: str, extra: timedelta, output: str | None) -> None:
+    found = await resolve(session, name, [SandboxClaim, Sandbox])
+    assert isinstance(found, SandboxClaim | Sandbox)
+    holder = found.spec.lifecycle if isinstance(found, SandboxClaim) else found.spec
+    if holder.shutdown_time is None:
+        claim_key = found.controller_key(SandboxClaim)
+        remedy = f"Try its claim/{claim_key.name}." if claim_key else "There is nothing to extend."
+        raise SetupError(f"{reference(found)} has no shutdownTime", remedy)
+    ends = (max(holder.shutdown_time, utc_now()) + extra).replace(microsecond=0)
+    change = {"shutdownTime": ends}
+    patch = {"spec": {"lifecycle": change} if isinstance(found, SandboxClaim) else change}
+    version = found.metadata.resource_version
+    await session.client.patch(type(found), found.key, patch, if_version=version)
+    await _report(session, found, f"now expires at {ends.isoformat()}", output)
+
+
+async def _report(session: Session, obj: Resource, outcome: str, output: str | None) -> None:
+    if output is None:
+        click.echo(f"{reference(obj)} {outcome}")
+        return
+    manifest = await session.client.request("GET", object_path(obj.info, obj.key))
+    manifest["metadata"].pop("managedFields", None)
+    emit(manifest, output)

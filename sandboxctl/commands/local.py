@@ -1,0 +1,120 @@
+"""`demo`, `up` and `load`. They never read or change the user's own kubeconfig."""
+
+import asyncio
+import contextlib
+import shlex
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from api import Client
+from envtest import PYTHON_IMAGE, Cluster
+from envtest.node.host import load_image
+from envtest.programs.cache import cache_dir
+from envtest.programs.conda import kubernetes_program
+from sandboxctl.connection import asynchronous
+from sandboxctl.install.manifests import NAME, NAMESPACE
+from sandboxctl.local.demo import Tour
+from sandboxctl.local.product import local_product
+
+_simulated_option = click.option(
+    "--simulated",
+    is_flag=True,
+    help="Use the simulated node, which needs no root and runs no code.",
+)
+_dir_option = click.option(
+    "--dir",
+    "directory",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The cluster's folder; by default `up` in the cache folder.",
+)
+
+
+@click.command()
+@_simulated_option
+@asynchronous
+async def demo(simulated: bool) -> None:
+    """Start a local cluster, show a sandbox's life on it, and clean up."""
+    started = time.monotonic()
+    click.echo("Starting a local Kubernetes cluster with the controller")
+    with _interruptible():
+        async with (
+            local_product("simulated" if simulated else "auto", None) as cluster,
+            Client(cluster.kubeconfig) as client,
+        ):
+            click.echo(f"The cluster is up after {time.monotonic() - started:.0f} s\n")
+            await Tour(cluster, client).give()
+        click.echo("Cleaned up. For a cluster that stays, run `sandboxctl up`.")
+        return
+    raise click.Abort
+
+
+@click.command()
+@_dir_option
+@_simulated_option
+@asynchronous
+async def up(directory: Path | None, simulated: bool) -> None:
+    """Run a local cluster with the controller, until interrupted. Its data ends with it."""
+    click.echo("Starting a local Kubernetes cluster with the controller", err=True)
+    with _interruptible():
+        async with local_product(
+            "simulated" if simulated else "auto", _folder(directory)
+        ) as cluster:
+            click.echo(await _instructions(cluster))
+            await asyncio.Event().wait()
+    click.echo("Stopped, and cleaned up.")
+
+
+@click.command()
+@click.argument("archive", metavar="IMAGE.tar", type=Path)
+@_dir_option
+@asynchronous
+async def load(archive: Path, directory: Path | None) -> None:
+    """Import a `docker save` archive into the cluster of `sandboxctl up`."""
+    for name in await load_image(_folder(directory), archive):
+        pull_hint = (
+            "; as it is tagged latest, set imagePullPolicy: Never"
+            if name.endswith(":latest")
+            else ""
+        )
+        click.echo(f"Loaded {name}{pull_hint}")
+
+
+def _folder(directory: Path | None) -> Path:
+    return directory.expanduser().resolve() if directory else cache_dir() / "up"
+
+
+async def _instructions(cluster: Cluster) -> str:
+    kubectl = await kubernetes_program("kubectl")
+    if cluster.real:
+        pods = f"Pods are real, with no route out. The image {PYTHON_IMAGE} has Python and a shell."
+        log = f"kubectl -n {NAMESPACE} logs -l app={NAME}"
+    else:
+        pods, log = (
+            "The node is simulated: pods turn Ready, but no code runs.",
+            str(cluster.logs / "controller.log"),
+        )
+    return f"""
+The cluster is ready. In another terminal:
+
+  export KUBECONFIG={shlex.quote(str(cluster.kubeconfig))}
+  alias kubectl={shlex.quote(shlex.quote(str(kubectl)))}  # if you have none
+  kubectl get sandboxes
+
+{pods}
+The controller's log: {log}
+Ctrl-C stops the cluster and deletes everything in it."""
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """Turn the first signal into a cancellation, and ignore the rest so that clean-up ends."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+    with contextlib.suppress(asyncio.CancelledError):
+        yield

@@ -1,0 +1,131 @@
+"""`status` and `explain`."""
+
+import asyncio
+import contextlib
+import dataclasses
+import sys
+
+import click
+import msgspec
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from api import Client, MalformedObject, Resource, Sandbox
+from api.client.apply import discover
+from api.clock import utc_now
+from api.model import Json
+from api.selectors import EVERYTHING
+from informers import InformerFactory, Scope
+from sandboxctl.connection import Target, asynchronous, cluster_options, names_of
+from sandboxctl.diagnosis import Diagnosis, diagnose
+from sandboxctl.naming import NICKNAMES, resolve
+from sandboxctl.output import emit, output_option, printable
+from sandboxctl.overview import KINDS, overview
+
+_REDRAW_SECONDS = 0.25
+_UNLIMITED_WIDTH = 10_000
+
+
+@click.command()
+@click.option("-A", "--all-namespaces", is_flag=True, help="Show every namespace.")
+@click.option("-w", "--watch", is_flag=True, help="Keep it up to date until interrupted.")
+@output_option
+@cluster_options
+@asynchronous
+async def status(target: Target, all_namespaces: bool, watch: bool, output: str | None) -> None:
+    """Show pools, claims and sandboxes."""
+    if watch and output:
+        raise click.UsageError(
+            "--watch prints tables; for a stream of objects use `kubectl get -w`."
+        )
+    async with target.connect(Sandbox) as (client, own_namespace):
+        namespace = None if all_namespaces else own_namespace
+        kinds = [kind for kind in KINDS if kind.info.plural in await _served(client, kind)]
+        listed = [(kind, item) for kind in kinds for item in await _items(client, kind, namespace)]
+        if output:
+            items = [_manifest(kind, item) for kind, item in listed]
+            emit({"apiVersion": "v1", "kind": "List", "items": items}, output)
+        elif watch:
+            await _follow(client, kinds, namespace)
+        else:
+            objects = [obj for kind, item in listed if (obj := _readable(kind, item))]
+            _console().print(overview(objects, namespace, utc_now()))
+
+
+@click.command()
+@click.argument("name", shell_complete=names_of(*NICKNAMES))
+@output_option
+@cluster_options
+@asynchronous
+async def explain(target: Target, name: str, output: str | None) -> None:
+    """Say what is wrong with a claim, sandbox, pool or template, and what to do.
+
+    NAME is looked up in that order. To choose, write it as pool/NAME.
+    """
+    async with target.connect(Sandbox) as session:
+        diagnosis = await diagnose(session.client, await resolve(session, name, list(NICKNAMES)))
+    if output:
+        emit(dataclasses.asdict(diagnosis), output)
+    else:
+        _print_diagnosis(diagnosis)
+
+
+def _console() -> Console:
+    return Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH, highlight=False)
+
+
+async def _served(client: Client, kind: type[Resource]) -> set[str]:
+    return {info.plural for info in await discover(client, kind.info.api_version)}
+
+
+async def _items(client: Client, kind: type[Resource], namespace: str | None) -> list[msgspec.Raw]:
+    return [i async for page in client.pages(kind, namespace, EVERYTHING) for i in page.items or ()]
+
+
+def _manifest(kind: type[Resource], item: msgspec.Raw) -> Json:
+    manifest: Json = msgspec.json.decode(item)
+    manifest["metadata"].pop("managedFields", None)
+    return manifest
+
+
+def _readable(kind: type[Resource], item: msgspec.Raw) -> Resource | None:
+    try:
+        return kind.decode(item)
+    except MalformedObject as error:
+        click.echo(f"Skipping {_manifest(kind, item)['metadata']['name']}: {error}", err=True)
+        return None
+
+
+async def _follow(client: Client, kinds: list[type[Resource]], namespace: str | None) -> None:
+    factory, changed, console = InformerFactory(client), asyncio.Event(), _console()
+    for kind in kinds:
+        factory.informer(kind, Scope(namespace)).subscribe(lambda _: changed.set())
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(factory.run())
+        await factory.wait_until_synced()
+        live = Live(console=console, auto_refresh=False) if console.is_terminal else None
+        with live or contextlib.nullcontext():
+            while True:
+                changed.clear()
+                objects = [obj for informer in factory for obj in informer.store]
+                view = overview(objects, namespace, utc_now())
+                if live:
+                    live.update(view, refresh=True)
+                else:
+                    console.print(view, "")
+                    await changed.wait()
+                await asyncio.sleep(_REDRAW_SECONDS)
+
+
+def _print_diagnosis(diagnosis: Diagnosis) -> None:
+    console, width = _console(), max(len(link.object) for link in diagnosis.chain)
+    for link in diagnosis.chain:
+        mark = ("ok ", "green") if link.healthy else ("!! ", "red")
+        line = Text.assemble(
+            mark, (printable(link.object).ljust(width), "bold"), "  ", printable(link.state)
+        )
+        console.print(line, soft_wrap=True)
+        for warning in link.warnings:
+            console.print(Text(" " * (width + 5) + printable(warning), "yellow"), soft_wrap=True)
+    console.print(Text(f"\n{printable(diagnosis.advice) or 'Nothing is wrong.'}"), soft_wrap=True)

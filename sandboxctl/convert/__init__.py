@@ -1,0 +1,1 @@
+"""Rewrite v1alpha1 manifests as v1beta1."""

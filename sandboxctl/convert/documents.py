@@ -1,0 +1,145 @@
+"""Read manifest files as people save them, and write them back with their comments."""
+
+import codecs
+import io
+import json
+import re
+from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import RoundTripConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from api import SetupError
+from sandboxctl.output import to_yaml
+
+LARGEST_FILE_BYTES = 4 * 1024 * 1024
+
+_SEPARATOR = re.compile(r"(---|\.\.\.)(\s|$)")
+_COMMENT = re.compile(r"(?:^|\s)(#.*?)\s*$", re.MULTILINE)
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def bad_input(file: str, line: int, cause: str) -> SetupError:
+    return SetupError(f"{file}:{line}: {cause}", "Nothing was converted.")
+
+
+class _Constructor(RoundTripConstructor):
+    """Times stay text. Parsing and printing them would change their form."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", RoundTripConstructor.construct_scalar)
+
+
+@dataclass
+class Document:
+    file: str
+    first_line: int
+    text: str
+    from_json: bool = False
+
+    def __post_init__(self) -> None:
+        self._yaml = _yaml_styled_like(self.text)
+        try:
+            self.root: Any = self._yaml.load(self.text)
+        except MarkedYAMLError as error:
+            raise self.error(error.problem_mark.line, error.problem or error.context) from None
+        except (YAMLError, RecursionError, TypeError, ValueError) as error:
+            line = self.text.count("\n", 0, getattr(error, "position", 0))
+            raise self.error(line, str(error).partition("\n")[0]) from None
+        if not all(isinstance(obj, MutableMapping) for obj in self.objects):
+            raise self.error(0, "expected a Kubernetes object")
+
+    @property
+    def is_list(self) -> bool:
+        if not isinstance(self.root, MutableMapping):
+            return False
+        return str(self.root.get("kind")).endswith("List") and isinstance(
+            self.root.get("items"), list
+        )
+
+    @property
+    def objects(self) -> list[Any]:
+        if self.is_list:
+            return list(self.root["items"])
+        return [] if self.root is None else [self.root]
+
+    def error(self, line: int, cause: str) -> SetupError:
+        return bad_input(self.file, self.first_line + (0 if self.from_json else line), cause)
+
+    def rewritten(self) -> list[str]:
+        """One text for each object. A comment whose key has gone moves to the top."""
+        texts = [self._dump(obj) for obj in self.objects] or [""]
+        kept = "".join(texts)
+        lost = [] if self.from_json else [c for c in _COMMENT.findall(self.text) if c not in kept]
+        texts[0] = "".join(f"{comment}\n" for comment in lost) + texts[0]
+        return texts
+
+    def _dump(self, obj: object) -> str:
+        stream = io.StringIO()
+        self._yaml.dump(obj, stream)
+        return stream.getvalue()
+
+
+def read_documents(file: str, content: bytes) -> list[Document]:
+    text = _decode(file, content)
+    if text.lstrip().startswith(("{", "[")) and (documents := _from_json(file, text)) is not None:
+        return documents
+    return [Document(file, line, part) for line, part in _split(text) if part.strip()]
+
+
+def _decode(file: str, content: bytes) -> str:
+    if len(content) > LARGEST_FILE_BYTES:
+        raise SetupError(f"{file} is over the limit of {LARGEST_FILE_BYTES >> 20} MiB", "Split it.")
+    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if content.startswith(mark))
+    try:
+        text = content.decode(next(marked, "utf-8"))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise bad_input(file, line, "this is not UTF-8 text; save it as that") from None
+    # Files that were joined with `cat` have a byte order mark at the start of each part.
+    return re.sub(r"^\ufeff", "", re.sub(r"\r+\n|\r", "\n", text), flags=re.MULTILINE)
+
+
+def _split(text: str) -> Iterator[tuple[int, str]]:
+    start, lines = 1, list[str]()
+    for number, line in enumerate(text.removesuffix("\n").split("\n"), 1):
+        if _SEPARATOR.match(line):
+            yield start, "".join(lines)
+            rest = line[3:].strip()
+            start, lines = (number, [f"{rest}\n"]) if rest else (number + 1, [])
+        elif lines or not line.startswith("%YAML"):
+            lines.append(f"{line}\n")
+    yield start, "".join(lines)
+
+
+def _from_json(file: str, text: str) -> list[Document] | None:
+    """One object, an array, or a stream of them. None if it is YAML in flow style instead."""
+    documents, position = [], 0
+    while (start := re.compile(r"\S").search(text, position)) is not None:
+        try:
+            value, position = json.JSONDecoder().raw_decode(text, start.start())
+            texts = [to_yaml([obj]) for obj in (value if isinstance(value, list) else [value])]
+        except (ValueError, RecursionError):
+            return None
+        line = text.count("\n", 0, start.start()) + 1
+        documents += [Document(file, line, each, from_json=True) for each in texts]
+    return documents
+
+
+def _yaml_styled_like(text: str) -> YAML:
+    yaml = YAML()
+    yaml.Constructor = _Constructor
+    yaml.preserve_quotes, yaml.width = True, 1 << 20
+    indent = len(found[1]) if (found := re.search(r"^\w.*:\n( +)\w", text, re.MULTILINE)) else 2
+    listed = re.search(r"^( *)[\w\"].*:\n\1( *)- ", text, re.MULTILINE)
+    offset = len(listed[2]) if listed else 0
+    yaml.indent(mapping=indent, sequence=offset + 2, offset=offset)
+    return yaml

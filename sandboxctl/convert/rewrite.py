@@ -1,0 +1,32 @@
+"""Apply the rules to whole files."""
+
+import contextlib
+from collections.abc import Iterator
+
+from sandboxctl.convert.documents import Document
+from sandboxctl.convert.rules import Converter, Fault, is_old
+from sandboxctl.output import to_yaml
+
+
+def rewrite(documents: list[Document]) -> tuple[str, list[str]]:
+    """Return the YAML, and notes on the choices that were made."""
+    converter, texts = Converter(), []
+    for document in documents:
+        with _located_in(document):
+            for obj in document.objects:
+                converter.learn(obj)
+    for document in documents:
+        old = [obj for obj in document.objects if is_old(obj)]
+        with _located_in(document):
+            # A new pool goes ahead of its claim, which would otherwise report it missing.
+            texts += [to_yaml([added]) for obj in old for added in converter.convert(obj)]
+        texts += document.rewritten() if old or document.is_list else [document.text]
+    return "---\n".join(filter(None, texts)), converter.notes
+
+
+@contextlib.contextmanager
+def _located_in(document: Document) -> Iterator[None]:
+    try:
+        yield
+    except Fault as fault:
+        raise document.error(fault.line, str(fault)) from None

@@ -1,0 +1,184 @@
+"""Follow claim, pool, template, Sandbox and Pod, and say what is wrong and what to do."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from api import (
+    Client,
+    Event,
+    Forbidden,
+    Key,
+    NetworkPolicy,
+    Pod,
+    Resource,
+    Sandbox,
+    SandboxClaim,
+    SandboxTemplate,
+    SandboxWarmPool,
+)
+from api.resource import R
+from controller.blueprint.policy import policy_key
+from controller.blueprint.stamping import is_managed
+from controller.sandbox.pods import tracked_key
+from controller.warmpool.members import member_selector
+from sandboxctl.advice import NO_CONTROLLER, advice_for
+from sandboxctl.naming import NICKNAMES, reference
+
+_MOST_WARNINGS = 2
+
+
+@dataclass
+class Link:
+    """One object of the chain."""
+
+    object: str
+    healthy: bool
+    state: str
+    advice: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Diagnosis:
+    healthy: bool
+    advice: str
+    chain: list[Link]
+
+
+async def diagnose(client: Client, subject: Resource) -> Diagnosis:
+    walk = _Walk(client, subject.namespace)
+    with contextlib.suppress(Forbidden):
+        walk.events = await client.list(Event, subject.namespace)
+    await walk.visit(subject)
+    first = walk.chain[0]
+    causes = [link.advice for link in walk.chain if link.advice and not link.healthy]
+    if first.healthy or (isinstance(subject, SandboxClaim) and subject.sandbox_key is None):
+        return Diagnosis(first.healthy, first.advice or next(iter(causes), ""), walk.chain)
+    # A broken template explains the rest; otherwise the deepest fault is the most exact.
+    return Diagnosis(False, walk.root_cause or (causes[-1] if causes else ""), walk.chain)
+
+
+@dataclass
+class _Walk:
+    client: Client
+    namespace: str
+    events: list[Event] = field(default_factory=list)
+    chain: list[Link] = field(default_factory=list)
+    root_cause: str = ""
+
+    async def visit(self, obj: Resource) -> None:
+        if isinstance(obj, SandboxClaim):
+            await self._claim(obj)
+        elif isinstance(obj, SandboxWarmPool):
+            await self._pool(obj)
+        elif isinstance(obj, SandboxTemplate):
+            await self._template(obj)
+        elif isinstance(obj, Sandbox):
+            await self._sandbox(obj)
+
+    async def _claim(self, claim: SandboxClaim) -> None:
+        self._add_by_condition(claim)
+        if pool := await self._follow(
+            SandboxWarmPool, claim.pool_key, needed=not claim.sandbox_key
+        ):
+            self._add_pool(pool)
+            if not claim.sandbox_key:
+                await self._visit_template(pool.template_key, needed=True)
+        if claim.sandbox_key and (sandbox := await self._follow(Sandbox, claim.sandbox_key)):
+            await self._visit_template(Key(self.namespace, sandbox.template_name), needed=False)
+            self._add_by_condition(sandbox)
+            await self._pod_of(sandbox)
+
+    async def _pool(self, pool: SandboxWarmPool) -> None:
+        self._add_pool(pool)
+        await self._visit_template(pool.template_key, needed=True)
+        members = await self.client.list(Sandbox, self.namespace, member_selector(pool))
+        if unready := [m for m in members if m.controlled_by(pool) and not m.ready]:
+            oldest = min(unready, key=lambda member: member.created)
+            self._add_by_condition(oldest)
+            await self._pod_of(oldest)
+
+    async def _sandbox(self, sandbox: Sandbox) -> None:
+        self._add_by_condition(sandbox)
+        if sandbox.template_name:
+            await self._visit_template(Key(self.namespace, sandbox.template_name), needed=False)
+        await self._pod_of(sandbox)
+
+    async def _visit_template(self, key: Key, needed: bool) -> None:
+        if template := await self._follow(SandboxTemplate, key, needed):
+            await self._template(template)
+
+    async def _template(self, template: SandboxTemplate) -> None:
+        if not is_managed(template):
+            self._add(template, True, "its NetworkPolicy is unmanaged")
+            return
+        key = policy_key(template.key)
+        try:
+            policy = await self.client.find(NetworkPolicy, key)
+        except Forbidden:
+            self._add(template, True, "exists; you may not read its NetworkPolicy")
+            return
+        if policy and policy.controlled_by(template):
+            self._add(template, True, f"NetworkPolicy {key.name} is in place")
+            return
+        link = self._add(template, False, f"has no NetworkPolicy {key.name} of its own")
+        link.advice = f"Fix the template. {link.warnings[-1]}" if link.warnings else NO_CONTROLLER
+        self.root_cause = link.advice
+
+    async def _pod_of(self, sandbox: Sandbox) -> None:
+        pod = None
+        with contextlib.suppress(Forbidden):
+            pod = await self.client.find(Pod, tracked_key(sandbox))
+        if pod is None or not pod.controlled_by(sandbox):
+            return
+        scheduled = pod.status.condition("PodScheduled")
+        unplaced = (
+            f"{scheduled.reason}: {scheduled.message}"
+            if scheduled and scheduled.status == "False"
+            else ""
+        )
+        node = f" on {pod.spec.node_name}" if pod.spec.node_name else ""
+        state = "; ".join(filter(None, [pod.status.phase + node, pod.trouble or unplaced]))
+        link = self._add(pod, pod.ready, state)
+        if not pod.ready and not pod.ended:
+            link.advice = advice_for("", " ".join([state, *link.warnings]), pod)
+
+    async def _follow(self, kind: type[R], key: Key, needed: bool = True) -> R | None:
+        name = f"{NICKNAMES[kind]}/{key.name}"
+        try:
+            found = await self.client.find(kind, key)
+        except Forbidden:
+            self.chain.append(Link(name, True, "you may not read it"))
+            return None
+        if found is None:
+            advice = f"Create {name} in namespace {self.namespace}, or correct the name."
+            state = "not found" if needed else "not found, which a bound sandbox survives"
+            self.chain.append(Link(name, not needed, state, advice if needed else ""))
+        return found
+
+    def _add_pool(self, pool: SandboxWarmPool) -> None:
+        ready, wanted = pool.status.ready_replicas, pool.spec.replicas
+        seen = pool.status.observed_generation > 0
+        link = self._add(pool, seen and ready >= wanted, f"{ready} of {wanted} ready")
+        if not link.healthy:
+            link.advice = advice_for("", " ".join(link.warnings), pool) if seen else NO_CONTROLLER
+
+    def _add_by_condition(self, obj: Sandbox | SandboxClaim) -> None:
+        if (ready := obj.status.condition("Ready")) is None:
+            self._add(obj, False, "has no status yet").advice = NO_CONTROLLER
+            return
+        link = self._add(obj, obj.ready, f"{ready.reason}: {ready.message}")
+        if ready.observed_generation < obj.metadata.generation:
+            link.advice = f"Its last edit has not been acted on yet. {NO_CONTROLLER}"
+        elif not obj.ready:
+            link.advice = advice_for(ready.reason, ready.message, obj)
+
+    def _add(self, obj: Resource, healthy: bool, state: str) -> Link:
+        about = [e for e in self.events if e.regarding.uid == obj.uid and e.type == "Warning"]
+        about.sort(key=lambda event: (event.created, event.event_time or ""))
+        notes = [f"{event.reason}: {event.note}" for event in about if event.note not in state]
+        link = Link(
+            reference(obj), healthy, state, warnings=[] if healthy else notes[-_MOST_WARNINGS:]
+        )
+        self.chain.append(link)
+        return link

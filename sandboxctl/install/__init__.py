@@ -1,0 +1,1 @@
+"""The objects that install the controller, and their removal."""

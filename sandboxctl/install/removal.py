@@ -1,0 +1,129 @@
+"""Remove the controller so that nothing is left waiting for it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from api import (
+    AlreadyExists,
+    Client,
+    Conflict,
+    NamespaceTerminating,
+    NetworkPolicy,
+    NotFound,
+    ObjectMeta,
+    Pod,
+    Resource,
+    Sandbox,
+    SandboxClaim,
+    SandboxTemplate,
+    SandboxWarmPool,
+    Selector,
+    SetupError,
+)
+from api.client.apply import delete_manifest
+from api.model import Json
+from api.resource import R
+from api.sandboxes import names
+from controller.blueprint.policy import stand_in_key, template_named_by
+from sandboxctl.install.manifests import LABELS, Install, crds
+
+_PATIENCE_SECONDS = 180
+_POLL_SECONDS = 0.25
+_MOST_ROUNDS = 5
+
+
+@dataclass
+class Removal:
+    client: Client
+    install: Install
+    say: Callable[[str], None]
+
+    @property
+    def _scope(self) -> str | None:
+        return self.install.namespace if self.install.namespaced else None
+
+    async def remove_controller(self) -> None:
+        """Its pods go before its RBAC, so that they can release the Lease and then stay quiet."""
+        await self._delete_manifests(self.install.workload())
+        ours = Selector.of(LABELS)
+        await _until_none(
+            "the controller's pods", lambda: self.client.list(Pod, self.install.namespace, ours)
+        )
+        await self._delete_manifests(self.install.rbac()[::-1])
+
+    async def release_policies(self) -> None:
+        """Take our finalizer off every NetworkPolicy. The policies stay in force."""
+        released = rounds = 0
+        while held := [
+            p
+            for p in await self._list(NetworkPolicy)
+            if names.POLICY_FINALIZER in p.metadata.finalizers
+        ]:
+            if (rounds := rounds + 1) > _MOST_ROUNDS:
+                raise SetupError(
+                    "a controller is still running, and keeps putting its finalizer back",
+                    "Stop it, or name its namespace with -n, and run this again.",
+                )
+            for policy in held:
+                with contextlib.suppress(Conflict, NotFound):
+                    await self._release(policy)
+                    released += rounds == 1
+            await asyncio.sleep(_POLL_SECONDS)
+        self.say(f"removed the finalizer from {released} network policies")
+
+    async def delete_sandboxes(self) -> None:
+        """In the foreground, so that pods and volumes have gone before their policies and CRDs."""
+        for kind in (SandboxClaim, SandboxWarmPool, Sandbox, SandboxTemplate):
+            await self._delete_all(kind)
+        for policy in await self._list(NetworkPolicy):
+            template = template_named_by(policy)
+            if template and policy.key == stand_in_key(template):
+                await self.client.delete(policy)
+        if not self.install.namespaced:
+            await self._delete_manifests(crds())
+
+    async def _release(self, policy: NetworkPolicy) -> None:
+        template = template_named_by(policy)
+        if policy.deleting and template and policy.key != (key := stand_in_key(template)):
+            # Only the finalizer keeps it, and sandboxes may still depend on it.
+            copy = NetworkPolicy(
+                metadata=ObjectMeta(name=key.name, namespace=key.namespace), spec=policy.spec
+            )
+            with contextlib.suppress(AlreadyExists, NamespaceTerminating):
+                await self.client.create(copy)
+        rest = [name for name in policy.metadata.finalizers if name != names.POLICY_FINALIZER]
+        patch, version = {"metadata": {"finalizers": rest}}, policy.metadata.resource_version
+        await self.client.patch(NetworkPolicy, policy.key, patch, if_version=version)
+
+    async def _delete_all(self, kind: type[Resource]) -> None:
+        listed = await self._list(kind)
+        for obj in listed:
+            with contextlib.suppress(NotFound):
+                await self.client.delete(obj, propagation="Foreground")
+        await _until_none(kind.info.plural, lambda: self._list(kind))
+        self.say(f"deleted {len(listed)} {kind.info.plural}")
+
+    async def _list(self, kind: type[R]) -> list[R]:
+        try:
+            return await self.client.list(kind, self._scope)
+        except NotFound:  # its CRD has gone already
+            return []
+
+    async def _delete_manifests(self, manifests: list[Json]) -> None:
+        for manifest in manifests:
+            if await delete_manifest(self.client, manifest):
+                self.say(f"deleted {manifest['kind'].lower()}/{manifest['metadata']['name']}")
+
+
+async def _until_none(what: str, read: Callable[[], Awaitable[Sequence[Resource]]]) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while remaining := await read():
+        if time.monotonic() > deadline:
+            raise SetupError(
+                f"{what} are still there after {_PATIENCE_SECONDS} s, such as {remaining[0].key}",
+                "See what holds it with `kubectl describe`, then run this again.",
+            )
+        await asyncio.sleep(_POLL_SECONDS)

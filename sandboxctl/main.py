@@ -1,0 +1,66 @@
+"""`sandboxctl`. Exit codes: 0 done, 1 failed, 2 bad usage, 130 interrupted."""
+
+import logging
+import sys
+
+import click
+from click.shell_completion import get_completion_class
+
+from api import ApiError, MalformedObject, SetupError
+from api.version import VERSION
+from controller import configure_logging
+from envtest import CommandFailed
+from sandboxctl.commands import files, installing, lifecycle, local, looking
+from sandboxctl.connection import Target, cluster_options
+
+_COMPLETION_VARIABLE = "_SANDBOXCTL_COMPLETE"
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(VERSION, prog_name="sandboxctl")
+@cluster_options
+def cli(target: Target) -> None:
+    """Sandboxes for AI agents on Kubernetes. New here? Try `sandboxctl demo`."""
+
+
+@cli.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print a completion script: source <(sandboxctl completion bash)."""
+    script = get_completion_class(shell)
+    assert script is not None
+    click.echo(script(cli, {}, "sandboxctl", _COMPLETION_VARIABLE).source())
+
+
+for command in (
+    *(local.demo, local.up, local.load),
+    *(installing.manifests, installing.uninstall, files.convert),
+    *(looking.status, looking.explain),
+    *(lifecycle.claim, lifecycle.release, lifecycle.suspend, lifecycle.resume, lifecycle.extend),
+):
+    cli.add_command(command)
+
+
+def main() -> int:
+    configure_logging(logging.WARNING, json=False)
+    try:
+        return cli.main(standalone_mode=False, complete_var=_COMPLETION_VARIABLE) or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else "sandboxctl"
+        return _fail(f"{error.format_message()} See `{path} --help`.", 2)
+    except (SetupError, ApiError, MalformedObject, CommandFailed) as error:
+        return _fail(str(error), 1)
+    except click.Abort:
+        return 130
+
+
+def _fail(message: str, code: int) -> int:
+    click.echo(f"sandboxctl: {' '.join(message.split())}", err=True)
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

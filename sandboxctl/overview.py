@@ -1,0 +1,90 @@
+"""The tables of `sandboxctl status`. No I/O."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from api import Resource, Sandbox, SandboxClaim, SandboxWarmPool
+from controller.claim.expiry import deadline_of
+from sandboxctl.naming import NICKNAMES
+from sandboxctl.output import printable, short_duration
+
+KINDS: tuple[type[Resource], ...] = (SandboxWarmPool, SandboxClaim, Sandbox)
+
+_COLOURS = {"Ready": "green", "Suspended": "blue", "Starting": "yellow", "Terminating": "yellow"}
+_PLAIN_STATES = {
+    "": "Starting",
+    "DependenciesReady": "Ready",
+    "DependenciesNotReady": "Starting",
+    "SandboxNotReady": "Starting",
+    "SandboxSuspended": "Suspended",
+}
+
+
+def overview(objects: Sequence[Resource], namespace: str | None, now: datetime) -> RenderableType:
+    tables: list[RenderableType] = []
+    for kind in KINDS:
+        listed = sorted((obj for obj in objects if type(obj) is kind), key=lambda obj: obj.key)
+        rows = [_row(obj, namespace is None, now) for obj in listed]
+        if rows:
+            tables += [Text(), _table(rows)]
+    where = f"namespace {namespace}" if namespace else "any namespace"
+    return Group(*tables[1:]) if tables else Text(f"No pools, claims or sandboxes in {where}.")
+
+
+def state_of(obj: Sandbox | SandboxClaim) -> str:
+    ready = obj.status.condition("Ready")
+    if obj.deleting:
+        return "Terminating"
+    if (
+        ready
+        and ready.reason == "DependenciesNotReady"
+        and ('; container "' in ready.message or "; waiting" in ready.message)
+    ):
+        return "Stuck" if '; container "' in ready.message else "Waiting"
+    reason = obj.status.reason("Ready")
+    return _PLAIN_STATES.get(reason, reason)
+
+
+def _row(obj: Resource, with_namespace: bool, now: datetime) -> dict[str, str]:
+    row = {"NAMESPACE": obj.namespace} if with_namespace else {}
+    row[NICKNAMES[type(obj)].upper()] = obj.name
+    return row | _details(obj, now) | {"AGE": short_duration(now - obj.created)}
+
+
+def _details(obj: Resource, now: datetime) -> dict[str, str]:
+    if isinstance(obj, SandboxWarmPool):
+        ready = f"{obj.status.ready_replicas}/{obj.spec.replicas}"
+        return {"READY": ready, "TEMPLATE": obj.template_key.name}
+    if isinstance(obj, SandboxClaim):
+        bound = {"POOL": obj.pool_key.name, "SANDBOX": obj.status.sandbox.name}
+        return {"STATE": state_of(obj), **bound, "EXPIRES": _expiry(deadline_of(obj), now)}
+    assert isinstance(obj, Sandbox)
+    owners = (f"{NICKNAMES[k]}/{key.name}" for k in KINDS if (key := obj.controller_key(k)))
+    return {
+        "STATE": state_of(obj),
+        "OWNER": next(owners, ""),
+        "IP": ",".join(obj.status.pod_ips),
+        "EXPIRES": _expiry(obj.spec.shutdown_time, now),
+    }
+
+
+def _expiry(deadline: datetime | None, now: datetime) -> str:
+    if deadline is None:
+        return ""
+    return f"in {short_duration(deadline - now)}" if deadline > now else "expired"
+
+
+def _table(rows: list[dict[str, str]]) -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1))
+    for heading in rows[0]:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        colour = _COLOURS.get(row.get("STATE", ""), "red")
+        table.add_row(
+            *(Text(printable(v) or "-", colour if k == "STATE" else "") for k, v in row.items())
+        )
+    return table
