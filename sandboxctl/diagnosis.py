@@ -51,11 +51,11 @@ async def diagnose(client: Client, subject: Resource) -> Diagnosis:
         walk.events = await client.list(Event, subject.namespace)
     await walk.visit(subject)
     first = walk.chain[0]
+    if first.healthy:
+        return Diagnosis(True, first.advice, walk.chain)
+    # Something missing or broken upstream explains the rest. Otherwise the deepest fault does.
     causes = [link.advice for link in walk.chain if link.advice and not link.healthy]
-    if first.healthy or (isinstance(subject, SandboxClaim) and subject.sandbox_key is None):
-        return Diagnosis(first.healthy, first.advice or next(iter(causes), ""), walk.chain)
-    # A broken template explains the rest; otherwise the deepest fault is the most exact.
-    return Diagnosis(False, walk.root_cause or (causes[-1] if causes else ""), walk.chain)
+    return Diagnosis(False, walk.root_cause or causes[-1], walk.chain)
 
 
 @dataclass
@@ -78,13 +78,15 @@ class _Walk:
 
     async def _claim(self, claim: SandboxClaim) -> None:
         self._add_by_condition(claim)
+        if not claim.status.conditions:
+            self.root_cause = NO_CONTROLLER
         if pool := await self._follow(
             SandboxWarmPool, claim.pool_key, needed=not claim.sandbox_key
         ):
-            self._add_pool(pool)
+            self._add_pool(pool).advice = ""  # a short pool slows a claim, but does not stop it
             if not claim.sandbox_key:
                 await self._visit_template(pool.template_key, needed=True)
-        if claim.sandbox_key and (sandbox := await self._follow(Sandbox, claim.sandbox_key)):
+        if claim.sandbox_key and (sandbox := await self._follow(Sandbox, claim.sandbox_key, False)):
             await self._visit_template(Key(self.namespace, sandbox.template_name), needed=False)
             self._add_by_condition(sandbox)
             await self._pod_of(sandbox)
@@ -152,16 +154,18 @@ class _Walk:
             return None
         if found is None:
             advice = f"Create {name} in namespace {self.namespace}, or correct the name."
-            state = "not found" if needed else "not found, which a bound sandbox survives"
+            state = "not found" if needed else "has been deleted"
             self.chain.append(Link(name, not needed, state, advice if needed else ""))
+            self.root_cause = self.root_cause or self.chain[-1].advice
         return found
 
-    def _add_pool(self, pool: SandboxWarmPool) -> None:
+    def _add_pool(self, pool: SandboxWarmPool) -> Link:
         ready, wanted = pool.status.ready_replicas, pool.spec.replicas
         seen = pool.status.observed_generation > 0
         link = self._add(pool, seen and ready >= wanted, f"{ready} of {wanted} ready")
         if not link.healthy:
             link.advice = advice_for("", " ".join(link.warnings), pool) if seen else NO_CONTROLLER
+        return link
 
     def _add_by_condition(self, obj: Sandbox | SandboxClaim) -> None:
         if (ready := obj.status.condition("Ready")) is None:

@@ -1,11 +1,15 @@
 """Builders and waits that many tests share."""
 
 import asyncio
+import contextlib
 import sys
 from datetime import timedelta
 from pathlib import Path
 from subprocess import PIPE
 from typing import NamedTuple
+
+import aiohttp
+import yaml
 
 from api import (
     LocalReference,
@@ -26,9 +30,11 @@ from api import (
 )
 from api.client.client import object_path
 from api.clock import utc_now
-from envtest import PYTHON_IMAGE
+from envtest import PYTHON_IMAGE, commands
+from envtest.programs.conda import conda_prefix
 
 ROOT = Path(__file__).parent.parent
+CHART = ROOT / "config/helm/agent-sandbox-py"
 BIN = Path(sys.executable).parent
 
 
@@ -151,3 +157,25 @@ def assert_one_line(ran, code, *parts):
     assert len(ran.err.strip().splitlines()) == 1, ran.err
     for part in parts:
         assert part in ran.err
+
+
+async def http_get(url, **options):
+    with contextlib.suppress(aiohttp.ClientConnectionError):
+        async with aiohttp.ClientSession() as session, session.get(url, **options) as response:
+            return response.status, await response.text()
+    return None, ""
+
+
+async def restricted_kubeconfig(env, folder, account):
+    """Logs in as a ServiceAccount of the test's namespace."""
+    token = await env.cluster.kubectl("create", "token", account, "-n", env.namespace)
+    config = yaml.safe_load(env.cluster.kubeconfig.read_text())
+    config["users"][0]["user"] = {"token": token.strip()}
+    (folder / account).write_text(yaml.safe_dump(config))
+    return folder / account
+
+
+async def helm(cluster, *arguments):
+    program = await conda_prefix("Helm", ("kubernetes-helm==4.2.0",)) / "bin/helm"
+    home = {"HOME": str(cluster.scratch)}
+    return await commands.run(program, "--kubeconfig", cluster.kubeconfig, *arguments, env=home)

@@ -26,6 +26,7 @@ from api import (
 from api.client.client import object_path
 from api.clock import micro_time, utc_now
 from api.sandboxes import names
+from api.sandboxes.claim import FATAL_REASONS
 from controller.flag_syntax import duration
 from sandboxctl.connection import Session, Target, asynchronous, cluster_options, names_of
 from sandboxctl.naming import reference, resolve
@@ -100,7 +101,7 @@ async def claim(
         made = await _create_claim(session, name or f"claim-{secrets.token_hex(4)}", spec)
         outcome = "created"
         if wait:
-            made = await wait_until_ready(session.client, made, timeout)
+            made = await _served_or_withdrawn(session, made, timeout)
             outcome = f"is ready with sandbox/{made.status.sandbox.name}"
         await _report(session, made, outcome, output)
 
@@ -175,6 +176,20 @@ async def _create_claim(session: Session, name: str, spec: SandboxClaimSpec) -> 
         return await session.client.create(SandboxClaim(metadata=metadata, spec=spec))
     except AlreadyExists:
         raise SetupError(f"claim/{name} exists already", "Choose another --name.") from None
+
+
+async def _served_or_withdrawn(
+    session: Session, made: SandboxClaim, timeout: float
+) -> SandboxClaim:
+    """A claim that was refused outright holds nothing, and is not worth leaving behind."""
+    try:
+        return await wait_until_ready(session.client, made, timeout)
+    except SetupError as error:
+        latest = await session.client.find(SandboxClaim, made.key)
+        if not latest or latest.sandbox_key or latest.status.reason("Ready") not in FATAL_REASONS:
+            raise
+        await session.client.delete(made)
+        raise SetupError(error.cause, "The claim was withdrawn.") from None
 
 
 async def _set_mode(session: Session, name: str, mode: str) -> Sandbox:

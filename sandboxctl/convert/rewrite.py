@@ -1,6 +1,7 @@
 """Apply the rules to whole files."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
 from sandboxctl.convert.documents import Document
@@ -16,11 +17,14 @@ def rewrite(documents: list[Document]) -> tuple[str, list[str]]:
             for obj in document.objects:
                 converter.learn(obj)
     for document in documents:
-        old = [obj for obj in document.objects if is_old(obj)]
+        if not (document.is_list or any(map(is_old, document.objects))):
+            texts.append(document.text)
+            continue
         with _located_in(document):
+            needs = [converter.convert(obj) if is_old(obj) else [] for obj in document.objects]
+        for added, text in itertools.zip_longest(needs, document.rewritten()):
             # A new pool goes ahead of its claim, which would otherwise report it missing.
-            texts += [to_yaml([added]) for obj in old for added in converter.convert(obj)]
-        texts += document.rewritten() if old or document.is_list else [document.text]
+            texts += [to_yaml(added or []), text]
     return "---\n".join(filter(None, texts)), converter.notes
 
 

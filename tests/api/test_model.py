@@ -1,0 +1,97 @@
+import copy
+import json
+from datetime import UTC, datetime
+
+import pytest
+
+from api import (
+    Condition,
+    MalformedObject,
+    Model,
+    ObjectMeta,
+    Pod,
+    Resource,
+    Sandbox,
+    Status,
+    unpack,
+)
+from api.mergepatch import diff, merge
+from api.sandboxes.names import name_hash
+from tests.support import sandbox
+
+
+class Nested(Model):
+    table: dict[str, list[int]]
+
+
+def test_objects_are_read_only_all_the_way_down():
+    pod = Pod.decode(b'{"metadata": {"name": "a", "labels": {"k": "v"}}}')
+    nested = Nested(table={"a": [1]})
+    with pytest.raises(AttributeError):
+        pod.metadata.name = "b"
+    with pytest.raises(TypeError, match="read-only"):
+        pod.labels["k"] = "w"
+    with pytest.raises(TypeError, match="read-only"):
+        nested.table["a"].append(2)
+    writable = copy.deepcopy(nested.table)
+    writable["a"].append(2)
+    assert (writable, nested.table) == ({"a": [1, 2]}, {"a": [1]})
+
+
+def test_pod_specs_pass_through_and_are_stored_once():
+    manifest = sandbox().manifest()
+    manifest["spec"]["podTemplate"]["spec"]["fromTheFuture"] = {"x": [1]}
+    first, second = (Sandbox.decode(json.dumps(manifest).encode()) for _ in range(2))
+    assert first.manifest() == manifest
+    assert first.spec.pod_template.spec is second.spec.pod_template.spec
+    unpack(first.spec.pod_template.spec).clear()
+    assert unpack(first.spec.pod_template.spec)["fromTheFuture"] == {"x": [1]}
+
+
+def test_a_malformed_object_names_the_field():
+    with pytest.raises(MalformedObject, match=r"\$\.status\.phase"):
+        Pod.decode(b'{"metadata": {}, "status": {"phase": 3}}')
+
+
+@pytest.mark.parametrize(
+    ("kind", "plural"),
+    [("Box", "boxes"), ("Policy", "policies"), ("Gateway", "gateways"), ("Class", "classes")],
+)
+def test_plurals(kind, plural):
+    class Declared(Resource, group="example.com", version="v1", kind=kind):
+        pass
+
+    assert Declared.info.qualified_name == f"{plural}.example.com"
+    assert Declared(metadata=ObjectMeta(name="a")).manifest()["kind"] == kind
+
+
+def test_a_transition_time_moves_only_on_a_flip():
+    times = [datetime(2030, 1, day, tzinfo=UTC) for day in (1, 2, 3)]
+    status = Status().with_conditions(
+        [Condition.false("Ready", "A"), Condition.true("Other", "A")], 1, times[0]
+    )
+    status = status.with_conditions([Condition.false("Ready", "B")], 2, times[1])
+    assert (status.since("Ready"), status.condition("Ready").observed_generation) == (times[0], 2)
+    status = status.with_conditions([Condition.true("Ready", "C", "x" * 40000)], 2, times[2])
+    assert (status.since("Ready"), status.since("Other")) == (times[2], times[0])
+    assert len(status.condition("Ready").message) == 32768
+
+
+def test_a_diff_is_the_patch_that_gives_the_new_value():
+    old = {"same": 1, "gone": 1, "deep": {"a": 1, "b": 2}, "list": [1, 2]}
+    new = {"same": 1, "deep": {"a": 1, "c": {}}, "list": [1], "added": False}
+    assert diff(old, new) == {
+        "gone": None,
+        "deep": {"b": None, "c": {}},
+        "list": [1],
+        "added": False,
+    }
+    assert merge(old, diff(old, new)) == new
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [("my-sandbox", "374de8f5"), ("sandbox-633", "004575dd"), ("test-warmpool", "abdcc27b")],
+)
+def test_name_hashes_match_those_in_live_clusters(name, digest):
+    assert name_hash(name) == digest

@@ -1,0 +1,116 @@
+"""Install the controller each way, under its own RBAC, and operate it."""
+
+import asyncio
+
+import pytest
+
+from api import Lease, NetworkPolicy, Pod, Sandbox, SandboxClaim, SandboxTemplate
+from envtest import Cluster, Env
+from sandboxctl.install.manifests import NAME, NAMESPACE
+from sandboxctl.local.product import load_controller_image
+from tests.support import CHART, ROOT, claim, helm, pool, ready, run, template, volume
+
+DEPLOYMENT = ("-n", NAMESPACE, f"deployment/{NAME}")
+
+
+@pytest.fixture
+async def env(real_cluster):
+    """A cluster of its own, with no CRDs. `real_cluster` decides whether this machine can."""
+    async with Cluster("real", crds=()) as cluster, Env(cluster) as fresh:
+        await load_controller_image(cluster)
+        yield fresh
+
+
+async def ctl(env, *arguments):
+    ran = await run("sandboxctl", f"--kubeconfig={env.cluster.kubeconfig}", *arguments)
+    assert ran.code == 0, ran.err
+    return ran.out
+
+
+async def with_sandboxctl(env):
+    await env.cluster.kubectl(
+        "apply", "--server-side", "-f", "-", stdin=await ctl(env, "manifests")
+    )
+
+
+async def with_kustomize(env):
+    await env.cluster.kubectl("apply", "-k", ROOT / "config")
+
+
+async def with_helm(env):
+    await env.cluster.kubectl("apply", "-f", ROOT / "config/manager/namespace.yaml")
+    await helm(env.cluster, "install", "sandboxes", CHART, "-n", NAMESPACE)
+
+
+async def rolled_out(env):
+    await env.cluster.kubectl("rollout", "status", *DEPLOYMENT, "--timeout=150s")
+
+
+async def serve_a_claim(env):
+    await rolled_out(env)
+    await env.create(template(service=True, volume_claim_templates=(volume(),)))
+    await env.until(await env.create(pool()), lambda p: p.status.ready_replicas)
+    name = (await ready(env, claim())).status.sandbox.name
+    assert await env.exec(name, "echo", "served") == "served\n"
+    return name
+
+
+async def assert_no_errors_logged(env):
+    logs = await env.cluster.kubectl("logs", "-n", NAMESPACE, "-l", f"app={NAME}", "--tail=-1")
+    assert '"msg": "started"' in logs
+    assert '"level": "error"' not in logs
+
+
+async def test_kustomize_installs_it_and_uninstall_leaves_sandboxes_running(env):
+    await with_kustomize(env)
+    name = await serve_a_claim(env)
+    await env.delete(await env.find(SandboxTemplate, "tpl"))
+    await env.until_exists(NetworkPolicy, "tpl-network-policy-kept")
+    await assert_no_errors_logged(env)
+
+    await ctl(env, "uninstall")
+    assert await env.client.list(Pod, NAMESPACE) == []
+    assert NAME not in await env.cluster.kubectl("get", "clusterroles,clusterrolebindings")
+    assert [policy.metadata.finalizers for policy in await env.list(NetworkPolicy)] == [()]
+    assert await env.exec(name, "echo", "still here") == "still here\n"
+
+    await ctl(env, "uninstall", "--delete-sandboxes", "--yes")
+    assert await env.list(Pod) == []
+    await env.eventually(lambda: env.cluster.kubectl("get", "crds", "-o", "name"), "".__eq__)
+
+
+async def test_helm_installs_it(env):
+    await with_helm(env)
+    await serve_a_claim(env)
+    await assert_no_errors_logged(env)
+
+
+async def test_a_roll_during_a_stream_of_claims_loses_none(env):
+    await with_sandboxctl(env)
+    await rolled_out(env)
+    await env.create(template())
+    await env.until(await env.create(pool(replicas=3)), lambda p: p.status.ready_replicas == 3)
+    old_pods = {pod.uid for pod in await env.client.list(Pod, NAMESPACE)}
+    served = []
+
+    async def roll():
+        await env.cluster.kubectl("rollout", "restart", *DEPLOYMENT)
+        await rolled_out(env)
+        await env.eventually(
+            lambda: env.client.list(Pod, NAMESPACE),
+            lambda pods: not old_pods & {p.uid for p in pods},
+        )
+
+    async with env.history(SandboxClaim) as versions, asyncio.TaskGroup() as tasks:
+        rolling = tasks.create_task(roll())
+        while len(served) < 60 and not (rolling.done() and len(served) >= 10):
+            served.append(await ready(env, claim(f"c{len(served)}")))
+        assert rolling.done()
+
+    [lease] = await env.client.list(Lease, NAMESPACE)
+    assert lease.spec.lease_transitions >= 1
+    bindings = {(c.name, c.status.sandbox.name) for c in versions if c.sandbox_key}
+    assert len(bindings) == len({name for _, name in bindings}) == len(served)
+    claimed = [box for box in await env.list(Sandbox) if box.controller_key(SandboxClaim)]
+    assert {box.name for box in claimed if box.ready} == {name for _, name in bindings}
+    assert len(claimed) == len(served)

@@ -1,0 +1,176 @@
+"""`sandboxctl up`, `load` and `demo`, and what they leave behind: nothing."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from subprocess import PIPE
+
+import pytest
+
+from api import ObjectMeta, Pod
+from envtest import commands
+from envtest.node.images import shared_libraries, write_image
+from envtest.programs.conda import kubernetes_program
+from envtest.programs.debian import system_programs
+from tests.support import BIN, ROOT, assert_one_line, run
+
+pytestmark = pytest.mark.usefixtures("real_cluster")
+
+
+@contextlib.asynccontextmanager
+async def up(folder, *flags, **options):
+    command = (BIN / "sandboxctl", "up", "--dir", folder, *flags)
+    process = await asyncio.create_subprocess_exec(
+        *command, stdout=PIPE, start_new_session=True, **options
+    )
+    try:
+        assert (
+            f"export KUBECONFIG='{folder}/kubeconfig'".encode()
+            in await process.stdout.readuntil(b"Ctrl-C")
+        )
+        yield process
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.wait()
+
+
+async def kubectl(folder, *arguments):
+    program = await kubernetes_program("kubectl")
+    return await commands.run(
+        program,
+        "--kubeconfig",
+        folder / "kubeconfig",
+        *arguments,
+        env={"HOME": str(folder / "cluster")},
+    )
+
+
+def descendants(pid):
+    children = [
+        int(c)
+        for task in Path(f"/proc/{pid}/task").iterdir()
+        for c in (task / "children").read_text().split()
+    ]
+    found = []
+    for child in children:
+        with contextlib.suppress(OSError):  # it has exited meanwhile
+            found += [child, *descendants(child)]
+    return found
+
+
+def is_alive(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+def host_state():
+    files = (
+        "self/mounts",
+        "net/route",
+        "sys/net/ipv4/ip_forward",
+        "sys/vm/overcommit_memory",
+        "sys/kernel/panic",
+    )
+    listings = ("/sys/class/net", "/var/lib", "/var/log", "/usr/libexec", "/etc/systemd/system")
+    return [Path("/proc", name).read_text() for name in files], [
+        sorted(Path(name).glob("*")) for name in listings
+    ]
+
+
+async def until_nothing_is_left(folder, processes, cgroups=()):
+    def leftovers():
+        return [*filter(is_alive, processes), *filter(os.path.exists, (folder, *cgroups))]
+
+    for _ in range(600):
+        if leftovers():
+            await asyncio.sleep(0.1)
+    assert leftovers() == []
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+async def test_up_serves_the_samples_and_leaves_nothing_behind(tmp_path, ending):
+    folder, own_config, before = tmp_path / "my cluster", tmp_path / "own", host_state()
+    own_config.write_text("not: [a kubeconfig")
+    async with up(folder, env={**os.environ, "KUBECONFIG": str(own_config)}) as process:
+        await kubectl(folder, "apply", "-f", ROOT / "config/samples/python-pool.yaml")
+        await kubectl(folder, "apply", "-f", ROOT / "config/samples/claim.yaml")
+        await kubectl(
+            folder, "wait", "sandboxclaim/agent", "--for=condition=Ready", "--timeout=90s"
+        )
+        assert "agent-sandbox-controller-" in await kubectl(
+            folder, "get", "pods", "-n", "agent-sandbox-system"
+        )
+        processes = descendants(process.pid)
+        cgroups = json.loads((folder / "cluster/cgroups.json").read_text())
+        assert len(processes) > 15
+        assert all(Path(cgroup).exists() for cgroup in cgroups)
+        os.killpg(process.pid, ending)
+        assert await process.wait() == (0 if ending == signal.SIGINT else -ending)
+    await until_nothing_is_left(folder, processes, cgroups)
+    assert host_state() == before
+    assert own_config.read_text() == "not: [a kubeconfig"
+
+
+async def test_load_imports_an_image_that_pods_can_run(real_env, tmp_path):
+    files = {"busybox": (await system_programs())["busybox"], "note": b"loaded"}
+    files |= shared_libraries([files["busybox"]])
+    write_image(
+        tmp_path / "image.tar", "localhost/mine:1", [files], {"Cmd": ["/busybox", "sleep", "600"]}
+    )
+    load = ("sandboxctl", "load", "--dir", real_env.cluster.kubeconfig.parent)
+    assert (await run(*load, tmp_path / "image.tar")).out == "Loaded localhost/mine:1\n"
+    spec = {
+        "containers": [{"name": "main", "image": "localhost/mine:1"}],
+        "terminationGracePeriodSeconds": 0,
+    }
+    await real_env.until(
+        await real_env.create(Pod(metadata=ObjectMeta(name="mine")), {"spec": spec}),
+        lambda p: p.ready,
+    )
+    assert await real_env.exec("mine", "/busybox", "cat", "/note") == "loaded"
+
+    assert_one_line(await run(*load, ROOT / "README.md"), 1, "cannot import", "docker save")
+    assert_one_line(await run(*load, tmp_path / "absent.tar"), 1, "there is no file")
+    assert_one_line(
+        await run("sandboxctl", "load", "--dir", tmp_path, ROOT / "README.md"),
+        1,
+        "no cluster is running",
+    )
+
+
+async def test_a_simulated_cluster_keeps_the_users_files_and_refuses_a_second_up(tmp_path):
+    folder = tmp_path / "my cluster"
+    folder.mkdir()
+    (folder / "kubeconfig").write_text("mine")
+    refused = await run("sandboxctl", "up", "--simulated", "--dir", folder)
+    assert (refused.code, (folder / "kubeconfig").read_text()) == (1, "mine")
+    (folder / "kubeconfig").rename(folder / "notes")
+
+    async with up(folder, "--simulated") as process:
+        await kubectl(folder, "apply", "-f", ROOT / "config/samples/python-pool.yaml")
+        await kubectl(folder, "wait", "swp/python", "--for=jsonpath={.status.readyReplicas}=2")
+        assert "already running" in (await run("sandboxctl", "up", "--dir", folder)).err
+        processes = descendants(process.pid)
+    await until_nothing_is_left(folder / "kubeconfig", processes)
+    assert [path.name for path in folder.iterdir()] == ["notes"]
+
+
+async def test_the_demo():
+    ran = await run("sandboxctl", "demo")
+    assert ran.code == 0, ran
+    assert "> remember me" in ran.out
+    assert "Claim to Ready: warm" in ran.out
+
+
+async def test_without_the_right_to_make_namespaces_the_demo_says_why_and_simulates():
+    drop_sys_admin = "import ctypes, os, sys; ctypes.CDLL(None).prctl(24, 21);"
+    drop_sys_admin += " os.execv(sys.argv[1], sys.argv[1:])"
+    ran = await run(sys.executable, "-c", drop_sys_admin, BIN / "sandboxctl", "demo")
+    assert_one_line(ran, 0, "simulated node, so no code will run: cannot create namespaces")
+    assert "skipped" in ran.out

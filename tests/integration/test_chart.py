@@ -1,0 +1,47 @@
+"""The three ways to install give the same objects."""
+
+import pytest
+import yaml
+
+from sandboxctl.install.manifests import NAMESPACE, Install, crds
+from tests.support import CHART, ROOT, helm, run
+
+
+def by_identity(objects):
+    return {(obj["kind"], obj["metadata"]["name"]): obj for obj in objects if obj}
+
+
+async def test_kustomize_equals_sandboxctl(cluster):
+    printed = await run("sandboxctl", "manifests")
+    built = await cluster.kubectl("kustomize", ROOT / "config")
+    assert by_identity(yaml.safe_load_all(built)) == by_identity(yaml.safe_load_all(printed.out))
+
+
+@pytest.mark.parametrize(("namespace", "namespaced"), [(NAMESPACE, False), ("123", True)])
+async def test_helm_equals_sandboxctl(cluster, namespace, namespaced):
+    values = f"namespaced={str(namespaced).lower()},image.repository=example.com/c,image.tag=7"
+    rendered = await helm(
+        cluster, "template", "x", CHART, "-n", namespace, "--include-crds", "--set", values
+    )
+    install = Install(namespace, "example.com/c:7", namespaced)
+    assert by_identity(yaml.safe_load_all(rendered)) == by_identity(
+        [*crds(), *install.rbac(), *install.workload()]
+    )
+
+
+async def test_the_charts_options(cluster):
+    values = "extensions=false,extraArgs={--zap-devel},"
+    values += "config.allowed-label-domains={a.io,b.io},config.kube-api-burst=5"
+    await helm(cluster, "lint", "--strict", CHART, "--set", values)
+    objects = by_identity(
+        yaml.safe_load_all(await helm(cluster, "template", "x", CHART, "--set", values))
+    )
+    assert objects["ConfigMap", "agent-sandbox-config"]["data"] == {
+        "allowed-label-domains": "a.io,b.io",
+        "kube-api-burst": "5",
+    }
+    [container] = objects["Deployment", "agent-sandbox-controller"]["spec"]["template"]["spec"][
+        "containers"
+    ]
+    assert container["args"] == ["--leader-elect=true", "--zap-devel"]
+    assert ("ClusterRole", "agent-sandbox-controller-extensions") not in objects
