@@ -18,6 +18,10 @@ _CAMEL_CASE = Meta(
         "pattern": "^[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?$",
     }
 )
+# Built-in kinds leave some of these out, so only the CRD insists on them.
+_COMPLETE = Meta(
+    extra_json_schema={"required": ["type", "status", "reason", "message", "lastTransitionTime"]}
+)
 
 
 class Condition(Model, omit_defaults=False):
@@ -52,7 +56,7 @@ class Condition(Model, omit_defaults=False):
 class Status(Model):
     """The observed state."""
 
-    conditions: tuple[Condition, ...] = ()
+    conditions: tuple[Annotated[Condition, _COMPLETE], ...] = ()
     """The latest observations, at most one of each type."""
 
     def condition(self, type_: str) -> Condition | None:

@@ -69,16 +69,20 @@ class Document:
     def objects(self) -> list[Any]:
         if self.is_list:
             return list(self.root["items"])
+        if self.from_json and isinstance(self.root, list):
+            return list(self.root)
         return [] if self.root is None else [self.root]
 
     def error(self, line: int, cause: str) -> SetupError:
-        return bad_input(self.file, self.first_line + (0 if self.from_json else line), cause)
+        return bad_input(self.file, self.first_line + line, cause)
 
     def rewritten(self) -> list[str]:
         """One text for each object. A comment whose key has gone moves to the top."""
+        if self.from_json:
+            return [to_yaml([json.loads(json.dumps(obj))]) for obj in self.objects]
         texts = [self._dump(obj) for obj in self.objects] or [""]
         kept = "".join(texts)
-        lost = [] if self.from_json else [c for c in _COMMENT.findall(self.text) if c not in kept]
+        lost = [c for c in _COMMENT.findall(self.text) if c not in kept]
         texts[0] = "".join(f"{comment}\n" for comment in lost) + texts[0]
         return texts
 
@@ -90,9 +94,20 @@ class Document:
 
 def read_documents(file: str, content: bytes) -> list[Document]:
     text = _decode(file, content)
-    if text.lstrip().startswith(("{", "[")) and (documents := _from_json(file, text)) is not None:
-        return documents
-    return [Document(file, line, part) for line, part in _split(text) if part.strip()]
+    if not text.strip():
+        raise bad_input(file, 1, "the file is empty")
+    try:
+        return _from_json(file, text)
+    except json.JSONDecodeError as error:
+        as_json = bad_input(file, error.lineno, error.msg)
+    except RecursionError:
+        raise bad_input(file, 1, "it is nested too deeply") from None
+    try:
+        return [Document(file, line, part) for line, part in _split(text) if part.strip()]
+    except SetupError:
+        if re.match(r'[\s\[]*\{\s*"', text):  # it was meant to be JSON
+            raise as_json from None
+        raise
 
 
 def _decode(file: str, content: bytes) -> str:
@@ -120,18 +135,18 @@ def _split(text: str) -> Iterator[tuple[int, str]]:
     yield start, "".join(lines)
 
 
-def _from_json(file: str, text: str) -> list[Document] | None:
-    """One object, an array, or a stream of them. None if it is YAML in flow style instead."""
-    documents, position = [], 0
-    while (start := re.compile(r"\S").search(text, position)) is not None:
-        try:
-            value, position = json.JSONDecoder().raw_decode(text, start.start())
-            texts = [to_yaml([obj]) for obj in (value if isinstance(value, list) else [value])]
-        except (ValueError, RecursionError):
-            return None
-        line = text.count("\n", 0, start.start()) + 1
-        documents += [Document(file, line, each, from_json=True) for each in texts]
-    return documents
+def _from_json(file: str, text: str) -> list[Document]:
+    """One object, an array, or a stream of them. Each is loaded as YAML, which keeps its lines."""
+    spans, end = [], 0
+    while (start := re.compile(r"\S").search(text, end)) is not None:
+        _, end = json.JSONDecoder().raw_decode(text, start.start())
+        spans.append((start.start(), end))
+    return [
+        Document(
+            file, text.count("\n", 0, start) + 1, text[start:end].expandtabs(1), from_json=True
+        )
+        for start, end in spans
+    ]
 
 
 def _yaml_styled_like(text: str) -> YAML:

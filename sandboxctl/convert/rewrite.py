@@ -13,11 +13,11 @@ def rewrite(documents: list[Document]) -> tuple[str, list[str]]:
     """Return the YAML, and notes on the choices that were made."""
     converter, texts = Converter(), []
     for document in documents:
-        with _located_in(document):
-            for obj in document.objects:
+        for obj in document.objects:
+            with contextlib.suppress(Fault):  # a partial pool, such as a kustomize patch
                 converter.learn(obj)
     for document in documents:
-        if not (document.is_list or any(map(is_old, document.objects))):
+        if not (document.from_json or document.is_list or any(map(is_old, document.objects))):
             texts.append(document.text)
             continue
         with _located_in(document):

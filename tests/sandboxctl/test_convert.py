@@ -175,5 +175,25 @@ def test_a_bad_file_gets_its_line_and_cause_and_no_output(good, bad, error):
     assert result.stdout == ""
 
 
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        (
+            json.dumps(OBJECTS[5], indent=1).replace('"replicas": 0', '"replicas": 2'),
+            "-:8: spec.replicas",
+        ),
+        ('{\n "kind": "Sandbox",\n // note: old\n "spec": {}\n}', "-:3: Expecting property name"),
+        (" \n", "-:1: the file is empty"),
+    ],
+)
+def test_json_and_empty_files_get_their_line_too(text, error):
+    assert error in str(convert(text).exception)
+
+
+def test_a_partial_pool_passes_through():
+    patch = "apiVersion: extensions.agents.x-k8s.io/v1beta1\nkind: SandboxWarmPool\nspec: {}\n"
+    assert convert(patch).stdout == patch
+
+
 async def test_the_api_server_accepts_the_result(env):
     assert len(await env.apply(convert(OLD).stdout)) == 8

@@ -315,6 +315,9 @@ spec:
                   required:
                   - type
                   - status
+                  - reason
+                  - message
+                  - lastTransitionTime
                 description: The latest observations, at most one of each type.
               sandbox:
                 type: object

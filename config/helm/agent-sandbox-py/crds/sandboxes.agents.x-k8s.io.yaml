@@ -5723,6 +5723,9 @@ spec:
                   required:
                   - type
                   - status
+                  - reason
+                  - message
+                  - lastTransitionTime
                 description: The latest observations, at most one of each type.
               service:
                 type: string
