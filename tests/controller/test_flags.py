@@ -1,5 +1,6 @@
 import pytest
 
+from api import SetupError
 from controller.flag_syntax import duration, split_arguments
 from controller.flags import FLAGS
 from controller.main import main, read_options, settings_from
@@ -70,3 +71,9 @@ def test_a_bad_flag_is_one_line(capsys, argument, code, text):
 def test_version(capsys):
     assert main(["--version"]) == 0
     assert capsys.readouterr().out.startswith("agent-sandbox-controller, version v")
+
+
+def test_an_unreadable_domain_list_stops_the_start(tmp_path):
+    (tmp_path / "allowed-label-domains").mkdir()
+    with pytest.raises(SetupError, match="allowed-label-domains: Is a directory"):
+        settings_from(options("--extensions", f"--config-dir={tmp_path}"))

@@ -447,3 +447,42 @@ async def test_events_and_observability_annotations_can_be_turned_off(env):
     assert list((await env.get(bound)).annotations) == [names.FIRST_READY_AT]
     assert await env.events(bound) == []
     assert len(await env.list(Pod)) == 1
+
+
+async def test_labels_that_are_removed_from_a_bound_sandbox_come_back(sandboxes):
+    env = sandboxes
+    await ready_pool(env)
+    box = await sandbox_of(env, await ready(env, claim()))
+    await env.patch(box, {"metadata": {"labels": {names.LAUNCH_TYPE: None, names.CLAIM_UID: None}}})
+    await env.until(box, lambda b: b.labels == box.labels)
+
+
+async def test_a_terminating_sandbox_is_not_reported_ready(sandboxes):
+    env = sandboxes
+    await ready_pool(env, 0)
+    bound = await ready(env, claim())
+    box = await env.patch(await sandbox_of(env, bound), {"metadata": {"finalizers": ["a.io/hold"]}})
+    await env.delete(box)
+    dying = await until_reason(env, bound, "SandboxNotReady")
+    assert (dying.sandbox_key, says(dying)[2]) == (box.key, "Sandbox is being deleted")
+
+
+async def test_expiry_spares_a_sandbox_that_the_claim_does_not_own(env):
+    stranger = await env.create(sandbox("stranger"))
+    late = await env.create(claim(lifecycle=Lifecycle(shutdown_time=in_seconds(-1))))
+    await env.patch(late, {"status": {"sandbox": {"name": "stranger"}}}, subresource="status")
+    await env.start_sandbox_controllers()
+    assert says(await until_reason(env, late, "ClaimExpired"))[2].endswith("; deletion skipped.")
+    await env.settled()
+    assert not (await env.get(stranger)).deleting
+
+
+async def test_a_claim_that_was_ready_before_we_looked_has_an_unknown_first_ready_time(env):
+    first = await env.start_sandbox_controllers()
+    await ready_pool(env, 0)
+    bound = await ready(env, claim())
+    await env.settled()
+    await env.stop(first)
+    await env.patch(bound, {"metadata": {"annotations": {names.FIRST_READY_AT: None}}})
+    await env.start_sandbox_controllers()
+    await env.until(bound, lambda c: c.annotations.get(names.FIRST_READY_AT) == "unknown")

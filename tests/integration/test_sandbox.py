@@ -1,5 +1,6 @@
 """A Sandbox's pod, status, suspension and expiry."""
 
+import json
 import math
 
 import pytest
@@ -9,6 +10,7 @@ from api.sandboxes import names
 from controller import Settings
 from controller.runtime.ownership import controller_reference
 from envtest import faults
+from envtest.proxy import Reply
 from tests.support import (
     in_seconds,
     plain_pod,
@@ -345,3 +347,37 @@ async def test_a_service_needs_a_short_name(env):
     with pytest.raises(Invalid, match="at most 63"):
         await env.patch(long, {"spec": {"service": True}})
     assert isinstance(await env.create(sandbox("x" * 63, service=True)), Sandbox)
+
+
+async def test_a_terminating_sandbox_gets_no_writes(sandboxes):
+    env = sandboxes
+    box = await ready(env, sandbox(meta={"finalizers": ("example.com/hold",)}))
+    await env.delete(box)
+    await env.settled()
+    mark, pod = len(env.proxy.calls), await pod_of(env, box)
+    await env.delete(pod)
+    await env.until_gone(pod)
+    await env.settled()
+    assert writes(env, mark) == []
+
+
+async def test_a_terminating_namespace_is_not_retried_hot(sandboxes):
+    env = sandboxes
+    status = faults.status_body(403) | {"details": {"causes": [{"reason": "NamespaceTerminating"}]}}
+
+    async def terminating(forward):
+        return Reply(403, json.dumps(status).encode())
+
+    env.proxy.inject(write_to(Pod, "POST"), terminating, times=math.inf)
+    box = await env.create(sandbox())
+    await env.settled()
+    await env.settled()
+    assert writes(env) == ["POST pods"]
+    assert (await env.get(box)).status.conditions == ()
+
+
+async def test_a_sandbox_takes_at_most_128_volumes(env):
+    volumes = tuple(volume(f"v{number}") for number in range(129))
+    await env.create(sandbox("most", volume_claim_templates=volumes[:128]))
+    with pytest.raises(Invalid, match="at most 128"):
+        await env.create(sandbox(volume_claim_templates=volumes))

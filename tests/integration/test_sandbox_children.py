@@ -239,3 +239,18 @@ async def test_retained_volumes_outlive_the_sandbox(sandboxes):
 
     successor = await ready(env, sandbox(volume_claim_templates=(volume(),)))
     assert [v.uid for v in await env.owned_by(successor, PersistentVolumeClaim)] == [pvc.uid]
+
+
+async def test_the_first_volume_that_fails_stops_the_later_ones(sandboxes):
+    env = sandboxes
+    box = await env.create(sandbox(volume_claim_templates=(volume("Bad Name"), volume("good"))))
+    assert "Bad Name-box" in says(await until_reason(env, box, "InvalidConfiguration"))[2]
+    assert await env.list(PersistentVolumeClaim) == []
+
+
+async def test_the_one_owned_pod_is_used_whatever_its_name(env):
+    box = await env.create(sandbox(meta={"annotations": {names.POD_NAME: "gone"}}))
+    pod = await plain_pod(env, "elsewhere", owner_references=(controller_reference(box),))
+    await env.start_sandbox_controllers()
+    assert (await env.until(box, lambda b: b.ready)).annotations == {names.POD_NAME: "elsewhere"}
+    assert [p.uid for p in await env.list(Pod)] == [pod.uid]

@@ -218,3 +218,10 @@ async def test_settings_that_defeat_the_policy_get_a_warning(sandboxes):
     tpl = await sandboxes.create(template(pod_template=risky))
     for reason in ("HostNetwork", "ClusterDNSBlocked"):
         assert (await sandboxes.until_event(tpl, reason)).type == "Warning"
+
+
+async def test_a_templates_own_label_is_restored(sandboxes):
+    tpl = await sandboxes.create(template(network_policy_management="Unmanaged"))
+    await sandboxes.until(tpl, lambda t: t.labels)
+    await sandboxes.patch(tpl, {"metadata": {"labels": {names.TEMPLATE_HASH: "altered"}}})
+    await sandboxes.until(tpl, lambda t: t.labels == SELECTOR["matchLabels"])

@@ -248,3 +248,24 @@ async def test_a_stuck_member_is_replaced_and_an_unschedulable_one_is_held(env):
         await env.node.make_ready(pod)
         await env.until_event(warm, "WarmPoolProgressing")
         assert (await env.until(waiting, lambda m: m.ready)).uid == waiting.uid
+
+
+async def test_a_pools_own_grace_period_beats_the_flag(env):
+    await env.start_sandbox_controllers(Settings(pool_readiness_grace_seconds=0.1))
+    async with env.node.hold():
+        await env.create(template())
+        patient = await env.create(pool("patient", readiness_grace_period_seconds=600))
+        kept = await members(env, patient, len)
+        [replaced] = await members(env, await env.create(pool("hasty")), len)
+        await env.until_gone(replaced)
+        await env.settled()
+        assert uids(await env.owned_by(patient, Sandbox)) == uids(kept)
+
+
+async def test_a_member_behind_a_scheduling_gate_is_held(env):
+    await env.start_sandbox_controllers(Settings(pool_readiness_grace_seconds=0.1))
+    await env.create(template(pod_template=pod_template(schedulingGates=[{"name": "a.io/gate"}])))
+    warm = await env.create(pool())
+    gated = await members(env, warm, len)
+    await env.until_event(warm, "WarmPoolNotProgressing")
+    assert uids(await env.owned_by(warm, Sandbox)) == uids(gated)
