@@ -39,7 +39,11 @@ class NamespaceTerminating(Forbidden):
 
 
 class NotFound(ApiError):
-    """404."""
+    """404: the API server has no such object."""
+
+
+class NotServed(ApiError):
+    """404, naming no object: the kind is unknown, or a proxy answered. It proves no deletion."""
 
 
 class Conflict(ApiError):
@@ -70,7 +74,7 @@ _BY_CODE: dict[int, type[ApiError]] = {
     400: Invalid,
     401: Unauthorized,
     403: Forbidden,
-    404: NotFound,
+    404: NotServed,
     409: Conflict,
     410: Expired,
     413: Invalid,
@@ -85,6 +89,7 @@ _BY_REASON: dict[str, type[ApiError]] = {
 
 
 class _Details(msgspec.Struct):
+    name: str = ""
     causes: list[dict[str, Any]] = []
 
 
@@ -105,5 +110,7 @@ def error_from(body: bytes, code: int = 0) -> ApiError:
     causes = status.details.causes if status.details else []
     reasons = [status.reason, *(cause.get("reason", "") for cause in causes)]
     by_code = Unavailable if code >= 500 else _BY_CODE.get(code, ApiError)
+    if code == 404 and status.details and status.details.name:
+        by_code = NotFound
     kind = next((_BY_REASON[reason] for reason in reasons if reason in _BY_REASON), by_code)
     return kind(status.message or f"HTTP {code}", code)

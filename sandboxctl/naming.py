@@ -1,10 +1,20 @@
 """Find the object that a person means by NAME or KIND/NAME."""
 
+import contextlib
 from collections.abc import Sequence
 
 import click
 
-from api import Resource, Sandbox, SandboxClaim, SandboxTemplate, SandboxWarmPool, SetupError
+from api import (
+    NotFound,
+    NotServed,
+    Resource,
+    Sandbox,
+    SandboxClaim,
+    SandboxTemplate,
+    SandboxWarmPool,
+    SetupError,
+)
 from sandboxctl.connection import Session
 
 NICKNAMES: dict[type[Resource], str] = {
@@ -24,8 +34,8 @@ async def resolve(session: Session, text: str, kinds: Sequence[type[Resource]]) 
             raise click.UsageError(f"{prefix!r} is not a {_either(kinds)}.")
         kinds = named
     for kind in kinds:
-        if (found := await session.client.find(kind, session.key(name))) is not None:
-            return found
+        with contextlib.suppress(NotFound, NotServed):  # a cluster may have Sandboxes alone
+            return await session.client.get(kind, session.key(name))
     raise SetupError(
         f"there is no {_either(kinds)} {name!r} in namespace {session.namespace}",
         "List them with `sandboxctl status -A`.",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from api.client.client import Client, group_path, object_path
-from api.errors import NotFound
+from api.errors import NotFound, NotServed
 from api.model import Json
 from api.resource import Key, KindInfo
 
@@ -13,7 +13,7 @@ async def discover(client: Client, api_version: str) -> list[KindInfo]:
     """The kinds that the cluster serves in one group and version."""
     try:
         served = await client.request("GET", group_path(api_version))
-    except NotFound:
+    except NotServed:
         return []
     group, _, version = api_version.rpartition("/")
     return [
@@ -39,7 +39,7 @@ async def delete_manifest(client: Client, manifest: Mapping[str, Any]) -> bool:
     """Delete the object that a manifest names, and say whether there was one."""
     try:
         await client.request("DELETE", await _path_of(client, manifest, "default"))
-    except NotFound:
+    except (NotFound, NotServed):
         return False
     return True
 
@@ -48,6 +48,8 @@ async def _path_of(client: Client, manifest: Mapping[str, Any], namespace: str) 
     kinds = await discover(client, manifest["apiVersion"])
     info = next((info for info in kinds if info.kind == manifest["kind"]), None)
     if info is None:
-        raise NotFound(f"the cluster serves no {manifest['kind']} in {manifest['apiVersion']}", 404)
+        raise NotServed(
+            f"the cluster serves no {manifest['kind']} in {manifest['apiVersion']}", 404
+        )
     key = Key(manifest["metadata"].get("namespace", namespace), manifest["metadata"]["name"])
     return object_path(info, key)

@@ -31,7 +31,6 @@ TRACE_CONTEXT = "opentelemetry.io/trace-context"
 
 # Annotations that only this implementation writes
 NETWORK_POLICY = "sandbox.k8s.io/network-policy"  # "required" or "unmanaged"
-RETAKEN_AT_VERSION = "sandbox.k8s.io/retaken-at-version"
 
 POLICY_FINALIZER = "sandbox.k8s.io/confines-sandboxes"
 

@@ -15,8 +15,6 @@ from api import (
     SandboxTemplate,
     SandboxWarmPool,
 )
-from api.model import Json
-from api.sandboxes import names
 from controller.blueprint.lookup import live_template, template_key_of
 from controller.blueprint.staleness import Revisions
 from controller.claim.rejection import Rejection
@@ -39,7 +37,8 @@ class Binder:
     async def bind(self, claim: SandboxClaim, ctx: Context) -> None:
         """Bind a claim that was seen unbound, or leave it to wait for a member that is starting."""
         if taken := [s for s in ctx.cache.owned_by(claim, Sandbox) if not s.deleting]:
-            await commit(claim, await retake(min(taken, key=lambda s: s.created), ctx), ctx)
+            # An earlier pass took it. A surplus delete of it may be pending, and must now fail.
+            await commit(claim, await ctx.touch(min(taken, key=lambda s: s.created)), ctx)
             return
         _require_free_name(claim, ctx)
         pool = ctx.cache.get(SandboxWarmPool, claim.pool_key)
@@ -49,8 +48,8 @@ class Binder:
             )
         template = live_template(ctx.cache, pool.template_key)
         if not (claim.spec.env or claim.spec.volume_claim_templates):
-            if member := self._pick(pool, template, ctx):
-                await self._adopt(claim, member, ctx)
+            member = self._pick(pool, template, ctx)
+            if member and await self._adopt(claim, member, ctx):
                 return
             patience = self._timeline.patience_ends(claim)
             if self._stock.has_starting(pool) and ctx.now < patience:
@@ -74,11 +73,15 @@ class Binder:
             pool, lambda member: not outdates(member) and _has_sound_pod(member, ctx)
         )
 
-    async def _adopt(self, claim: SandboxClaim, member: Sandbox, ctx: Context) -> None:
+    async def _adopt(self, claim: SandboxClaim, member: Sandbox, ctx: Context) -> bool:
         template = live_template(ctx.cache, template_key_of(member, ctx.cache))
         patch = take_patch(claim, member, template, self._settings.tracer.context_for(claim))
-        with self._stock.reserved(member):
-            sandbox = await take(member, patch, ctx)
+        try:
+            with self._stock.reserved(member):
+                sandbox = await ctx.patch(member, patch)  # fails if it changed since it was read
+        except (Forbidden, Invalid) as error:
+            ctx.warn(claim, "AdoptionRefused", f'Could not take Sandbox "{member.name}": {error}')
+            return False
         await commit(claim, sandbox, ctx)
         ctx.event(
             claim,
@@ -86,6 +89,7 @@ class Binder:
             f'Adopted warm pool Sandbox "{sandbox.name}"',
             action="Adoption",
         )
+        return True
 
     async def _start_cold(
         self, claim: SandboxClaim, template: SandboxTemplate, ctx: Context
@@ -102,17 +106,6 @@ class Binder:
         ctx.event(
             claim, "SandboxProvisioned", f'Created Sandbox "{sandbox.name}"', action="Provisioning"
         )
-
-
-async def take(member: Sandbox, patch: Json, ctx: Context) -> Sandbox:
-    """Fails if anyone has claimed, changed or deleted the member since it was read."""
-    return await ctx.patch(member, patch)
-
-
-async def retake(sandbox: Sandbox, ctx: Context) -> Sandbox:
-    """Move the version of what an earlier pass took, so that a pending surplus delete fails."""
-    mark = {names.RETAKEN_AT_VERSION: sandbox.metadata.resource_version}
-    return await ctx.patch(sandbox, {"metadata": {"annotations": mark}})
 
 
 async def commit(claim: SandboxClaim, sandbox: Sandbox, ctx: Context) -> None:

@@ -2,10 +2,21 @@
 
 from datetime import timedelta
 
-from api import Key, NetworkPolicy, Sandbox, SandboxClaim, SandboxTemplate, SandboxWarmPool
-from api.sandboxes.claim import FATAL_REASONS
+from api import (
+    Condition,
+    Key,
+    NetworkPolicy,
+    Pod,
+    Sandbox,
+    SandboxClaim,
+    SandboxTemplate,
+    SandboxWarmPool,
+)
+from api.sandboxes import names
+from api.sandboxes.claim import FATAL_REASONS, SandboxClaimStatus
 from controller.blueprint.isolation import is_in_force
 from controller.blueprint.lookup import live_template, template_key_of
+from controller.blueprint.stamping import is_managed
 from controller.claim.binding import Binder, delete_surplus
 from controller.claim.expiry import deadline_of, expire
 from controller.claim.pod_metadata import check_requested
@@ -24,6 +35,7 @@ from controller.settings import Settings
 
 # Nothing tells us when the operator's lists of allowed domains change.
 _RECHECK_REJECTED = timedelta(seconds=60)
+_RECHECK_LEFTOVER = timedelta(seconds=2)
 
 
 class ClaimReconciler:
@@ -67,13 +79,13 @@ class ClaimReconciler:
             return
         except Rejection as rejection:
             ctx.wake_at(ctx.now + _RECHECK_REJECTED)
-            if unready(claim, rejection.reason, str(rejection), ctx.now) == claim.status:
+            if _rejected(claim, rejection, ctx) == claim.status:
                 return
         await _refresh_sources(claim, ctx)
         try:
             await self._serve(claim, ctx)
         except Rejection as rejection:
-            await ctx.set_status(claim, unready(claim, rejection.reason, str(rejection), ctx.now))
+            await ctx.set_status(claim, _rejected(claim, rejection, ctx))
             ctx.warn(claim, rejection.reason, str(rejection))
 
     async def _serve(self, claim: SandboxClaim, ctx: Context) -> None:
@@ -85,8 +97,11 @@ class ClaimReconciler:
             ):
                 await self._binder.bind(claim, ctx)
         elif sandbox := await _bound_sandbox(claim, claim.sandbox_key, ctx):
-            check_requested(claim, self._settings.metadata_domains)
-            await self._keep_in_step(claim, sandbox, ctx)
+            try:
+                check_requested(claim, self._settings.metadata_domains)
+                await self._keep_in_step(claim, sandbox, ctx)
+            finally:
+                await delete_surplus(claim, ctx)
         else:
             # A write of its own, so that the loss shows, and the next commit starts from unbound.
             lost = unready(claim, "SandboxMissing", "Sandbox does not exist", ctx.now)
@@ -102,21 +117,32 @@ class ClaimReconciler:
             claim = await ctx.set_status(claim, mirrored(claim, sandbox, ctx.now))
         if claim.ready:
             await ctx.patch(claim, self.timeline.record(claim, warm=sandbox.launch_type == "warm"))
-        await delete_surplus(claim, ctx)
-        if template:
-            await self._delete_leftover_policy(claim, template, ctx)
+        if template and is_managed(template):
+            await self._delete_leftover_policy(claim, sandbox, template, ctx)
 
     async def _delete_leftover_policy(
-        self, claim: SandboxClaim, template: SandboxTemplate, ctx: Context
+        self, claim: SandboxClaim, sandbox: Sandbox, template: SandboxTemplate, ctx: Context
     ) -> None:
-        """Early controllers gave each claim a policy. It can go once the template's is in force."""
+        """Early controllers gave each claim a policy. It can go once the template's applies."""
         policy = ctx.cache.get(NetworkPolicy, Key(claim.namespace, f"{claim.name}-network-policy"))
-        if (
-            policy
-            and policy.controlled_by(claim)
-            and is_in_force(template, ctx.cache, self._settings)
-        ):
+        if policy is None or not policy.controlled_by(claim):
+            return
+        labels = {pod.labels.get(names.TEMPLATE_HASH) for pod in ctx.cache.owned_by(sandbox, Pod)}
+        selected = labels <= {names.name_hash(template.name)}
+        if selected and is_in_force(template, ctx.cache, self._settings):
             await ctx.delete(policy)
+        else:
+            ctx.wake_at(ctx.now + _RECHECK_LEFTOVER)
+
+
+def _rejected(claim: SandboxClaim, rejection: Rejection, ctx: Context) -> SandboxClaimStatus:
+    """A bound claim still follows its Sandbox, or its addresses would go stale and its TTL stop."""
+    sandbox = claim.sandbox_key and ctx.cache.get(Sandbox, claim.sandbox_key)
+    if not sandbox:
+        return unready(claim, rejection.reason, str(rejection), ctx.now)
+    return mirrored(
+        claim, sandbox, ctx.now, Condition.false("Ready", rejection.reason, str(rejection))
+    )
 
 
 async def _bound_sandbox(claim: SandboxClaim, key: Key, ctx: Context) -> Sandbox | None:

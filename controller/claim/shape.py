@@ -44,6 +44,7 @@ def bound_patch(claim: SandboxClaim, sandbox: Sandbox, template: SandboxTemplate
         sandbox.spec.pod_template.metadata,
         sandbox.labels.get(names.TEMPLATE_HASH, ""),
     )
+    digest = digest or (names.name_hash(template.name) if template else "")
     base = template.spec.pod_template.metadata if template else in_place_of_template(claim, current)
     wanted = merged(claim, base, digest)
     launch_type = sandbox.labels.get(names.LAUNCH_TYPE) or (

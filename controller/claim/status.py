@@ -6,10 +6,12 @@ from api import Condition, Sandbox, SandboxClaim
 from api.sandboxes.claim import BoundSandbox, SandboxClaimStatus
 
 
-def mirrored(claim: SandboxClaim, sandbox: Sandbox, now: datetime) -> SandboxClaimStatus:
+def mirrored(
+    claim: SandboxClaim, sandbox: Sandbox, now: datetime, ready: Condition | None = None
+) -> SandboxClaimStatus:
     """Name, addresses and Ready arrive together, so that a client can act on one event."""
     status = sandbox.status
-    conditions = [*filter(None, [status.condition("Finished")]), _ready(sandbox)]
+    conditions = [*filter(None, [status.condition("Finished")]), ready or _ready(sandbox)]
     kept = [c for c in claim.status.conditions if c.type in {new.type for new in conditions}]
     binding = BoundSandbox(
         name=sandbox.name, pod_ips=status.pod_ips, service_fqdn=status.service_fqdn

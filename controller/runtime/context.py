@@ -18,7 +18,9 @@ from api.selectors import EVERYTHING, Selector
 from controller.runtime.cache import Cache
 from controller.runtime.errors import RetryError
 from controller.runtime.events import Recorder
-from controller.runtime.writer import Writer
+from controller.runtime.writer import Revision, Writer, revision_of
+
+_TOUCHED_AT_VERSION = "sandbox.k8s.io/touched-at-version"
 
 
 @dataclass
@@ -36,10 +38,10 @@ class Context:
     _writer: Writer
     _recorder: Recorder
     _wake_after: Callable[[float], None]
-    _ensured: MutableMapping[tuple[str, str], bytes]
+    _ensured: MutableMapping[Revision, bytes]
     now: datetime = field(default_factory=utc_now)
     """When the pass began."""
-    _successors: dict[tuple[str, str], Resource] = field(default_factory=dict)
+    _successors: dict[Revision, Resource] = field(default_factory=dict)
 
     def wake_at(self, moment: datetime) -> None:
         """Run again at this time at the latest, even if this pass goes on to fail."""
@@ -56,7 +58,7 @@ class Context:
 
     def latest(self, obj: R) -> R:
         """`obj` as this pass's own patches have left it."""
-        while (successor := self._successors.get(_revision(obj))) is not None:
+        while (successor := self._successors.get(revision_of(obj))) is not None:
             obj = cast(R, successor)
         return obj
 
@@ -67,6 +69,12 @@ class Context:
     async def patch(self, obj: R, patch: Mapping[str, Any]) -> R:
         """Apply a JSON merge patch."""
         return await self._patch(self.latest(obj), patch, "")
+
+    async def touch(self, obj: R) -> R:
+        """Move its version, so that any conditional write still in flight for it fails."""
+        obj = self.latest(obj)
+        mark = {_TOUCHED_AT_VERSION: obj.metadata.resource_version}
+        return await self.patch(obj, {"metadata": {"annotations": mark}})
 
     async def set_status(self, obj: R, status: Model) -> R:
         obj = self.latest(obj)
@@ -101,11 +109,11 @@ class Context:
             current = await self.create(desired)
         else:
             _require_same_controller(current, desired)
-            if self._ensured.get(_revision(current)) == msgspec.json.encode(desired):
+            if self._ensured.get(revision_of(current)) == msgspec.json.encode(desired):
                 return current
             current = await self.patch(current, _alignment(current, desired))
         # Server defaults can make the two differ for ever. Remember that this version is right.
-        self._ensured[_revision(current)] = msgspec.json.encode(desired)
+        self._ensured[revision_of(current)] = msgspec.json.encode(desired)
         return current
 
     def event(self, obj: Resource, reason: str, note: str, *, action: str = "Reconciling") -> None:
@@ -120,13 +128,9 @@ class Context:
         if not patch:
             return obj
         patched = await self._writer.patch(obj, patch, subresource)
-        if _revision(patched) != _revision(obj):
-            self._successors[_revision(obj)] = patched
+        if revision_of(patched) != revision_of(obj):
+            self._successors[revision_of(obj)] = patched
         return patched
-
-
-def _revision(obj: Resource) -> tuple[str, str]:
-    return obj.uid, obj.metadata.resource_version
 
 
 def _status_of(obj: Resource) -> object:

@@ -21,7 +21,7 @@ from controller.runtime.events import Recorder
 from controller.runtime.finalizers import add_finalizer, finalize
 from controller.runtime.leader import LeadershipLost
 from controller.runtime.metrics import Metrics, Outcome
-from controller.runtime.writer import STALE_VIEW, Doubts, Writer
+from controller.runtime.writer import STALE_VIEW, Doubts, Revision, Writer, revision_of
 from informers import Change
 from workqueue import Priority, ShutDown, TokenBucket, WorkQueue
 
@@ -46,13 +46,18 @@ class Runner(Generic[R]):
         self._meter.follow(self._queue)
         self._recorder = Recorder(client, self._agent, enabled=controller.events)
         self._doubts: dict[Key, Doubts] = {}
-        self._seen_during_pass: dict[Key, set[str]] = {}
-        self._ensured = LRUCache[tuple[str, str], bytes](_ENSURED_BYTES, getsizeof=len)
+        self._seen_during_pass: dict[Key, set[Revision | None]] = {}
+        self._running = False
+        self._ensured = LRUCache[Revision, bytes](_ENSURED_BYTES, getsizeof=len)
         self._log = structlog.get_logger(controller=controller.label)
+        self._own_watch = Watch(controller.kind, _own_key, controller.when)
         self._subscribe()
 
     async def run(self) -> None:
         """Work until `stop`, then finish the passes in progress and send their events."""
+        self._running = True
+        for obj in self._cache.list(self.controller.kind):
+            self._enqueue(self._own_watch, Change(None, obj, initial=True))
         async with asyncio.TaskGroup() as background:
             background.create_task(self._recorder.run(), name=f"{self._agent}/events")
             async with asyncio.TaskGroup() as workers:
@@ -69,11 +74,10 @@ class Runner(Generic[R]):
 
     def _subscribe(self) -> None:
         controller = self.controller
-        own = Watch(controller.kind, _own_key, controller.when)
         children = [Watch(kind, self._owner_key) for kind in controller.owns]
         for kind in controller.kinds:
             self._cache.track(kind)
-        watches: list[Watch[Any]] = [own, *children, *controller.watches]
+        watches: list[Watch[Any]] = [self._own_watch, *children, *controller.watches]
         for watch in watches:
             self._cache.track(watch.kind).subscribe(functools.partial(self._enqueue, watch))
 
@@ -82,15 +86,17 @@ class Runner(Generic[R]):
         return (key,) if key else ()
 
     def _enqueue(self, watch: Watch[Any], change: Change[Any]) -> None:
+        if not self._running:  # a standby would collect every key that ever existed
+            return
         # No predicate may hide the start of a deletion, or a finalizer would hold it for ever.
         if not (watch.when(change) or (change.new and change.new.deleting)):
             return
         own_objects = self._cache.track(self.controller.kind).store
         for key in {key for obj in change.versions for key in watch.keys(obj, self._cache)}:
-            if (obj := own_objects.get(key)) is None:
+            if own_objects.get(key) is None:
                 self._forget(key)
-            elif key in self._seen_during_pass and change.new is obj:
-                self._seen_during_pass[key].add(change.versions[-1].metadata.resource_version)
+            elif key in self._seen_during_pass:
+                self._seen_during_pass[key].add(change.new and revision_of(change.new))
             else:
                 self._queue.add(key, Priority.LOW if change.initial else Priority.NORMAL)
 
@@ -109,6 +115,7 @@ class Runner(Generic[R]):
                     self._meter.reconciled(outcome, time.monotonic() - started)
                 finally:
                     self._queue.done(key)
+                await asyncio.sleep(0)  # a pass with nothing to write never yields by itself
 
     async def _process(self, key: Key) -> Outcome:
         doubts = self._doubts.setdefault(key, set())
@@ -129,8 +136,8 @@ class Runner(Generic[R]):
         except LeadershipLost:
             raise
         except Exception as error:
-            # Writing the error into the status must not cut the backoff short.
-            seen -= writer.status_versions
+            # Its own writes, such as the error in its status, must not cut the backoff short.
+            seen -= writer.written
             return self._after_failure(key, error, ctx)
         finally:
             if self._seen_during_pass.pop(key):

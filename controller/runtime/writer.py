@@ -15,6 +15,11 @@ STALE_VIEW = (AlreadyExists, Conflict, NotFound)
 
 # Objects whose last write got no clear answer.
 Doubts: TypeAlias = set[tuple[type[Resource], Key]]
+Revision: TypeAlias = tuple[str, str]  # UID and resourceVersion
+
+
+def revision_of(obj: Resource) -> Revision:
+    return obj.uid, obj.metadata.resource_version
 
 
 class Writer:
@@ -23,7 +28,7 @@ class Writer:
         self._cache = cache
         self._field_manager = field_manager
         self._doubts = doubts
-        self.status_versions: set[str] = set()  # the resourceVersions that our status writes made
+        self.written: set[Revision] = set()
 
     async def settle_doubts(self) -> None:
         """Find out what became of unanswered writes, before deciding anything new."""
@@ -49,6 +54,7 @@ class Writer:
             raise ValueError("choose the name yourself: a lost reply cannot be traced without it")
         async with self._repairing(obj):
             created = await self._client.create(obj, extra=extra, field_manager=self._field_manager)
+        self.written.add(revision_of(created))
         return self._stored(created)
 
     async def patch(self, obj: R, patch: Mapping[str, Any], subresource: str = "") -> R:
@@ -63,8 +69,7 @@ class Writer:
                 if_version=obj.metadata.resource_version,
                 field_manager=self._field_manager,
             )
-        if subresource == "status":
-            self.status_versions.add(patched.metadata.resource_version)
+        self.written.add(revision_of(patched))
         return self._stored(patched)
 
     async def delete(self, obj: R, *, if_unchanged: bool, propagation: Propagation) -> R | None:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from api import AlreadyExists, ApiError, Invalid, NamespaceTerminating, Resource, Sandbox
+from api import AlreadyExists, ApiError, Conflict, Invalid, NamespaceTerminating, Resource, Sandbox
 from api.model import Json
 from api.resource import R
 from api.sandboxes import names
@@ -66,6 +66,16 @@ def adoption(child: Resource, sandbox: Sandbox) -> Json:
     if child.controlled_by(sandbox):
         return {}
     return {"ownerReferences": [*other_owners(child, sandbox), controller_reference(sandbox)]}
+
+
+async def patch_child(child: R, patch: Json, sandbox: Sandbox, ctx: Context) -> R:
+    """Before adopting, ask the server whether the Sandbox lives. An orphaning delete frees its
+    children before our cache hears of it, and taking one back would get it collected."""
+    if child.controller_ref is None and patch.get("metadata", {}).get("ownerReferences"):
+        live = await ctx.fetch(Sandbox, sandbox.key)
+        if live is None or live.uid != sandbox.uid or live.deleting:
+            raise Conflict(f"Sandbox {sandbox.key} is being deleted", 409)
+    return await ctx.patch(child, patch)
 
 
 def other_owners(child: Resource, sandbox: Sandbox) -> list[object]:

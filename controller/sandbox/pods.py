@@ -10,6 +10,7 @@ from controller.sandbox.announcements import announce
 from controller.sandbox.children import (
     Problem,
     create_or_find,
+    patch_child,
     reported_as,
     require_ours_or_adoptable,
 )
@@ -103,7 +104,7 @@ async def _keep_in_step(sandbox: Sandbox, pod: Pod, ctx: Context) -> PodState:
         return PodState(held_back=f'waiting for pod "{pod.name}" to be deleted')
     try:
         with reported_as("SandboxPodUpdateFailed"):
-            return PodState(await ctx.patch(pod, metadata_patch(sandbox, pod)))
+            return PodState(await patch_child(pod, metadata_patch(sandbox, pod), sandbox, ctx))
     except Problem as problem:
         if not pod.controlled_by(sandbox):
             raise

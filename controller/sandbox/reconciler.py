@@ -1,5 +1,7 @@
 """One pass over a Sandbox: volumes, pod, Service, then status."""
 
+from datetime import timedelta
+
 from api import PersistentVolumeClaim, Pod, Sandbox, Service
 from api.mergepatch import changes, pruned
 from api.sandboxes import names
@@ -15,10 +17,12 @@ from controller.sandbox.pods import PodState, sync_pod
 from controller.sandbox.restarts import Restarts
 from controller.sandbox.service import delete_service, sync_service
 from controller.sandbox.status import Findings, expired_status, status_of
-from controller.sandbox.volumes import sync_volumes
+from controller.sandbox.volumes import disown_retained_volumes, sync_volumes
 from controller.sandbox.watches import watches
 from controller.settings import Settings
 from informers import Change, Informer
+
+_RECHECK_HELD_BACK = timedelta(seconds=10)
 
 
 class SandboxReconciler:
@@ -60,6 +64,8 @@ class SandboxReconciler:
             self._pod_spec_edited.discard(sandbox.uid)
             if pod and not pod.deleting and sandbox.status.pod_ips:
                 announce(sandbox, ctx, "PodSpecPending", "The edit will apply to the next Pod")
+        if found.pods.held_back:  # what it waits for may be outside the cache's label filter
+            ctx.wake_at(ctx.now + _RECHECK_HELD_BACK)
         if pod:
             await self._restarts.replace_if_failed(sandbox, pod, ctx)
         _raise_for([*found.problems, *filter(None, [found.pods.drift_problem])])
@@ -110,6 +116,7 @@ async def _expire(sandbox: Sandbox, ctx: Context) -> None:
     for pod in ctx.cache.owned_by(sandbox, Pod):
         await ctx.delete(pod)
     await delete_service(sandbox, ctx)
+    await disown_retained_volumes(sandbox, ctx)
     if sandbox.spec.shutdown_policy == "Delete":
         await ctx.delete_if_unchanged(marked)
     else:

@@ -10,6 +10,7 @@ from controller.sandbox.children import (
     adoption,
     create_or_find,
     hash_label,
+    patch_child,
     pod_selector,
     reported_as,
     require_ours_or_adoptable,
@@ -31,7 +32,7 @@ async def sync_service(sandbox: Sandbox, pod: Pod | None, ctx: Context) -> bool:
         _require_headless(service)
         if service.deleting:
             return False
-        await ctx.patch(service, _repair(sandbox, service, pod))
+        await patch_child(service, _repair(sandbox, service, pod), sandbox, ctx)
     return True
 
 

@@ -1,6 +1,7 @@
 """A PVC for each volume claim template."""
 
 from api import Key, PersistentVolumeClaim, Sandbox, VolumeClaimTemplate
+from api.mergepatch import changes, pruned
 from api.model import Json
 from api.sandboxes import names
 from controller.runtime.context import Context
@@ -10,6 +11,7 @@ from controller.sandbox.children import (
     create_or_find,
     hash_label,
     other_owners,
+    patch_child,
     reported_as,
     require_ours_or_adoptable,
 )
@@ -29,9 +31,17 @@ async def sync_volumes(sandbox: Sandbox, ctx: Context) -> str:
             require_ours_or_adoptable(volume, sandbox)
             if volume.deleting:
                 waiting = f'waiting for PVC "{volume.name}" to be deleted'
-            elif ownership := _ownership_patch(volume, sandbox):
-                await ctx.patch(volume, {"metadata": ownership})
+            else:
+                await patch_child(volume, _ownership_patch(volume, sandbox), sandbox, ctx)
     return waiting
+
+
+async def disown_retained_volumes(sandbox: Sandbox, ctx: Context) -> None:
+    """For an expired Sandbox, which creates and adopts nothing."""
+    for volume in (
+        ctx.cache.owned_by(sandbox, PersistentVolumeClaim) if _is_retained(sandbox) else ()
+    ):
+        await ctx.patch(volume, _ownership_patch(volume, sandbox))
 
 
 def _is_retained(sandbox: Sandbox) -> bool:
@@ -51,11 +61,10 @@ def _new_volume(sandbox: Sandbox, template: VolumeClaimTemplate) -> PersistentVo
 
 
 def _ownership_patch(volume: PersistentVolumeClaim, sandbox: Sandbox) -> Json:
-    if not _is_retained(sandbox):
-        return adoption(volume, sandbox)
-    # With no owner, the hash label alone says whose it is, and keeps other Sandboxes off it.
-    mine = hash_label(sandbox)
-    if not volume.controller_ref and volume.labels.get(names.NAME_HASH) == mine[names.NAME_HASH]:
-        return {}
-    labels = {**mine, names.ADOPTABLE: None}
-    return {"ownerReferences": other_owners(volume, sandbox), "labels": labels}
+    labels: dict[str, str | None] = {**hash_label(sandbox)}
+    owners = adoption(volume, sandbox)
+    if _is_retained(sandbox):
+        # With no owner, the hash label alone says whose it is, and keeps other Sandboxes off it.
+        labels[names.ADOPTABLE] = None
+        owners = {"ownerReferences": other_owners(volume, sandbox)} if volume.controller_ref else {}
+    return pruned({"metadata": {"labels": changes(volume.labels, labels), **owners}})

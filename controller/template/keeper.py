@@ -82,9 +82,12 @@ async def _stand_in(policy: NetworkPolicy, template: Key, ctx: Context) -> bool:
         metadata = ObjectMeta(
             name=key.name, namespace=key.namespace, finalizers=(names.POLICY_FINALIZER,)
         )
-        copy = await ctx.create(NetworkPolicy(metadata=metadata, spec=policy.spec))
-    # Our finalizer holds the copy even if it is terminating too.
-    return _is_ours(copy) and unpack(copy.spec) == unpack(policy.spec)
+        await ctx.create(NetworkPolicy(metadata=metadata, spec=policy.spec))
+        return True
+    if not (_is_ours(copy) and unpack(copy.spec) == unpack(policy.spec)):
+        return False
+    await ctx.touch(copy)  # a release of the copy may be in flight; this makes it fail
+    return True
 
 
 async def _confines_anything(template: Key, ctx: Context) -> bool:

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from api import SandboxWarmPool
 from controller.settings import Settings
@@ -11,6 +11,7 @@ from controller.warmpool.plan import Member
 from workqueue import Backoff, TokenBucket
 
 _REPLACEMENT_BACKOFF = Backoff(first=10, longest=3600)
+_PROVEN_AFTER = timedelta(minutes=1)
 _NAME_ALPHABET = "bcdfghjklmnpqrstvwxz2456789"  # no vowels, so no words
 _LONGEST_STEM = 57  # with the suffix, a valid Service name
 
@@ -46,25 +47,37 @@ class Pacing:
 
 
 class Strikes:
-    """Each round of members that never turns Ready doubles the wait before the next."""
+    """Each round of members that fails doubles the wait before the next."""
 
     def __init__(self) -> None:
         self._count = 0
         self._revision = ""
         self._earlier_rounds: frozenset[str] = frozenset()
+        self._ready_since: dict[str, datetime] = {}  # of later members, at the last pass
 
     @property
     def extra_grace(self) -> timedelta:
         return timedelta(seconds=_REPLACEMENT_BACKOFF.delay(self._count - 1) if self._count else 0)
 
-    def observe(self, revision: str, members: Sequence[Member]) -> None:
-        recovered = any(m.ready and m.sandbox.uid not in self._earlier_rounds for m in members)
+    def observe(self, revision: str, members: Sequence[Member], now: datetime) -> None:
+        """Being Ready for a moment proves nothing. Staying so, or being claimed, does."""
+        present = {member.sandbox.uid for member in members}
+        recovered = any(
+            uid not in present or now - since > _PROVEN_AFTER
+            for uid, since in self._ready_since.items()
+        )
         if recovered or revision != self._revision:
             self._count, self._revision = 0, revision
+        self._ready_since = {
+            member.sandbox.uid: member.sandbox.status.since("Ready") or now
+            for member in members
+            if member.ready and member.sandbox.uid not in self._earlier_rounds
+        }
 
     def replaced(self, member: Member, members: Sequence[Member]) -> None:
         if member.sandbox.uid not in self._earlier_rounds:
             self._count += 1
+            self._ready_since.clear()
             self._earlier_rounds = frozenset(m.sandbox.uid for m in members)
 
 

@@ -78,10 +78,14 @@ class _Round:
             members, planned = self._plan()
         self._warn(members)
         self.memory.pacing.observe(len(members), self._replicas)
-        self.memory.strikes.observe(self.revision.content_hash if self.revision else "", members)
-        await self._remove(planned.remove[: self.settings.pool_batch_size], members)
-        if self.revision and planned.add:
-            await self._add(self.revision, min(planned.add, self.settings.pool_batch_size))
+        self.memory.strikes.observe(
+            self.revision.content_hash if self.revision else "", members, self.ctx.now
+        )
+        try:
+            await self._remove(planned.remove[: self.settings.pool_batch_size], members)
+        finally:  # a member that cannot be deleted must not stop the refill
+            if self.revision and planned.add:
+                await self._add(self.revision, min(planned.add, self.settings.pool_batch_size))
         if not planned.remove:
             await self._restore_labels(members)
 

@@ -13,6 +13,7 @@ from api import (
     NamespaceTerminating,
     NetworkPolicy,
     NotFound,
+    NotServed,
     ObjectMeta,
     Pod,
     Resource,
@@ -109,7 +110,7 @@ class Removal:
     async def _list(self, kind: type[R]) -> list[R]:
         try:
             return await self.client.list(kind, self._scope)
-        except NotFound:  # its CRD has gone already
+        except NotServed:  # its CRD has gone already
             return []
 
     async def _delete_manifests(self, manifests: list[Json]) -> None:

@@ -6,6 +6,8 @@ from api import (
     Expired,
     Invalid,
     NamespaceTerminating,
+    NotFound,
+    NotServed,
     Selector,
     Unavailable,
 )
@@ -72,6 +74,8 @@ def test_an_error_event_is_raised():
         ),
         (504, b'{"details": {"causes": [{"reason": "ResourceVersionTooLarge"}]}}', Expired),
         (413, b"{}", Invalid),
+        (404, b'{"details": {"name": "a"}}', NotFound),
+        (404, b"404 page not found", NotServed),
         (502, b"<html>Bad Gateway</html>", Unavailable),
     ],
 )

@@ -109,3 +109,25 @@ async def test_two_controllers_without_an_election_never_share_a_sandbox(env):
     assert len(bindings) == len({sandbox for _, sandbox in bindings}) == 12
     for each in bound:
         await only_sandbox_of(env, each)
+
+
+async def test_a_commit_that_keeps_failing_backs_off(sandboxes):
+    env = sandboxes
+    await ready_pool(env)
+    env.proxy.inject(COMMIT, faults.refuse(500), times=12)
+    await env.create(claim())
+
+    def attempts():
+        return [call.received for call in env.proxy.calls if COMMIT(call)]
+
+    times = await env.eventually(lambda: asyncio.sleep(0, attempts()), lambda seen: len(seen) >= 10)
+    assert times[9] - times[8] > 0.5
+
+
+async def test_a_refused_take_falls_back_to_a_cold_start(sandboxes):
+    env = sandboxes
+    await ready_pool(env)
+    env.proxy.inject(TAKE, faults.refuse(403, "denied"))
+    bound = await ready(env, claim())
+    assert bound.status.sandbox.name == "claim"
+    assert "denied" in (await env.until_event(bound, "AdoptionRefused")).note

@@ -26,6 +26,7 @@ from tests.support import (
     claim,
     in_seconds,
     members,
+    plain_pod,
     pod_of,
     pod_template,
     pool,
@@ -486,3 +487,33 @@ async def test_a_claim_that_was_ready_before_we_looked_has_an_unknown_first_read
     await env.patch(bound, {"metadata": {"annotations": {names.FIRST_READY_AT: None}}})
     await env.start_sandbox_controllers()
     await env.until(bound, lambda c: c.annotations.get(names.FIRST_READY_AT) == "unknown")
+
+
+async def test_a_bound_claim_with_bad_metadata_still_expires_when_its_work_ends(sandboxes):
+    env = sandboxes
+    await ready_pool(env, 0)
+    bound = await ready(env, claim(lifecycle=Lifecycle(ttl_seconds_after_finished=0)))
+    await env.patch(bound, {"spec": {"additionalPodMetadata": {"labels": {"bare": "x"}}}})
+    await until_reason(env, bound, "InvalidMetadata")
+    await env.node.succeed(await pod_of(env, bound))
+    await until_reason(env, bound, "ClaimExpired")
+
+
+async def test_a_leftover_policy_stays_until_the_templates_policy_selects_the_pod(env):
+    await env.create(template())
+    old = await env.create(claim())
+    meta = {
+        "annotations": {names.TEMPLATE_NAME: "tpl"},
+        "owner_references": (controller_reference(old),),
+    }
+    box = await env.create(sandbox("claim", meta))
+    pod = await plain_pod(env, "claim", owner_references=(controller_reference(box),))
+    leftover = NetworkPolicy(
+        metadata=child_of(old, "claim-network-policy"), spec={"podSelector": {}}
+    )
+    leftover = await env.create(leftover)
+    await env.start_sandbox_controllers()
+    await env.until_gone(leftover)
+    order = [call for call in writes(env) if call in ("PATCH pods", "DELETE networkpolicies")]
+    assert order[-1] == "DELETE networkpolicies"
+    assert (await env.get(pod)).labels[names.TEMPLATE_HASH] == names.name_hash("tpl")

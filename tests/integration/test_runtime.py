@@ -314,3 +314,28 @@ async def test_a_leader_that_was_paused_starts_no_write(env):
     with pytest.raises(LeadershipLost):
         await running
     assert "PATCH widgets/status" not in writes(env)
+
+
+async def test_a_standby_queues_nothing(env):
+    spec = {"holderIdentity": "other", "leaseDurationSeconds": 600}
+    await env.create(Lease(metadata=ObjectMeta(name="leader")), {"spec": spec})
+    standby, running = candidate(env, recording([]))
+    made = await env.create(widget())
+    await until(env, lambda: standby.cache.get(Widget, made.key))
+    assert standby.idle
+    standby.stop()
+    await running
+
+
+async def test_passes_that_write_nothing_still_let_other_tasks_run(env):
+    log = []
+
+    async def reconcile(obj, ctx):
+        log.append("pass")
+        asyncio.get_running_loop().call_soon(log.append, "other")
+
+    for name in "ab":
+        await env.create(widget(name))
+    await env.start(Controller(Widget, reconcile, workers=1))
+    await env.settled()
+    assert log == ["pass", "other"] * 2

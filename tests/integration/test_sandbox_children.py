@@ -7,6 +7,7 @@ from api import (
     ObjectMeta,
     PersistentVolumeClaim,
     Pod,
+    Sandbox,
     Selector,
     Service,
     ServicePort,
@@ -17,6 +18,7 @@ from api.sandboxes import names
 from controller import add_sandbox_controllers
 from controller.runtime.ownership import controller_reference
 from tests.support import (
+    in_seconds,
     plain_pod,
     pod_of,
     pod_template,
@@ -27,6 +29,7 @@ from tests.support import (
     until_reason,
     volume,
     whole,
+    writes,
 )
 
 ADOPTABLE = {names.ADOPTABLE: "true"}
@@ -138,6 +141,7 @@ async def test_offered_children_are_adopted_with_their_other_owners(sandboxes):
         assert adopted.uid == child.uid
         assert adopted.metadata.owner_references == (bystander, controller_reference(box))
         assert adopted.labels[names.ADOPTABLE] == "true"
+        assert adopted.labels[names.NAME_HASH] == names.name_hash("box")
     assert (await whole(env, children[2]))["spec"]["resources"]["requests"]["storage"] == "5Gi"
 
 
@@ -254,3 +258,28 @@ async def test_the_one_owned_pod_is_used_whatever_its_name(env):
     await env.start_sandbox_controllers()
     assert (await env.until(box, lambda b: b.ready)).annotations == {names.POD_NAME: "elsewhere"}
     assert [p.uid for p in await env.list(Pod)] == [pod.uid]
+
+
+async def test_a_lagging_cache_does_not_take_back_what_an_orphaning_delete_freed(sandboxes):
+    env = sandboxes
+    box = await ready(env, sandbox(service=True, volume_claim_templates=(volume(),)))
+    await env.settled()
+    async with env.proxy.hold_events(Sandbox):
+        mark = len(env.proxy.calls)
+        await env.client.delete(box, propagation="Orphan")
+        await env.until_gone(box)
+        await env.settled()
+    assert writes(env, mark) == []
+    assert (await env.find(PersistentVolumeClaim, "data-box")).metadata.owner_references == ()
+
+
+async def test_retain_is_honoured_in_the_edit_that_expires_the_sandbox(sandboxes):
+    env = sandboxes
+    box = await ready(env, sandbox(volume_claim_templates=(volume(),)))
+    expiry = {"shutdownTime": in_seconds(-1), "shutdownPolicy": "Delete"}
+    await env.patch(
+        box, {"spec": {"persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain"}, **expiry}}
+    )
+    await env.until_gone(box)
+    pvc = await env.find(PersistentVolumeClaim, "data-box")
+    assert (pvc.deleting, pvc.metadata.owner_references) == (False, ())

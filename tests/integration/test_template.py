@@ -1,11 +1,14 @@
 """Templates and their NetworkPolicies. Isolation fails closed."""
 
+import math
+
 import pytest
 
 from api import NetworkPolicy, NetworkRules, ObjectMeta, Pod, SandboxTemplate, unpack
 from api.sandboxes import names
 from controller import Settings
 from controller.runtime.ownership import controller_reference
+from envtest import faults
 from tests.support import (
     claim,
     pod_of,
@@ -225,3 +228,20 @@ async def test_a_templates_own_label_is_restored(sandboxes):
     await sandboxes.until(tpl, lambda t: t.labels)
     await sandboxes.patch(tpl, {"metadata": {"labels": {names.TEMPLATE_HASH: "altered"}}})
     await sandboxes.until(tpl, lambda t: t.labels == SELECTOR["matchLabels"])
+
+
+async def test_a_late_release_of_the_stand_in_cannot_leave_pods_unconfined(env):
+    manager = await env.start_sandbox_controllers()
+    await ready_pool(env)
+    late = faults.Delayed()
+    release = env.proxy.inject(
+        lambda call: call.name.endswith("-kept") and b'"finalizers":[]' in call.body, late, math.inf
+    )
+    await env.delete(await env.find(NetworkPolicy, POLICY))
+    await release.fired.wait()
+    second = await env.find(NetworkPolicy, POLICY)
+    await env.delete(await env.find(SandboxTemplate, "tpl"))
+    await env.until_gone(second)
+    await env.stop(manager)
+    assert set(await late.deliver()) == {409}
+    assert [policy.name for policy in await env.list(NetworkPolicy)] == [f"{POLICY}-kept"]

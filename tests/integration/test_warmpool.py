@@ -269,3 +269,25 @@ async def test_a_member_behind_a_scheduling_gate_is_held(env):
     gated = await members(env, warm, len)
     await env.until_event(warm, "WarmPoolNotProgressing")
     assert uids(await env.owned_by(warm, Sandbox)) == uids(gated)
+
+
+async def test_members_that_end_soon_after_turning_ready_back_off_too(sandboxes):
+    env = sandboxes
+    warm = await ready_pool(env)
+    [first] = await env.owned_by(warm, Sandbox)
+    await env.node.succeed(await pod_of(env, first))
+    [second] = await members(env, warm, lambda ms: ms and ms[0].uid != first.uid and ms[0].ready)
+    await env.settled()
+    await env.node.succeed(await pod_of(env, second))
+    await env.settled()
+    assert uids(await env.owned_by(warm, Sandbox)) == {second.uid}
+
+
+async def test_a_member_that_cannot_be_deleted_does_not_stop_the_refill(sandboxes):
+    env = sandboxes
+    warm = await ready_pool(env)
+    env.proxy.inject(write_to(Sandbox, "DELETE"), faults.refuse(403), times=math.inf)
+    await env.node.fail(await pod_of(env, (await env.owned_by(warm, Sandbox))[0]))
+    await env.until(warm, lambda p: not p.status.ready_replicas)
+    await env.patch(warm, {"spec": {"replicas": 2}})
+    await env.until(warm, lambda p: p.status.ready_replicas == 1)
