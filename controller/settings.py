@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from controller.policy_files import MetadataDomains
 from controller.tracing import Tracer
 
+# Nothing tells us when a quota is raised or an admission rule is relaxed.
+LONGEST_BACKOFF_SECONDS = 60.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:

@@ -6,6 +6,7 @@ dropped. For each key, the higher resourceVersion wins, whichever way it arrived
 
 import asyncio
 import math
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, cast
@@ -183,4 +184,8 @@ class Informer(Generic[R]):
             try:
                 handler(change)
             except Exception:  # one odd object must not stop the informer
-                self._log.exception("a handler failed", object=str(change.versions[0].key))
+                self._log.error(
+                    "a handler failed",
+                    object=str(change.versions[0].key),
+                    exception=traceback.format_exc(),
+                )

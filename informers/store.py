@@ -1,5 +1,6 @@
 """Objects of one kind by key, with secondary indexes."""
 
+import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Generic, TypeAlias
 
@@ -75,5 +76,5 @@ def _values(index: Index[R], obj: R | None) -> set[Hashable]:
     try:
         return set(index(obj))
     except Exception:  # one odd object must not stop the informer
-        _log.exception("an index function failed", kind=obj.info.kind, object=str(obj.key))
+        _log.error("an index failed", object=str(obj.key), exception=traceback.format_exc())
         return set()

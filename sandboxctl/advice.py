@@ -1,6 +1,6 @@
 """What to do about each way of being stuck."""
 
-from api import Resource
+from api import Resource, Sandbox, SandboxClaim, SandboxWarmPool
 
 NO_CONTROLLER = (
     "If this lasts, check that the controller is running, with --extensions for claims, pools and"
@@ -19,6 +19,8 @@ _BY_REASON = {
     "SandboxExpired": "Bring it back with `sandboxctl extend` on the Sandbox, or delete it.",
     "SandboxMissing": "Its Sandbox was deleted. If the work had finished, release the claim.",
     "SandboxSuspended": "Resume it with `sandboxctl resume -n {namespace} {name}`.",
+    "TemplateNotFound": "Create the template that the pool names.",
+    "WarmPoolNotFound": "Create the pool, or correct its name.",
     "VolumeClaimTemplatesError": "Correct them, or the template's volumeClaimTemplatesPolicy.",
 }
 
@@ -38,7 +40,10 @@ _BY_TEXT = (
         ("CreateContainerConfigError", "FailedMount"),
         "Create the Secret, ConfigMap or volume that the pod refers to.",
     ),
-    (("quota",), "Raise the namespace's ResourceQuota, or release sandboxes. It is retried."),
+    (
+        ("quota",),
+        "Raise the namespace's ResourceQuota, or release sandboxes. It is retried each minute.",
+    ),
     (
         ("PodSecurity", "denied"),
         "Admission refused it. Change the pod template to meet that policy.",
@@ -69,3 +74,12 @@ def advice_for(reason: str, text: str, obj: Resource) -> str:
     matches = (advice for clues, advice in _BY_TEXT if any(clue in text for clue in clues))
     advice = _BY_REASON.get(reason) or next(matches, "It is still starting; look again shortly.")
     return advice.format(namespace=obj.namespace, name=obj.name)
+
+
+def how_a_fix_applies(sandbox: Sandbox) -> str:
+    """An edit to a pod spec never reaches a pod that exists."""
+    if sandbox.controller_key(SandboxWarmPool):
+        return "Once the template is edited, the pool replaces this member."
+    if sandbox.controller_key(SandboxClaim):
+        return "An edit to the template does not reach this sandbox: release it and claim again."
+    return "After editing the Sandbox, delete its pod to apply the edit."

@@ -21,7 +21,7 @@ from controller.blueprint.policy import policy_key
 from controller.blueprint.stamping import is_managed
 from controller.sandbox.pods import tracked_key
 from controller.warmpool.members import member_selector
-from sandboxctl.advice import NO_CONTROLLER, advice_for
+from sandboxctl.advice import NO_CONTROLLER, advice_for, how_a_fix_applies
 from sandboxctl.naming import NICKNAMES, reference
 
 _MOST_WARNINGS = 2
@@ -144,6 +144,10 @@ class _Walk:
         link = self._add(pod, pod.ready, state)
         if not pod.ready and not pod.ended:
             link.advice = advice_for("", " ".join([state, *link.warnings]), pod)
+        if pod.trouble or unplaced:
+            link.advice += f" {how_a_fix_applies(sandbox)}"
+            for each in self.chain:  # they would only say the same again
+                each.warnings.clear()
 
     async def _follow(self, kind: type[R], key: Key, needed: bool = True) -> R | None:
         name = f"{NICKNAMES[kind]}/{key.name}"
@@ -172,6 +176,8 @@ class _Walk:
             self._add(obj, False, "has no status yet").advice = NO_CONTROLLER
             return
         link = self._add(obj, obj.ready, f"{ready.reason}: {ready.message}")
+        if not obj.ready and link.state == self.chain[0].state and link is not self.chain[0]:
+            link.state = f"{ready.reason}, as above"
         if ready.observed_generation < obj.metadata.generation:
             link.advice = f"Its last edit has not been acted on yet. {NO_CONTROLLER}"
         elif not obj.ready:

@@ -50,7 +50,7 @@ def main() -> int:
         return 2
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else "sandboxctl"
-        return _fail(f"{error.format_message()} See `{path} --help`.", 2)
+        return _fail(f"{error.format_message().rstrip('.?')}. See `{path} --help`.", 2)
     except (SetupError, ApiError, MalformedObject, CommandFailed) as error:
         return _fail(str(error), 1)
     except click.Abort:

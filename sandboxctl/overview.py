@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import TypeAlias
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from api import Resource, Sandbox, SandboxClaim, SandboxWarmPool
+from api import Key, Resource, Sandbox, SandboxClaim, SandboxWarmPool
 from controller.claim.expiry import deadline_of
 from sandboxctl.naming import NICKNAMES
 from sandboxctl.output import printable, short_duration
+
+Sandboxes: TypeAlias = dict[Key | None, Sandbox]
 
 KINDS: tuple[type[Resource], ...] = (SandboxWarmPool, SandboxClaim, Sandbox)
 
@@ -18,7 +21,6 @@ _COLOURS = {"Ready": "green", "Suspended": "blue", "Starting": "yellow", "Termin
 _PLAIN_STATES = {
     "": "Starting",
     "DependenciesReady": "Ready",
-    "DependenciesNotReady": "Starting",
     "SandboxNotReady": "Starting",
     "SandboxSuspended": "Suspended",
 }
@@ -26,46 +28,49 @@ _PLAIN_STATES = {
 
 def overview(objects: Sequence[Resource], namespace: str | None, now: datetime) -> RenderableType:
     tables: list[RenderableType] = []
+    sandboxes: Sandboxes = {obj.key: obj for obj in objects if isinstance(obj, Sandbox)}
     for kind in KINDS:
         listed = sorted((obj for obj in objects if type(obj) is kind), key=lambda obj: obj.key)
-        rows = [_row(obj, namespace is None, now) for obj in listed]
+        rows = [_row(obj, namespace is None, sandboxes, now) for obj in listed]
         if rows:
             tables += [Text(), _table(rows)]
     where = f"namespace {namespace}" if namespace else "any namespace"
     return Group(*tables[1:]) if tables else Text(f"No pools, claims or sandboxes in {where}.")
 
 
-def state_of(obj: Sandbox | SandboxClaim) -> str:
+def _state(obj: Sandbox | SandboxClaim, sandboxes: Sandboxes) -> str:
     ready = obj.status.condition("Ready")
     if obj.deleting:
         return "Terminating"
-    if (
-        ready
-        and ready.reason == "DependenciesNotReady"
-        and ('; container "' in ready.message or "; waiting" in ready.message)
-    ):
-        return "Stuck" if '; container "' in ready.message else "Waiting"
-    reason = obj.status.reason("Ready")
-    return _PLAIN_STATES.get(reason, reason)
+    if ready is None or ready.reason != "DependenciesNotReady":
+        return _PLAIN_STATES.get(obj.status.reason("Ready"), obj.status.reason("Ready"))
+    sandbox = sandboxes.get(obj.sandbox_key) if isinstance(obj, SandboxClaim) else obj
+    if sandbox and sandbox.status.reason("PodScheduled") == "Unschedulable":
+        return "Unschedulable"
+    if '; container "' in ready.message:
+        return "Stuck"
+    return "Waiting" if "; waiting for" in ready.message else "Starting"
 
 
-def _row(obj: Resource, with_namespace: bool, now: datetime) -> dict[str, str]:
+def _row(
+    obj: Resource, with_namespace: bool, sandboxes: Sandboxes, now: datetime
+) -> dict[str, str]:
     row = {"NAMESPACE": obj.namespace} if with_namespace else {}
     row[NICKNAMES[type(obj)].upper()] = obj.name
-    return row | _details(obj, now) | {"AGE": short_duration(now - obj.created)}
+    return row | _details(obj, sandboxes, now) | {"AGE": short_duration(now - obj.created)}
 
 
-def _details(obj: Resource, now: datetime) -> dict[str, str]:
+def _details(obj: Resource, sandboxes: Sandboxes, now: datetime) -> dict[str, str]:
     if isinstance(obj, SandboxWarmPool):
         ready = f"{obj.status.ready_replicas}/{obj.spec.replicas}"
         return {"READY": ready, "TEMPLATE": obj.template_key.name}
     if isinstance(obj, SandboxClaim):
         bound = {"POOL": obj.pool_key.name, "SANDBOX": obj.status.sandbox.name}
-        return {"STATE": state_of(obj), **bound, "EXPIRES": _expiry(deadline_of(obj), now)}
+        return {"STATE": _state(obj, sandboxes), **bound, "EXPIRES": _expiry(deadline_of(obj), now)}
     assert isinstance(obj, Sandbox)
     owners = (f"{NICKNAMES[k]}/{key.name}" for k in KINDS if (key := obj.controller_key(k)))
     return {
-        "STATE": state_of(obj),
+        "STATE": _state(obj, sandboxes),
         "OWNER": next(owners, ""),
         "IP": ",".join(obj.status.pod_ips),
         "EXPIRES": _expiry(obj.spec.shutdown_time, now),

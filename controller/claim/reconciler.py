@@ -31,7 +31,7 @@ from controller.runtime.context import Context
 from controller.runtime.controller import Controller
 from controller.runtime.errors import RetryError
 from controller.runtime.permissions import Permission
-from controller.settings import Settings
+from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 
 # Nothing tells us when the operator's lists of allowed domains change.
 _RECHECK_REJECTED = timedelta(seconds=60)
@@ -55,6 +55,7 @@ class ClaimReconciler:
                 Permission(NetworkPolicy, "delete"),
             ],
             workers=self._settings.claim_workers,
+            longest_backoff=LONGEST_BACKOFF_SECONDS,
             events=self._settings.claim_events,
         )
 

@@ -61,6 +61,7 @@ class Controller(Generic[R]):
     include_deleting: bool = False
     """Also call `reconcile` for terminating objects, for those who manage finalizers by hand."""
     workers: int = 10
+    longest_backoff: float = 1000.0
     name: str = ""
     permissions: Sequence[Permission] = ()
     """What it needs beyond reading what it watches, and writing its status and its children."""

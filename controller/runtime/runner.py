@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import time
+import traceback
 from collections.abc import Iterable
 from typing import Any, Generic
 
@@ -23,7 +24,7 @@ from controller.runtime.leader import LeadershipLost
 from controller.runtime.metrics import Metrics, Outcome
 from controller.runtime.writer import STALE_VIEW, Doubts, Revision, Writer, revision_of
 from informers import Change
-from workqueue import Priority, ShutDown, TokenBucket, WorkQueue
+from workqueue import Backoff, Priority, ShutDown, TokenBucket, WorkQueue
 
 _TERMINATING_NAMESPACE_SECONDS = 30.0
 # Losing a few races in a row is routine. Losing this many suggests something else.
@@ -41,7 +42,9 @@ class Runner(Generic[R]):
         self._agent = f"{controller.label}-controller"
         self._meter = metrics.for_controller(controller.label, controller.workers)
         self._queue: WorkQueue[Key] = WorkQueue(
-            retry_limit=TokenBucket(rate=10, burst=100), observer=self._meter
+            backoff=Backoff(longest=controller.longest_backoff),
+            retry_limit=TokenBucket(rate=10, burst=100),
+            observer=self._meter,
         )
         self._meter.follow(self._queue)
         self._recorder = Recorder(client, self._agent, enabled=controller.events)
@@ -180,7 +183,11 @@ class Runner(Generic[R]):
             self._queue.retry(key, limited=False)
             return "requeue"
         expected = isinstance(error, ApiError | MalformedObject | ReportedError)
-        ctx.log.error("reconcile failed; retrying", error=str(error), exc_info=not expected)
+        # As text, once in a row: structlog's default renderer would print locals, secrets and all.
+        trace = (
+            {} if expected or self._queue.failures(key) else {"exception": traceback.format_exc()}
+        )
+        ctx.log.error("reconcile failed; retrying", error=str(error) or repr(error), **trace)
         self._queue.retry(key)
         return "error"
 

@@ -70,6 +70,12 @@ class Writer:
                 field_manager=self._field_manager,
             )
         self.written.add(revision_of(patched))
+        last_finalizer_went = (
+            obj.deleting and obj.metadata.finalizers and not patched.metadata.finalizers
+        )
+        if last_finalizer_went and revision_of(patched) == revision_of(obj):
+            self._gone(obj)  # the server deleted it rather than store a new version
+            return patched
         return self._stored(patched)
 
     async def delete(self, obj: R, *, if_unchanged: bool, propagation: Propagation) -> R | None:

@@ -1,7 +1,12 @@
 """Events for the changes in a Sandbox's status."""
 
+from datetime import timedelta
+
 from api import Pod, Sandbox, SandboxWarmPool
 from controller.runtime.context import Context
+
+# Every pod with a new volume is unschedulable for a moment.
+_SCHEDULING_PATIENCE = timedelta(seconds=15)
 
 
 def announce(sandbox: Sandbox, ctx: Context, reason: str, note: str) -> None:
@@ -14,9 +19,8 @@ def announce_changes(before: Sandbox, after: Sandbox, pod: Pod | None, ctx: Cont
     old, new = before.status, after.status
     if new.holds("Suspended") and not old.holds("Suspended"):
         announce(after, ctx, "SandboxSuspended", "Sandbox is suspended")
-    scheduled = new.condition("PodScheduled")
-    if scheduled and scheduled.reason == "Unschedulable" != old.reason("PodScheduled"):
-        ctx.warn(after, "SandboxPodUnschedulable", scheduled.message)
+    if pod:
+        _warn_if_unschedulable(after, pod, ctx)
     was, ready = old.condition("Ready"), new.condition("Ready")
     if ready is None or (was and (was.reason, was.message) == (ready.reason, ready.message)):
         return
@@ -32,3 +36,13 @@ def announce_changes(before: Sandbox, after: Sandbox, pod: Pod | None, ctx: Cont
             ctx.warn(after, ready.reason, ready.message)
         case "DependenciesNotReady" if trouble:
             ctx.warn(after, "SandboxPodStuck", trouble)
+
+
+def _warn_if_unschedulable(sandbox: Sandbox, pod: Pod, ctx: Context) -> None:
+    scheduled = sandbox.status.condition("PodScheduled")
+    if scheduled is None or scheduled.reason != "Unschedulable":
+        return
+    if ctx.now < pod.created + _SCHEDULING_PATIENCE:
+        ctx.wake_at(pod.created + _SCHEDULING_PATIENCE)
+    else:
+        ctx.warn(sandbox, "SandboxPodUnschedulable", scheduled.message)

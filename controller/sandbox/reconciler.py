@@ -19,7 +19,7 @@ from controller.sandbox.service import delete_service, sync_service
 from controller.sandbox.status import Findings, expired_status, status_of
 from controller.sandbox.volumes import disown_retained_volumes, sync_volumes
 from controller.sandbox.watches import watches
-from controller.settings import Settings
+from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from informers import Change, Informer
 
 _RECHECK_HELD_BACK = timedelta(seconds=10)
@@ -40,6 +40,7 @@ class SandboxReconciler:
             watches=watches(self._settings.extensions),
             permissions=[Permission(Sandbox, "patch", "delete")],
             workers=self._settings.sandbox_workers,
+            longest_backoff=LONGEST_BACKOFF_SECONDS,
             events=self._settings.sandbox_events,
         )
 

@@ -18,6 +18,8 @@ class Member:
     stale: bool = False
     overdue: bool = False
     """It has had its time to become Ready."""
+    troubled: bool = False
+    """A container cannot be pulled or started, or keeps exiting."""
 
     @property
     def ready(self) -> bool:
@@ -76,7 +78,9 @@ def plan(replicas: int, members: Sequence[Member], terminating: int, recreate: b
 def _is_useless(stale: Member, recreate: bool) -> bool:
     """Once a template is fixed, the members that it broke go without waiting."""
     invalid = stale.sandbox.status.reason("Ready") == "InvalidConfiguration"
-    return not stale.ready and (recreate or stale.overdue or invalid)
+    return not stale.ready and (
+        recreate or stale.overdue or invalid or stale.troubled or stale.unschedulable
+    )
 
 
 def _next_to_roll(replicas: int, members: Sequence[Member]) -> list[Member]:

@@ -9,6 +9,7 @@ from api import (
     Invalid,
     Key,
     NamespaceTerminating,
+    Pod,
     Sandbox,
     SandboxTemplate,
     SandboxWarmPool,
@@ -22,7 +23,7 @@ from controller.runtime.batches import slow_start
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch
 from controller.runtime.errors import RetryError, TerminalError
-from controller.settings import Settings
+from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from controller.warmpool.members import member_selector, membership_labels, new_member
 from controller.warmpool.memory import PoolMemory
 from controller.warmpool.plan import Member, Plan, due_ready_by, plan
@@ -42,8 +43,9 @@ class PoolReconciler:
             SandboxWarmPool,
             self.reconcile,
             owns=[Sandbox],
-            watches=[Watch(SandboxTemplate, pools_of)],
+            watches=[Watch(SandboxTemplate, pools_of), Watch(Pod)],
             workers=self._settings.pool_workers,
+            longest_backoff=LONGEST_BACKOFF_SECONDS,
         )
 
     async def reconcile(self, pool: SandboxWarmPool, ctx: Context) -> None:
@@ -115,7 +117,8 @@ class _Round:
         overdue = due <= self.ctx.now
         recheck = self.ctx.now + timedelta(seconds=self.settings.pool_recheck_seconds)
         self.ctx.wake_at(recheck if overdue else due)
-        return Member(sandbox, stale, overdue)
+        troubled = any(pod.trouble for pod in self.ctx.cache.owned_by(sandbox, Pod))
+        return Member(sandbox, stale, overdue, troubled)
 
     def _warn(self, members: list[Member]) -> None:
         warnings = current_warnings(

@@ -2,7 +2,7 @@
 
 import uvloop
 
-from api import Condition, ConfigMap, Model, Resource, Status
+from api import Condition, ConfigMap, Model, Resource, SetupError, Status
 from controller import Context, Controller, Manager, child_of
 
 
@@ -26,4 +26,7 @@ banners = Controller(Banner, reconcile, owns=[ConfigMap])
 if __name__ == "__main__":
     manager = Manager(lease="banner")
     manager.add(banners)
-    uvloop.run(manager.run())
+    try:
+        uvloop.run(manager.run())
+    except SetupError as error:
+        raise SystemExit(str(error)) from None

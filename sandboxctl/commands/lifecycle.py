@@ -28,6 +28,7 @@ from api.clock import micro_time, utc_now
 from api.sandboxes import names
 from api.sandboxes.claim import FATAL_REASONS
 from controller.flag_syntax import duration
+from sandboxctl.advice import advice_for
 from sandboxctl.connection import Session, Target, asynchronous, cluster_options, names_of
 from sandboxctl.naming import reference, resolve
 from sandboxctl.output import emit, output_option
@@ -113,7 +114,10 @@ async def claim(
 async def release(target: Target, claims: list[str]) -> None:
     """Delete CLAIMS, and with them their sandboxes and volumes."""
     async with target.connect(SandboxClaim) as session:
-        found = [await resolve(session, name, [SandboxClaim]) for name in claims]
+        try:
+            found = [await resolve(session, name, [SandboxClaim]) for name in claims]
+        except SetupError as error:
+            raise SetupError(error.cause, "Nothing was released.") from None
         for each in {each.uid: each for each in found}.values():
             await session.client.delete(each)
             click.echo(f"{reference(each)} released")
@@ -189,7 +193,8 @@ async def _served_or_withdrawn(
         if not latest or latest.sandbox_key or latest.status.reason("Ready") not in FATAL_REASONS:
             raise
         await session.client.delete(made)
-        raise SetupError(error.cause, "The claim was withdrawn.") from None
+        advice = advice_for(latest.status.reason("Ready"), "", latest)
+        raise SetupError(f"{error.cause}; it was withdrawn", advice) from None
 
 
 async def _set_mode(session: Session, name: str, mode: str) -> Sandbox:

@@ -13,12 +13,12 @@ from ruamel.yaml.constructor import RoundTripConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from api import SetupError
+from sandboxctl.convert.comments import restore_comments
 from sandboxctl.output import to_yaml
 
 LARGEST_FILE_BYTES = 4 * 1024 * 1024
 
 _SEPARATOR = re.compile(r"(---|\.\.\.)(\s|$)")
-_COMMENT = re.compile(r"(?:^|\s)(#.*?)\s*$", re.MULTILINE)
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -77,14 +77,10 @@ class Document:
         return bad_input(self.file, self.first_line + line, cause)
 
     def rewritten(self) -> list[str]:
-        """One text for each object. A comment whose key has gone moves to the top."""
+        """One text for each object."""
         if self.from_json:
             return [to_yaml([json.loads(json.dumps(obj))]) for obj in self.objects]
-        texts = [self._dump(obj) for obj in self.objects] or [""]
-        kept = "".join(texts)
-        lost = [c for c in _COMMENT.findall(self.text) if c not in kept]
-        texts[0] = "".join(f"{comment}\n" for comment in lost) + texts[0]
-        return texts
+        return restore_comments(self.text, [self._dump(obj) for obj in self.objects] or [""])
 
     def _dump(self, obj: object) -> str:
         stream = io.StringIO()

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from sandboxctl.convert.documents import Document
-from sandboxctl.convert.rules import Converter, Fault, is_old
+from sandboxctl.convert.rules import Converter, Fault, is_old, require_known, unshare
 from sandboxctl.output import to_yaml
 
 
@@ -14,6 +14,10 @@ def rewrite(documents: list[Document]) -> tuple[str, list[str]]:
     converter, texts = Converter(), []
     for document in documents:
         for obj in document.objects:
+            with _located_in(document):
+                require_known(obj)
+            if is_old(obj):
+                unshare(obj)
             with contextlib.suppress(Fault):  # a partial pool, such as a kustomize patch
                 converter.learn(obj)
     for document in documents:

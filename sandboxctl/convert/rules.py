@@ -4,13 +4,16 @@ from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from api import Sandbox, SandboxClaim, SandboxTemplate, SandboxWarmPool
+from ruamel.yaml.comments import CommentedMap
+
+from api import Sandbox, SandboxClaim, SandboxClaimSpec, SandboxTemplate, SandboxWarmPool
 from api.model import Json
 from api.sandboxes import KINDS, names
 
 Node: TypeAlias = Any  # a mapping that remembers its comments and positions
 
 _OLD_KINDS = {(f"{kind.info.group}/v1alpha1", kind.info.kind): kind for kind in KINDS}
+_CLAIM_FIELDS = {"sandboxTemplateRef", "warmpool", *SandboxClaimSpec.__struct_encode_fields__}
 _VOLUME_POLICY = "api.agents.x-k8s.io/v1beta1-volume-claim-templates-policy"
 
 
@@ -26,6 +29,22 @@ class Fault(Exception):
 
 def is_old(obj: Node) -> bool:
     return isinstance(obj, MutableMapping) and _type_of(obj) in _OLD_KINDS
+
+
+def unshare(obj: Node) -> None:
+    """Give it its own copy of what it shares by anchor or `<<`, before any object is changed."""
+    for path in (["spec"], ["status"], ["metadata"], ["metadata", "annotations"]):
+        parent = obj.get(path[0]) if len(path) > 1 else obj
+        node = parent.get(path[-1]) if isinstance(parent, MutableMapping) else None
+        if isinstance(node, CommentedMap) and (node.merge or node.yaml_anchor()):
+            parent[path[-1]] = own = CommentedMap(node.items())
+            own.lc.line, own.lc.data = node.lc.line, node.lc.data
+
+
+def require_known(obj: Node) -> None:
+    version, kind = _type_of(obj)
+    if version in {old for old, _ in _OLD_KINDS} and (version, kind) not in _OLD_KINDS:
+        raise Fault(obj, "apiVersion", f"{version} has no kind {kind}")
 
 
 @dataclass
@@ -59,6 +78,9 @@ class Converter:
 
     def _convert_claim(self, claim: Node, spec: Node) -> list[Json]:
         (namespace, name), template = _identity(claim), _template_name(spec)
+        for key in spec:
+            if key not in _CLAIM_FIELDS:
+                raise Fault(spec, key, f"a claim has no field spec.{key}")
         choice = spec.get("warmpool") or "default"
         if not isinstance(choice, str):
             raise Fault(spec, "warmpool", "spec.warmpool must be default, none or a pool's name")
@@ -78,7 +100,7 @@ class Converter:
         _rename(
             spec, "sandboxTemplateRef", "warmPoolRef", _renamed(spec["sandboxTemplateRef"], pool)
         )
-        _drop(spec, "warmpool")
+        spec.pop("warmpool", None)
         if (
             pool != f"shadow-pool-{template}"
             or pool == choice
@@ -101,7 +123,7 @@ def _convert_sandbox(sandbox: Node, spec: Node) -> None:
             raise Fault(spec, "replicas", "spec.replicas and spec.operatingMode disagree")
         _rename(spec, "replicas", "operatingMode", mode)
     if isinstance(sandbox.get("status"), MutableMapping):
-        _drop(sandbox["status"], "replicas")
+        sandbox["status"].pop("replicas", None)
 
 
 def _convert_template(template: Node, spec: Node) -> None:
@@ -114,9 +136,9 @@ def _convert_template(template: Node, spec: Node) -> None:
             annotations, _VOLUME_POLICY, f"{policy!r} is not Allowed, Overrides or Disallowed"
         )
     spec.insert(0, "volumeClaimTemplatesPolicy", str(policy))
-    _drop(annotations, _VOLUME_POLICY)
+    annotations.pop(_VOLUME_POLICY, None)
     if not annotations:
-        _drop(metadata, "annotations")
+        metadata.pop("annotations", None)
 
 
 def _shadow_pool(namespace: str, name: str, template: str) -> Json:
@@ -167,13 +189,7 @@ def _renamed(reference: Node, name: str) -> Node:
 
 def _rename(node: Node, old: str, new: str, value: object) -> None:
     position, comment = list(node).index(old), node.ca.items.get(old)
-    _drop(node, old)
+    node.pop(old, None)
     node.insert(min(position, len(node)), new, value)
     if comment:
         node.ca.items[new] = comment
-
-
-def _drop(node: Node, key: str) -> None:
-    if any(key in inherited for inherited in node.merge):
-        raise Fault(node, key, f"{key} comes from a `<<` merge; write it out in place first")
-    node.pop(key, None)

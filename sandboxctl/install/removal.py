@@ -77,8 +77,11 @@ class Removal:
 
     async def delete_sandboxes(self) -> None:
         """In the foreground, so that pods and volumes have gone before their policies and CRDs."""
-        for kind in (SandboxClaim, SandboxWarmPool, Sandbox, SandboxTemplate):
+        kinds = (SandboxClaim, SandboxWarmPool, Sandbox, SandboxTemplate)
+        counts = {kind: len(await self._list(kind)) for kind in kinds}
+        for kind in kinds:
             await self._delete_all(kind)
+            self.say(f"deleted {counts[kind]} {kind.info.plural}")
         for policy in await self._list(NetworkPolicy):
             template = template_named_by(policy)
             if template and policy.key == stand_in_key(template):
@@ -100,12 +103,10 @@ class Removal:
         await self.client.patch(NetworkPolicy, policy.key, patch, if_version=version)
 
     async def _delete_all(self, kind: type[Resource]) -> None:
-        listed = await self._list(kind)
-        for obj in listed:
+        for obj in await self._list(kind):
             with contextlib.suppress(NotFound):
                 await self.client.delete(obj, propagation="Foreground")
         await _until_none(kind.info.plural, lambda: self._list(kind))
-        self.say(f"deleted {len(listed)} {kind.info.plural}")
 
     async def _list(self, kind: type[R]) -> list[R]:
         try:

@@ -5,6 +5,7 @@ import math
 import time
 
 import pytest
+import structlog
 
 from api import (
     Condition,
@@ -339,3 +340,20 @@ async def test_passes_that_write_nothing_still_let_other_tasks_run(env):
     await env.start(Controller(Widget, reconcile, workers=1))
     await env.settled()
     assert log == ["pass", "other"] * 2
+
+
+async def test_a_crash_logs_one_traceback_and_no_local_values(env, capsys):
+    passes = []
+
+    async def reconcile(obj, ctx):
+        password = "hunter" + str(obj.spec.size)
+        passes.append(len(password))
+        raise ZeroDivisionError
+
+    structlog.reset_defaults()
+    await env.start(Controller(Widget, reconcile))
+    await env.create(widget())
+    await until(env, lambda: len(passes) > 3)
+    logged = capsys.readouterr().out
+    assert logged.count("Traceback") == 1
+    assert "hunter2" not in logged

@@ -2,6 +2,7 @@
 
 import json
 import math
+from datetime import timedelta
 
 import pytest
 
@@ -67,7 +68,10 @@ async def test_a_restart_writes_nothing_to_a_settled_sandbox(env):
     assert writes(env, mark) == []
 
 
-async def test_ready_says_what_the_pod_lacks(sandboxes):
+async def test_ready_says_what_the_pod_lacks(sandboxes, monkeypatch):
+    monkeypatch.setattr(
+        "controller.sandbox.announcements._SCHEDULING_PATIENCE", timedelta(seconds=1)
+    )
     env = sandboxes
     async with env.node.hold():
         box = await env.create(sandbox())

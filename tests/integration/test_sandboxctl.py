@@ -155,12 +155,14 @@ async def test_explain_follows_the_chain_to_the_cause(env):
         await until_message(env, stuck, "ImagePullBackOff")
         text, chain = await advice(env, "claim")
         assert text.startswith("Correct the image's name")
+        assert text.endswith("release it and claim again.")
         assert chain == ["claim/claim", "pool/pool", "template/tpl", "sandbox/claim", "pod/claim"]
         assert "\x1b" not in await ctl(env, "explain", "claim")
 
         short = await env.create(pool("short"))
         await env.node.refuse(await pod_of(env, (await members(env, short, len))[0]))
         assert (await advice(env, "pool/short"))[0].startswith("No node fits")
+        assert "Unschedulable" in await ctl(env, "status")
 
 
 @pytest.mark.parametrize(

@@ -291,3 +291,13 @@ async def test_a_member_that_cannot_be_deleted_does_not_stop_the_refill(sandboxe
     await env.until(warm, lambda p: not p.status.ready_replicas)
     await env.patch(warm, {"spec": {"replicas": 2}})
     await env.until(warm, lambda p: p.status.ready_replicas == 1)
+
+
+async def test_fixing_the_template_replaces_a_stuck_member_at_once(sandboxes):
+    env = sandboxes
+    async with env.node.hold():
+        await env.create(template())
+        [stuck] = await members(env, await env.create(pool()), len)
+        await env.node.stall(await pod_of(env, stuck), "ErrImagePull")
+        await edit_template(env, {"spec": {"hostname": "new"}})
+        await env.until_gone(stuck)

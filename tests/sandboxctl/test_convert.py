@@ -190,6 +190,48 @@ def test_json_and_empty_files_get_their_line_too(text, error):
     assert error in str(convert(text).exception)
 
 
+MERGED = """\
+kind: List
+items:
+# first
+- apiVersion: extensions.agents.x-k8s.io/v1alpha1
+  kind: SandboxClaim
+  metadata: {name: a}
+  spec: &shared
+    sandboxTemplateRef: {name: t}
+    warmpool: p
+    # about the lifecycle
+    lifecycle: {shutdownPolicy: Delete}
+# second
+- apiVersion: extensions.agents.x-k8s.io/v1alpha1
+  kind: SandboxClaim
+  metadata: {name: b}
+  spec: {<<: *shared, warmpool: q}
+"""
+
+
+def test_merge_keys_are_resolved_and_comments_stay_by_what_they_describe():
+    lifecycle = {"lifecycle": {"shutdownPolicy": "Delete"}}
+    assert [obj["spec"] for obj in objects(MERGED)] == [
+        {"warmPoolRef": {"name": pool}, **lifecycle} for pool in "pq"
+    ]
+    text = convert(MERGED).stdout
+    assert text.startswith("# first\napiVersion")
+    assert "# about the lifecycle\n  lifecycle:" in text
+    assert "---\n# second\napiVersion" in text
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "error"),
+    [
+        ("warmpool: p", "warmPool: p", "-:9: a claim has no field spec.warmPool"),
+        ("extensions.agents", "agents", "-:4: agents.x-k8s.io/v1alpha1 has no kind SandboxClaim"),
+    ],
+)
+def test_a_typo_that_would_change_the_result_is_refused(good, bad, error):
+    assert error in str(convert(MERGED.replace(good, bad)).exception)
+
+
 def test_a_partial_pool_passes_through():
     patch = "apiVersion: extensions.agents.x-k8s.io/v1beta1\nkind: SandboxWarmPool\nspec: {}\n"
     assert convert(patch).stdout == patch
