@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import types
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
@@ -77,7 +78,9 @@ class Removal:
 
     async def delete_sandboxes(self) -> None:
         """In the foreground, so that pods and volumes have gone before their policies and CRDs."""
-        kinds = (SandboxClaim, SandboxWarmPool, Sandbox, SandboxTemplate)
+        kinds = [
+            _metadata_only(k) for k in (SandboxClaim, SandboxWarmPool, Sandbox, SandboxTemplate)
+        ]
         counts = {kind: len(await self._list(kind)) for kind in kinds}
         for kind in kinds:
             await self._delete_all(kind)
@@ -118,6 +121,11 @@ class Removal:
         for manifest in manifests:
             if await delete_manifest(self.client, manifest):
                 self.say(f"deleted {manifest['kind'].lower()}/{manifest['metadata']['name']}")
+
+
+def _metadata_only(kind: type[Resource]) -> type[Resource]:
+    """So that an object with a malformed spec can be deleted like any other."""
+    return types.new_class(kind.__name__, (Resource,), vars(kind.info))
 
 
 async def _until_none(what: str, read: Callable[[], Awaitable[Sequence[Resource]]]) -> None:

@@ -138,3 +138,16 @@ async def test_a_restart_of_the_api_server_is_survived():
         await env.create(config_map("after"))
         env.timeout = 60
         await until_holds(env, informer, "after")
+
+
+async def test_a_bookmark_moves_the_point_that_a_quiet_watch_resumes_from(env, monkeypatch):
+    monkeypatch.setattr("informers.reflector._WATCH_SECONDS", (4, 4))
+    await started(env)
+    unseen = await env.create(config_map("unseen", {"other": ""}))
+
+    def resumed_from():
+        return [int(call.url.query["resourceVersion"]) for call in env.proxy.calls if call.is_watch]
+
+    latest = int(unseen.metadata.resource_version)
+    await env.eventually(lambda: asyncio.sleep(0, resumed_from()), lambda seen: seen[-1] >= latest)
+    assert len(lists(env)) == 1

@@ -10,7 +10,7 @@ from api import Invalid, PersistentVolumeClaim, Pod, Sandbox, Service
 from api.sandboxes import names
 from controller import Settings
 from controller.runtime.ownership import controller_reference
-from envtest import faults
+from envtest import CommandFailed, faults
 from envtest.proxy import Reply
 from tests.support import (
     in_seconds,
@@ -301,6 +301,25 @@ async def test_a_quota_shows_in_status_and_events_until_it_is_lifted(sandboxes):
     assert (await env.until_event(box, "SandboxPodCreateFailed")).type == "Warning"
     await env.cluster.kubectl("delete", "quota", "q", "-n", env.namespace)
     await env.until(box, lambda b: b.ready)
+
+
+async def test_a_refusal_by_admission_shows_in_status_and_events(sandboxes):
+    env = sandboxes
+    await env.cluster.kubectl(
+        "label", "namespace", env.namespace, "pod-security.kubernetes.io/enforce=restricted"
+    )
+    # Admission reads the label from a cache. Wait until it has arrived there.
+    probe = ("run", "probe", "--image=x", "--dry-run=server", "-n", env.namespace)
+
+    async def is_enforced():
+        try:
+            await env.cluster.kubectl(*probe)
+        except CommandFailed:
+            return True
+
+    await env.eventually(is_enforced)
+    box = await until_message(env, await env.create(sandbox()), "violates PodSecurity")
+    assert "PodSecurity" in (await env.until_event(box, "SandboxPodCreateFailed")).note
 
 
 async def test_a_failed_label_patch_leaves_a_healthy_sandbox_ready(sandboxes):

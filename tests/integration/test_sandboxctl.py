@@ -220,6 +220,18 @@ async def test_uninstall_keeps_sandboxes_confined_and_deletes_them_only_when_tol
     [stand_in] = await env.list(NetworkPolicy)
     assert (stand_in.spec, stand_in.metadata.finalizers) == (policy.spec, ())
 
-    await ctl(env, "uninstall", "--namespaced", "--delete-sandboxes", "--yes")
+    unreadable = {"spec": {"lifecycle": {"shutdownTime": "0000-01-01T00:00:00Z"}}}
+    await env.cluster.kubectl(
+        "patch",
+        "sandboxclaim/claim",
+        "-n",
+        env.namespace,
+        "--type=merge",
+        "-p",
+        json.dumps(unreadable),
+    )
+    assert "deleted 2 sandboxes" in await ctl(
+        env, "uninstall", "--namespaced", "--delete-sandboxes", "--yes"
+    )
     for kind in (SandboxClaim, Sandbox, Pod, PersistentVolumeClaim, NetworkPolicy):
         assert await env.list(kind) == []
