@@ -4,8 +4,13 @@ from collections.abc import Hashable, Iterable
 
 from api import Key, NetworkPolicy, Sandbox, SandboxTemplate, unpack
 from api.sandboxes import names
-from controller.blueprint.lookup import live_template, template_key_of, templates_hashing_to
-from controller.blueprint.policy import policy_key, policy_spec, stand_in_key, template_named_by
+from controller.blueprint.lookup import (
+    live_template,
+    template_key_of,
+    template_label,
+    templates_hashing_to,
+)
+from controller.blueprint.policy import policy_key, policy_keys, policy_spec, template_named_by
 from controller.blueprint.stamping import is_managed
 from controller.runtime.cache import Cache
 from controller.settings import Settings
@@ -34,7 +39,7 @@ def missing_isolation(sandbox: Sandbox, cache: Cache, settings: Settings) -> str
     if (template := live_template(cache, key)) is not None:
         confined = not is_managed(template) or is_in_force(template, cache, settings)
     else:
-        confined = not required or any(_is_kept(cache, k(key)) for k in (policy_key, stand_in_key))
+        confined = not required or any(_is_kept(cache, each) for each in policy_keys(key))
     return "" if confined else f'waiting for NetworkPolicy "{policy_key(key).name}"'
 
 
@@ -50,12 +55,12 @@ def is_in_force(template: SandboxTemplate, cache: Cache, settings: Settings) -> 
 
 def rival_of(template: Key, cache: Cache) -> str | None:
     """Another template whose name has the same 32-bit hash, and that had it first."""
-    digest = names.name_hash(template.name)
-    policies = cache.lookup(NetworkPolicy, _by_template_hash, (template.namespace, digest))
+    label = template_label(template)
+    policies = cache.lookup(NetworkPolicy, _by_template_hash, label)
     holders = {key.name for policy in policies if (key := template_named_by(policy))}
     if holders:
         return min(holders - {template.name}, default=None)
-    namesakes = templates_hashing_to(cache, template.namespace, digest)
+    namesakes = templates_hashing_to(cache, *label)
     first = min(namesakes, key=lambda other: (other.created, other.name), default=None)
     return first.name if first and first.name != template.name else None
 
@@ -76,4 +81,4 @@ def _is_kept(cache: Cache, key: Key) -> bool:
 
 def _by_template_hash(policy: NetworkPolicy) -> Iterable[Hashable]:
     key = template_named_by(policy)
-    return ((key.namespace, names.name_hash(key.name)),) if key else ()
+    return (template_label(key),) if key else ()

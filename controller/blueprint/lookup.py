@@ -7,13 +7,18 @@ from api.sandboxes import names
 from controller.runtime.cache import Cache
 
 
+def template_label(template: Key) -> tuple[str, str]:
+    """What `by_template_label` files this template's Sandboxes and pods under."""
+    return template.namespace, names.name_hash(template.name)
+
+
 def by_template_label(obj: Resource) -> Iterable[Hashable]:
     label = obj.labels.get(names.TEMPLATE_HASH)
     return ((obj.namespace, label),) if label else ()
 
 
 def _by_name_hash(template: SandboxTemplate) -> Iterable[Hashable]:
-    return ((template.namespace, names.name_hash(template.name)),)
+    return (template_label(template.key),)
 
 
 def _by_template(pool: SandboxWarmPool) -> Iterable[Hashable]:

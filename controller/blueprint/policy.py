@@ -32,6 +32,10 @@ def stand_in_key(template: Key) -> Key:
     return Key(template.namespace, template.name + _STAND_IN_SUFFIX)
 
 
+def policy_keys(template: Key) -> list[Key]:
+    return [policy_key(template), stand_in_key(template)]
+
+
 def template_named_by(policy: NetworkPolicy) -> Key | None:
     for suffix in (_SUFFIX, _STAND_IN_SUFFIX):
         if policy.name.endswith(suffix):

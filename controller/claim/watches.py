@@ -7,12 +7,12 @@ from api import Key, NetworkPolicy, Pod, Sandbox, SandboxClaim, SandboxTemplate,
 from controller.blueprint.lookup import pools_of
 from controller.claim.stock import became_available
 from controller.runtime.cache import Cache
-from controller.runtime.controller import Watch, generation_changed
+from controller.runtime.controller import Watch, generation_changed, same_key
 
 
 def watches() -> list[Watch[Any]]:
     return [
-        Watch(Sandbox, lambda sandbox, _: (sandbox.key,)),  # it may hold the claim's name
+        Watch(Sandbox, same_key),  # it may hold the claim's name
         Watch(Sandbox, _waiting_for_member, when=became_available),
         Watch(SandboxWarmPool, _waiting_for_pool, when=generation_changed),
         Watch(SandboxTemplate, _waiting_for_template, when=generation_changed),

@@ -34,6 +34,11 @@ def generation_changed(change: Change[Any]) -> bool:
     return bool(change.old.metadata.generation != change.new.metadata.generation)
 
 
+def same_key(obj: Resource, cache: Cache) -> Iterable[Key]:
+    """Wake the object that has this one's namespace and name."""
+    return (obj.key,)
+
+
 def _no_keys(obj: Resource, cache: Cache) -> Iterable[Key]:
     return ()
 

@@ -16,7 +16,7 @@ from api.errors import ApiError, MalformedObject, NamespaceTerminating
 from api.resource import Key, R, Resource
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
-from controller.runtime.controller import Controller, Watch
+from controller.runtime.controller import Controller, Watch, same_key
 from controller.runtime.errors import ReportedError, TerminalError
 from controller.runtime.events import Recorder
 from controller.runtime.finalizers import add_finalizer, finalize
@@ -53,7 +53,7 @@ class Runner(Generic[R]):
         self._running = False
         self._ensured = LRUCache[Revision, bytes](_ENSURED_BYTES, getsizeof=len)
         self._log = structlog.get_logger(controller=controller.label)
-        self._own_watch = Watch(controller.kind, _own_key, controller.when)
+        self._own_watch = Watch(controller.kind, same_key, controller.when)
         self._subscribe()
 
     async def run(self) -> None:
@@ -190,7 +190,3 @@ class Runner(Generic[R]):
         ctx.log.error("reconcile failed; retrying", error=str(error) or repr(error), **trace)
         self._queue.retry(key)
         return "error"
-
-
-def _own_key(obj: Resource, cache: Cache) -> Iterable[Key]:
-    return (obj.key,)

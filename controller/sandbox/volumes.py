@@ -38,10 +38,9 @@ async def sync_volumes(sandbox: Sandbox, ctx: Context) -> str:
 
 async def disown_retained_volumes(sandbox: Sandbox, ctx: Context) -> None:
     """For an expired Sandbox, which creates and adopts nothing."""
-    for volume in (
-        ctx.cache.owned_by(sandbox, PersistentVolumeClaim) if _is_retained(sandbox) else ()
-    ):
-        await ctx.patch(volume, _ownership_patch(volume, sandbox))
+    if _is_retained(sandbox):
+        for volume in ctx.cache.owned_by(sandbox, PersistentVolumeClaim):
+            await ctx.patch(volume, _ownership_patch(volume, sandbox))
 
 
 def _is_retained(sandbox: Sandbox) -> bool:

@@ -8,24 +8,23 @@ from api import (
     NetworkPolicy,
     PersistentVolumeClaim,
     Pod,
-    Resource,
     Sandbox,
     SandboxTemplate,
     Service,
 )
 from api.sandboxes import names
-from controller.blueprint.lookup import by_template_label
+from controller.blueprint.lookup import by_template_label, template_label
 from controller.blueprint.policy import template_named_by
 from controller.runtime.cache import Cache
-from controller.runtime.controller import Watch
+from controller.runtime.controller import Watch, same_key
 from controller.sandbox.volumes import volume_key
 
 
 def watches(extensions: bool) -> list[Watch[Any]]:
     holders: list[Watch[Any]] = [
-        Watch(Pod, _namesake),
+        Watch(Pod, same_key),
         Watch(Pod, _tracking_it),
-        Watch(Service, _namesake),
+        Watch(Service, same_key),
         Watch(PersistentVolumeClaim, _mounting_it),
     ]
     if not extensions:
@@ -35,10 +34,6 @@ def watches(extensions: bool) -> list[Watch[Any]]:
         Watch(SandboxTemplate, lambda template, cache: _podless(template.key, cache)),
         Watch(NetworkPolicy, lambda policy, cache: _podless(template_named_by(policy), cache)),
     ]
-
-
-def _namesake(child: Resource, cache: Cache) -> Iterable[Key]:
-    return (child.key,)
 
 
 def _by_other_pod_name(sandbox: Sandbox) -> Iterable[Hashable]:
@@ -61,6 +56,5 @@ def _mounting_it(volume: PersistentVolumeClaim, cache: Cache) -> Iterable[Key]:
 def _podless(template: Key | None, cache: Cache) -> Iterable[Key]:
     if template is None:
         return ()
-    label = (template.namespace, names.name_hash(template.name))
-    made_from_it = cache.lookup(Sandbox, by_template_label, label)
+    made_from_it = cache.lookup(Sandbox, by_template_label, template_label(template))
     return (sandbox.key for sandbox in made_from_it if not cache.owned_by(sandbox, Pod))

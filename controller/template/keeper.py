@@ -20,8 +20,8 @@ from api import (
 )
 from api.sandboxes import names
 from controller.blueprint.isolation import is_in_force
-from controller.blueprint.lookup import by_template_label, live_template
-from controller.blueprint.policy import policy_key, stand_in_key, template_named_by
+from controller.blueprint.lookup import by_template_label, live_template, template_label
+from controller.blueprint.policy import policy_keys, stand_in_key, template_named_by
 from controller.blueprint.stamping import is_managed
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
@@ -43,7 +43,7 @@ class PolicyKeeper:
             NetworkPolicy,
             self.reconcile,
             watches=[
-                Watch(SandboxTemplate, lambda template, _: _both_policies(template.key)),
+                Watch(SandboxTemplate, lambda template, _: policy_keys(template.key)),
                 Watch(NetworkPolicy, _counterpart),
                 *(Watch(kind, _leaving_policies, when=_is_removal) for kind in _CONFINED),
             ],
@@ -91,8 +91,8 @@ async def _stand_in(policy: NetworkPolicy, template: Key, ctx: Context) -> bool:
 
 
 async def _confines_anything(template: Key, ctx: Context) -> bool:
-    digest = names.name_hash(template.name)
-    if any(ctx.cache.lookup(k, by_template_label, (template.namespace, digest)) for k in _CONFINED):
+    _, digest = label = template_label(template)
+    if any(ctx.cache.lookup(k, by_template_label, label) for k in _CONFINED):
         return True
     selector = Selector.of({names.TEMPLATE_HASH: digest})
     for kind in _CONFINED:  # this step cannot be undone, so ask the server as well
@@ -113,13 +113,9 @@ def _is_leaving(policy: NetworkPolicy) -> bool:
     return policy.deleting or policy.key == stand_in_key(template)
 
 
-def _both_policies(template: Key) -> list[Key]:
-    return [policy_key(template), stand_in_key(template)]
-
-
 def _counterpart(policy: NetworkPolicy, cache: Cache) -> Iterable[Key]:
     template = template_named_by(policy)
-    return [key for key in _both_policies(template) if key != policy.key] if template else ()
+    return [key for key in policy_keys(template) if key != policy.key] if template else ()
 
 
 def _is_removal(change: Change[Any]) -> bool:
@@ -130,7 +126,7 @@ def _by_leaving_hash(policy: NetworkPolicy) -> Iterable[Hashable]:
     template = template_named_by(policy)
     if template is None or not _is_leaving(policy):
         return ()
-    return ((template.namespace, names.name_hash(template.name)),)
+    return (template_label(template),)
 
 
 def _leaving_policies(confined: Resource, cache: Cache) -> Iterable[Key]:

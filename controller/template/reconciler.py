@@ -7,7 +7,7 @@ from api.mergepatch import changes, diff, pruned
 from api.model import Json
 from api.sandboxes import names
 from controller.blueprint.isolation import collision_message, rival_of
-from controller.blueprint.lookup import templates_hashing_to
+from controller.blueprint.lookup import template_label, templates_hashing_to
 from controller.blueprint.policy import policy_key, policy_spec, template_named_by
 from controller.blueprint.stamping import is_managed, uses_default_policy
 from controller.runtime.cache import Cache
@@ -95,4 +95,4 @@ def _namesakes(template: SandboxTemplate, cache: Cache) -> Iterable[Key]:
 
 
 def _hashing_like(key: Key, cache: Cache) -> list[Key]:
-    return [t.key for t in templates_hashing_to(cache, key.namespace, names.name_hash(key.name))]
+    return [t.key for t in templates_hashing_to(cache, *template_label(key))]

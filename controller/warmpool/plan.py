@@ -30,13 +30,16 @@ class Member:
         return self.sandbox.status.reason("PodScheduled") in _WAITING_FOR_A_NODE
 
     @property
+    def refused(self) -> bool:
+        return self.sandbox.status.reason("Ready") in ("ReconcilerError", "InvalidConfiguration")
+
+    @property
     def blocked(self) -> bool:
         """Waiting for a node, quota or a policy, as its replacement would."""
         status = self.sandbox.status
         podless = not (status.holds("PodScheduled") or status.holds("Finished"))
-        refused = status.reason("Ready") in ("ReconcilerError", "InvalidConfiguration")
         waiting = status.reason("PodScheduled") == "PodAbsent" and not self.sandbox.suspended
-        return self.unschedulable or (podless and (refused or waiting))
+        return self.unschedulable or (podless and (self.refused or waiting))
 
     @property
     def broken(self) -> bool:

@@ -29,11 +29,7 @@ def current_warnings(
             " unschedulable)"
         )
     for member in members:
-        refused = member.sandbox.status.reason("Ready") in (
-            "ReconcilerError",
-            "InvalidConfiguration",
-        )
-        if refused or (member.blocked and member.overdue and not member.unschedulable):
+        if member.refused or (member.blocked and member.overdue and not member.unschedulable):
             warnings.setdefault("WarmPoolMemberBlocked", describe(member))
     return warnings
 
