@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format generate constraints setup clean
+.PHONY: demo test faults soak lint format generate constraints setup clean
 
 demo: .venv/.base  ## A sandbox's life on a local cluster
 	@$(BIN)/sandboxctl demo
 
 test: lint  ## Linters, then unit, integration and end-to-end tests
 	$(BIN)/pytest $(ARGS)
+
+faults: .venv/.dev  ## Every fault schedule, or ARGS=<seed>
+	$(BIN)/python -m tests.faults.suite $(ARGS)
+
+soak: .venv/.dev  ## 20 minutes of churn
+	$(BIN)/python -m tests.faults.soak $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

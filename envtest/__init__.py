@@ -1,6 +1,10 @@
 """Real Kubernetes clusters for tests and for trying things out."""
 
 from envtest import faults
+from envtest.campaign.campaign import Campaign, Workload
+from envtest.campaign.command import run_campaign
+from envtest.campaign.history import History
+from envtest.campaign.trial import Launch, Trial
 from envtest.cluster import Cluster
 from envtest.commands import CommandFailed
 from envtest.env import Env
@@ -11,11 +15,17 @@ from envtest.simulated import SimulatedNode
 
 __all__ = [
     "PYTHON_IMAGE",
+    "Campaign",
     "Cluster",
     "CommandFailed",
     "Env",
+    "History",
+    "Launch",
     "NodeUnavailable",
     "Proxy",
     "SimulatedNode",
+    "Trial",
+    "Workload",
     "faults",
+    "run_campaign",
 ]

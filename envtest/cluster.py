@@ -95,12 +95,19 @@ class Cluster:
         """Import a `docker save` archive into the real node, and return its image names."""
         return await load_image(self._workspace.directory, Path(archive))
 
-    async def restart_api_server(self) -> None:
+    async def restart_api_server(self, *, with_etcd: bool = False) -> None:
         """Kill kube-apiserver and start it again, on a simulated cluster."""
         if self._control_plane is None:
             raise RuntimeError("only a simulated cluster can restart its API server")
         self._daemons.stop("kube-apiserver")
+        if with_etcd:
+            self._daemons.stop("etcd")
+            self._control_plane.start_etcd()
         await self._control_plane.start_api_server()
+
+    def new_daemons(self, name: str) -> Daemons:
+        """For programs that must not outlive this process, even if it is killed."""
+        return Daemons(self.scratch / name, self._workspace.order)
 
     async def wait_for(self, what: str, done: Callable[[], Awaitable[object]]) -> None:
         """Poll `done` for up to 90 s. Raises SetupError then, or if the cluster dies first."""

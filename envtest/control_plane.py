@@ -60,13 +60,16 @@ class ControlPlane:
         return f"https://127.0.0.1:{self.port}"
 
     async def start(self, crds: Sequence[Json]) -> None:
-        self._start("etcd", self._etcd_flags())
+        self.start_etcd()
         await self.start_api_server()
         async with Client(self.kubeconfig) as client:
             await install_crds(client, crds, self.daemons)
         # Its garbage collector looks for new kinds only every 30 s, so the CRDs go first.
         if CONTROLLER_MANAGER in self.programs:
             self._start(CONTROLLER_MANAGER, self._controller_manager_flags())
+
+    def start_etcd(self) -> None:
+        self._start("etcd", self._etcd_flags())
 
     async def start_api_server(self) -> None:
         self._start("kube-apiserver", self._api_server_flags())

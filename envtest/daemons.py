@@ -35,7 +35,7 @@ class Daemons:
         env: Mapping[str, str] | None = None,
         pass_fds: Sequence[int] = (),
     ) -> int:
-        with self._log_of(name).open("ab") as log:
+        with self.log_of(name).open("ab") as log:
             self._running[name] = process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,  # its closing tells the program that we are gone
@@ -56,15 +56,24 @@ class Daemons:
         self._tell_janitor("spare", process.pid)  # before the wait frees its number for reuse
         process.communicate()
 
+    def send_signal(self, name: str, number: signal.Signals) -> None:
+        if self.exit_code(name) is None:
+            self._running[name].send_signal(number)
+
+    def exit_code(self, name: str) -> int | None:
+        process = self._running[name]
+        if (code := process.poll()) is not None:
+            self._tell_janitor("spare", process.pid)
+        return code
+
     def stop_all(self) -> None:
         for name in reversed(list(self._running)):
             self.stop(name)
 
     def check(self) -> None:
         """Raise DaemonFailed if one has exited."""
-        for name, process in self._running.items():
-            if (code := process.poll()) is not None:
-                self._tell_janitor("spare", process.pid)
+        for name in self._running:
+            if (code := self.exit_code(name)) is not None:
                 raise DaemonFailed(f"{name} exited with {code}: {self.last_words(name)}")
 
     async def wait_for(
@@ -85,8 +94,8 @@ class Daemons:
         raise DaemonFailed(f"waited {seconds:.0f} s for {what}{problem}")
 
     def last_words(self, name: str) -> str:
-        text = self._log_of(name).read_bytes()[-4096:].decode(errors="replace")
+        text = self.log_of(name).read_bytes()[-4096:].decode(errors="replace")
         return text.strip().rpartition("\n")[2][-400:]
 
-    def _log_of(self, name: str) -> Path:
+    def log_of(self, name: str) -> Path:
         return self.logs / f"{name}.log"

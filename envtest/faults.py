@@ -1,9 +1,9 @@
-"""Ready-made faults for `Proxy.inject`."""
+"""Ready-made faults for `Proxy.inject` and `Proxy.inject_event`."""
 
 import json
 from collections.abc import Awaitable, Callable
 
-from envtest.proxy import Fault, Forward, Reply
+from envtest.proxy import Delivery, Fault, Forward, Reply
 
 _REASONS = {403: "Forbidden", 409: "Conflict", 410: "Expired", 429: "TooManyRequests"}
 
@@ -33,6 +33,10 @@ async def lose_reply(forward: Forward) -> None:
     await forward()
 
 
+async def drop(forward: Forward) -> None:
+    """Break the connection. The API server never sees the request."""
+
+
 def before(action: Callable[[], Awaitable[object]]) -> Fault:
     """Do something while the request is on its way, to lose it a race."""
 
@@ -56,3 +60,29 @@ class Delayed:
         """Return the API server's status codes."""
         kept, self._kept = self._kept, []
         return [(await forward()).code for forward in kept]
+
+
+# For events
+
+
+async def cut(event: bytes) -> Delivery:
+    """Break the connection halfway through the event."""
+    return Delivery(event[: len(event) // 2], "hang up")
+
+
+async def silence(event: bytes) -> Delivery:
+    """Leave the connection open, and never send on it again."""
+    return Delivery(b"", "go silent")
+
+
+async def expire(event: bytes) -> Delivery:
+    """End the watch with the ERROR event that means "list again"."""
+    error = {"type": "ERROR", "object": status_body(410, "too old resource version")}
+    return Delivery(json.dumps(error).encode() + b"\n", "hang up")
+
+
+async def inflate(event: bytes) -> Delivery:
+    """Grow the event's object by 2 MB, in a field that no client knows."""
+    decoded = json.loads(event)
+    decoded["object"]["padding"] = "x" * 2_000_000
+    return Delivery(json.dumps(decoded).encode() + b"\n")

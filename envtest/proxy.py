@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import aiohttp
 from aiohttp import web
@@ -20,6 +20,7 @@ from api.client.credentials import Credentials
 from api.client.watch import LineSplitter
 
 _LARGEST_BODY_BYTES = 8 * 1024 * 1024
+_POLL_SECONDS = 0.1
 
 
 class Reply(NamedTuple):
@@ -71,10 +72,22 @@ Forward: TypeAlias = Callable[[], Awaitable[Reply]]
 Fault: TypeAlias = Callable[[Forward], Awaitable[Reply | None]]
 
 
+class Delivery(NamedTuple):
+    """What a watcher gets in place of an event, and what its connection does next."""
+
+    data: bytes
+    then: Literal["go on", "hang up", "go silent"] = "go on"
+
+
+# Gets one event of a watch, with its newline. Later events wait until it returns.
+EventFault: TypeAlias = Callable[[bytes], Awaitable[Delivery]]
+F = TypeVar("F", Fault, EventFault)
+
+
 @dataclass
-class Rule:
+class Rule(Generic[F]):
     matches: Callable[[Call], bool]
-    fault: Fault
+    fault: F
     remaining: float
     fired: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -82,10 +95,16 @@ class Rule:
         self.remaining = 0
 
 
-class _Watch(NamedTuple):
+@dataclass
+class _Watch:
     plural: str
     request: web.Request
     response: web.StreamResponse
+    stalled: bool = False
+
+    @property
+    def connected(self) -> bool:
+        return self.request.transport is not None and not self.request.transport.is_closing()
 
 
 class Proxy:
@@ -96,8 +115,10 @@ class Proxy:
         self.held: set[str] = set()
         """The plurals whose events are being held."""
         self._credentials = Credentials(upstream)
-        self._rules: list[Rule] = []
+        self._rules: list[Rule[Fault]] = []
+        self._event_rules: list[Rule[EventFault]] = []
         self._watches: list[_Watch] = []
+        self._handlers: set[asyncio.Task[Any]] = set()
         self._released: dict[str, asyncio.Event] = collections.defaultdict(asyncio.Event)
 
     @contextlib.asynccontextmanager
@@ -115,15 +136,32 @@ class Proxy:
                 yield self
             finally:
                 await runner.cleanup()
+                for handler in self._handlers:  # those whose client has gone are still there
+                    handler.cancel()
+                await asyncio.gather(*self._handlers, return_exceptions=True)
                 self.kubeconfig.unlink(missing_ok=True)
 
     @property
     def writes(self) -> list[Call]:
         return [call for call in self.calls if call.is_write]
 
-    def inject(self, matches: Callable[[Call], bool], fault: Fault, times: float = 1) -> Rule:
+    @property
+    def watched(self) -> set[str]:
+        """The plurals with a watch that is open and flowing."""
+        return {watch.plural for watch in self._watches if watch.connected and not watch.stalled}
+
+    def inject(
+        self, matches: Callable[[Call], bool], fault: Fault, times: float = 1
+    ) -> Rule[Fault]:
         """Apply `fault` to the next requests that match. `times` may be `math.inf`."""
         self._rules.append(rule := Rule(matches, fault, times))
+        return rule
+
+    def inject_event(
+        self, matches: Callable[[Call], bool], fault: EventFault, times: float = 1
+    ) -> Rule[EventFault]:
+        """Apply `fault` to the next events of the watches that match."""
+        self._event_rules.append(rule := Rule(matches, fault, times))
         return rule
 
     def rotate_token(self) -> None:
@@ -161,16 +199,17 @@ class Proxy:
         return len(watches)
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
+        if handler := asyncio.current_task():
+            self._handlers.add(handler)
+            handler.add_done_callback(self._handlers.discard)
         if request.headers.get("Authorization") != f"Bearer {self._token}":
             return web.json_response({"message": "Unauthorized", "code": 401}, status=401)
         try:
             content_type = request.headers.get("Content-Type", "application/json")
             call = Call(request.method, request.rel_url, await request.read(), content_type)
             self.calls.append(call)
-            if rule := next((r for r in self._rules if r.remaining and r.matches(call)), None):
-                rule.remaining -= 1
-                rule.fired.set()
-                reply = await rule.fault(lambda: self._forward(call))
+            if fault := _fault_for(call, self._rules):
+                reply = await fault(lambda: self._forward(call))
             elif call.is_watch:
                 return await self._stream(call, request)
             else:
@@ -180,8 +219,7 @@ class Proxy:
         if reply is None:
             _hang_up(request)
             return web.Response()
-        headers = {"Retry-After": reply.retry_after} if reply.retry_after else None
-        return web.Response(status=reply.code, body=reply.body, headers=headers)
+        return _response(reply)
 
     async def _send(self, call: Call) -> aiohttp.ClientResponse:
         login = await self._credentials.current()
@@ -197,25 +235,57 @@ class Proxy:
 
     async def _forward(self, call: Call) -> Reply:
         async with await self._send(call) as response:
-            return Reply(
-                response.status, await response.read(), response.headers.get("Retry-After")
-            )
+            return await _reply_of(response)
 
     async def _stream(self, call: Call, request: web.Request) -> web.StreamResponse:
         async with await self._send(call) as upstream:
-            watch = _Watch(call.plural, request, web.StreamResponse(status=upstream.status))
+            if upstream.status != 200:
+                return _response(await _reply_of(upstream))
+            watch = _Watch(call.plural, request, web.StreamResponse())
             await watch.response.prepare(request)
             self._watches.append(watch)
             splitter = LineSplitter()
             try:
                 async for chunk in upstream.content.iter_any():
                     for line in splitter.feed(chunk):
-                        while call.plural in self.held:
-                            await self._released[call.plural].wait()
-                        await watch.response.write(line + b"\n")
+                        await self._pass_on(line + b"\n", call, watch)
             finally:
                 self._watches = [other for other in self._watches if other is not watch]
         return watch.response
+
+    async def _pass_on(self, event: bytes, call: Call, watch: _Watch) -> None:
+        while call.plural in self.held:
+            await self._released[call.plural].wait()
+        fault = _fault_for(call, self._event_rules)
+        if fault is None:
+            await watch.response.write(event)
+            return
+        watch.stalled = True
+        data, then = await fault(event)
+        await watch.response.write(data)
+        while then == "go silent" and watch.connected:  # noqa: ASYNC110 (nothing signals it)
+            await asyncio.sleep(_POLL_SECONDS)
+        if then != "go on":
+            raise ConnectionResetError
+        watch.stalled = False
+
+
+def _fault_for(call: Call, rules: list[Rule[F]]) -> F | None:
+    for rule in rules:
+        if rule.remaining and rule.matches(call):
+            rule.remaining -= 1
+            rule.fired.set()
+            return rule.fault
+    return None
+
+
+async def _reply_of(response: aiohttp.ClientResponse) -> Reply:
+    return Reply(response.status, await response.read(), response.headers.get("Retry-After"))
+
+
+def _response(reply: Reply) -> web.Response:
+    headers = {"Retry-After": reply.retry_after} if reply.retry_after else None
+    return web.Response(status=reply.code, body=reply.body, headers=headers)
 
 
 def _hang_up(request: web.Request) -> None:

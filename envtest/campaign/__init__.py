@@ -1,0 +1,1 @@
+"""Run a controller's workloads under every fault, and check what happened."""

@@ -1,0 +1,203 @@
+"""One run of a workload: a namespace, controller processes behind proxies, and an observer."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeAlias
+
+from api import Client, Namespace, Resource
+from api.client.transport import Hooks
+from api.core import Lease
+from envtest import faults
+from envtest.campaign.history import History, Step
+from envtest.campaign.observer import Observer
+from envtest.campaign.processes import ControllerProcess, work_of
+from envtest.cluster import Cluster
+from envtest.env import Env
+from envtest.proxy import Call, Proxy
+from envtest.simulated import SimulatedNode
+
+_LULL_SECONDS = 0.4
+_POLL_SECONDS = 0.02
+
+
+class Launch(NamedTuple):
+    """What a controller's command line must say."""
+
+    kubeconfig: Path
+    namespace: str
+    """The only one to watch, and where the Lease goes."""
+    elect: bool
+
+
+Command: TypeAlias = Callable[[Launch], Sequence[str | Path]]
+
+
+class Trial(Env):
+    """An `Env` whose controllers are processes. Workloads act through it."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        command: Command,
+        kinds: Iterable[type[Resource]],
+        *,
+        elect: bool = False,
+    ) -> None:
+        super().__init__(cluster)
+        self.elect = elect
+        self.controllers: list[ControllerProcess] = []
+        """Every process that was started, oldest first."""
+        self.on_launch: list[Callable[[ControllerProcess], None]] = []
+        self.outlived: list[Call] = []
+        self.doomed = asyncio.Event()
+        """Set once its namespace is being deleted."""
+        self._command = command
+        self._moving = asyncio.Event()
+        self._moving.set()
+        self.client = Client(cluster.kubeconfig, hooks=Hooks(throttle=self._wait_while_still))
+        self._node = SimulatedNode(self.client)
+        self._observer_client = Client(cluster.kubeconfig)
+        self.observer = Observer(self._observer_client, self.namespace, kinds)
+        self._daemons = cluster.new_daemons(self.namespace)
+        self._chores: list[asyncio.Future[Any]] = []
+        self._watched: set[str] = set()
+        self._deleted_uids: set[str] = set()
+        self._namespace_deleted_at = math.inf
+        self._contested = False
+
+    async def __aenter__(self) -> Self:
+        await super().__aenter__()
+        try:
+            await self._stack.enter_async_context(self._observer_client)
+            await self.observer.start()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._observing = asyncio.create_task(self.observer.run())
+        self._stack.push_async_callback(_cancel, [self._observing])
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await _cancel(self._chores)
+        self._daemons.stop_all()
+        await super().__aexit__()
+
+    # Processes
+
+    @property
+    def running(self) -> list[ControllerProcess]:
+        return [process for process in self.controllers if process.exit_code is None]
+
+    async def start_controller(self) -> ControllerProcess:
+        """Start one more process, and wait until it watches or stands by."""
+        name = f"controller-{len(self.controllers) + 1}"
+        proxy = Proxy(self.cluster.kubeconfig, self._daemons.logs / f"{name}.kubeconfig")
+        await self._stack.enter_async_context(proxy.running())
+        proxy.inject(lambda _: not self._moving.is_set(), faults.drop, math.inf)
+        self._contested |= not self.elect and any(not p.may_exit for p in self.running)
+        command = self._command(Launch(proxy.kubeconfig, self.namespace, self.elect))
+        process = ControllerProcess(name, self._daemons.start(name, command), proxy, self._daemons)
+        self.controllers.append(process)
+        for hook in self.on_launch:
+            hook(process)
+        await self.wait_for(lambda: self._is_on_duty(process), f"{name} to start")
+        return process
+
+    # What the harness does beside the workload
+
+    def meanwhile(self, chore: Awaitable[object]) -> None:
+        """Run it in the background. The trial is not settled until it has ended."""
+        self._chores.append(asyncio.ensure_future(chore))
+
+    async def delete(self, obj: Resource) -> None:
+        self._deleted_uids.add(obj.uid)
+        await super().delete(obj)
+
+    async def delete_namespace(self) -> None:
+        namespace = await self.client.get(Namespace, self.key(self.namespace))
+        self.doomed.set()
+        terminating = await self.client.delete(namespace) or namespace
+        self._namespace_deleted_at = int(terminating.metadata.resource_version)
+
+    @contextlib.asynccontextmanager
+    async def standing_still(self) -> AsyncIterator[None]:
+        """Cut the controllers off and pause the workload, so that the observer misses nothing."""
+        self._moving.clear()
+        try:
+            await asyncio.sleep(_LULL_SECONDS)
+            await self.eventually(self.observer.is_current, what="the observer")
+            yield
+            await self.eventually(self.observer.is_current, what="the observer")
+        finally:
+            self._moving.set()
+
+    # Waiting
+
+    async def lull(self, seconds: float = _LULL_SECONDS) -> None:
+        """Wait until no controller has written for this long."""
+        start = time.monotonic()
+        await self.wait_for(
+            lambda: time.monotonic() - max(start, self._last_write()) >= seconds, "writes to cease"
+        )
+
+    async def settled(self, seconds: float = _LULL_SECONDS) -> None:
+        """Wait until every fault is over, every watch flows, and writes have ceased."""
+        while True:
+            await self.wait_for(self._is_undisturbed, "the faults to end and the watches to reopen")
+            await self.lull(seconds)
+            if self._is_undisturbed():
+                break
+        for process in self.running:
+            self._watched |= process.proxy.watched
+
+    async def wait_for(self, holds: Callable[[], object], what: str) -> None:
+        deadline = time.monotonic() + self.timeout
+        while not holds():
+            self._raise_if_broken()
+            if time.monotonic() > deadline:
+                raise AssertionError(f"waited {self.timeout:.0f} s for {what}")
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def history_so_far(self) -> History:
+        def deleted_by_test(step: Step[Any]) -> bool:
+            return step.obj.uid in self._deleted_uids or step.version > self._namespace_deleted_at
+
+        return History(self.observer.steps(), deleted_by_test, self._contested, self.outlived)
+
+    def _is_undisturbed(self) -> bool:
+        self._raise_if_broken()
+        over = all(chore.done() for chore in self._chores)
+        return over and all(map(self._is_on_duty, self.running))
+
+    def _is_on_duty(self, process: ControllerProcess) -> bool:
+        if self.elect and not process.leases:
+            return len(self.controllers) > 1 and any(
+                c.is_for(Lease) for c in process.proxy.calls if c.name
+            )
+        return bool(process.proxy.watched) and process.proxy.watched >= self._watched
+
+    def _raise_if_broken(self) -> None:
+        for chore in (self._observing, *self._chores):
+            if chore.done():
+                chore.result()
+        for process in self.controllers:
+            if not process.may_exit and (code := process.exit_code) is not None:
+                last_words = self._daemons.last_words(process.name)
+                raise AssertionError(f"{process.name} exited with {code}: {last_words}")
+
+    def _last_write(self) -> float:
+        writes = (work_of(process.proxy.calls[-50:]) for process in self.controllers)
+        return max((calls[-1].received for calls in writes if calls), default=0.0)
+
+    async def _wait_while_still(self) -> None:
+        await self._moving.wait()
+
+
+async def _cancel(tasks: Collection[asyncio.Future[Any]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

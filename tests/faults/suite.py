@@ -1,0 +1,39 @@
+"""The sandbox controller's fault campaign: `make faults`."""
+
+import sys
+from pathlib import Path
+
+from api import NetworkPolicy, PersistentVolumeClaim, Pod, Service
+from api.sandboxes import KINDS, names
+from envtest import Campaign, run_campaign
+from tests.faults.invariants import INVARIANTS
+from tests.faults.workloads import WORKLOADS
+
+OBSERVED = (*KINDS, Pod, Service, PersistentVolumeClaim, NetworkPolicy)
+
+
+def controller_command(launch, script=("launcher.py",)):
+    return [
+        *(sys.executable, Path(__file__).parent / script[0], *script[1:]),
+        f"--kubeconfig={launch.kubeconfig}",
+        f"--namespace={launch.namespace}",
+        f"--leader-elect={launch.elect}",
+        f"--leader-election-namespace={launch.namespace}",
+        *("--extensions", "--metrics-bind-address=0", "--health-probe-bind-address=0"),
+    ]
+
+
+CAMPAIGN = Campaign(
+    controller_command,
+    OBSERVED,
+    WORKLOADS,
+    invariants=INVARIANTS,
+    incidental={
+        *(names.NAME_HASH, "selector"),  # hashes of generated names
+        names.FIRST_READY_AT,  # "unknown" if the controller died just then
+        "sandbox.k8s.io/touched-at-version",  # marks a binding that a second pass finished
+    },
+)
+
+if __name__ == "__main__":
+    sys.exit(run_campaign(CAMPAIGN))
