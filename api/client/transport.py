@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import urlencode
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from api.client.credentials import Credentials
@@ -39,6 +40,18 @@ class Request:
     params: Mapping[str, str] | None = None
     body: bytes | None = None
     content_type: str = "application/json"
+
+
+class _CheckedBody(aiohttp.BytesPayload):
+    """Connecting can take seconds, so the check runs once more just before the bytes leave."""
+
+    def __init__(self, body: bytes, check: Callable[[], None]) -> None:
+        super().__init__(body)
+        self._check = check
+
+    async def write_with_length(self, writer: AbstractStreamWriter, length: int | None) -> None:
+        self._check()
+        await super().write_with_length(writer, length)
 
 
 class Transport:
@@ -95,8 +108,10 @@ class Transport:
         self, request: Request, timeout: aiohttp.ClientTimeout
     ) -> aiohttp.ClientResponse:
         login = await self._credentials.current()
-        if request.method != "GET" and self._hooks.before_write is not None:
-            self._hooks.before_write()  # after every wait, and again on each retry
+        body: bytes | _CheckedBody | None = request.body
+        if request.method != "GET" and (check := self._hooks.before_write):
+            check()
+            body = request.body and _CheckedBody(request.body, check)
         query = f"?{urlencode(request.params)}" if request.params else ""
         url = URL(f"{login.server}{request.path}{query}", encoded=True)
         code = "<error>"
@@ -105,7 +120,7 @@ class Transport:
                 response = await self._open_session().request(
                     request.method,
                     url,
-                    data=request.body,
+                    data=body,
                     headers=_headers(request, login),
                     timeout=timeout,
                     ssl=login.tls,

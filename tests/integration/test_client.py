@@ -20,6 +20,7 @@ from api import (
     Unavailable,
 )
 from api.client import kubeconfig as loading
+from api.client.transport import Hooks
 from envtest import faults
 from tests.support import in_seconds, write_to
 
@@ -166,3 +167,16 @@ async def test_in_a_pod_the_service_account_is_used(env, tmp_path, monkeypatch):
     async with Client() as client:
         assert await who(client) == "pod"
         assert (await client.credentials.current()).namespace == "home"
+
+
+async def test_a_write_whose_check_lapses_while_it_connects_is_not_sent(env):
+    verdicts = [None, PermissionError("lapsed")]
+
+    def check():
+        if refusal := verdicts.pop(0):
+            raise refusal
+
+    async with Client(env.proxy.kubeconfig, hooks=Hooks(before_write=check)) as client:
+        with pytest.raises(Unavailable):
+            await client.create(ConfigMap(metadata=ObjectMeta(name="a", namespace=env.namespace)))
+    assert env.proxy.writes == []
