@@ -1,12 +1,15 @@
 """Add the sandbox controllers to a manager."""
 
+import functools
 import platform
 
-from api import Sandbox, SandboxWarmPool
+from api import Key, Sandbox, SandboxTemplate, SandboxWarmPool
 from api.version import VERSION, revision
 from controller.claim.metrics import ClaimMetrics
 from controller.claim.reconciler import ClaimReconciler
+from controller.runtime.cache import Cache
 from controller.runtime.manager import Manager
+from controller.runtime.retirement import Labels
 from controller.sandbox.metrics import SandboxMetrics
 from controller.sandbox.reconciler import SandboxReconciler
 from controller.settings import Settings
@@ -24,6 +27,7 @@ def add_sandbox_controllers(manager: Manager, settings: Settings | None = None) 
     _export_build_info(manager)
     manager.add(SandboxReconciler(settings, cache.track(Sandbox)).controller())
     SandboxMetrics(manager)
+    manager.metrics.retirement.is_orphaned = functools.partial(_is_orphaned, cache)
     if not settings.extensions:
         return
     claims = ClaimReconciler(settings, cache)
@@ -33,6 +37,20 @@ def add_sandbox_controllers(manager: Manager, settings: Settings | None = None) 
     manager.add(PolicyKeeper(settings).controller())
     ClaimMetrics(manager, claims.timeline)
     export_pool_metrics(manager)
+
+
+def _is_orphaned(cache: Cache, metric: str, labels: Labels) -> bool:
+    """Whether the pool or template that a series names is gone, or else every Sandbox near it."""
+    namespace, template = labels.get("namespace"), labels.get("sandbox_template")
+    if not metric.startswith("agent_sandbox_") or template is None:
+        return False
+    if namespace and (pool := labels.get("warmpool_name")):
+        pools = cache.tracked(SandboxWarmPool)
+        if pools and pools.store.get(Key(namespace, pool)) is None:
+            return True
+    if template != "__unknown__" and cache.tracked(SandboxTemplate):
+        return all(each.name != template for each in cache.list(SandboxTemplate, namespace))
+    return namespace is not None and not cache.list(Sandbox, namespace)
 
 
 def _export_build_info(manager: Manager) -> None:

@@ -33,6 +33,9 @@ does. That folder is the ConfigMap `agent-sandbox-config`.
 _METRICS_INTRO = """\
 Every replica serves these at `/metrics`. Only the leader reports the series about sandboxes, claims
 and pools, so sums over replicas are right. The usual `process_*` series are there too.
+
+A series is dropped two to three minutes after the pool or template that it names. One that names
+neither goes that long after the last Sandbox of its namespace.
 """
 
 

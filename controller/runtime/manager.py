@@ -114,6 +114,7 @@ class Manager:
     async def _supervise(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             services = [tasks.create_task(self.metrics.sample_loop_lag(), name="loop-lag")]
+            services.append(tasks.create_task(self.metrics.retirement.run(), name="retirement"))
             services.append(tasks.create_task(self._start(tasks, services), name="start"))
             await self._stopping.wait()
             drained = await self._drain()  # the Lease is still being renewed meanwhile

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from controller.runtime.retirement import Retirement
 from workqueue import QueueObserver, WorkQueue
 
 Outcome: TypeAlias = Literal["success", "requeue", "requeue_after", "error", "terminal_error"]
@@ -43,6 +44,7 @@ class Metrics:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         self.label_names: dict[str, tuple[str, ...]] = {}
+        self.retirement = Retirement()
         ProcessCollector(registry=self.registry)
         self._declare_reconcile_series()
         self._declare_queue_series()
@@ -56,7 +58,9 @@ class Metrics:
 
     def counter(self, name: str, meaning: str, *labels: str) -> Counter:
         self.label_names[name] = labels
-        return Counter(name, meaning, labels, registry=self.registry)
+        counter = Counter(name, meaning, labels, registry=self.registry)
+        self.retirement.track(name, counter, labels)
+        return counter
 
     def gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         self.label_names[name] = labels
@@ -66,7 +70,9 @@ class Metrics:
         self, name: str, meaning: str, *labels: str, buckets: tuple[float, ...] = _SECONDS
     ) -> Histogram:
         self.label_names[name] = labels
-        return Histogram(name, meaning, labels, registry=self.registry, buckets=buckets)
+        histogram = Histogram(name, meaning, labels, registry=self.registry, buckets=buckets)
+        self.retirement.track(name, histogram, labels)
+        return histogram
 
     def census(self, name: str, meaning: str, labels: tuple[str, ...], count: Census) -> None:
         """A gauge that is counted at each scrape, so that no series outlives its objects."""

@@ -227,3 +227,27 @@ async def test_spans_continue_the_clients_trace(env, launch, collector):
     }
     assert "ReconcileSandboxTemplate" in {span.name for span in collector.spans}
     assert collector.services == {"agent-sandbox-controller"}
+
+
+async def test_series_go_some_time_after_their_pool_and_template(env):
+    manager = await env.start_sandbox_controllers()
+    sources = {}
+    for name in ("stays", "goes"):
+        sources[name] = [
+            await env.create(o) for o in (template(name), pool(name, name, replicas=0))
+        ]
+        await ready(env, claim(name, name))
+    for source in sources["goes"]:
+        await env.delete(source)
+    await env.settled()
+
+    def templates_after_a_sweep():
+        manager.metrics.retirement.sweep()
+        families = (f for f in manager.metrics.registry.collect() if f.type != "gauge")
+        return {s.labels.get("sandbox_template") for f in families for s in f.samples} - {None}
+
+    assert [templates_after_a_sweep() for _ in range(3)] == [
+        {"stays", "goes"},
+        {"stays", "goes"},
+        {"stays"},
+    ]
