@@ -61,7 +61,8 @@ class Elector:
         self._log.info("waiting to lead", identity=self.identity)
         while not await self._attempt():
             until_free = self._taken_until - time.monotonic()
-            retry = self._election.retry_seconds
+            # A standby sees a release, or the last renewal, up to this late.
+            retry = self._election.retry_seconds / 2
             await asyncio.sleep(until_free if 0 < until_free < retry else retry)
         self._log.info("leading")
 
