@@ -1,20 +1,21 @@
 """The sandbox controller's fault campaign: `make faults`."""
 
 import sys
-from pathlib import Path
 
 from api import NetworkPolicy, PersistentVolumeClaim, Pod, Service
 from api.sandboxes import KINDS, names
 from envtest import Campaign, run_campaign
 from tests.faults.invariants import INVARIANTS
 from tests.faults.workloads import WORKLOADS
+from tests.support import ROOT
 
 OBSERVED = (*KINDS, Pod, Service, PersistentVolumeClaim, NetworkPolicy)
 
 
-def controller_command(launch, script=("launcher.py",)):
+def controller_command(launch, program=("tests.faults.launcher",)):
     return [
-        *(sys.executable, Path(__file__).parent / script[0], *script[1:]),
+        # With cached bytecode, because a campaign starts it over a thousand times.
+        *("env", f"PYTHONPATH={ROOT}", "PYTHONDONTWRITEBYTECODE=", sys.executable, "-m", *program),
         f"--kubeconfig={launch.kubeconfig}",
         f"--namespace={launch.namespace}",
         f"--leader-elect={launch.elect}",
