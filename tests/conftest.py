@@ -2,6 +2,23 @@ import os
 
 import pytest
 import uvloop
+from hypothesis import HealthCheck, settings
+
+
+@pytest.hookimpl(tryfirst=True)  # before Hypothesis loads the profile that the command line names
+def pytest_configure(config):
+    settings.register_profile(
+        "quick",
+        derandomize=config.getoption("hypothesis_seed") is None,  # or the seed would be ignored
+        database=None,
+        deadline=None,
+        suppress_health_check=[HealthCheck.too_slow],
+        max_examples=100,
+        stateful_step_count=40,
+    )
+    quick = settings.get_profile("quick")
+    settings.register_profile("thorough", quick, max_examples=2000, stateful_step_count=80)
+    settings.load_profile("quick")
 
 
 def pytest_asyncio_loop_factories(config, item):
