@@ -5,11 +5,10 @@ dropped. For each key, the higher resourceVersion wins, whichever way it arrived
 """
 
 import asyncio
-import math
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, cast
+from typing import Generic, cast
 
 import structlog
 
@@ -48,13 +47,6 @@ class Change(Generic[R]):
         return [obj for obj in (self.old, self.new) if obj is not None]
 
 
-class _Tombstone(NamedTuple):
-    """Hides an object that we know has left, until the watch says so too."""
-
-    last_seen: int
-    hides_through: float
-
-
 class Informer(Generic[R]):
     def __init__(self, client: Client, kind: type[R], scope: Scope) -> None:
         self.kind = kind
@@ -64,7 +56,9 @@ class Informer(Generic[R]):
         self._reflector = Reflector(client, kind, scope.namespace, scope.selector, sink=self)
         self._handlers: list[Callable[[Change[R]], None]] = []
         self._position = 0  # the store reflects every change up to this resourceVersion
-        self._tombstones: dict[str, _Tombstone] = {}
+        # Both hide what replies have shown to be past, until the watch gets there too.
+        self._floors: dict[Key, int] = {}  # a key's versions up to this one
+        self._tombstones: dict[str, int] = {}  # all of a deleted UID; gives its last known version
         self._unreadable: dict[Key, Unreadable] = {}
         self._log = structlog.get_logger(component="informer", kind=kind.info.kind)
 
@@ -91,28 +85,40 @@ class Informer(Generic[R]):
             return
         if self.scope.includes(obj):
             self.changed(obj)
-        elif (cached := self.store.get(obj.key)) and version_of(cached) < version:
-            self._bury(cached, hides_through=version)
+        else:
+            self._hide_through(obj.key, version)
 
     def note_gone(self, obj: R) -> None:
-        cached = self.store.get(obj.key)
-        if cached is not None and cached.uid == obj.uid:
-            self._bury(cached, hides_through=math.inf)
+        version, known = int(obj.metadata.resource_version or 0), self._known(obj.key)
+        # A tombstone needs a version in scope, or no DELETED event would come to remove it.
+        if known is not None and known.uid == obj.uid:
+            self._tombstones[obj.uid] = version_of(known)
+            version = max(version, version_of(known))
+        elif version > self._position and self.scope.includes(obj):
+            self._tombstones[obj.uid] = max(version, self._tombstones.get(obj.uid, 0))
+        self._hide_through(obj.key, version)
 
-    def _bury(self, obj: R, hides_through: float) -> None:
-        self._tombstones[obj.uid] = _Tombstone(version_of(obj), hides_through)
-        self._remove(obj.key)
+    def _hide_through(self, key: Key, version: int) -> None:
+        """By key, because the watch may still bring predecessors that we have never seen."""
+        if version > max(self._position, self._floors.get(key, 0)):
+            self._floors[key] = version
+        if (known := self._known(key)) is not None and version_of(known) <= version:
+            self._forget(key)
 
     # What the reflector reports.
 
     def advanced(self, version: int) -> None:
         self._position = max(self._position, version)
+        self._drop_spent_floors()
 
     def changed(self, obj: Resource) -> None:
         version, known = version_of(obj), self._known(obj.key)
         if known is not None and version_of(known) >= version:
             return
-        if (tombstone := self._tombstones.get(obj.uid)) and version <= tombstone.hides_through:
+        if version <= self._floors.get(obj.key, 0):
+            return
+        if obj.uid in self._tombstones:
+            self._hide_through(obj.key, version)  # it still outdates a predecessor
             return
         if isinstance(obj, Unreadable):
             self._log.warning("skipping a malformed object", object=str(obj.key), error=obj.error)
@@ -121,17 +127,14 @@ class Informer(Generic[R]):
             return
         self._unreadable.pop(obj.key, None)
         if known is not None and known.uid != obj.uid:
-            self._bury_predecessor(obj.key)
+            self._remove(obj.key)
         new = cast(R, obj)
         self._notify(Change(self.store.put(new), new, initial=not self.synced.is_set()))
 
-    def _bury_predecessor(self, key: Key) -> None:
-        """Its last events may still come, after its successor has gone as well."""
-        if (predecessor := self.store.get(key)) is not None:
-            self._bury(predecessor, hides_through=math.inf)
-
     def deleted(self, obj: Resource) -> None:
-        self._tombstones.pop(obj.uid, None)
+        # An earlier DELETED event only says that it once left the selector.
+        if version_of(obj) >= self._tombstones.get(obj.uid, 0):
+            self._tombstones.pop(obj.uid, None)
         known = self._known(obj.key)
         if known is not None and version_of(known) <= version_of(obj):
             self._forget(obj.key)
@@ -139,6 +142,7 @@ class Informer(Generic[R]):
     async def replace(self, objects: list[Resource], version: int) -> None:
         """Adopt a complete list, reporting what changed while no watch was open."""
         if version < self._position:  # etcd was restored from a backup: trust nothing we hold
+            self._floors.clear()
             self._tombstones.clear()
             for key in self._keys():
                 self._forget(key)
@@ -154,16 +158,20 @@ class Informer(Generic[R]):
                 self._forget(key)
         self._drop_spent_tombstones(listed, version)
         self._position = version
+        self._drop_spent_floors()
         self.synced.set()
 
     def _drop_spent_tombstones(self, listed_uids: set[str], version: int) -> None:
         """Keep only those whose DELETED event is still to come."""
         self._tombstones = {
-            uid: tombstone
-            for uid, tombstone in self._tombstones.items()
-            if tombstone.hides_through > version
-            and (uid in listed_uids or tombstone.last_seen > version)
+            uid: last_seen
+            for uid, last_seen in self._tombstones.items()
+            if uid in listed_uids or last_seen > version
         }
+
+    def _drop_spent_floors(self) -> None:
+        if self._floors:
+            self._floors = {key: at for key, at in self._floors.items() if at > self._position}
 
     def _keys(self) -> list[Key]:
         return [*(obj.key for obj in self.store), *self._unreadable]
