@@ -1,7 +1,5 @@
 """Typed errors, one for each answer that a caller treats differently."""
 
-from typing import Any
-
 import msgspec
 
 
@@ -88,9 +86,13 @@ _BY_REASON: dict[str, type[ApiError]] = {
 }
 
 
+class _Cause(msgspec.Struct):
+    reason: str = ""
+
+
 class _Details(msgspec.Struct):
     name: str = ""
-    causes: list[dict[str, Any]] = []
+    causes: list[_Cause] = []
 
 
 class _Status(msgspec.Struct):
@@ -104,11 +106,11 @@ def error_from(body: bytes, code: int = 0) -> ApiError:
     """Build the error for a `Status` body, or for whatever a proxy sent in its place."""
     try:
         status = msgspec.json.decode(body, type=_Status)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         status = _Status(message=" ".join(body[:200].decode(errors="replace").split()))
     code = code or status.code
     causes = status.details.causes if status.details else []
-    reasons = [status.reason, *(cause.get("reason", "") for cause in causes)]
+    reasons = [status.reason, *(cause.reason for cause in causes)]
     by_code = Unavailable if code >= 500 else _BY_CODE.get(code, ApiError)
     if code == 404 and status.details and status.details.name:
         by_code = NotFound

@@ -14,9 +14,20 @@ def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> Json:
         if isinstance(value, Mapping) and isinstance(previous, Mapping):
             if nested := diff(previous, value):
                 patch[key] = nested
-        elif value != previous:
+        elif not _same(value, previous):
             patch[key] = value
     return patch
+
+
+def _same(one: Any, other: Any) -> bool:
+    """To Python, True is 1 and False is 0. To JSON they are not."""
+    if one != other:
+        return False
+    if isinstance(one, Mapping):
+        return all(_same(value, other[key]) for key, value in one.items())
+    if isinstance(one, list | tuple):
+        return all(map(_same, one, other))
+    return isinstance(one, bool) == isinstance(other, bool)
 
 
 def merge(target: Mapping[str, Any], patch: Mapping[str, Any]) -> Json:

@@ -33,7 +33,7 @@ def parse_event(line: bytes) -> WatchEvent:
     """Decode one line, raising the error that an ERROR event carries."""
     try:
         event = _decode_event(line)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Unavailable(f"the watch sent something other than an event: {error}") from None
     if event.type == "ERROR":
         raise error_from(bytes(event.object))
