@@ -1,5 +1,6 @@
 """Requests whose outcome goes straight into the cache, so that a stale view never lasts."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, TypeAlias
@@ -102,7 +103,7 @@ class Writer:
             if informer and version == obj.metadata.resource_version:  # the watch is behind
                 await self.fetch(kind, obj.key)
             raise
-        except Unavailable:
+        except (Unavailable, asyncio.CancelledError):  # cancelling does not call a request back
             self._doubts.add((kind, obj.key))
             raise
 
