@@ -84,7 +84,9 @@ class _Run:
                 return 0 if schedules else 2
             print(f"Running {len(schedules)} schedules.", flush=True)
             alone = [s for s in schedules if any(d.alone for d in s.disturbances)]
-            await asyncio.gather(*(self._run(cluster, s) for s in schedules if s not in alone))
+            together = [schedule for schedule in schedules if schedule not in alone]
+            random.Random(0).shuffle(together)  # so that the first minutes try every sort of fault
+            await asyncio.gather(*(self._run(cluster, schedule) for schedule in together))
             for schedule in alone:
                 await self._run(cluster, schedule)
         return self._summarize(time.monotonic() - started)
