@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test faults soak lint format generate constraints setup clean
+.PHONY: demo test faults soak bench lint format generate constraints setup clean
 
 demo: .venv/.base  ## A sandbox's life on a local cluster
 	@$(BIN)/sandboxctl demo
@@ -14,6 +14,9 @@ faults: .venv/.dev  ## Every fault schedule, or ARGS=<seed>
 
 soak: .venv/.dev  ## 20 minutes of churn
 	$(BIN)/python -m tests.faults.soak $(ARGS)
+
+bench: .venv/.dev  ## The figures of docs/performance.md
+	$(BIN)/python -m hack.bench $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

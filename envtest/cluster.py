@@ -97,13 +97,20 @@ class Cluster:
 
     async def restart_api_server(self, *, with_etcd: bool = False) -> None:
         """Kill kube-apiserver and start it again, on a simulated cluster."""
-        if self._control_plane is None:
-            raise RuntimeError("only a simulated cluster can restart its API server")
+        plane = self._loopback_plane()
         self._daemons.stop("kube-apiserver")
         if with_etcd:
             self._daemons.stop("etcd")
-            self._control_plane.start_etcd()
-        await self._control_plane.start_api_server()
+            plane.start_etcd()
+        await plane.start_api_server()
+
+    @property
+    def etcd_url(self) -> str:
+        return self._loopback_plane().etcd_url
+
+    def pid_of(self, program: str) -> int:
+        """Of a simulated cluster's "etcd" or "kube-apiserver"."""
+        return self._daemons.pid_of(program)
 
     def new_daemons(self, name: str) -> Daemons:
         """For programs that must not outlive this process, even if it is killed."""
@@ -118,6 +125,11 @@ class Cluster:
         while True:
             self._daemons.check()
             await asyncio.sleep(_CHECK_SECONDS)
+
+    def _loopback_plane(self) -> ControlPlane:
+        if self._control_plane is None:
+            raise RuntimeError("only a simulated cluster lets you at its etcd and API server")
+        return self._control_plane
 
     async def _start(self) -> None:
         self._workspace = Workspace(self._directory)

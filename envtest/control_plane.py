@@ -59,6 +59,10 @@ class ControlPlane:
     def server(self) -> str:
         return f"https://127.0.0.1:{self.port}"
 
+    @property
+    def etcd_url(self) -> str:
+        return f"http://127.0.0.1:{self._etcd_port}"
+
     async def start(self, crds: Sequence[Json]) -> None:
         self.start_etcd()
         await self.start_api_server()
@@ -86,10 +90,7 @@ class ControlPlane:
         self.daemons.start(name, [self.programs[name], *flags(values)], env={})
 
     def _etcd_flags(self) -> dict[str, object]:
-        clients, peers = (
-            f"http://127.0.0.1:{self._etcd_port}",
-            f"http://127.0.0.1:{self._peer_port}",
-        )
+        clients, peers = self.etcd_url, f"http://127.0.0.1:{self._peer_port}"
         return {
             "data-dir": self.state / "etcd",
             "listen-client-urls": clients,
@@ -102,7 +103,7 @@ class ControlPlane:
     def _api_server_flags(self) -> dict[str, object]:
         pki = self.authority
         common = {
-            "etcd-servers": f"http://127.0.0.1:{self._etcd_port}",
+            "etcd-servers": self.etcd_url,
             "secure-port": self.port,
             "service-cluster-ip-range": SERVICE_RANGE,
             "authorization-mode": "Node,RBAC",

@@ -56,6 +56,9 @@ class Daemons:
         self._tell_janitor("spare", process.pid)  # before the wait frees its number for reuse
         process.communicate()
 
+    def pid_of(self, name: str) -> int:
+        return self._running[name].pid
+
     def send_signal(self, name: str, number: signal.Signals) -> None:
         if self.exit_code(name) is None:
             self._running[name].send_signal(number)

@@ -1,0 +1,1 @@
+"""`make bench`: measure a controller from outside. docs/performance.md gives the method."""

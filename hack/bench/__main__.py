@@ -1,0 +1,109 @@
+"""Run the benchmarks. A missed target is reported, and is not an error."""
+
+import argparse
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import uvloop
+
+from api import SetupError
+from controller.runtime.manager import first_cause
+from envtest import NodeUnavailable
+from hack.bench import claims, report
+from hack.bench.figures import Results
+from hack.bench.rig import POOL, Rig
+from hack.bench.scale import scale
+
+_ON_A_SMALL_CLUSTER = {
+    "serial": claims.serial,
+    "burst": claims.burst,
+    "fill": claims.beside_a_fill,
+    "rest": claims.at_rest,
+    "sustained": claims.sustained,
+}
+_PARTS = (*_ON_A_SMALL_CLUSTER, "scale", "real")
+_WARM_UP_CLAIMS = 10
+
+
+def main() -> int:
+    options, results = _options(), Results()
+    try:
+        uvloop.run(_measure(options, results))
+    except* (SetupError, AssertionError) as group:
+        sys.exit(f"The benchmark stopped: {first_cause(group)}")
+    finally:
+        if results.figures:
+            report.save(results, options.output)
+            print(report.table(results))
+            print(f"\nresults.json and plot.png are in {options.output}")
+    return 0
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
+    parser.add_argument(
+        "--controller-cmd",
+        default=shlex.join([sys.executable, "-m", "controller.main"]),
+        help="any controller with the same flags; by default, this one",
+    )
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="run these parts")
+    parser.add_argument("--runs", type=int, default=5, help="of each part (default: 5)")
+    parser.add_argument("--output", type=Path, default=Path("build/bench"))
+    options = parser.parse_args()
+    try:
+        program, *arguments = shlex.split(options.controller_cmd)
+    except ValueError as error:
+        parser.error(f"--controller-cmd is not a command line: {error}")
+    if (found := shutil.which(program)) is None:
+        parser.error(f"--controller-cmd names {program!r}, which is not a program")
+    if options.runs < 1:
+        parser.error("--runs must be at least 1")
+    options.command = [str(Path(found).absolute()), *arguments]
+    return options
+
+
+async def _measure(options: argparse.Namespace, results: Results) -> None:
+    if small := [name for name in _ON_A_SMALL_CLUSTER if name in options.only]:
+        async with Rig.running(options.command) as rig:
+            await _warm_up(rig, claims.BURST)
+            for name in small:
+                _announce(name)
+                for _ in range(options.runs):
+                    await rig.quiet()
+                    await _ON_A_SMALL_CLUSTER[name](rig, results)
+    if "scale" in options.only:
+        _announce("scale")
+        async with Rig.running(options.command) as rig:
+            await _warm_up(rig, 50)
+            await scale(rig, results, options.runs)
+    if "real" in options.only:
+        _announce("real")
+        try:
+            await _measure_real_pods(options, results)
+        except NodeUnavailable as error:
+            print(f"Skipped the real node: {error.why}.", file=sys.stderr)
+
+
+async def _measure_real_pods(options: argparse.Namespace, results: Results) -> None:
+    async with Rig.running(options.command, "real") as rig:
+        await rig.add_pool(POOL, 1)
+        for _ in range(options.runs):
+            await rig.quiet()
+            await claims.on_real_pods(rig, results)
+
+
+async def _warm_up(rig: Rig, replicas: int) -> None:
+    await rig.add_pool(POOL, replicas)
+    await rig.quiet()
+    await rig.stock_twins(_WARM_UP_CLAIMS)
+    await claims.alternate(rig, _WARM_UP_CLAIMS)
+
+
+def _announce(part: str) -> None:
+    print(f"Measuring: {part}", file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,149 @@
+"""Benchmarks of claims on a small cluster."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from statistics import median
+
+from api import Pod, Sandbox, SandboxWarmPool
+from hack.bench import meters
+from hack.bench.claimant import EvictionMarks, Served, watching
+from hack.bench.figures import Results, percentile
+from hack.bench.rig import TENANT, Rig
+
+BURST = 300
+SERIAL = 100
+# Long enough for the refill, so that each claim finds the API server idle.
+PAUSE_SECONDS = 0.1
+
+_FILL = 500
+_STREAMS = 8
+_STREAM_SECONDS = 10
+_REST_SECONDS = 10
+
+
+async def warm_seconds(rig: Rig) -> float:
+    served = await rig.claim()
+    require_warm([served])
+    await asyncio.sleep(PAUSE_SECONDS)
+    return served.seconds
+
+
+def require_warm(served: list[Served]) -> None:
+    if not all(each.warm for each in served):
+        raise AssertionError("a claim started cold although its pool was full")
+
+
+async def alternate(rig: Rig, count: int) -> tuple[list[float], list[float]]:
+    """The seconds of single claims: the controller's and the floor's."""
+    ours, floor = [], []
+    for _ in range(count):
+        ours.append(await warm_seconds(rig))
+        floor.append((await rig.claim_twin()).seconds)
+        await asyncio.sleep(PAUSE_SECONDS)
+    return ours, floor
+
+
+async def serial(rig: Rig, results: Results) -> None:
+    await rig.stock_twins(SERIAL)
+    before = await meters.requests(rig.client)
+    await rig.quiet()
+    ours, floor = await alternate(rig, SERIAL)
+    await rig.quiet()
+    made = (await meters.requests(rig.client)).since(before)
+    for percent, most in ((50, 1.15), (99, 2)):
+        mine, least = percentile(ours, percent), percentile(floor, percent)
+        results.add(f"One at a time: p{percent}", mine * 1000, "ms")
+        results.add(f"One at a time: p{percent} over the floor's", mine / least, "x", most)
+    results.add("One at a time: writes per claim", made.writes / SERIAL, most=10)
+    results.add("One at a time: reads", made.reads, most=0)
+    results.keep("serial", ours)
+    results.keep("serial floor", floor)
+
+
+async def burst(rig: Rig, results: Results) -> None:
+    await rig.stock_twins(BURST)
+    await rig.quiet()
+    floor = _arrivals(await _all_at_once(rig.claim_twin))
+    before, marks = await meters.requests(rig.client), EvictionMarks()
+    await rig.quiet()
+    cpu_before = rig.cpu_seconds()
+    async with watching(rig.client, Pod, TENANT, marks.see):
+        served = await _all_at_once(rig.claim)
+        await rig.quiet()
+    controller, server = (
+        now - then for now, then in zip(rig.cpu_seconds(), cpu_before, strict=True)
+    )
+    made, ours = (await meters.requests(rig.client)).since(before), _arrivals(served)
+    require_warm(served)
+    results.add("Burst: until the last is Ready", ours[-1], "s")
+    results.add("Burst: over the floor's", ours[-1] / floor[-1], "x", 1.3)
+    results.add("Burst: writes per claim", made.writes / BURST, most=10)
+    results.add("Burst: reads", made.reads, most=0)
+    results.add("Burst: CPU per claim", controller / BURST * 1000, "ms")
+    results.add("Burst: CPU over the API server's", controller / server, "x", 0.3)
+    results.add("Burst: longest that a pod stays evictable", marks.longest_kept(served), "s", 1)
+    results.keep("burst", ours)
+    results.keep("burst floor", floor)
+
+
+async def beside_a_fill(rig: Rig, results: Results) -> None:
+    idle, busy = [await warm_seconds(rig) for _ in range(30)], []
+    name, started = f"filling-{time.time_ns()}", time.perf_counter()
+    await rig.add_pool(name, _FILL)
+    while not await rig.is_full(name):
+        busy.append(await warm_seconds(rig))
+    results.add(f"While a pool fills by {_FILL}: its time", time.perf_counter() - started, "s")
+    results.add(
+        f"While a pool fills by {_FILL}: p50 over idle", median(busy) / median(idle), "x", 3
+    )
+
+
+async def sustained(rig: Rig, results: Results) -> None:
+    """More claims than the API server can also refill for."""
+    end, marks = time.perf_counter() + _STREAM_SECONDS, EvictionMarks()
+    served: list[Served] = []
+    refilled: set[str] = set()
+
+    async def stream() -> None:
+        while time.perf_counter() < end:
+            served.append(await rig.claim())
+
+    def see_member(sandbox: Sandbox) -> None:
+        if sandbox.ready and sandbox.controller_key(SandboxWarmPool) and time.perf_counter() < end:
+            refilled.add(sandbox.uid)
+
+    async with (
+        watching(rig.client, Pod, TENANT, marks.see),
+        watching(rig.client, Sandbox, TENANT, see_member),
+    ):
+        await asyncio.gather(*(stream() for _ in range(_STREAMS)))
+        await rig.quiet()
+    results.add("Sustained: claims", len(served) / _STREAM_SECONDS, "a second")
+    results.add("Sustained: refill meanwhile", len(refilled) / _STREAM_SECONDS, "a second")
+    results.add("Sustained: longest that a pod stays evictable", marks.longest_kept(served), "s", 1)
+
+
+async def at_rest(rig: Rig, results: Results, title: str = "At rest") -> None:
+    before, (cpu_before, _) = await meters.requests(rig.client), rig.cpu_seconds()
+    await asyncio.sleep(_REST_SECONDS)
+    share = (rig.cpu_seconds()[0] - cpu_before) / _REST_SECONDS
+    made = (await meters.requests(rig.client)).since(before)
+    results.add(f"{title}: writes, apart from the Lease", made.writes, most=0)
+    results.add(f"{title}: CPU", share * 100, "% of a core", 1)
+
+
+async def on_real_pods(rig: Rig, results: Results) -> None:
+    await rig.add_pool("empty", 0)
+    results.add("Real node: warm claim", await warm_seconds(rig) * 1000, "ms")
+    await rig.quiet()
+    results.add("Real node: cold claim", (await rig.claim("empty")).seconds * 1000, "ms")
+
+
+async def _all_at_once(claim: Callable[[], Awaitable[Served]]) -> list[Served]:
+    return await asyncio.gather(*(claim() for _ in range(BURST)))
+
+
+def _arrivals(served: list[Served]) -> list[float]:
+    start = min(each.started for each in served)
+    return sorted(each.ready - start for each in served)

@@ -1,0 +1,75 @@
+"""What a process costs, as the kernel and the API server count it."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from api import Client
+from api.model import Json
+from sandboxctl.install.manifests import NAME, NAMESPACE
+
+_DISPATCHED = re.compile(
+    rb'^apiserver_flowcontrol_dispatched_requests_total\{flow_schema="([^"]+)".*\} (\S+)$', re.M
+)
+
+
+class Requests(NamedTuple):
+    """The controller's, apart from its watches and its Lease."""
+
+    writes: int
+    reads: int
+
+    def since(self, earlier: "Requests") -> "Requests":
+        return Requests(self.writes - earlier.writes, self.reads - earlier.reads)
+
+
+def counting_schemas() -> list[Json]:
+    """They take what stores nothing out of the shipped FlowSchemas, which then count writes."""
+    return [
+        _schema("bench-reads", ["get", "list"]),
+        _schema("bench-watches", ["watch"]),
+        _schema("bench-permission-checks", ["create"], "authorization.k8s.io"),
+    ]
+
+
+async def requests(client: Client) -> Requests:
+    text = await client.request("GET", "/metrics", raw=True)
+    counts: dict[bytes, int] = {}
+    for schema, count in _DISPATCHED.findall(text):
+        counts[schema] = counts.get(schema, 0) + int(float(count))
+    writes = counts.get(b"agent-sandbox-claims", 0) + counts.get(b"agent-sandbox-bulk", 0)
+    return Requests(writes, counts.get(b"bench-reads", 0))
+
+
+def cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_mebibytes(pid: int) -> float:
+    fields = dict(
+        line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines()
+    )
+    return int(fields["VmHWM"].split()[0]) / 1024
+
+
+def _schema(name: str, verbs: list[str], group: str = "*") -> Json:
+    everything = {
+        "apiGroups": [group],
+        "resources": ["*"],
+        "namespaces": ["*"],
+        "clusterScope": True,
+    }
+    account = {"kind": "ServiceAccount", "serviceAccount": {"name": NAME, "namespace": NAMESPACE}}
+    return {
+        "apiVersion": "flowcontrol.apiserver.k8s.io/v1",
+        "kind": "FlowSchema",
+        "metadata": {"name": name},
+        "spec": {
+            "priorityLevelConfiguration": {"name": "agent-sandbox-bulk"},
+            "matchingPrecedence": 955,  # after the Lease's
+            "distinguisherMethod": {"type": "ByNamespace"},
+            "rules": [{"subjects": [account], "resourceRules": [{**everything, "verbs": verbs}]}],
+        },
+    }

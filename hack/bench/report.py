@@ -1,0 +1,61 @@
+"""The table, the JSON and the plot."""
+
+import json
+import os
+import platform
+from dataclasses import asdict
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as Canvas
+
+from hack.bench.figures import Figure, Results
+
+
+def table(results: Results) -> str:
+    rows = ["| Measure | Median | Range | Runs | Target |", "| --- | --- | --- | --- | --- |"]
+    for name, figure in results.figures.items():
+        low, high = _number(min(figure.runs)), _number(max(figure.runs))
+        spread = f"{low} to {high}" if low != high else ""
+        median = _amount(figure.median, figure.unit)
+        rows.append(f"| {name} | {median} | {spread} | {len(figure.runs)} | {_verdict(figure)} |")
+    return "\n".join(rows)
+
+
+def save(results: Results, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    machine = {
+        "cores": os.cpu_count(),
+        "cpu": platform.machine(),
+        "python": platform.python_version(),
+    }
+    (folder / "results.json").write_text(json.dumps({"machine": machine, **asdict(results)}))
+    canvas = Canvas(figsize=(10, 3.4), layout="constrained")
+    serial, burst = canvas.subplots(1, 2)
+    _plot(serial, results, "serial", 1000, "Warm claims, one at a time", "ms from create to Ready")
+    _plot(burst, results, "burst", 1, "300 claims at once", "s from the first create to Ready")
+    canvas.savefig(folder / "plot.png", dpi=100, metadata={"Software": None})
+
+
+def _plot(axes: Axes, results: Results, name: str, scale: int, title: str, unit: str) -> None:
+    axes.set(title=title, xlabel=unit, ylabel="share of claims")
+    if name not in results.samples:
+        return
+    for key, label, style in ((name, "controller", "-"), (f"{name} floor", "floor", "--")):
+        axes.ecdf([seconds * scale for seconds in results.samples[key]], label=label, ls=style)
+    axes.set_xlim(left=0)
+    axes.legend(loc="lower right")
+
+
+def _verdict(figure: Figure) -> str:
+    if figure.most is None:
+        return ""
+    return f"at most {_amount(figure.most, figure.unit)}{'' if figure.met else ': MISSED'}"
+
+
+def _amount(value: float, unit: str) -> str:
+    return f"{_number(value)}{'' if unit in ('', 'x') or unit[0] == '%' else ' '}{unit}"
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,190 @@
+"""A cluster with the controller under test, the floor and a node, each in its own process."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+import yaml
+
+from api import Client, Key, Lease, Namespace, ObjectMeta, Sandbox, SandboxClaim, SandboxWarmPool
+from api.client.apply import apply
+from api.client.client import collection_path
+from api.model import Json
+from api.sandboxes import KINDS
+from envtest import Cluster
+from envtest.cluster import Definition, NodeChoice
+from envtest.control_plane import free_ports
+from hack.bench import meters
+from hack.bench.claimant import Claimant, Served
+from hack.bench.floor import TwinClaim, TwinSandbox, twin_crds
+from sandboxctl.install.manifests import NAME, NAMESPACE
+
+ROOT = Path(__file__).parents[2]
+TENANT = "bench"
+POOL = "python"
+
+_API_SERVER = "kube-apiserver"
+_CONTROLLER = "controller"
+_QUIET_SECONDS = 0.5
+_QUIET_SHARE_OF_A_CORE = 0.1
+_PATIENCE_SECONDS = 600
+
+
+class Rig:
+    def __init__(self, cluster: Cluster, client: Client, command: Sequence[str]) -> None:
+        self.cluster = cluster
+        self.client = client
+        self.controller_pid = 0
+        self.metrics_address, self.probe_address = (f"127.0.0.1:{port}" for port in free_ports(2))
+        self._command = command
+        self._daemons = cluster.new_daemons("bench")
+        self._numbers = itertools.count()
+        self._claims = Claimant(client, SandboxClaim, TENANT)
+        self._twin_claims = Claimant(client, TwinClaim, TENANT)
+        self._twins: list[str] = []
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def running(
+        cls, command: Sequence[str], node: NodeChoice = "simulated"
+    ) -> AsyncIterator["Rig"]:
+        crds: list[Definition] = [*KINDS, *twin_crds()]
+        async with Cluster(node, crds=crds) as cluster, Client(cluster.kubeconfig) as client:
+            rig = cls(cluster, client, command)
+            try:
+                await rig._set_up()
+                async with rig._claims.watching(), rig._twin_claims.watching():
+                    yield rig
+            finally:
+                rig._daemons.stop_all()
+
+    # The controller
+
+    def start_controller(self) -> None:
+        flags = [
+            f"--kubeconfig={self._kubeconfig_of(NAME)}",
+            f"--leader-election-namespace={NAMESPACE}",
+            f"--metrics-bind-address={self.metrics_address}",
+            f"--health-probe-bind-address={self.probe_address}",
+            "--extensions",
+        ]
+        self.controller_pid = self._start(_CONTROLLER, [*self._command, *flags])
+
+    async def until_leading(self) -> None:
+        async def leads() -> bool:
+            leases = await self.client.list(Lease, NAMESPACE)
+            return any(lease.spec.holder_identity for lease in leases)
+
+        await self._daemons.wait_for("the controller to lead", leads, _PATIENCE_SECONDS)
+
+    async def stop_controller(self) -> None:
+        async def exited() -> bool:
+            return self._daemons.exit_code(_CONTROLLER) is not None
+
+        self._daemons.send_signal(_CONTROLLER, signal.SIGTERM)
+        await self.cluster.wait_for("the controller to stop", exited)
+        self._daemons.stop(_CONTROLLER)
+
+    def cpu_seconds(self) -> tuple[float, float]:
+        """The controller's, and on a simulated cluster the API server's, without etcd."""
+        server = 0.0 if self.cluster.real else meters.cpu_seconds(self.cluster.pid_of(_API_SERVER))
+        return meters.cpu_seconds(self.controller_pid), server
+
+    async def quiet(self) -> None:
+        """Wait until the pool is full, and the controller and the API server are idle."""
+
+        async def is_quiet() -> bool:
+            before = sum(self.cpu_seconds())
+            await asyncio.sleep(_QUIET_SECONDS)
+            share = (sum(self.cpu_seconds()) - before) / _QUIET_SECONDS
+            return share < _QUIET_SHARE_OF_A_CORE and await self.is_full(POOL)
+
+        await self._daemons.wait_for("the cluster to go quiet", is_quiet, _PATIENCE_SECONDS)
+
+    # Pools and claims
+
+    async def add_pool(self, name: str, replicas: int, namespace: str = TENANT) -> None:
+        """From the shipped sample's template, less its volume."""
+        template, pool = yaml.safe_load_all((ROOT / "config/samples/python-pool.yaml").read_text())
+        del template["spec"]["volumeClaimTemplates"]
+        del template["spec"]["podTemplate"]["spec"]["containers"][0]["volumeMounts"]
+        pool["metadata"]["name"], pool["spec"]["replicas"] = name, replicas
+        for manifest in (template, pool):
+            await apply(self.client, manifest, namespace)
+
+    async def is_full(self, name: str) -> bool:
+        pool = await self.client.get(SandboxWarmPool, Key(TENANT, name))
+        current = pool.status.observed_generation == pool.metadata.generation
+        return current and pool.status.ready_replicas == pool.spec.replicas
+
+    async def claim(self, pool: str = POOL) -> Served:
+        return await self._claims.claim(f"claim-{next(self._numbers)}", pool)
+
+    async def claim_twin(self) -> Served:
+        return await self._twin_claims.claim(self._twins.pop(), POOL)
+
+    async def stock_twins(self, count: int) -> None:
+        """Give the floor this many copies of a real pool member."""
+        params = {"labelSelector": "agents.x-k8s.io/warm-pool-sandbox", "limit": "1"}
+        path = collection_path(Sandbox.info, TENANT)
+        [member] = (await self.client.request("GET", path, params=params))["items"]
+        names = [f"twin-{next(self._numbers)}" for _ in range(count)]
+        await asyncio.gather(*(self._add_twin(name, member) for name in names))
+        self._twins += names
+
+    async def _add_twin(self, name: str, member: Json) -> None:
+        kept = {
+            key: member["metadata"][key] for key in ("labels", "annotations", "ownerReferences")
+        }
+        twin = {
+            "apiVersion": TwinSandbox.info.api_version,
+            "kind": TwinSandbox.info.kind,
+            "metadata": {"name": name, **kept},
+            "spec": member["spec"],
+        }
+        await self.client.request("POST", collection_path(TwinSandbox.info, TENANT), twin)
+        status = {"status": member["status"]}
+        await self.client.patch(TwinSandbox, Key(TENANT, name), status, subresource="status")
+
+    # Setting up
+
+    async def _set_up(self) -> None:
+        for namespace in (NAMESPACE, TENANT):
+            await self.client.create(Namespace(metadata=ObjectMeta(name=namespace)))
+        shipped = yaml.safe_load_all((ROOT / "config/flowcontrol/flowcontrol.yaml").read_text())
+        for manifest in (*shipped, *meters.counting_schemas()):
+            await apply(self.client, manifest)
+        for account in (NAME, "floor"):
+            await self._add_account(account)
+        self._start_module("floor", self._kubeconfig_of("floor"))
+        if not self.cluster.real:
+            self._start_module("node", self.cluster.kubeconfig, TENANT)
+        self.start_controller()
+        await self.until_leading()
+
+    async def _add_account(self, name: str) -> None:
+        """Priority and Fairness exempts the administrator, and neither side should be."""
+        kubectl = self.cluster.kubectl
+        await kubectl("create", "serviceaccount", name, "-n", NAMESPACE)
+        binding = ("--clusterrole=cluster-admin", f"--serviceaccount={NAMESPACE}:{name}")
+        await kubectl("create", "clusterrolebinding", name, *binding)
+        token = await kubectl("create", "token", name, "-n", NAMESPACE, "--duration=24h")
+        config = yaml.safe_load(self.cluster.kubeconfig.read_text())
+        config["users"][0]["user"] = {"token": token.strip()}
+        self._kubeconfig_of(name).write_text(yaml.safe_dump(config))
+
+    def _kubeconfig_of(self, account: str) -> Path:
+        return self._daemons.logs / f"{account}.kubeconfig"
+
+    def _start_module(self, name: str, *arguments: str | Path) -> None:
+        self._start(name, [sys.executable, "-m", f"hack.bench.{name}", *arguments])
+
+    def _start(self, name: str, command: Sequence[str | Path]) -> int:
+        # With cached bytecode, as an installed package has it.
+        python = {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""}
+        return self._daemons.start(name, command, env=os.environ | python)
