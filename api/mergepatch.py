@@ -50,5 +50,10 @@ def changes(current: Mapping[str, str], wanted: Mapping[str, str | None]) -> Jso
 
 def pruned(patch: Mapping[str, Any]) -> Json:
     """Drop the branches of a patch that hold no change."""
-    branches = {key: pruned(v) if isinstance(v, Mapping) else v for key, v in patch.items()}
-    return {key: value for key, value in branches.items() if value != {}}
+    kept = {}
+    for key, value in patch.items():
+        if not isinstance(value, dict):  # quicker than asking for any Mapping
+            kept[key] = value
+        elif value and (branch := pruned(value)):
+            kept[key] = branch
+    return kept

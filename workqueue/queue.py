@@ -4,7 +4,7 @@ import asyncio
 import enum
 import time
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
 from workqueue.limiters import Backoff, TokenBucket
@@ -15,6 +15,7 @@ _DEFAULT_BACKOFF = Backoff()
 
 
 class Priority(enum.IntEnum):
+    IDLE = -1
     LOW = 0
     NORMAL = 1
     HIGH = 2
@@ -48,7 +49,9 @@ class WorkQueue(Generic[K]):
         backoff: Backoff = _DEFAULT_BACKOFF,
         retry_limit: TokenBucket | None = None,
         observer: QueueObserver | None = None,
+        on_waiting: Callable[[Priority], None] = lambda priority: None,
     ) -> None:
+        self._on_waiting = on_waiting
         self._backoff = backoff
         self._retry_limit = retry_limit
         self._observer = observer or QueueObserver()
@@ -57,6 +60,7 @@ class WorkQueue(Generic[K]):
             priority: OrderedDict() for priority in sorted(Priority, reverse=True)
         }
         self._running: dict[K, float] = {}
+        self._resting: dict[K, asyncio.TimerHandle] = {}
         self._due_again: dict[K, Priority] = {}
         self._timers: dict[K, _Timer] = {}
         self._failures: dict[K, int] = {}
@@ -83,13 +87,14 @@ class WorkQueue(Generic[K]):
         """Queue a key. One that is there already keeps its place, or moves up in priority."""
         if self._closed:
             return
-        if key in self._running:
+        if key in self._running or key in self._resting:
             self._due_again[key] = max(priority, self._due_again.get(key, priority))
             return
         for current, lane in self._lanes.items():
             if key in lane:
                 if priority > current:
                     self._lanes[priority][key] = lane.pop(key)
+                    self._on_waiting(priority)
                 return
         self._enqueue(key, priority)
 
@@ -109,7 +114,7 @@ class WorkQueue(Generic[K]):
         """Queue a key that failed, after its backoff and, if `limited`, the shared retry limit."""
         failures = self.failures(key)
         self._failures[key] = failures + 1
-        shared_wait = self._retry_limit.reserve() if limited and self._retry_limit else 0.0
+        shared_wait = self._shared_wait() if limited else 0.0
         self._observer.retried()
         self.add_after(key, max(self._backoff.delay(failures), shared_wait), priority)
 
@@ -126,18 +131,39 @@ class WorkQueue(Generic[K]):
 
     async def get(self) -> K:
         """Wait for the most urgent key. Call `done` for it in a `finally`."""
-        await self._available.acquire()
-        for lane in self._lanes.values():
-            if lane:
-                key, added = lane.popitem(last=False)
-                self._running[key] = now = time.monotonic()
-                self._observer.started(now - added)
-                return key
-        self._available.release()  # only a shutdown wakes a worker for nothing: wake the next
-        raise ShutDown
+        while True:
+            await self._available.acquire()
+            for priority, lane in self._lanes.items():
+                if lane:
+                    return self.take(priority)
+            if self._closed:
+                self._available.release()  # wake the next worker
+                raise ShutDown
 
-    def done(self, key: K) -> None:
+    def waiting_since(self, priority: Priority) -> float | None:
+        """When the next key of this priority was added. None if there is none."""
+        lane = self._lanes[priority]
+        return next(iter(lane.values())) if lane else None
+
+    def take(self, priority: Priority) -> K:
+        """Like `get`, for a key that `waiting_since` has shown. `on_waiting` says when to look."""
+        key, added = self._lanes[priority].popitem(last=False)
+        self._running[key] = now = time.monotonic()
+        self._observer.started(now - added)
+        return key
+
+    def done(self, key: K, rest_seconds: float = 0.0) -> None:
+        """While it rests, adds of the key merge and wait, as if it were still running."""
         self._observer.finished(time.monotonic() - self._running.pop(key))
+        if rest_seconds and not self._closed:
+            loop = asyncio.get_running_loop()
+            self._resting[key] = loop.call_later(rest_seconds, self._release, key)
+        else:
+            self._release(key)
+
+    def _release(self, key: K) -> None:
+        if timer := self._resting.pop(key, None):
+            timer.cancel()
         if key in self._due_again:
             self._enqueue(key, self._due_again.pop(key))
         self._note_if_idle()
@@ -147,6 +173,8 @@ class WorkQueue(Generic[K]):
         self._closed = True
         for key in list(self._timers):
             self.cancel_delay(key)
+        for key in list(self._resting):
+            self._release(key)
         if not drain:
             self._due_again.clear()
             for lane in self._lanes.values():
@@ -163,10 +191,19 @@ class WorkQueue(Generic[K]):
         self._observer.added()
         self._idle.clear()
         self._available.release()
+        self._on_waiting(priority)
+
+    def _shared_wait(self) -> float:
+        """Never past the longest backoff, however many keys are failing."""
+        if self._retry_limit is None:
+            return 0.0
+        if self._retry_limit.wait() >= self._backoff.longest:
+            return self._backoff.longest
+        return self._retry_limit.reserve()
 
     def _ring(self, key: K) -> None:
         self.add(key, self._timers.pop(key).priority)
 
     def _note_if_idle(self) -> None:
-        if not self._running and not len(self):
+        if not (self._running or self._resting or len(self)):
             self._idle.set()

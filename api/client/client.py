@@ -223,5 +223,5 @@ def _managed_by(field_manager: str) -> dict[str, str] | None:
 def _decode(reply: bytes, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(reply, type=shape)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise Unavailable(f"the answer is not from a Kubernetes API server: {error}") from None

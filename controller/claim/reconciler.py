@@ -32,10 +32,12 @@ from controller.runtime.controller import Controller
 from controller.runtime.errors import RetryError
 from controller.runtime.permissions import Permission
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
+from workqueue import Priority
 
 # Nothing tells us when the operator's lists of allowed domains change.
 _RECHECK_REJECTED = timedelta(seconds=60)
 _RECHECK_LEFTOVER = timedelta(seconds=2)
+_ON_ITS_WAY = ("", "DependenciesNotReady", "SandboxMissing", "SandboxNotReady")
 
 
 class ClaimReconciler:
@@ -55,6 +57,7 @@ class ClaimReconciler:
                 Permission(NetworkPolicy, "delete"),
             ],
             workers=self._settings.claim_workers,
+            priority=_priority,
             longest_backoff=LONGEST_BACKOFF_SECONDS,
             events=self._settings.claim_events,
         )
@@ -116,8 +119,9 @@ class ClaimReconciler:
             await ctx.patch(sandbox, patch)
         finally:
             claim = await ctx.set_status(claim, mirrored(claim, sandbox, ctx.now))
-        if claim.ready:
-            await ctx.patch(claim, self.timeline.record(claim, warm=sandbox.launch_type == "warm"))
+        record = claim.ready and self.timeline.record(claim, warm=sandbox.launch_type == "warm")
+        if record and not ctx.defer():
+            await ctx.patch(claim, record)
         if template and is_managed(template):
             await self._delete_leftover_policy(claim, sandbox, template, ctx)
 
@@ -134,6 +138,10 @@ class ClaimReconciler:
             await ctx.delete(policy)
         else:
             ctx.wake_at(ctx.now + _RECHECK_LEFTOVER)
+
+
+def _priority(claim: SandboxClaim, cache: Cache) -> Priority:
+    return Priority.HIGH if claim.status.reason("Ready") in _ON_ITS_WAY else Priority.NORMAL
 
 
 def _rejected(claim: SandboxClaim, rejection: Rejection, ctx: Context) -> SandboxClaimStatus:

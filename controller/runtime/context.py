@@ -38,6 +38,7 @@ class Context:
     _writer: Writer
     _recorder: Recorder
     _wake_after: Callable[[float], None]
+    _defer: Callable[[float], bool]
     _ensured: MutableMapping[Revision, bytes]
     now: datetime = field(default_factory=utc_now)
     """When the pass began."""
@@ -46,6 +47,14 @@ class Context:
     def wake_at(self, moment: datetime) -> None:
         """Run again at this time at the latest, even if this pass goes on to fail."""
         self._wake_after((moment - utc_now()).total_seconds())
+
+    def defer(self, seconds: float = 0.0) -> bool:
+        """Put off work that nobody waits for: `if not ctx.defer(): await ...`.
+
+        True means that a background pass will follow, `seconds` after the first pass that put it
+        off. Changes that come meanwhile then share one write.
+        """
+        return self._defer(seconds)
 
     async def fetch(self, kind: type[R], key: Key) -> R | None:
         """Read from the API server, where acting on a stale cache would do harm."""

@@ -15,6 +15,7 @@ from api.clock import micro_time, utc_now
 from api.core import Event, EventSeries, ObjectReference
 from api.errors import AlreadyExists, ApiError, NamespaceTerminating, NotFound
 from api.resource import ObjectMeta, Resource
+from controller.runtime.pacing import Pace
 from workqueue import ShutDown, WorkQueue
 
 _MOST_REMEMBERED = 4096
@@ -41,7 +42,8 @@ class _Occurrences:
 class Recorder:
     """Best effort: past 4096 unsent events, or on an API error, an event is dropped."""
 
-    def __init__(self, client: Client, reporter: str, *, enabled: bool = True) -> None:
+    def __init__(self, client: Client, reporter: str, pace: Pace, *, enabled: bool = True) -> None:
+        self._pace = pace
         self._enabled = enabled
         self._client = client
         self._reporter = reporter
@@ -70,7 +72,8 @@ class Recorder:
                 sameness = await self._queue.get()
                 try:
                     if (occurrences := self._recent.get(sameness)) is not None:
-                        await self._send(occurrences)
+                        async with self._pace():
+                            await self._send(occurrences)
                 except (AlreadyExists, NamespaceTerminating, NotFound):
                     pass
                 except ApiError as error:

@@ -24,6 +24,7 @@ from controller.runtime.leader import Election, Elector, LeadershipLost
 from controller.runtime.metrics import Metrics
 from controller.runtime.permissions import Permission
 from controller.runtime.runner import Runner
+from controller.runtime.scheduler import Scheduler
 from informers import InformerFactory
 from workqueue import TokenBucket
 
@@ -72,6 +73,7 @@ class Manager:
         )
         self.informers = InformerFactory(self.client)
         self.cache = Cache(self.informers, namespace, selectors or {})
+        self._scheduler = Scheduler()
         self._runners: list[Runner[Any]] = []
         self._workers: list[asyncio.Task[None]] = []
         self._elector: Elector | None = None
@@ -82,7 +84,8 @@ class Manager:
     def add(self, controller: Controller[Any]) -> None:
         if any(runner.controller.label == controller.label for runner in self._runners):
             raise ValueError(f"two controllers are called {controller.label!r}: pass `name`")
-        self._runners.append(Runner(controller, self.client, self.cache, self.metrics))
+        runner = Runner(controller, self.client, self.cache, self.metrics, self._scheduler)
+        self._runners.append(runner)
 
     def permissions(self) -> list[Permission]:
         """What its controllers need where it watches. Electing also needs LEASE_PERMISSION."""
@@ -91,7 +94,7 @@ class Manager:
 
     @property
     def idle(self) -> bool:
-        """Whether no pass is due or running. Timers may still be pending."""
+        """Whether no pass is due, deferred or running. Timers may still be pending."""
         return all(runner.idle for runner in self._runners)
 
     def stop(self) -> None:

@@ -12,6 +12,7 @@ from controller.runtime.permissions import Access, Permission, accesses
 
 _ANSWER_SECONDS = 10
 _MOST_NAMED = 4
+_CHECKS_AT_ONCE = 4  # each needs a connection, whose handshake costs more than many checks
 
 
 async def check_connection(client: Client) -> None:
@@ -47,8 +48,13 @@ async def check_kinds(client: Client, kinds: Iterable[type[Resource]], remedy: s
 async def check_permissions(
     client: Client, permissions: Iterable[Permission], namespace: str | None
 ) -> None:
-    needed = accesses(permissions)
-    verdicts = await asyncio.gather(*(_allowed(client, access, namespace) for access in needed))
+    needed, slots = accesses(permissions), asyncio.Semaphore(_CHECKS_AT_ONCE)
+
+    async def check(access: Access) -> bool:
+        async with slots:
+            return await _allowed(client, access, namespace)
+
+    verdicts = await asyncio.gather(*map(check, needed))
     refused: dict[str, list[str]] = {}
     for access, allowed in zip(needed, verdicts, strict=True):
         if not allowed:

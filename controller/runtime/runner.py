@@ -1,11 +1,11 @@
-"""Runs one controller: changes become keys, and workers turn keys into passes."""
+"""Runs one controller: changes become keys, and the scheduler has keys turned into passes."""
 
 import asyncio
-import contextlib
 import functools
 import time
 import traceback
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any, Generic
 
 import structlog
@@ -17,25 +17,35 @@ from api.resource import Key, R, Resource
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch, same_key
+from controller.runtime.deferrals import Deferrals
 from controller.runtime.errors import ReportedError, TerminalError
 from controller.runtime.events import Recorder
 from controller.runtime.finalizers import add_finalizer, finalize
 from controller.runtime.leader import LeadershipLost
 from controller.runtime.metrics import Metrics, Outcome
+from controller.runtime.pacing import Line, Pace, Pacer
+from controller.runtime.scheduler import Scheduler, Turn
 from controller.runtime.writer import STALE_VIEW, Doubts, Revision, Writer, revision_of
 from informers import Change
-from workqueue import Backoff, Priority, ShutDown, TokenBucket, WorkQueue
+from workqueue import Backoff, Priority, TokenBucket, WorkQueue
 
 _TERMINATING_NAMESPACE_SECONDS = 30.0
 # Losing a few races in a row is routine. Losing this many suggests something else.
 _QUIET_STALE_PASSES = 8
 _ENSURED_BYTES = 16 * 1024 * 1024
+_KEYS_BETWEEN_YIELDS = 500
 
 
 class Runner(Generic[R]):
     def __init__(
-        self, controller: Controller[R], client: Client, cache: Cache, metrics: Metrics
+        self,
+        controller: Controller[R],
+        client: Client,
+        cache: Cache,
+        metrics: Metrics,
+        scheduler: Scheduler,
     ) -> None:
+        self._scheduler = scheduler
         self.controller = controller
         self._client = client
         self._cache = cache
@@ -45,35 +55,66 @@ class Runner(Generic[R]):
             backoff=Backoff(longest=controller.longest_backoff),
             retry_limit=TokenBucket(rate=10, burst=100),
             observer=self._meter,
+            on_waiting=functools.partial(scheduler.offer, self),
         )
         self._meter.follow(self._queue)
-        self._recorder = Recorder(client, self._agent, enabled=controller.events)
+        self._recorder = Recorder(
+            client, self._agent, Pacer(Line(scheduler, Priority.IDLE)), enabled=controller.events
+        )
+        self._line = Line(scheduler, Priority.LOW)
+        self._deferrals = Deferrals(self._queue)
         self._doubts: dict[Key, Doubts] = {}
         self._seen_during_pass: dict[Key, set[Revision | None]] = {}
-        self._running = False
+        self._passes: asyncio.TaskGroup | None = None  # while it takes on work
+        self._busy_workers = 0
+        # Slow background work must leave a few for what is urgent.
+        self._background_workers = controller.workers - controller.workers // 8
+        self._loading = False
+        self._stopped = asyncio.Event()
         self._ensured = LRUCache[Revision, bytes](_ENSURED_BYTES, getsizeof=len)
         self._log = structlog.get_logger(controller=controller.label)
         self._own_watch = Watch(controller.kind, same_key, controller.when)
+        self._own_objects = cache.track(controller.kind).store
         self._subscribe()
 
     async def run(self) -> None:
         """Work until `stop`, then finish the passes in progress and send their events."""
-        self._running = True
-        for obj in self._cache.list(self.controller.kind):
-            self._enqueue(self._own_watch, Change(None, obj, initial=True))
         async with asyncio.TaskGroup() as background:
             background.create_task(self._recorder.run(), name=f"{self._agent}/events")
-            async with asyncio.TaskGroup() as workers:
-                for number in range(self.controller.workers):
-                    workers.create_task(self._work(), name=f"{self._agent}/{number}")
+            async with asyncio.TaskGroup() as self._passes:
+                try:
+                    await self._enqueue_everything()
+                    await self._stopped.wait()
+                finally:
+                    self._passes = None
             self._recorder.stop()
 
     def stop(self) -> None:
         self._queue.shut_down(drain=False)  # the next leader starts from a full list anyway
+        self._stopped.set()
 
     @property
     def idle(self) -> bool:
-        return self._queue.idle and self._recorder.idle
+        return self._queue.idle and self._recorder.idle and not (self._loading or self._deferrals)
+
+    def waiting_since(self, priority: Priority) -> float | None:
+        workers = self._background_workers if priority <= Priority.LOW else self.controller.workers
+        able = self._passes and self._busy_workers < workers
+        return self._queue.waiting_since(priority) if able else None
+
+    def start(self, turn: Turn) -> None:
+        assert self._passes
+        self._busy_workers += 1
+        key = self._queue.take(turn.priority)
+        self._passes.create_task(self._work(key, turn), name=self._agent)
+
+    async def _enqueue_everything(self) -> None:
+        self._loading = True
+        for count, obj in enumerate(self._own_objects, 1):
+            self._enqueue(self._own_watch, Change(None, obj, initial=True))
+            if count % _KEYS_BETWEEN_YIELDS == 0:
+                await asyncio.sleep(0)
+        self._loading = False
 
     def _subscribe(self) -> None:
         controller = self.controller
@@ -89,47 +130,66 @@ class Runner(Generic[R]):
         return (key,) if key else ()
 
     def _enqueue(self, watch: Watch[Any], change: Change[Any]) -> None:
-        if not self._running:  # a standby would collect every key that ever existed
+        if not self._passes:  # a standby would collect every key that ever existed
             return
         # No predicate may hide the start of a deletion, or a finalizer would hold it for ever.
         if not (watch.when(change) or (change.new and change.new.deleting)):
             return
-        own_objects = self._cache.track(self.controller.kind).store
         for key in {key for obj in change.versions for key in watch.keys(obj, self._cache)}:
-            if own_objects.get(key) is None:
+            if self._own_objects.get(key) is None:
                 self._forget(key)
             elif key in self._seen_during_pass:
                 self._seen_during_pass[key].add(change.new and revision_of(change.new))
             else:
-                self._queue.add(key, Priority.LOW if change.initial else Priority.NORMAL)
+                priority = self._priority_of(key)
+                routine = change.initial and priority is Priority.NORMAL
+                self._queue.add(key, Priority.IDLE if routine else priority)
+
+    def _priority_of(self, key: Key) -> Priority:
+        obj = self._own_objects.get(key)
+        return self.controller.priority(obj, self._cache) if obj else Priority.NORMAL
+
+    def _wake_after(self, key: Key, seconds: float) -> None:
+        self._queue.add_after(key, seconds, self._priority_of(key))
 
     def _forget(self, key: Key) -> None:
         self._queue.forget(key)
         self._queue.cancel_delay(key)
+        self._deferrals.forget(key)
         self._doubts.pop(key, None)
 
-    async def _work(self) -> None:
-        with contextlib.suppress(ShutDown):
-            while True:
-                key = await self._queue.get()
-                try:
-                    started = time.monotonic()
-                    outcome = await self._process(key)
-                    self._meter.reconciled(outcome, time.monotonic() - started)
-                finally:
-                    self._queue.done(key)
-                await asyncio.sleep(0)  # a pass with nothing to write never yields by itself
+    async def _work(self, key: Key, turn: Turn) -> None:
+        try:
+            outcome = await self._process(key, turn)
+            self._meter.reconciled(outcome, time.monotonic() - turn.started)
+        except Exception:
+            self._passes = None  # the group is about to be cancelled, and takes no more tasks
+            raise
+        finally:
+            self._finish(key, turn)
 
-    async def _process(self, key: Key) -> Outcome:
+    def _finish(self, key: Key, turn: Turn) -> None:
+        obj = self._own_objects.get(key)
+        self._deferrals.pass_ended(key)
+        self._queue.done(key, self.controller.rest_seconds(obj) if obj else 0.0)
+        if self._busy_workers >= self._background_workers:
+            for priority in Priority:
+                self._scheduler.offer(self, priority)
+        self._busy_workers -= 1
+        self._scheduler.end(turn)
+
+    async def _process(self, key: Key, turn: Turn) -> Outcome:
         doubts = self._doubts.setdefault(key, set())
-        writer = Writer(self._client, self._cache, self._agent, doubts)
+        pace: Pace = Pacer(self._line, turn) if turn.priority <= Priority.LOW else nullcontext
+        writer = Writer(self._client, self._cache, self._agent, doubts, pace)
         ctx = Context(
             self._cache,
             self._client,
             self._log.bind(namespace=key.namespace, name=key.name),
             writer,
             self._recorder,
-            functools.partial(self._queue.add_after, key),
+            functools.partial(self._wake_after, key),
+            functools.partial(self._deferrals.defer, key, turn.priority),
             self._ensured,
         )
         seen = self._seen_during_pass[key] = set()
@@ -144,7 +204,7 @@ class Runner(Generic[R]):
             return self._after_failure(key, error, ctx)
         finally:
             if self._seen_during_pass.pop(key):
-                self._queue.add(key)
+                self._queue.add(key, self._priority_of(key))
             if not doubts:
                 self._doubts.pop(key, None)
         self._queue.forget(key)
@@ -163,12 +223,12 @@ class Runner(Generic[R]):
         if finalizer:
             obj = await add_finalizer(obj, finalizer.name, ctx)
         if again := await controller.reconcile(obj, ctx):
-            self._queue.add_after(key, again.seconds)
+            self._wake_after(key, again.seconds)
             return "requeue_after"
         return "success"
 
     def _after_failure(self, key: Key, error: Exception, ctx: Context) -> Outcome:
-        obj = self._cache.track(self.controller.kind).store.get(key)
+        obj = self._own_objects.get(key)
         if obj and isinstance(error, ReportedError):
             ctx.warn(obj, error.reason, str(error))
         if isinstance(error, TerminalError):
@@ -176,11 +236,11 @@ class Runner(Generic[R]):
             self._queue.forget(key)
             return "terminal_error"
         if isinstance(error, NamespaceTerminating):
-            self._queue.add_after(key, _TERMINATING_NAMESPACE_SECONDS)
+            self._wake_after(key, _TERMINATING_NAMESPACE_SECONDS)
             return "requeue_after"
         if isinstance(error, STALE_VIEW) and self._queue.failures(key) < _QUIET_STALE_PASSES:
             ctx.log.debug("the view was stale; running again", error=str(error))
-            self._queue.retry(key, limited=False)
+            self._queue.retry(key, self._priority_of(key), limited=False)
             return "requeue"
         expected = isinstance(error, ApiError | MalformedObject | ReportedError)
         # As text, once in a row: structlog's default renderer would print locals, secrets and all.
@@ -188,5 +248,6 @@ class Runner(Generic[R]):
             {} if expected or self._queue.failures(key) else {"exception": traceback.format_exc()}
         )
         ctx.log.error("reconcile failed; retrying", error=str(error) or repr(error), **trace)
-        self._queue.retry(key)
+        # What keeps failing must not keep everything else waiting.
+        self._queue.retry(key, min(Priority.NORMAL, self._priority_of(key)))
         return "error"

@@ -10,6 +10,7 @@ from api.errors import AlreadyExists, Conflict, NotFound, Unavailable
 from api.resource import Key, R, Resource
 from api.selectors import Selector
 from controller.runtime.cache import Cache
+from controller.runtime.pacing import Pace
 
 # The pass worked from an outdated view. That is routine: run it again, and report nothing.
 STALE_VIEW = (AlreadyExists, Conflict, NotFound)
@@ -24,7 +25,10 @@ def revision_of(obj: Resource) -> Revision:
 
 
 class Writer:
-    def __init__(self, client: Client, cache: Cache, field_manager: str, doubts: Doubts) -> None:
+    def __init__(
+        self, client: Client, cache: Cache, field_manager: str, doubts: Doubts, pace: Pace
+    ) -> None:
+        self._pace = pace
         self._client = client
         self._cache = cache
         self._field_manager = field_manager
@@ -95,7 +99,8 @@ class Writer:
     async def _repairing(self, obj: Resource) -> AsyncIterator[None]:
         kind = type(obj)
         try:
-            yield
+            async with self._pace():
+                yield
         except STALE_VIEW:
             informer = self._cache.tracked(kind)
             cached = informer.store.get(obj.key) if informer else None

@@ -17,6 +17,7 @@ from controller.sandbox.pods import PodState, sync_pod
 from controller.sandbox.restarts import Restarts
 from controller.sandbox.service import delete_service, sync_service
 from controller.sandbox.status import Findings, expired_status, status_of
+from controller.sandbox.urgency import patience_for, priority_of
 from controller.sandbox.volumes import disown_retained_volumes, sync_volumes
 from controller.sandbox.watches import watches
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
@@ -40,6 +41,7 @@ class SandboxReconciler:
             watches=watches(self._settings.extensions),
             permissions=[Permission(Sandbox, "patch", "delete")],
             workers=self._settings.sandbox_workers,
+            priority=priority_of,
             longest_backoff=LONGEST_BACKOFF_SECONDS,
             events=self._settings.sandbox_events,
         )
@@ -60,7 +62,8 @@ class SandboxReconciler:
         found = await self._sync_children(sandbox, ctx)
         status = status_of(sandbox, found, self._settings.cluster_domain, ctx.now)
         pod = found.pods.pod
-        announce_changes(sandbox, await ctx.set_status(sandbox, status), pod, ctx)
+        if (patience := patience_for(sandbox, status)) is None or not ctx.defer(patience):
+            announce_changes(sandbox, await ctx.set_status(sandbox, status), pod, ctx)
         if sandbox.uid in self._pod_spec_edited:
             self._pod_spec_edited.discard(sandbox.uid)
             if pod and not pod.deleting and sandbox.status.pod_ips:

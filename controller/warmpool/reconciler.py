@@ -1,8 +1,8 @@
 """One pass over a pool: count its members, add and remove, then report."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import timedelta
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 
 from api import (
     Forbidden,
@@ -29,6 +29,11 @@ from controller.warmpool.memory import PoolMemory
 from controller.warmpool.plan import Member, Plan, due_ready_by, plan
 from controller.warmpool.warnings import announce, current_warnings, describe
 from informers import Change, Informer
+from workqueue import Priority
+
+_COUNTS_LAG_SECONDS = 1.0
+# Some fifty times what a member adds to a pass.
+_REST_SECONDS_PER_MEMBER = 0.0005
 
 
 class PoolReconciler:
@@ -45,6 +50,8 @@ class PoolReconciler:
             owns=[Sandbox],
             watches=[Watch(SandboxTemplate, pools_of), Watch(Pod)],
             workers=self._settings.pool_workers,
+            priority=lambda pool, cache: Priority.LOW,
+            rest_seconds=_rest_seconds,
             longest_backoff=LONGEST_BACKOFF_SECONDS,
         )
 
@@ -55,8 +62,12 @@ class PoolReconciler:
         revision = self._revisions.of(template) if template else None
         try:
             await _Round(pool, revision, self._memories[pool.uid], self._settings, ctx).play()
-        finally:  # the counts matter most when a round has failed
-            await ctx.set_status(pool, _status(pool, ctx.cache.owned_by(pool, Sandbox)))
+        except Exception:  # the counts matter most when a round has failed
+            await ctx.set_status(pool, _status(pool, ctx))
+            raise
+        status = _status(pool, ctx)
+        if not (_is_in_passing(pool, status) and ctx.defer(_COUNTS_LAG_SECONDS)):
+            await ctx.set_status(pool, status)
 
     def _forget_deleted(self, change: Change[SandboxWarmPool]) -> None:
         if change.old and not change.new:
@@ -70,6 +81,7 @@ class _Round:
     memory: PoolMemory
     settings: Settings
     ctx: Context
+    _checks: list[datetime] = field(default_factory=list)
 
     async def play(self) -> None:
         members, planned = self._plan()
@@ -105,6 +117,8 @@ class _Round:
     def _plan(self) -> tuple[list[Member], Plan]:
         owned = self.ctx.cache.owned_by(self.pool, Sandbox)
         members = [self._assess(sandbox) for sandbox in owned if not sandbox.deleting]
+        if self._checks:
+            self.ctx.wake_at(min(self._checks))
         recreate = self.pool.spec.update_strategy.type == "Recreate"
         return members, plan(self._replicas, members, len(owned) - len(members), recreate)
 
@@ -116,7 +130,7 @@ class _Round:
             due += self.memory.strikes.extra_grace
         overdue = due <= self.ctx.now
         recheck = self.ctx.now + timedelta(seconds=self.settings.pool_recheck_seconds)
-        self.ctx.wake_at(recheck if overdue else due)
+        self._checks.append(recheck if overdue else due)
         troubled = any(pod.trouble for pod in self.ctx.cache.owned_by(sandbox, Pod))
         return Member(sandbox, stale, overdue, troubled)
 
@@ -172,8 +186,20 @@ class _Round:
                 await self.ctx.patch(member.sandbox, {"metadata": {"labels": altered}})
 
 
-def _status(pool: SandboxWarmPool, owned: list[Sandbox]) -> SandboxWarmPoolStatus:
-    active = [sandbox for sandbox in owned if not sandbox.deleting]
+def _rest_seconds(pool: SandboxWarmPool) -> float:
+    """Each change to a member wakes the pool, and each pass looks at every member."""
+    return min(_COUNTS_LAG_SECONDS, pool.status.replicas * _REST_SECONDS_PER_MEMBER)
+
+
+def _is_in_passing(pool: SandboxWarmPool, status: SandboxWarmPoolStatus) -> bool:
+    """A dip that the refill makes good in time is never written."""
+    answers_an_edit = status.observed_generation != pool.status.observed_generation
+    full = status.replicas == status.ready_replicas == pool.spec.replicas
+    return status != pool.status and not (answers_an_edit or full)
+
+
+def _status(pool: SandboxWarmPool, ctx: Context) -> SandboxWarmPoolStatus:
+    active = [sandbox for sandbox in ctx.cache.owned_by(pool, Sandbox) if not sandbox.deleting]
     return SandboxWarmPoolStatus(
         replicas=len(active),
         ready_replicas=sum(sandbox.ready for sandbox in active),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
@@ -34,16 +35,19 @@ async def watching(
 ) -> AsyncIterator[None]:
     """Call `handle` with each version that is stored during the block."""
 
-    async def follow() -> None:
-        async for event in client.watch(kind, namespace, EVERYTHING, after=now, seconds=86400):
-            if event.type != "BOOKMARK":
-                handle(kind.decode(event.object))
-        raise ConnectionError(f"the watch on {kind.info.plural} ended")
+    async def follow(after: str) -> None:
+        while True:  # the server ends a watch that falls behind in a burst
+            async for event in client.watch(kind, namespace, EVERYTHING, after=after, seconds=3600):
+                if event.type == "BOOKMARK":
+                    after = json.loads(bytes(event.object))["metadata"]["resourceVersion"]
+                else:
+                    handle(obj := kind.decode(event.object))
+                    after = obj.metadata.resource_version
 
     async with contextlib.aclosing(client.pages(kind, namespace, EVERYTHING, 1)) as pages:
         now = (await anext(pages)).metadata.resource_version
     async with asyncio.TaskGroup() as tasks:
-        following = tasks.create_task(follow())
+        following = tasks.create_task(follow(now))
         yield
         following.cancel()
 

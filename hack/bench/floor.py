@@ -14,7 +14,7 @@ from api import Client, Condition, Sandbox, SandboxClaim, crd_for
 from api.clock import utc_now
 from api.model import Json
 from api.sandboxes import names
-from api.selectors import EVERYTHING
+from informers import Change, InformerFactory
 
 GROUP = "floor.example.com"
 _AT_ONCE = 50  # as many as the controller's default claim workers
@@ -56,9 +56,14 @@ async def _serve(client: Client, claim: TwinClaim, slots: asyncio.Semaphore) -> 
 async def main(kubeconfig: str) -> None:
     slots = asyncio.Semaphore(_AT_ONCE)
     async with Client(kubeconfig) as client, asyncio.TaskGroup() as tasks:
-        async for event in client.watch(TwinClaim, None, EVERYTHING, after="", seconds=86400):
-            if event.type == "ADDED":
-                tasks.create_task(_serve(client, TwinClaim.decode(event.object), slots))
+
+        def serve_if_new(change: Change[TwinClaim]) -> None:
+            if change.new and not change.old:
+                tasks.create_task(_serve(client, change.new, slots))
+
+        claims = InformerFactory(client).informer(TwinClaim)
+        claims.subscribe(serve_if_new)
+        await claims.run()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,34 @@
+"""Which of a Sandbox's work someone is waiting for. No I/O."""
+
+from api import Pod, Sandbox, SandboxWarmPool
+from api.sandboxes.sandbox import SandboxStatus
+from controller.runtime.cache import Cache
+from workqueue import Priority
+
+# Most pods have an address by then, and the steps before that need never be written.
+_MEMBER_START_SECONDS = 2.0
+
+
+def priority_of(sandbox: Sandbox, cache: Cache) -> Priority:
+    if sandbox.controller_key(SandboxWarmPool):
+        # Finishing a member is worth more than starting the next.
+        return Priority.NORMAL if cache.owned_by(sandbox, Pod) else Priority.LOW
+    starting = sandbox.status.reason("Ready") in ("", "DependenciesNotReady", "SandboxSuspended")
+    return Priority.HIGH if starting and not sandbox.suspended else Priority.NORMAL
+
+
+def patience_for(sandbox: Sandbox, status: SandboxStatus) -> float | None:
+    """For how many seconds this status may be deferred. None if it may not."""
+    stored = sandbox.status
+    if status == stored:
+        return None
+    if stored.conditions:
+        return 0.0 if _of_any_generation(status) == _of_any_generation(stored) else None
+    starting = status.reason("Ready") == "DependenciesNotReady" and not status.pod_ips
+    return _MEMBER_START_SECONDS if starting and sandbox.controller_key(SandboxWarmPool) else None
+
+
+def _of_any_generation(status: SandboxStatus) -> SandboxStatus:
+    return status.replace(
+        conditions=tuple(c.replace(observed_generation=0) for c in status.conditions)
+    )
