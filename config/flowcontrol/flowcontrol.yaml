@@ -10,7 +10,7 @@ spec:
   type: Limited
   limited:
     nominalConcurrencyShares: 30
-    lendablePercent: 50 # half is always free for a sudden burst
+    lendablePercent: 0 # lent seats take ten seconds to come back, and a burst is over by then
     limitResponse:
       type: Queue
       queuing: {queues: 16, handSize: 4, queueLengthLimit: 100}
@@ -24,7 +24,7 @@ spec:
   type: Limited
   limited:
     nominalConcurrencyShares: 20
-    lendablePercent: 90
+    lendablePercent: 50
     limitResponse:
       type: Queue
       queuing: {queues: 16, handSize: 4, queueLengthLimit: 100}
@@ -46,7 +46,7 @@ spec:
       resourceRules:
         - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: ["*"], namespaces: ["*"]}
 ---
-# The two writes that a claim waits for: the take and the commit.
+# Handing a sandbox over: the take, the commit, and the patch that protects its pod from eviction.
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: FlowSchema
 metadata:
@@ -62,6 +62,7 @@ spec:
           serviceAccount: {name: agent-sandbox-controller, namespace: agent-sandbox-system}
       resourceRules:
         - {apiGroups: [agents.x-k8s.io], resources: [sandboxes], verbs: [patch], namespaces: ["*"]}
+        - {apiGroups: [""], resources: [pods], verbs: [patch], namespaces: ["*"]}
         - apiGroups: [extensions.agents.x-k8s.io]
           resources: [sandboxclaims/status]
           verbs: [patch]

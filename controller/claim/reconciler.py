@@ -100,6 +100,8 @@ class ClaimReconciler:
                 claim.status.holds("Finished") and claim.status.reason("Ready") == "SandboxMissing"
             ):
                 await self._binder.bind(claim, ctx)
+                if ctx.latest(claim).ready:
+                    ctx.defer()  # all that the next pass has left to do
         elif sandbox := await _bound_sandbox(claim, claim.sandbox_key, ctx):
             try:
                 check_requested(claim, self._settings.metadata_domains)

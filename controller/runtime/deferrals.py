@@ -33,6 +33,10 @@ class Deferrals:
             self._queue.add(key, later)
         return True
 
+    def is_renewed(self, key: Key) -> bool:
+        """Whether the pass that is running has put something off."""
+        return key in self._renewed
+
     def pass_ended(self, key: Key) -> None:
         if key not in self._renewed:
             self.forget(key)

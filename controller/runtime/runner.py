@@ -204,7 +204,8 @@ class Runner(Generic[R]):
             return self._after_failure(key, error, ctx)
         finally:
             if self._seen_during_pass.pop(key):
-                self._queue.add(key, self._priority_of(key))
+                only_echoes = seen <= writer.written and self._deferrals.is_renewed(key)
+                self._queue.add(key, Priority.IDLE if only_echoes else self._priority_of(key))
             if not doubts:
                 self._doubts.pop(key, None)
         self._queue.forget(key)
