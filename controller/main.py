@@ -1,6 +1,8 @@
 """`agent-sandbox-controller`. Exit codes: 0 stopped, 1 could not start or go on, 2 bad usage."""
 
+import asyncio
 import contextlib
+import gc
 import logging
 import platform
 import ssl
@@ -28,6 +30,8 @@ from controller.tracing import OtlpTracer, Tracer
 from workqueue import TokenBucket
 
 PROGRAM = "agent-sandbox-controller"
+
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 10_000
 
 Options: TypeAlias = Mapping[str, Any]
 
@@ -86,10 +90,19 @@ async def _run(options: Options) -> None:
     add_sandbox_controllers(manager, settings)
     if not options["enable-rest-client-metrics"]:
         manager.metrics.registry.unregister(manager.metrics.requests)
+    sparing = asyncio.create_task(_spare_the_collector(manager))
     try:
         await manager.run()
     finally:
+        sparing.cancel()
         settings.tracer.flush()
+
+
+async def _spare_the_collector(manager: Manager) -> None:
+    """Cached objects hold no cycles, and searching them all for some would stall the loop."""
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    await manager.working.wait()
+    gc.freeze()
 
 
 def _manager(options: Options) -> Manager:

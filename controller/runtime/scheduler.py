@@ -16,7 +16,7 @@ from workqueue import Priority
 # After an urgent pass, its last write still has to reach whoever watches for it.
 _LINGER_SECONDS = 0.002
 # For how long NORMAL work gives way to HIGH, and IDLE work to LOW.
-NORMAL_PATIENCE_SECONDS = 0.5
+NORMAL_PATIENCE_SECONDS = 0.25
 IDLE_PATIENCE_SECONDS = 5.0
 _SHARE_DOUBLES_SECONDS = 2.0
 _MOST_HELD_BACK_SECONDS = _SHARE_DOUBLES_SECONDS * math.log2(WIDEST)

@@ -28,7 +28,7 @@ class SandboxMetrics:
 
     def __init__(self, manager: Manager) -> None:
         self._leading = manager.working.is_set
-        self._sandboxes = manager.cache.track(Sandbox)
+        self._census = collections.Counter[tuple[str, ...]]()
         # By UID: "create", "suspend" or "resume", and when we saw it begin.
         self._under_way: dict[str, tuple[str, float]] = {}
         counter, histogram = manager.metrics.counter, manager.metrics.histogram
@@ -60,12 +60,20 @@ class SandboxMetrics:
             "agent_sandbox_finished_total", "Pods that ended", *_ORIGIN, "reason"
         )
         manager.metrics.census("agent_sandboxes", "Sandboxes by state", _CENSUS, self._count)
-        self._sandboxes.subscribe(self._observe)
+        manager.cache.track(Sandbox).subscribe(self._recount)
+        manager.cache.track(Sandbox).subscribe(self._observe)
 
     def _count(self) -> Mapping[tuple[str, ...], int]:
-        return collections.Counter(
-            map(_census_labels, self._sandboxes.store if self._leading() else ())
-        )
+        return self._census if self._leading() else {}
+
+    def _recount(self, change: Change[Sandbox]) -> None:
+        """As they change: counting 20,000 at each scrape would stall the loop."""
+        if change.new:
+            self._census[_census_labels(change.new)] += 1
+        if change.old:
+            self._census[labels := _census_labels(change.old)] -= 1
+            if not self._census[labels]:
+                del self._census[labels]
 
     def _observe(self, change: Change[Sandbox]) -> None:
         old, new = change.old, change.new

@@ -85,6 +85,9 @@ class EvictionMarks:
         if names.SAFE_TO_EVICT not in pod.annotations:
             self._lost.setdefault(pod.name, time.perf_counter())
 
+    def lost_by(self, moment: float) -> int:
+        return sum(lost <= moment for lost in self._lost.values())
+
     def longest_kept(self, served: list[Served]) -> float:
         """The longest that a pod kept it after its claim was Ready."""
         return max(self._lost[each.claim.status.sandbox.name] - each.ready for each in served)

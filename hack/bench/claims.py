@@ -78,6 +78,7 @@ async def burst(rig: Rig, results: Results) -> None:
     require_warm(served)
     results.add("Burst: until the last is Ready", ours[-1], "s")
     results.add("Burst: over the floor's", ours[-1] / floor[-1], "x", 1.3)
+    results.add("Burst: pods patched meanwhile", marks.lost_by(max(each.ready for each in served)))
     results.add("Burst: writes per claim", made.writes / BURST, most=10)
     results.add("Burst: reads", made.reads, most=0)
     results.add("Burst: CPU per claim", controller / BURST * 1000, "ms")
