@@ -62,7 +62,7 @@ class SandboxReconciler:
         found = await self._sync_children(sandbox, ctx)
         status = status_of(sandbox, found, self._settings.cluster_domain, ctx.now)
         pod = found.pods.pod
-        if (patience := patience_for(sandbox, status)) is None or not ctx.defer(patience):
+        if (patience := patience_for(sandbox, status, pod)) is None or not ctx.defer(patience):
             announce_changes(sandbox, await ctx.set_status(sandbox, status), pod, ctx)
         if sandbox.uid in self._pod_spec_edited:
             self._pod_spec_edited.discard(sandbox.uid)

@@ -17,7 +17,7 @@ def priority_of(sandbox: Sandbox, cache: Cache) -> Priority:
     return Priority.HIGH if starting and not sandbox.suspended else Priority.NORMAL
 
 
-def patience_for(sandbox: Sandbox, status: SandboxStatus) -> float | None:
+def patience_for(sandbox: Sandbox, status: SandboxStatus, pod: Pod | None) -> float | None:
     """For how many seconds this status may be deferred. None if it may not."""
     stored = sandbox.status
     if status == stored:
@@ -25,7 +25,10 @@ def patience_for(sandbox: Sandbox, status: SandboxStatus) -> float | None:
     if stored.conditions:
         return 0.0 if _of_any_generation(status) == _of_any_generation(stored) else None
     starting = status.reason("Ready") == "DependenciesNotReady" and not status.pod_ips
-    return _MEMBER_START_SECONDS if starting and sandbox.controller_key(SandboxWarmPool) else None
+    scheduled = status.condition("PodScheduled")
+    smoothly = pod and not pod.trouble and scheduled and scheduled.status != "False"
+    pooled = sandbox.controller_key(SandboxWarmPool)
+    return _MEMBER_START_SECONDS if pooled and starting and smoothly else None
 
 
 def _of_any_generation(status: SandboxStatus) -> SandboxStatus:

@@ -35,11 +35,13 @@ class Member:
 
     @property
     def blocked(self) -> bool:
-        """Waiting for a node, quota or a policy, as its replacement would."""
+        """Waiting for a node, quota, a policy or its turn, as its replacement would."""
         status = self.sandbox.status
         podless = not (status.holds("PodScheduled") or status.holds("Finished"))
         waiting = status.reason("PodScheduled") == "PodAbsent" and not self.sandbox.suspended
-        return self.unschedulable or (podless and (self.refused or waiting))
+        return self.unschedulable or (
+            podless and (self.refused or waiting or not status.conditions)
+        )
 
     @property
     def broken(self) -> bool:

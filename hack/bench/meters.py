@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,12 +35,17 @@ def counting_schemas() -> list[Json]:
 
 
 async def requests(client: Client) -> Requests:
-    text = await client.request("GET", "/metrics", raw=True)
-    counts: dict[bytes, int] = {}
-    for schema, count in _DISPATCHED.findall(text):
-        counts[schema] = counts.get(schema, 0) + int(float(count))
-    writes = counts.get(b"agent-sandbox-claims", 0) + counts.get(b"agent-sandbox-bulk", 0)
-    return Requests(writes, counts.get(b"bench-reads", 0))
+    counts = await dispatched(client)
+    writes = counts["agent-sandbox-claims"] + counts["agent-sandbox-bulk"]
+    return Requests(writes, counts["bench-reads"])
+
+
+async def dispatched(client: Client) -> Counter[str]:
+    """The API server's count of requests, by FlowSchema."""
+    counts: Counter[str] = Counter()
+    for schema, count in _DISPATCHED.findall(await client.request("GET", "/metrics", raw=True)):
+        counts[schema.decode()] += int(float(count))
+    return counts
 
 
 def cpu_seconds(pid: int) -> float:

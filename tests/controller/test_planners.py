@@ -196,3 +196,7 @@ def test_secure_defaults_keep_what_the_user_wrote():
     )
     assert spec["automountServiceAccountToken"] is True
     assert spec["dnsConfig"] == {"searches": ["corp"], "nameservers": ["9.9.9.9"]}
+
+
+def test_a_member_that_has_not_had_its_turn_is_not_broken():
+    assert not Member(sandbox(), overdue=True).broken

@@ -2,7 +2,7 @@
 
 import math
 
-from api import Pod, Sandbox, SandboxTemplate, SandboxWarmPool, UpdateStrategy, unpack
+from api import Pod, Sandbox, SandboxTemplate, UpdateStrategy, unpack
 from api.sandboxes import names
 from controller import Settings
 from envtest import faults
@@ -181,11 +181,21 @@ async def test_recreate_rolls_without_emptying_the_pool_or_touching_claims(sandb
     claimed = await sandbox_of(env, await ready(env, claim()))
     await members(env, warm, lambda ms: sum(m.ready for m in ms) == 4)
     await env.settled()
-    async with env.history(SandboxWarmPool) as versions:
-        await edit_template(env, {"spec": {"hostname": "new"}})
-        await members(env, warm, lambda ms: sum(m.ready and is_edited(m) for m in ms) == 4)
-    assert min(p.status.ready_replicas for p in versions) == 3
-    assert max(p.status.replicas for p in versions) == 4
+    sizes = []
+
+    def count(change):
+        present = [m for m in watcher.cache.owned_by(warm, Sandbox) if not m.deleting]
+        sizes.append((sum(m.ready for m in present), len(present)))
+
+    watcher = env.manager()
+    watcher.cache.track(Sandbox).subscribe(count)
+    await env.run(watcher)
+    sizes.clear()
+    await edit_template(env, {"spec": {"hostname": "new"}})
+    await members(env, warm, lambda ms: sum(m.ready and is_edited(m) for m in ms) == 4)
+    await env.settled()
+    assert min(ready for ready, _ in sizes) == 3
+    assert max(present for _, present in sizes) == 4
     assert not is_edited(await env.get(claimed))
 
 

@@ -36,8 +36,8 @@ class Model:
         if self.closed:
             return
         if key in self.running:
-            self.again[key] = max(priority, self.again.get(key, Priority.LOW))
-        elif priority > dict(self.waiting).get(key, -1):
+            self.again[key] = max(priority, self.again.get(key, priority))
+        elif priority > dict(self.waiting).get(key, min(Priority) - 1):
             self.waiting = [*(entry for entry in self.waiting if entry[0] != key), (key, priority)]
 
     def delay(self, key, due, priority):

@@ -108,3 +108,38 @@ def test_a_token_bucket_bursts_then_paces():
     assert bucket.take(9) == 0
     now[0] = 100
     assert bucket.take(9) == 3
+
+
+async def test_a_resting_key_waits_and_then_runs_once():
+    queue = WorkQueue()
+    queue.add("a")
+    queue.done(await queue.get(), rest_seconds=0.05)
+    queue.add("a")
+    queue.add("a", Priority.HIGH)
+    assert (len(queue), queue.idle) == (0, False)
+    queue.done(await queue.get())
+    assert queue.idle
+
+
+async def test_keys_can_be_taken_by_priority_without_waiting():
+    told = []
+    queue = WorkQueue(on_waiting=told.append)
+    queue.add("a", Priority.LOW)
+    queue.add("b", Priority.LOW)
+    queue.add("b", Priority.HIGH)
+    assert told == [Priority.LOW, Priority.LOW, Priority.HIGH]
+    assert queue.waiting_since(Priority.NORMAL) is None
+    assert (queue.take(Priority.LOW), await queue.get()) == ("a", "b")
+    getting = asyncio.create_task(queue.get())
+    await asyncio.sleep(0)
+    assert not getting.done()
+    queue.add("c")
+    assert await getting == "c"
+
+
+async def test_the_shared_limit_never_stretches_a_retry_past_the_longest_backoff():
+    queue = WorkQueue(backoff=Backoff(longest=0.05), retry_limit=TokenBucket(rate=0.01, burst=1))
+    for key in "abc":
+        queue.retry(key)
+    async with asyncio.timeout(10):
+        assert {await queue.get() for _ in "abc"} == set("abc")
