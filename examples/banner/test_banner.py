@@ -1,4 +1,5 @@
 from banner import Banner, BannerSpec, banners
+from banner_faults import campaign
 
 from api import ConfigMap, ObjectMeta
 
@@ -17,3 +18,10 @@ async def test_a_banner_is_published_and_kept_in_step(env):
 
     await env.delete(page)
     assert (await env.until_exists(ConfigMap, "hi")).data == {"text": "two"}
+
+
+async def test_it_survives_a_crash_after_its_first_write(cluster):
+    await cluster.install(Banner)
+    outcome = await campaign.run(cluster, "publish/kill@post-configmaps.1")
+    assert outcome.struck
+    assert outcome.violations == [], outcome.evidence
