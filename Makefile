@@ -10,7 +10,7 @@ test: lint  ## Linters, then unit, integration and end-to-end tests
 	$(BIN)/pytest $(ARGS)
 
 faults: .venv/.dev  ## Every fault schedule, or ARGS=<seed>
-	$(BIN)/python -m tests.faults.suite $(ARGS)
+	$(BIN)/python -m tests.faults.suite $(or $(ARGS),--at-least 500)
 
 soak: .venv/.dev  ## 20 minutes of churn
 	$(BIN)/python -m tests.faults.soak $(ARGS)

@@ -49,8 +49,14 @@ def _is_orphaned(cache: Cache, metric: str, labels: Labels) -> bool:
         if pools and pools.store.get(Key(namespace, pool)) is None:
             return True
     if template != "__unknown__" and cache.tracked(SandboxTemplate):
-        return all(each.name != template for each in cache.list(SandboxTemplate, namespace))
+        if namespace:
+            return cache.track(SandboxTemplate).store.get(Key(namespace, template)) is None
+        return not cache.lookup(SandboxTemplate, _by_name, template)
     return namespace is not None and not cache.list(Sandbox, namespace)
+
+
+def _by_name(template: SandboxTemplate) -> tuple[str]:
+    return (template.name,)
 
 
 def _export_build_info(manager: Manager) -> None:

@@ -98,7 +98,7 @@ class Daemons:
 
     def last_words(self, name: str) -> str:
         text = self.log_of(name).read_bytes()[-4096:].decode(errors="replace")
-        return text.strip().rpartition("\n")[2][-400:]
+        return text.strip().rpartition("\n")[2][-400:] or "it printed nothing"
 
     def log_of(self, name: str) -> Path:
         return self.logs / f"{name}.log"

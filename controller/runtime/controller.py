@@ -40,14 +40,6 @@ def same_key(obj: Resource, cache: Cache) -> Iterable[Key]:
     return (obj.key,)
 
 
-def _normal(obj: Resource, cache: Cache) -> Priority:
-    return Priority.NORMAL
-
-
-def _no_rest(obj: Resource) -> float:
-    return 0.0
-
-
 def _no_keys(obj: Resource, cache: Cache) -> Iterable[Key]:
     return ()
 
@@ -75,9 +67,9 @@ class Controller(Generic[R]):
     include_deleting: bool = False
     """Also call `reconcile` for terminating objects, for those who manage finalizers by hand."""
     workers: int = 10
-    priority: Callable[[R, Cache], Priority] = _normal
+    priority: Callable[[R, Cache], Priority] | None = None
     """HIGH if someone waits for this object, and LOW if its work can give way to all else."""
-    rest_seconds: Callable[[R], float] = _no_rest
+    rest_seconds: Callable[[R], float] | None = None
     """The least time between an object's passes, if they are costly and its children many."""
     longest_backoff: float = 1000.0
     name: str = ""

@@ -4,9 +4,9 @@ import asyncio
 import functools
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import structlog
 from cachetools import LRUCache
@@ -25,9 +25,12 @@ from controller.runtime.leader import LeadershipLost
 from controller.runtime.metrics import Metrics, Outcome
 from controller.runtime.pacing import Line, Pace, Pacer
 from controller.runtime.scheduler import Scheduler, Turn
+from controller.runtime.workers import Workers
 from controller.runtime.writer import STALE_VIEW, Doubts, Revision, Writer, revision_of
 from informers import Change
 from workqueue import Backoff, Priority, TokenBucket, WorkQueue
+
+T = TypeVar("T")
 
 _TERMINATING_NAMESPACE_SECONDS = 30.0
 # Losing a few races in a row is routine. Losing this many suggests something else.
@@ -66,9 +69,8 @@ class Runner(Generic[R]):
         self._doubts: dict[Key, Doubts] = {}
         self._seen_during_pass: dict[Key, set[Revision | None]] = {}
         self._passes: asyncio.TaskGroup | None = None  # while it takes on work
-        self._busy_workers = 0
-        # Slow background work must leave a few for what is urgent.
-        self._background_workers = controller.workers - controller.workers // 8
+        reserved = controller.workers // 8 if controller.priority else 0
+        self._workers = Workers(self._queue, controller.workers, reserved)
         self._loading = False
         self._stopped = asyncio.Event()
         self._ensured = LRUCache[Revision, bytes](_ENSURED_BYTES, getsizeof=len)
@@ -98,14 +100,14 @@ class Runner(Generic[R]):
         return self._queue.idle and self._recorder.idle and not (self._loading or self._deferrals)
 
     def waiting_since(self, priority: Priority) -> float | None:
-        workers = self._background_workers if priority <= Priority.LOW else self.controller.workers
-        able = self._passes and self._busy_workers < workers
-        return self._queue.waiting_since(priority) if able else None
+        return self._workers.waiting_since(priority) if self._passes else None
 
     def start(self, turn: Turn) -> None:
         assert self._passes
-        self._busy_workers += 1
-        key = self._queue.take(turn.priority)
+        if self.controller.priority is None:
+            # It did not ask to be held back, and its passes may wait for other things than us.
+            self._scheduler.end(turn)
+        key = self._workers.take(turn.priority)
         self._passes.create_task(self._work(key, turn), name=self._agent)
 
     async def _enqueue_everything(self) -> None:
@@ -146,11 +148,24 @@ class Runner(Generic[R]):
                 self._queue.add(key, Priority.IDLE if routine else priority)
 
     def _priority_of(self, key: Key) -> Priority:
-        obj = self._own_objects.get(key)
-        return self.controller.priority(obj, self._cache) if obj else Priority.NORMAL
+        rank = self.controller.priority
+        return self._ask(rank and (lambda obj: rank(obj, self._cache)), key, Priority.NORMAL)
+
+    def _ask(self, question: Callable[[R], T] | None, key: Key, default: T) -> T:
+        if question is None or (obj := self._own_objects.get(key)) is None:
+            return default
+        try:
+            return question(obj)
+        except Exception:  # one odd object must not stop the manager
+            self._log.error("a callback failed", object=str(key), exception=traceback.format_exc())
+            return default
+
+    def _unhurried_priority_of(self, key: Key) -> Priority:
+        """For timers and retries: what expires or keeps failing must not hold up all else."""
+        return min(Priority.NORMAL, self._priority_of(key))
 
     def _wake_after(self, key: Key, seconds: float) -> None:
-        self._queue.add_after(key, seconds, self._priority_of(key))
+        self._queue.add_after(key, seconds, self._unhurried_priority_of(key))
 
     def _forget(self, key: Key) -> None:
         self._queue.forget(key)
@@ -169,18 +184,17 @@ class Runner(Generic[R]):
             self._finish(key, turn)
 
     def _finish(self, key: Key, turn: Turn) -> None:
-        obj = self._own_objects.get(key)
         self._deferrals.pass_ended(key)
-        self._queue.done(key, self.controller.rest_seconds(obj) if obj else 0.0)
-        if self._busy_workers >= self._background_workers:
-            for priority in Priority:
-                self._scheduler.offer(self, priority)
-        self._busy_workers -= 1
+        self._queue.done(key, self._ask(self.controller.rest_seconds, key, 0.0))
+        self._workers.release(turn.priority)
         self._scheduler.end(turn)
+        for lane in self._workers.waiting_lanes():
+            self._scheduler.offer(self, lane)
 
     async def _process(self, key: Key, turn: Turn) -> Outcome:
         doubts = self._doubts.setdefault(key, set())
-        pace: Pace = Pacer(self._line, turn) if turn.priority <= Priority.LOW else nullcontext
+        paced = self.controller.priority and turn.priority <= Priority.LOW
+        pace: Pace = Pacer(self._line, turn) if paced else nullcontext
         writer = Writer(self._client, self._cache, self._agent, doubts, pace)
         ctx = Context(
             self._cache,
@@ -249,6 +263,5 @@ class Runner(Generic[R]):
             {} if expected or self._queue.failures(key) else {"exception": traceback.format_exc()}
         )
         ctx.log.error("reconcile failed; retrying", error=str(error) or repr(error), **trace)
-        # What keeps failing must not keep everything else waiting.
-        self._queue.retry(key, min(Priority.NORMAL, self._priority_of(key)))
+        self._queue.retry(key, self._unhurried_priority_of(key))
         return "error"

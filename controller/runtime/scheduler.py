@@ -37,7 +37,10 @@ class Turn:
 
 class Contender(Protocol):
     def waiting_since(self, priority: Priority) -> float | None:
-        """When its oldest work of this priority came, if it could start that now."""
+        """When its oldest work of this priority came, or None if it could start none.
+
+        Infinity means that it must start more urgent work first.
+        """
 
     def start(self, turn: Turn) -> None: ...
 
@@ -80,10 +83,12 @@ class Scheduler:
     def _dispatch(self) -> None:
         self._poked, now = False, time.monotonic()
         self._keep_time(now)
+        # What is overdue gets the first chance, or under a flood it would never find a worker.
         if self._is_urgent(now):
-            # First, or under a flood of urgent work they would never get a worker.
             self._start_background(self._share(), now)
             self._start_all(Priority.NORMAL, now - NORMAL_PATIENCE_SECONDS)
+        elif self._offers[Priority.NORMAL]:
+            self._start_background(self.window.width, now, now - IDLE_PATIENCE_SECONDS)
         self._start_all(Priority.HIGH)
         self._holding_back = self._is_urgent(now)
         if not self._holding_back:
@@ -122,14 +127,14 @@ class Scheduler:
             return 0
         return 1 << int(self._held_back_seconds / _SHARE_DOUBLES_SECONDS)
 
-    def _start_background(self, most: int, now: float) -> None:
+    def _start_background(self, most: int, now: float, added_by: float = math.inf) -> None:
         while len(self._background) < most:
             self._overdue_idle_next = not self._overdue_idle_next
             overdue = now - IDLE_PATIENCE_SECONDS
             if not (
                 (self._overdue_idle_next and self._start_one(Priority.IDLE, overdue))
-                or self._start_one(Priority.LOW)
-                or self._start_one(Priority.IDLE)
+                or self._start_one(Priority.LOW, added_by)
+                or self._start_one(Priority.IDLE, added_by)
             ):
                 return
 
@@ -142,7 +147,7 @@ class Scheduler:
         for contender in [*offers]:
             if (since := contender.waiting_since(priority)) is None:
                 del offers[contender]
-            elif since <= added_by:
+            elif since < added_by:
                 offers[contender] = offers.pop(contender)  # to the back
                 contender.start(self._new_turn(priority))
                 return True

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import time
+import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
 from api import ApiError, Resource
+from envtest.campaign.evidence import evidence_of
 from envtest.campaign.history import Invariant
 from envtest.campaign.processes import writes_without_the_lease
 from envtest.campaign.schedule import Schedule
@@ -18,7 +20,7 @@ from envtest.campaign.trial import Command, Trial
 from envtest.cluster import Cluster
 
 # Writes have ceased when there has been none for this long.
-_CALM_SECONDS = 1.0
+_CALM_SECONDS = 2.5
 
 
 @dataclass(frozen=True)
@@ -109,11 +111,13 @@ class Campaign:
                 await self._play(trial, workload, schedule, expected, outcome)
             except (AssertionError, ApiError) as error:
                 outcome.violations.append(f"did not finish: {error}")
+            except Exception as error:  # a workload may trip over what a fault has done
+                outcome.violations += [f"did not finish: {error!r}", traceback.format_exc()]
             with contextlib.suppress(AssertionError):
                 await trial.eventually(trial.observer.is_current)
             outcome.violations[:0] = self._judge(trial)
             if outcome.violations:
-                outcome.evidence = _evidence(trial)
+                outcome.evidence = evidence_of(trial)
         return outcome
 
     async def _play(
@@ -127,7 +131,8 @@ class Campaign:
         striker = Striker(trial, schedule)
         await _act(trial, workload)
         await trial.settled(_CALM_SECONDS)
-        outcome.struck, outcome.points = not striker.pending, striker.points.copy()
+        outcome.struck = not striker.pending and all(each.is_set() for each in trial.follow_ups)
+        outcome.points = striker.points.copy()
         if expected == [] and striker.pending:
             expected = None  # what should have emptied it never struck
         striker.pending.clear()
@@ -168,15 +173,3 @@ async def _act(trial: Trial, workload: Workload) -> None:
         await asyncio.gather(acting, doomed, return_exceptions=True)
     if not trial.doomed.is_set():
         acting.result()
-
-
-def _evidence(trial: Trial) -> str:
-    lines = ["History", *map(str, trial.observer.steps())]
-    for process in trial.controllers:
-        lines += ["", f"Writes of {process.name}"]
-        lines += [
-            f"{call.received:.3f} {call} {call.name} -> {call.code} {call.body[:400].decode()}"
-            for call in process.proxy.writes
-        ]
-        lines += ["", f"Log of {process.name}", process.log]
-    return "\n".join(lines)

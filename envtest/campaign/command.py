@@ -1,4 +1,4 @@
-"""Run a whole campaign from the command line. Exit codes: 0 sound, 1 violations, 2 bad usage."""
+"""Run a whole campaign from the command line. Exit codes: 0 passed, 1 did not, 2 bad usage."""
 
 import argparse
 import asyncio
@@ -6,6 +6,7 @@ import logging
 import random
 import re
 import sys
+import textwrap
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -55,8 +56,17 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("seeds", nargs="*", metavar="SEED", help="run these schedules only")
     parser.add_argument("--only", default="", metavar="TEXT", help="run those whose seed has this")
     parser.add_argument("--draw", type=int, default=0, help="another number draws other schedules")
-    parser.add_argument("--jobs", type=int, default=5, help="schedules at once (default: 5)")
-    parser.add_argument("--list", action="store_true", help="print the seeds, and run no fault")
+    parser.add_argument("--jobs", type=int, default=7, help="schedules at once (default: 7)")
+    parser.add_argument(
+        "--at-least",
+        type=int,
+        default=1,
+        metavar="N",
+        help="fail unless this many schedules strike",
+    )
+    parser.add_argument(
+        "--list", action="store_true", help="run the workloads with no fault, and print the seeds"
+    )
     parser.add_argument(
         "--evidence", type=Path, default=Path("build/faults"), help="where to describe failures"
     )
@@ -125,9 +135,12 @@ class _Run:
     def _report(self, outcome: Outcome) -> None:
         self._options.evidence.mkdir(parents=True, exist_ok=True)
         file = self._options.evidence / (re.sub(r"[^\w@.+-]", "_", outcome.seed) + ".txt")
-        file.write_text("\n".join([*outcome.violations, "", outcome.evidence]))
-        first = outcome.violations[0][:1000]
-        print(f"FAILED seed {outcome.seed}\n  {first}\n  evidence: {file}", flush=True)
+        file.write_text(
+            "\n".join([f"Seed {outcome.seed}", *outcome.violations, "", outcome.evidence])
+        )
+        first = textwrap.shorten(outcome.violations[0], 600)
+        clean = "" if "/" in outcome.seed else " (with no fault)"
+        print(f"FAILED seed {outcome.seed}{clean}\n  {first}\n  evidence: {file}", flush=True)
 
     def _summarize(self, seconds: float) -> int:
         failed = [outcome.seed for outcome in self._outcomes if outcome.violations]
@@ -139,9 +152,15 @@ class _Run:
             f"{len(struck)} schedules passed and {len(failed)} failed, in {seconds:.0f} s."
             f" {len(sound) - len(struck)} more ended before a fault's point, and are not counted."
         )
+        if self._options.seeds:
+            for outcome in (outcome for outcome in sound if not outcome.struck):
+                reached = ", ".join(f"{point}.{n}" for point, n in sorted(outcome.points.items()))
+                print(f"{outcome.seed} did not strike. The run's last points were: {reached}")
         for seed in failed:
             print(f"Failed seed: {seed}")
-        return 1 if failed else 0
+        if too_few := not failed and len(struck) < self._options.at_least:
+            print(f"Too few schedules struck: at least {self._options.at_least} must.")
+        return 1 if failed or too_few else 0
 
 
 def _sort_of(schedule: Schedule) -> str:

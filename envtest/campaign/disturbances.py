@@ -151,7 +151,8 @@ async def _gone_at_reconnect(scene: Scene, event: bytes) -> Delivery:
     def reconnects(call: Call) -> bool:
         return call.is_watch and call.plural == scene.call.plural
 
-    scene.process.proxy.inject(reconnects, faults.refuse(410, "too old resource version"))
+    gone = scene.process.proxy.inject(reconnects, faults.refuse(410, "too old resource version"))
+    scene.trial.follow_ups.append(gone.fired)
     return Delivery(b"", "hang up")
 
 
@@ -168,7 +169,8 @@ async def _expired_token(scene: Scene, event: bytes) -> Delivery:
         return reply._replace(body=json.dumps(page).encode())
 
     proxy = scene.process.proxy
-    proxy.inject(lambda c: c.url.query.get("continue") == _EXPIRED_TOKEN, faults.refuse(410))
+    gone = proxy.inject(lambda c: c.url.query.get("continue") == _EXPIRED_TOKEN, faults.refuse(410))
+    scene.trial.follow_ups.append(gone.fired)
     proxy.inject(lambda c: lists(c) and c.url.query.get("limit", "0") != "0", first_page)
     return await faults.expire(event)
 

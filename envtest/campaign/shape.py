@@ -11,7 +11,7 @@ Shape: TypeAlias = list[str]
 
 _BOOKKEEPING = {
     *("apiVersion", "kind"),  # a list's items lack them
-    *("generation", "managedFields", "observedGeneration", "resourceVersion"),
+    *("generation", "managedFields", "resourceVersion"),
 }
 _ARBITRARY = {
     "<uid>": r"\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b",
@@ -33,7 +33,9 @@ def shape_of(objects: Iterable[tuple[str, bytes]], incidental: Collection[str]) 
     ignored, texts = {*_BOOKKEEPING, *incidental}, []
     for kind, obj in decoded:
         text = f"{kind} {obj['metadata']['name']} "
-        text += json.dumps(_without(ignored, obj), indent=1, sort_keys=True)
+        text += json.dumps(
+            _plain(obj, ignored, obj["metadata"].get("generation")), indent=1, sort_keys=True
+        )
         for pattern, placeholder in placeholders.items():
             text = re.sub(pattern, placeholder, text)
         texts.append(text)
@@ -57,10 +59,14 @@ def _headings(shape: Shape) -> list[str]:
     return [text.partition(" {")[0] for text in shape]
 
 
-def _without(ignored: Collection[str], node: Any) -> Any:
+def _plain(node: Any, ignored: Collection[str], generation: int | None) -> Any:
     if isinstance(node, list):
-        return [_without(ignored, item) for item in node]
+        return [_plain(item, ignored, generation) for item in node]
     if not isinstance(node, dict):
         return node
-    kept = {key: _without(ignored, value) for key, value in node.items() if key not in ignored}
+    kept = {k: _plain(v, ignored, generation) for k, v in node.items() if k not in ignored}
+    if "observedGeneration" in kept:
+        kept["observedGeneration"] = (
+            "current" if node["observedGeneration"] == generation else "old"
+        )
     return {key: value for key, value in kept.items() if value != {} or node[key] == {}}

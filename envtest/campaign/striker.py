@@ -1,6 +1,7 @@
 """Counts a trial's writes and events, and strikes those that a schedule names."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Awaitable
 from typing import Any
@@ -38,6 +39,7 @@ class Striker:
         for strike in self.pending:
             if strike.point == point and strike.ordinal <= self.points[point]:
                 self.pending.remove(strike)
+                self._trial.strikes.append((time.monotonic(), f"{strike} struck {process.name}"))
                 self._due.append((strike.disturbance, Scene(self._trial, process, call)))
                 return True
         return False

@@ -52,7 +52,10 @@ class Trial(Env):
         self.controllers: list[ControllerProcess] = []
         """Every process that was started, oldest first."""
         self.on_launch: list[Callable[[ControllerProcess], None]] = []
+        self.strikes: list[tuple[float, str]] = []
         self.outlived: list[Call] = []
+        self.follow_ups: list[asyncio.Event] = []
+        """The second halves of faults. A fault has struck only once its own is set."""
         self.doomed = asyncio.Event()
         """Set once its namespace is being deleted."""
         self._command = command
@@ -100,7 +103,11 @@ class Trial(Env):
         proxy.inject(lambda _: not self._moving.is_set(), faults.drop, math.inf)
         self._contested |= not self.elect and any(not p.may_exit for p in self.running)
         command = self._command(Launch(proxy.kubeconfig, self.namespace, self.elect))
-        process = ControllerProcess(name, self._daemons.start(name, command), proxy, self._daemons)
+        try:
+            pid = self._daemons.start(name, command)
+        except OSError as error:
+            raise AssertionError(f"cannot run {command[0]}: {error.strerror}") from None
+        process = ControllerProcess(name, pid, proxy, self._daemons)
         self.controllers.append(process)
         for hook in self.on_launch:
             hook(process)

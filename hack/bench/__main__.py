@@ -11,6 +11,7 @@ import uvloop
 from api import SetupError
 from controller.runtime.manager import first_cause
 from envtest import NodeUnavailable
+from envtest.daemons import DaemonFailed
 from hack.bench import claims, report
 from hack.bench.figures import Results
 from hack.bench.rig import POOL, Rig
@@ -32,7 +33,9 @@ def main() -> int:
     try:
         uvloop.run(_measure(options, results))
     except* (SetupError, AssertionError) as group:
-        sys.exit(f"The benchmark stopped: {first_cause(group)}")
+        error = first_cause(group)
+        cause = error.cause if isinstance(error, DaemonFailed) else error
+        sys.exit(f"The benchmark stopped: {cause}")
     finally:
         if results.figures:
             report.save(results, options.output)
@@ -46,7 +49,8 @@ def _options() -> argparse.Namespace:
     parser.add_argument(
         "--controller-cmd",
         default=shlex.join([sys.executable, "-m", "controller.main"]),
-        help="any controller with the same flags; by default, this one",
+        help="gets --kubeconfig, --extensions, --leader-election-namespace,"
+        " --metrics-bind-address and --health-probe-bind-address; by default, this controller",
     )
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="run these parts")
     parser.add_argument("--runs", type=int, default=5, help="of each part (default: 5)")

@@ -13,9 +13,10 @@ from hack.bench.rig import TENANT, Rig
 
 BURST = 300
 SERIAL = 100
-# Long enough for the refill, so that each claim finds the API server idle.
-PAUSE_SECONDS = 0.1
 
+# So that each claim, the floor's too, finds an API server that has been idle for about as long.
+_REFILL_SECONDS = 0.35
+_PAUSE_SECONDS = 0.1
 _FILL = 500
 _STREAMS = 8
 _STREAM_SECONDS = 10
@@ -25,7 +26,7 @@ _REST_SECONDS = 10
 async def warm_seconds(rig: Rig) -> float:
     served = await rig.claim()
     require_warm([served])
-    await asyncio.sleep(PAUSE_SECONDS)
+    await asyncio.sleep(_REFILL_SECONDS)
     return served.seconds
 
 
@@ -40,7 +41,7 @@ async def alternate(rig: Rig, count: int) -> tuple[list[float], list[float]]:
     for _ in range(count):
         ours.append(await warm_seconds(rig))
         floor.append((await rig.claim_twin()).seconds)
-        await asyncio.sleep(PAUSE_SECONDS)
+        await asyncio.sleep(_PAUSE_SECONDS)
     return ours, floor
 
 
@@ -55,8 +56,8 @@ async def serial(rig: Rig, results: Results) -> None:
         mine, least = percentile(ours, percent), percentile(floor, percent)
         results.add(f"One at a time: p{percent}", mine * 1000, "ms")
         results.add(f"One at a time: p{percent} over the floor's", mine / least, "x", most)
-    results.add("One at a time: writes per claim", made.writes / SERIAL, most=10)
-    results.add("One at a time: reads", made.reads, most=0)
+    results.add_limited("One at a time: writes per claim", made.writes / SERIAL, 10)
+    results.add_limited("One at a time: reads", made.reads, 0)
     results.keep("serial", ours)
     results.keep("serial floor", floor)
 
@@ -79,17 +80,19 @@ async def burst(rig: Rig, results: Results) -> None:
     results.add("Burst: until the last is Ready", ours[-1], "s")
     results.add("Burst: over the floor's", ours[-1] / floor[-1], "x", 1.3)
     results.add("Burst: pods patched meanwhile", marks.lost_by(max(each.ready for each in served)))
-    results.add("Burst: writes per claim", made.writes / BURST, most=10)
-    results.add("Burst: reads", made.reads, most=0)
+    results.add_limited("Burst: writes per claim", made.writes / BURST, 10)
+    results.add_limited("Burst: reads", made.reads, 0)
     results.add("Burst: CPU per claim", controller / BURST * 1000, "ms")
     results.add("Burst: CPU over the API server's", controller / server, "x", 0.3)
-    results.add("Burst: longest that a pod stays evictable", marks.longest_kept(served), "s", 1)
+    results.add_limited(
+        "Burst: longest that a pod stays evictable", marks.longest_kept(served), 1, "s"
+    )
     results.keep("burst", ours)
     results.keep("burst floor", floor)
 
 
 async def beside_a_fill(rig: Rig, results: Results) -> None:
-    idle, busy = [await warm_seconds(rig) for _ in range(30)], []
+    idle, busy = [await warm_seconds(rig) for _ in range(20)], []
     name, started = f"filling-{time.time_ns()}", time.perf_counter()
     await rig.add_pool(name, _FILL)
     while not await rig.is_full(name):
@@ -122,7 +125,9 @@ async def sustained(rig: Rig, results: Results) -> None:
         await rig.quiet()
     results.add("Sustained: claims", len(served) / _STREAM_SECONDS, "a second")
     results.add("Sustained: refill meanwhile", len(refilled) / _STREAM_SECONDS, "a second")
-    results.add("Sustained: longest that a pod stays evictable", marks.longest_kept(served), "s", 1)
+    results.add_limited(
+        "Sustained: longest that a pod stays evictable", marks.longest_kept(served), 1, "s"
+    )
 
 
 async def at_rest(rig: Rig, results: Results, title: str = "At rest") -> None:
@@ -130,7 +135,7 @@ async def at_rest(rig: Rig, results: Results, title: str = "At rest") -> None:
     await asyncio.sleep(_REST_SECONDS)
     share = (rig.cpu_seconds()[0] - cpu_before) / _REST_SECONDS
     made = (await meters.requests(rig.client)).since(before)
-    results.add(f"{title}: writes, apart from the Lease", made.writes, most=0)
+    results.add_limited(f"{title}: writes, apart from the Lease", made.writes, 0)
     results.add(f"{title}: CPU", share * 100, "% of a core", 1)
 
 

@@ -10,6 +10,8 @@ class Figure:
     unit: str
     most: float | None = None
     """Its target, if it has one."""
+    in_every_run: bool = False
+    """A limit that no run may pass, rather than a target for the median."""
     runs: list[float] = field(default_factory=list)
 
     @property
@@ -18,7 +20,9 @@ class Figure:
 
     @property
     def met(self) -> bool:
-        return self.most is None or self.median <= self.most
+        return (
+            self.most is None or (max(self.runs) if self.in_every_run else self.median) <= self.most
+        )
 
 
 @dataclass
@@ -30,6 +34,9 @@ class Results:
     def add(self, name: str, value: float, unit: str = "", most: float | None = None) -> None:
         """Record one run's value."""
         self.figures.setdefault(name, Figure(unit, most)).runs.append(value)
+
+    def add_limited(self, name: str, value: float, most: float, unit: str = "") -> None:
+        self.figures.setdefault(name, Figure(unit, most, in_every_run=True)).runs.append(value)
 
     def keep(self, name: str, seconds: Sequence[float]) -> None:
         self.samples.setdefault(name, []).extend(seconds)

@@ -50,7 +50,8 @@ def _plot(axes: Axes, results: Results, name: str, scale: int, title: str, unit:
 def _verdict(figure: Figure) -> str:
     if figure.most is None:
         return ""
-    return f"at most {_amount(figure.most, figure.unit)}{'' if figure.met else ': MISSED'}"
+    bound = "never over" if figure.in_every_run else "at most"
+    return f"{bound} {_amount(figure.most, figure.unit)}{'' if figure.met else ': MISSED'}"
 
 
 def _amount(value: float, unit: str) -> str:

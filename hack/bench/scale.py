@@ -18,7 +18,7 @@ from hack.bench.seeding import Mould, seed
 FEW, MANY = 2_000, 20_000
 
 _SETTLED = "settled"
-_CLAIMS = 40
+_CLAIMS = 30
 _PROBE_SECONDS = 0.005
 
 
@@ -44,11 +44,11 @@ async def scale(rig: Rig, results: Results, runs: int) -> None:
         results.add(f"{title}: claim p50 over that at {FEW:,}", latency, "x", 1.2)
         results.add(f"{title}: CPU per claim over that at {FEW:,}", cpu, "x", 1.2)
     for _ in range(runs):
-        results.add(f"{title}: longest stall", await _longest_stall(rig) * 1000, "ms", 100)
+        results.add_limited(f"{title}: longest stall", await _longest_stall(rig) * 1000, 100, "ms")
     await rig.quiet()
     await at_rest(rig, results, f"{title}, at rest")
-    results.add(f"{title}: peak RSS", meters.peak_mebibytes(rig.controller_pid), "MiB", 300)
-    results.add("Restart: writes", writes, most=0)
+    results.add_limited(f"{title}: peak RSS", meters.peak_mebibytes(rig.controller_pid), 300, "MiB")
+    results.add_limited("Restart: writes", writes, 0)
     for _ in range(runs):
         await _time_restart(rig, results)
 

@@ -11,6 +11,7 @@ from api import (
     SandboxWarmPool,
     unpack,
 )
+from api.sandboxes import names
 
 # The workloads put these on what must be confined or kept, so that no check trusts the controller.
 CONFINED = {"test.example.com/confined": "yes"}
@@ -93,6 +94,13 @@ def no_pod_runs_without_its_policy(history):
                 yield f"no NetworkPolicy selects pod {pod.name}: {step}"
 
 
+def ready_claims_end_up_annotated(history):
+    claims = {step.obj.key: step.new for step, _ in history.replay(SandboxClaim)}
+    for claim in filter(None, claims.values()):
+        if claim.ready and names.FIRST_READY_AT not in claim.annotations:
+            yield f"claim {claim.name} never got its first-ready time"
+
+
 def _most_members(pool):
     surge = pool.spec.replicas == 1 and pool.spec.update_strategy.type == "Recreate"
     return pool.spec.replicas + surge
@@ -113,4 +121,5 @@ INVARIANTS = (
     no_volume_in_use_is_deleted,
     no_pool_creates_past_its_target,
     no_pod_runs_without_its_policy,
+    ready_claims_end_up_annotated,
 )

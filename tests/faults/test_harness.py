@@ -54,6 +54,14 @@ def test_the_command_prints_the_seed_of_a_leak_and_keeps_the_evidence(tmp_path, 
     assert "the end state is not a clean run's" in printed
     [evidence] = tmp_path.iterdir()
     assert evidence.read_text().count("POST configmaps") == 2
+    assert "late@post-configmaps.1 struck controller-1" in evidence.read_text()
+
+
+def test_a_seed_that_never_strikes_does_not_pass(capsys):
+    assert run_campaign(copier(""), ["copy/kill@post-pods.1"], crds=()) == 1
+    assert (
+        "did not strike. The run's last points were: post-configmaps.1" in capsys.readouterr().out
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,6 +83,20 @@ async def test_a_controller_that_exits_is_a_violation(cluster):
     campaign = Campaign(lambda _: ["sh", "-c", "echo broken; exit 3"], [], CAMPAIGN.workloads)
     outcome = await campaign.run(cluster, "fill")
     assert outcome.violations == ["did not finish: controller-1 exited with 3: broken"]
+
+
+async def test_a_missing_program_and_a_workload_that_raises_are_violations_too(cluster):
+    missing = Campaign(lambda _: ["/no/such/program"], [], CAMPAIGN.workloads)
+    [violation] = (await missing.run(cluster, "fill")).violations
+    assert violation == "did not finish: cannot run /no/such/program: No such file or directory"
+
+    async def trip(env):
+        raise KeyError("oops")
+
+    tripping = Campaign(copier("").command, [ConfigMap], [Workload("trip", trip)])
+    outcome = await tripping.run(cluster, "trip")
+    assert outcome.violations[0] == "did not finish: KeyError('oops')"
+    assert "Log of controller-1" in outcome.evidence
 
 
 async def share_a_sandbox(env):

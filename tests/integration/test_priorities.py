@@ -199,6 +199,60 @@ async def test_hung_background_writes_hold_up_neither_each_other_nor_urgent_work
     resume.set()
 
 
+@pytest.mark.parametrize(
+    ("flood", "other"),
+    [("high", "low"), ("high", "normal"), ("normal", "idle"), ("normal", "high")],
+)
+async def test_a_flood_that_fills_every_worker_starves_nothing(env, monkeypatch, flood, other):
+    monkeypatch.setattr(scheduler, "IDLE_PATIENCE_SECONDS", 0.3)
+    served, ended = [], asyncio.Event()
+
+    async def reconcile(obj, ctx):
+        served.append(obj.name)
+        if obj.name == "high-stuck":  # so that all else counts as held back
+            await ended.wait()
+        elif obj.name != other and not ended.is_set():
+            await asyncio.sleep(0.05)
+            await ctx.touch(obj)
+
+    await env.start(jobs(reconcile, workers=8))
+    if other == "high":
+        await env.create(job("high-stuck"))
+    for number in range(30):
+        await env.create(job(f"{flood}-{number}"))
+    await env.create(job(other))
+    await until(env, lambda: other in served)
+    ended.set()
+
+
+async def test_without_a_priority_the_check_at_start_uses_every_worker(env):
+    running, resume = [], asyncio.Event()
+
+    async def reconcile(obj, ctx):
+        running.append(time.monotonic())
+        await resume.wait()
+
+    for number in range(40):
+        await env.create(job(f"job-{number}"))
+    await env.start(Controller(ConfigMap, reconcile, workers=40))
+    await until(env, lambda: len(running) == 40)
+    resume.set()
+    assert running[39] - running[0] < 1
+
+
+async def test_a_callback_that_fails_on_one_object_stops_nothing(env):
+    served = set()
+
+    async def reconcile(obj, ctx):
+        served.add(obj.name)
+
+    await env.create(job("odd"))
+    callbacks = {"priority": lambda obj, _: obj.data["no"], "rest_seconds": lambda obj: 1 / 0}
+    await env.start(Controller(ConfigMap, reconcile, **callbacks))
+    await env.create(job("next"))
+    await until(env, lambda: {"odd", "next"} <= served)
+
+
 async def test_the_writes_of_a_background_pass_are_paced(env, monkeypatch):
     monkeypatch.setattr(scheduler, "_TURN_SECONDS", 60)
     monkeypatch.setattr(scheduler.Window, "width", 3)
