@@ -18,7 +18,7 @@ from api import SetupError
 from api.sandboxes import KINDS
 from controller import configure_logging
 from envtest.campaign.campaign import Campaign, CleanRunFailed, Outcome
-from envtest.campaign.schedule import Schedule, mixed, systematic
+from envtest.campaign.schedule import Schedule, mixed, systematic, within_reach
 from envtest.cluster import Cluster, Definition
 
 # Schedules that mostly wait for a timer run beside the others, this many at once.
@@ -126,6 +126,8 @@ class _Run:
                 outcome = await self._campaign.run(cluster, str(schedule))
                 if outcome.violations or outcome.struck:
                     break
+                if not self._options.seeds:
+                    schedule = within_reach(schedule, outcome.points)
         self._outcomes.append(outcome)
         if outcome.violations:
             self._report(outcome)
@@ -145,15 +147,16 @@ class _Run:
     def _summarize(self, seconds: float) -> int:
         failed = [outcome.seed for outcome in self._outcomes if outcome.violations]
         sound = [outcome for outcome in self._outcomes if not outcome.violations]
-        struck = [Schedule.parse(outcome.seed) for outcome in sound if outcome.struck]
-        for fault, count in Counter(map(_sort_of, struck)).items():
+        struck = {Schedule.parse(outcome.seed) for outcome in sound if outcome.struck}
+        missed = [outcome for outcome in sound if not outcome.struck]
+        for fault, count in sorted(Counter(map(_sort_of, struck)).items()):
             print(f"{count:6}  {fault}")
         print(
-            f"{len(struck)} schedules passed and {len(failed)} failed, in {seconds:.0f} s."
-            f" {len(sound) - len(struck)} more ended before a fault's point, and are not counted."
+            f"{len(struck)} distinct schedules passed and {len(failed)} failed, in {seconds:.0f} s."
+            f" {len(missed)} more ended before a fault's point, and are not counted."
         )
         if self._options.seeds:
-            for outcome in (outcome for outcome in sound if not outcome.struck):
+            for outcome in missed:
                 reached = ", ".join(f"{point}.{n}" for point, n in sorted(outcome.points.items()))
                 print(f"{outcome.seed} did not strike. The run's last points were: {reached}")
         for seed in failed:

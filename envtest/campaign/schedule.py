@@ -85,6 +85,20 @@ def mixed(workload: str, points: Counter[str], chance: random.Random) -> Iterato
         yield Schedule(workload, tuple(sorted(drawn, key=str)))
 
 
+def within_reach(missed: Schedule, points: Counter[str]) -> Schedule:
+    """Move faults that may strike anywhere to points that the last try did reach."""
+
+    def moved(strike: Strike) -> Strike:
+        fixed = strike.disturbance.spread == "every point" and len(missed.strikes) == 1
+        if fixed or strike.ordinal <= points[strike.point]:
+            return strike
+        reached = _strikes(strike.disturbance, points)
+        alike = [other for other in reached if other.point == strike.point]
+        return (alike or reached or [strike])[0]
+
+    return Schedule(missed.workload, tuple(map(moved, missed.strikes)))
+
+
 def _groups(
     disturbance: Disturbance, points: Mapping[str, Counter[str]]
 ) -> Iterable[dict[str, list[Strike]]]:
