@@ -21,7 +21,7 @@ from api import (
 from api.sandboxes import names
 from controller.blueprint.isolation import is_in_force
 from controller.blueprint.lookup import by_template_label, live_template, template_label
-from controller.blueprint.policy import policy_keys, stand_in_key, template_named_by
+from controller.blueprint.policy import policy_key, policy_keys, stand_in_key, template_named_by
 from controller.blueprint.stamping import is_managed
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
@@ -56,12 +56,13 @@ class PolicyKeeper:
         template = template_named_by(policy)
         if template is None or not _is_leaving(policy):
             return
-        if not (await self._is_needless(template, ctx) or await _stand_in(policy, template, ctx)):
+        if not (await self._is_needless(template, ctx) or await _cover(policy, template, ctx)):
             return
         if policy.deleting:
             await remove_finalizer(policy, names.POLICY_FINALIZER, ctx)
         else:
-            await ctx.delete(policy)  # that stops new pods; the next pass checks once more
+            # That stops new pods; the next pass checks once more.
+            await ctx.delete_if_unchanged(policy)
 
     async def _is_needless(self, key: Key, ctx: Context) -> bool:
         template = live_template(ctx.cache, key)
@@ -72,11 +73,20 @@ class PolicyKeeper:
         return not await _confines_anything(key, ctx)
 
 
-async def _stand_in(policy: NetworkPolicy, template: Key, ctx: Context) -> bool:
-    """Put a copy of the policy in force, and say whether that worked."""
-    key = stand_in_key(template)
-    if policy.key == key:
+async def _cover(policy: NetworkPolicy, template: Key, ctx: Context) -> bool:
+    """See to it that the other of the two confines the pods, and say whether that worked."""
+    if policy.key == policy_key(template):
+        return await _stand_in(policy, template, ctx)
+    original = ctx.cache.get(NetworkPolicy, policy_key(template))
+    if not (policy.deleting and original and original.deleting and _is_ours(original)):
         return False
+    # Both are terminating. The original stays until a fresh copy has taken this one's name.
+    await ctx.touch(original)
+    return True
+
+
+async def _stand_in(policy: NetworkPolicy, template: Key, ctx: Context) -> bool:
+    key = stand_in_key(template)
     copy = ctx.cache.get(NetworkPolicy, key)
     if copy is None:
         metadata = ObjectMeta(
@@ -84,9 +94,11 @@ async def _stand_in(policy: NetworkPolicy, template: Key, ctx: Context) -> bool:
         )
         await ctx.create(NetworkPolicy(metadata=metadata, spec=policy.spec))
         return True
-    if not (_is_ours(copy) and unpack(copy.spec) == unpack(policy.spec)):
+    # A terminating copy may vanish even after a touch: the API server checks the version of a
+    # patch that removes the last finalizer, and then deletes in a second step that checks none.
+    if copy.deleting or not (_is_ours(copy) and unpack(copy.spec) == unpack(policy.spec)):
         return False
-    await ctx.touch(copy)  # a release of the copy may be in flight; this makes it fail
+    await ctx.touch(copy)  # a delete of the copy may be in flight; this makes it fail
     return True
 
 

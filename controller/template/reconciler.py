@@ -57,6 +57,10 @@ class TemplateReconciler:
         for reason, warning in _pitfalls(template):
             ctx.warn(template, reason, warning)
         if policy is None:
+            # The garbage collector may have taken it with a template that our cache still shows.
+            live = await ctx.fetch(SandboxTemplate, template.key)
+            if live is None or live.uid != template.uid or live.deleting:
+                return
             metadata = child_of(template, key.name).replace(finalizers=(names.POLICY_FINALIZER,))
             await ctx.create(NetworkPolicy(metadata=metadata, spec=spec))
         elif policy.deleting:
