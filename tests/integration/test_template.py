@@ -19,6 +19,7 @@ from tests.support import (
     sandbox_of,
     template,
     until_message,
+    write_to,
     writes,
 )
 
@@ -230,9 +231,10 @@ async def test_a_templates_own_label_is_restored(sandboxes):
     await sandboxes.until(tpl, lambda t: t.labels == SELECTOR["matchLabels"])
 
 
-async def test_a_late_release_of_the_stand_in_cannot_leave_pods_unconfined(env):
-    manager = await env.start_sandbox_controllers()
-    await ready_pool(env)
+async def test_a_terminating_stand_in_is_never_relied_on(env):
+    await env.start_sandbox_controllers()
+    await ready_pool(env, 0)
+    await ready(env, claim())
     late = faults.Delayed()
     release = env.proxy.inject(
         lambda call: call.name.endswith("-kept") and b'"finalizers":[]' in call.body, late, math.inf
@@ -240,8 +242,43 @@ async def test_a_late_release_of_the_stand_in_cannot_leave_pods_unconfined(env):
     await env.delete(await env.find(NetworkPolicy, POLICY))
     await release.fired.wait()
     second = await env.find(NetworkPolicy, POLICY)
+    doomed = await env.find(NetworkPolicy, f"{POLICY}-kept")
+    await env.delete(await env.find(SandboxTemplate, "tpl"))
+    await env.until(second, lambda policy: policy.deleting)
+    await env.settled()
+    assert (await env.get(second)).deleting, "its release could have crossed the stand-in's"
+
+    release.cancel()
+    await late.deliver()
+    await env.until_gone(second)
+    [kept] = await env.list(NetworkPolicy)
+    assert (kept.name, kept.deleting) == (doomed.name, False)
+    assert kept.uid != doomed.uid
+
+
+async def test_a_late_delete_of_the_stand_in_fails_once_it_is_needed_again(env):
+    await env.start_sandbox_controllers()
+    await ready_pool(env, 0)
+    await ready(env, claim())
+    late = faults.Delayed()
+    deletion = env.proxy.inject(write_to(NetworkPolicy, "DELETE"), late, math.inf)
+    await env.delete(await env.find(NetworkPolicy, POLICY))
+    await deletion.fired.wait()
+    second = await env.find(NetworkPolicy, POLICY)
     await env.delete(await env.find(SandboxTemplate, "tpl"))
     await env.until_gone(second)
-    await env.stop(manager)
     assert set(await late.deliver()) == {409}
-    assert [policy.name for policy in await env.list(NetworkPolicy)] == [f"{POLICY}-kept"]
+    [kept] = await env.list(NetworkPolicy)
+    assert (kept.name, kept.deleting) == (f"{POLICY}-kept", False)
+
+
+async def test_a_stale_template_gets_no_new_policy(env):
+    await env.start_sandbox_controllers()
+    tpl = await env.create(template())
+    policy = await env.until_exists(NetworkPolicy, POLICY)
+    await env.settled()
+    async with env.proxy.hold_events(SandboxTemplate):
+        await env.delete(tpl)
+        await env.until_gone(policy)
+        await env.settled()
+    assert writes(env).count("POST networkpolicies") == 1
