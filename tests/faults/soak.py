@@ -23,6 +23,8 @@ from tests.faults.workloads import confined_template, set_mode
 from tests.support import claim, http_get, in_seconds, pool, ready, volume
 
 CLAIMS_PER_ROUND = 40
+# Recent events and series are kept for a time, so their number follows the rate. Hold that steady.
+ROUND_SECONDS = 30
 SHARE_OF_WRITES_FAULTED = 0.01
 # How far the last quarter's median may lie above the second's. The first quarter warms up.
 ALLOWED_GROWTH = {"RSS MiB": 1.03, "tasks": 1.0, "series": 1.1, "open files": 1.2}
@@ -88,13 +90,15 @@ async def soak(cluster, seconds):
                 fault,
                 math.inf,
             )
-        end = time.monotonic() + seconds
+        start = time.monotonic()
+        end = start + seconds
         for number in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
             await one_round(env, number, chance)
             samples.append(await sample(env, f"http://{address}/metrics"))
             print(
                 f"round {number}:", *(f"{n} {v:.1f};" for n, v in samples[-1].items()), flush=True
             )
+            await asyncio.sleep(max(0, start + (number + 1) * ROUND_SECONDS - time.monotonic()))
         history = env.history_so_far()
         return samples, [violation for holds in INVARIANTS for violation in holds(history)]
 
