@@ -1,10 +1,14 @@
 """Flags as Go programs take them, so that existing manifests work unchanged."""
 
 import difflib
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from api import SetupError
+from api.selectors import is_namespace_name
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _TERM = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})"
@@ -47,10 +51,23 @@ def number(text: str) -> float:
         raise ValueError("expected a number") from None
 
 
+def items(text: str) -> list[str]:
+    return re.findall(r"[^,\s]+", text)
+
+
 @dataclass(frozen=True)
 class Bound:
     holds: Callable[[Any], bool]
     description: str
+
+
+POSITIVE = Bound(lambda value: value > 0, "above 0")
+NOT_NEGATIVE = Bound(lambda value: 0 <= value < math.inf, "finite and at least 0")
+NAMESPACE = Bound(lambda name: not name or is_namespace_name(name), "the name of one namespace")
+
+
+def one_of(*choices: str) -> Bound:
+    return Bound(choices.__contains__, f"{', '.join(choices[:-1])} or {choices[-1]}")
 
 
 @dataclass(frozen=True)
@@ -68,6 +85,26 @@ class Flag:
             return self.read(text)
         except ValueError as error:
             raise UsageError(f"invalid value {text!r} for --{self.name}: {error}") from None
+
+    def checked(self, text: str) -> Any:
+        value = self.value(text)
+        if self.bound and not self.bound.holds(value):
+            raise SetupError(f"--{self.name} is {text!r}", f"It must be {self.bound.description}.")
+        return value
+
+
+def asks_for_help(arguments: Sequence[str]) -> bool:
+    return bool({"-h", "--h", "-help", "--help"} & set(arguments))
+
+
+def usage(program: str, sections: Mapping[str, Sequence[Flag]]) -> str:
+    lines = [f"Usage: {program} [--flag=value ...]"]
+    for title, flags in sections.items():
+        lines.append(f"\n{title}")
+        for flag in flags:
+            must = f". Must be {flag.bound.description}" if flag.bound else ""
+            lines.append(f"  --{flag.name}={flag.default}\n        {flag.meaning}{must}")
+    return "\n".join(lines)
 
 
 def split_arguments(arguments: Sequence[str], flags: Mapping[str, Flag]) -> dict[str, str]:

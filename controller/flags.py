@@ -3,11 +3,21 @@
 import ipaddress
 import logging
 import math
-import re
 import ssl
 
-from api.selectors import is_namespace_name
-from controller.flag_syntax import Bound, Flag, boolean, duration, integer, number
+from controller.flag_syntax import (
+    NAMESPACE,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Bound,
+    Flag,
+    boolean,
+    duration,
+    integer,
+    items,
+    number,
+    one_of,
+)
 
 _LEVELS = {
     "debug": logging.DEBUG,
@@ -33,24 +43,16 @@ def _tls_version(text: str) -> ssl.TLSVersion:
     return _TLS_VERSIONS.get(text, ssl.TLSVersion.TLSv1_2)
 
 
-def _items(text: str) -> list[str]:
-    return re.findall(r"[^,\s]+", text)
-
-
 def _addresses(text: str) -> tuple[str, ...]:
-    return tuple(str(ipaddress.ip_address(item)) for item in _items(text))
+    return tuple(str(ipaddress.ip_address(item)) for item in items(text))
 
 
 def _networks(text: str) -> tuple[str, ...]:
-    return tuple(str(ipaddress.ip_network(item)) for item in _items(text))
+    return tuple(str(ipaddress.ip_network(item)) for item in items(text))
 
 
-_POSITIVE = Bound(lambda value: value > 0, "above 0")
-_NOT_NEGATIVE = Bound(lambda value: 0 <= value < math.inf, "finite and at least 0")
 _FINITE = Bound(math.isfinite, "finite")
 _WORKERS = Bound(lambda value: 0 < value <= 10_000, "from 1 to 10000")
-_NAMESPACE = Bound(lambda name: not name or is_namespace_name(name), "the name of one namespace")
-_ENCODER = Bound(lambda name: name in ("json", "console"), "json or console")
 _RESOLVERS = Bound(lambda servers: 1 <= len(servers) <= 3, "one to three addresses")
 _NOT_EVERYTHING = Bound(lambda cidrs: not any(c.endswith("/0") for c in cidrs), "narrower than /0")
 
@@ -62,14 +64,14 @@ PROCESS = (
     Flag("kubeconfig", str, "", "Else $KUBECONFIG, the pod's service account, or ~/.kube/config"),
     Flag("extensions", boolean, "false", "Also control claims, pools and templates",
          setting="extensions"),
-    Flag("namespace", str, "", "Watch only this namespace; Roles are then enough", _NAMESPACE),
+    Flag("namespace", str, "", "Watch only this namespace; Roles are then enough", NAMESPACE),
     Flag("config-dir", str, "/etc/sandbox-config", "Where the optional ConfigMap is mounted"),
     Flag("leader-elect", boolean, "true", "Act only while holding the Lease"),
     Flag("leader-election-namespace", str, "",
-         "The Lease's namespace: by default the pod's own; required outside a cluster", _NAMESPACE),
+         "The Lease's namespace: by default the pod's own; required outside a cluster", NAMESPACE),
     Flag("leader-election-id", str, "a3317529.agent-sandbox.x-k8s.io", "The Lease's name"),
     Flag("kube-api-qps", number, "-1", "Requests a second; 0 or less is unlimited", _FINITE),
-    Flag("kube-api-burst", integer, "10", "Requests at once under that limit", _POSITIVE),
+    Flag("kube-api-burst", integer, "10", "Requests at once under that limit", POSITIVE),
     Flag("cache-label-selectors", boolean, "false",
          "Cache only the Pods, Services and PVCs of sandboxes, to save memory"),
 )
@@ -82,7 +84,7 @@ OBSERVABILITY = (
     Flag("enable-rest-client-metrics", boolean, "true", "Export rest_client_requests_total"),
     Flag("enable-tracing", boolean, "false", "Export spans by OTLP/gRPC; see OTEL_EXPORTER_OTLP_*"),
     Flag("zap-log-level", _log_level, "info", "debug, info, warn or error"),
-    Flag("zap-encoder", str, "json", "The log format", _ENCODER),
+    Flag("zap-encoder", str, "json", "The log format", one_of("json", "console")),
     Flag("zap-devel", boolean, "false", "Log at debug level, in the console format"),
     Flag("disable-sandbox-events", boolean, "false", "Record no events on Sandboxes"),
     Flag("disable-claim-events", boolean, "false", "Record no events on claims"),
@@ -97,10 +99,10 @@ SANDBOXES = (
          _WORKERS, "claim_workers"),
     Flag("sandbox-claim-warm-candidate-grace-period", duration, "2s",
          "How long a claim waits for a member that is starting, before it starts cold",
-         _NOT_NEGATIVE, "warm_candidate_grace_seconds"),
+         NOT_NEGATIVE, "warm_candidate_grace_seconds"),
     Flag("sandbox-template-concurrent-workers", integer, "1", "Templates handled at once"),
     Flag("router-namespace", str, "agent-sandbox-system",
-         "Where the default policy expects the router", _NAMESPACE, "router_namespace"),
+         "Where the default policy expects the router", NAMESPACE, "router_namespace"),
     Flag("sandbox-dns-servers", _addresses, "8.8.8.8,1.1.1.1",
          "Resolvers for pods under the default policy", _RESOLVERS, "dns_servers"),
     Flag("sandbox-blocked-cidrs", _networks, "",
@@ -111,18 +113,18 @@ POOLS = (
     Flag(f"{_POOL}concurrent-workers", integer, "4", "Pools handled at once",
          _WORKERS, "pool_workers"),
     Flag(f"{_POOL}max-replicas", integer, "0", "The most members of any pool; 0 is unlimited",
-         _NOT_NEGATIVE, "pool_max_replicas"),
+         NOT_NEGATIVE, "pool_max_replicas"),
     Flag(f"{_POOL}max-batch-size", integer, "300", "Creates or deletes in one round",
-         _POSITIVE, "pool_batch_size"),
+         POSITIVE, "pool_batch_size"),
     Flag(f"{_POOL}replenish-delay", duration, "0", "How long after a claim the refill starts",
-         _NOT_NEGATIVE, "pool_replenish_delay_seconds"),
+         NOT_NEGATIVE, "pool_replenish_delay_seconds"),
     Flag(f"{_POOL}max-refill-rate", number, "0", "Creates a second in each pool; 0 is unlimited",
-         _NOT_NEGATIVE, "pool_refill_rate"),
+         NOT_NEGATIVE, "pool_refill_rate"),
     Flag(f"{_POOL}readiness-grace-period", duration, "5m", "How long a member may stay unready",
-         _POSITIVE, "pool_readiness_grace_seconds"),
+         POSITIVE, "pool_readiness_grace_seconds"),
     Flag(f"{_POOL}unschedulable-recheck-interval", duration, "1m",
          "How often to look again at members that wait for a node",
-         _POSITIVE, "pool_recheck_seconds"),
+         POSITIVE, "pool_recheck_seconds"),
     Flag("enable-warm-pool-eviction", boolean, "true",
          "Let the cluster autoscaler evict unclaimed pods", setting="pool_eviction"),
 )
@@ -130,8 +132,8 @@ POOLS = (
 
 # For Go's runtime and libraries, or for a webhook that no longer exists.
 IGNORED = (
-    Flag("api-connections", integer, "1", bound=_POSITIVE),
-    Flag("sandbox-write-behind-window", duration, "0", bound=_NOT_NEGATIVE),
+    Flag("api-connections", integer, "1", bound=POSITIVE),
+    Flag("sandbox-write-behind-window", duration, "0", bound=NOT_NEGATIVE),
     *(
         Flag(f"pprof-{name}", integer, "0")
         for name in ("block-profile-rate", "mutex-profile-fraction")

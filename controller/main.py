@@ -19,7 +19,7 @@ from api.client.kubeconfig import own_namespace
 from api.sandboxes import names
 from api.version import VERSION, revision
 from controller.builtin import MISSING_CRD_REMEDY, add_sandbox_controllers
-from controller.flag_syntax import UsageError, split_arguments
+from controller.flag_syntax import UsageError, asks_for_help, split_arguments, usage
 from controller.flags import FLAGS, IGNORED, SECTIONS
 from controller.policy_files import MetadataDomains, read_setting
 from controller.runtime.leader import Election, LeadershipLost
@@ -39,8 +39,8 @@ Options: TypeAlias = Mapping[str, Any]
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        if {"-h", "--h", "-help", "--help"} & set(arguments):
-            print(_usage())
+        if asks_for_help(arguments):
+            print(usage(PROGRAM, SECTIONS))
             return 0
         given = split_arguments(arguments, FLAGS)
         options = read_options(given)
@@ -66,9 +66,7 @@ def read_options(given: Mapping[str, str]) -> Options:
     options = {}
     for name, flag in FLAGS.items():
         text = given[name] if name in given else read_setting(folder, name) or flag.default
-        options[name] = flag.value(text)
-        if flag.bound and not flag.bound.holds(options[name]):
-            raise SetupError(f"--{name} is {text!r}", f"It must be {flag.bound.description}.")
+        options[name] = flag.checked(text)
     return options
 
 
@@ -160,14 +158,6 @@ def _start_logging(options: Options, given: Mapping[str, str]) -> None:
     configure_logging(level, json=encoder == "json")
     if ignored := [flag.name for flag in IGNORED if flag.name in given]:
         structlog.get_logger().info("ignoring flags that have no meaning here", flags=ignored)
-
-
-def _usage() -> str:
-    lines = [f"Usage: {PROGRAM} [--flag=value ...]"]
-    for title, flags in SECTIONS.items():
-        lines.append(f"\n{title}")
-        lines += [f"  --{flag.name}={flag.default}\n        {flag.meaning}" for flag in flags]
-    return "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ async def serving(
     app = web.Application()
     app.add_routes(routes)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    with _listen(purpose, address) as listener:
+    with listen(purpose, address) as listener:
         await runner.setup()
         try:
             await web.SockSite(runner, listener, ssl_context=tls).start()
@@ -49,7 +49,7 @@ async def serving(
             await runner.cleanup()
 
 
-def _listen(purpose: str, address: str) -> socket.socket:
+def listen(purpose: str, address: str) -> socket.socket:
     host, colon, port = address.rpartition(":")
     remedy = f"Choose another {purpose} address, or 0 to serve none."
     if not (colon and port.isdecimal() and int(port) < 65536):

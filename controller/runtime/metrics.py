@@ -37,8 +37,8 @@ class _CensusCollector(Collector):
         return [family]
 
 
-class Metrics:
-    """One manager's series. Add your own to `registry`."""
+class Series:
+    """A registry of one process's own, which remembers each series' labels."""
 
     def __init__(self) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -46,15 +46,6 @@ class Metrics:
         self.label_names: dict[str, tuple[str, ...]] = {}
         self.retirement = Retirement()
         ProcessCollector(registry=self.registry)
-        self._declare_reconcile_series()
-        self._declare_queue_series()
-        self.requests = self.counter(
-            "rest_client_requests_total", "Requests to the API server", "code", "method", "host"
-        )
-        self.leading = self.gauge(
-            "leader_election_master_status", "1 while this process holds the Lease", "name"
-        )
-        self._loop_lag = self.histogram("event_loop_lag_seconds", "How late the loop runs a timer")
 
     def counter(self, name: str, meaning: str, *labels: str) -> Counter:
         self.label_names[name] = labels
@@ -78,6 +69,22 @@ class Metrics:
         """A gauge that is counted at each scrape, so that no series outlives its objects."""
         self.label_names[name] = labels
         self.registry.register(_CensusCollector(name, meaning, labels, count))
+
+
+class Metrics(Series):
+    """One manager's series. Add your own to `registry`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._declare_reconcile_series()
+        self._declare_queue_series()
+        self.requests = self.counter(
+            "rest_client_requests_total", "Requests to the API server", "code", "method", "host"
+        )
+        self.leading = self.gauge(
+            "leader_election_master_status", "1 while this process holds the Lease", "name"
+        )
+        self._loop_lag = self.histogram("event_loop_lag_seconds", "How late the loop runs a timer")
 
     def for_controller(self, name: str, workers: int) -> "ControllerMeter":
         self.most_workers.labels(name).set(workers)
