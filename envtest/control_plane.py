@@ -108,6 +108,8 @@ class ControlPlane:
             "service-cluster-ip-range": SERVICE_RANGE,
             "authorization-mode": "Node,RBAC",
             "enable-admission-plugins": "OwnerReferencesPermissionEnforcement",
+            # With it, a watch that names no version needs a newer etcd, or it fails with 504.
+            "feature-gates": "WatchList=false",
             "client-ca-file": pki.certificate("ca"),
             "tls-cert-file": pki.certificate("server"),
             "tls-private-key-file": pki.key("server"),
