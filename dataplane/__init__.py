@@ -1,0 +1,1 @@
+"""What carries commands and files: `sandbox-router`, and `sandboxd` inside each sandbox."""

@@ -1,0 +1,185 @@
+"""What both APIs do to files. Everything here blocks, so run it in a thread."""
+
+import contextlib
+import errno
+import os
+import posixpath
+import shutil
+import stat
+import threading
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, Literal, NamedTuple, TypeAlias
+
+from dataplane.sandboxd.errors import Code, Refused
+from dataplane.sandboxd.root import Place, Root
+from dataplane.sandboxd.staging import copy_tree, is_folder, remove_tree, rename, staged
+
+Disposition: TypeAlias = Literal["replace", "create", "append"]
+
+DEFAULT_MODE = 0o644
+
+
+class Entry(NamedTuple):
+    name: str
+    status: os.stat_result
+    """Of the target, if it is a link."""
+    is_link: bool
+
+    @property
+    def type(self) -> str:
+        return "directory" if is_folder(self.status) else "file"
+
+
+class Files:
+    def __init__(self, root: Root) -> None:
+        self.root = root
+        self._appending = threading.Lock()
+
+    def stat(self, path: str) -> os.stat_result | None:
+        try:
+            with self.root.locate(path) as place:
+                return place.stat()
+        except Refused as refusal:
+            if refusal.code is Code.NOT_FOUND:
+                return None
+            raise
+
+    def entries(self, path: str) -> list[Entry]:
+        """Sorted, and without links that are broken or lead outside."""
+        with self.root.locate(path) as place, place.entered() as folder:
+            found = (self._entry(place.child(folder, name)) for name in sorted(os.listdir(folder)))
+            return [entry for entry in found if entry]
+
+    @contextlib.contextmanager
+    def reading(self, path: str) -> Iterator[BinaryIO]:
+        with self.root.locate(path) as place, _open_regular(place, os.O_RDONLY, "rb") as file:
+            yield file
+
+    @contextlib.contextmanager
+    def writing(
+        self, path: str, mode: int | None, disposition: Disposition = "replace"
+    ) -> Iterator[Callable[[bytes], object]]:
+        """The file changes only if the block ends well. With no `mode` it keeps its own."""
+        with self.root.locate(path, make_parents=True) as target, staged(target) as draft:
+            old = target.stat()
+            if is_folder(old):
+                raise OSError(errno.EISDIR, "")
+            if old and disposition == "create":
+                raise _taken(path)
+            with open(draft.open(os.O_RDWR | os.O_CREAT | os.O_EXCL), "w+b") as content:
+                yield content.write
+                content.flush()
+                if disposition == "append":
+                    self._append(content, target, DEFAULT_MODE if mode is None else mode)
+                    return
+                kept = stat.S_IMODE(old.st_mode) if old else DEFAULT_MODE
+                os.fchmod(content.fileno(), kept if mode is None else mode)
+                os.fsync(content.fileno())  # some file systems report a full disk only now
+            try:
+                rename(draft, target, replace=disposition == "replace")
+            except FileExistsError:
+                raise _taken(path) from None
+
+    def make_folder(self, path: str, parents: bool, mode: int | None) -> None:
+        with self.root.locate(path, make_parents=parents) as place:
+            try:
+                os.mkdir(place.name, 0o755 if mode is None else mode, dir_fd=place.folder)
+            except FileExistsError:
+                if not is_folder(place.stat()):
+                    raise
+
+    def delete(self, path: str, recursive: bool) -> None:
+        """A link is deleted, never its target. The root is only emptied."""
+        with self.root.locate(path, follow=False) as place:
+            if not place.path:
+                self._empty(place, recursive)
+            elif recursive or not is_folder(place.stat()):
+                remove_tree(place)
+            else:
+                os.rmdir(place.name, dir_fd=place.folder)
+
+    def move(self, source: str, destination: str, overwrite: bool) -> None:
+        with self._transfer(source, destination, overwrite, follow=False) as (old, new):
+            try:
+                rename(old, new, replace=overwrite)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                _copy_whole(old, new, overwrite)
+                remove_tree(old)
+
+    def copy(self, source: str, destination: str, overwrite: bool) -> None:
+        with self._transfer(source, destination, overwrite, follow=True) as (old, new):
+            _copy_whole(old, new, overwrite)
+
+    @contextlib.contextmanager
+    def _transfer(
+        self, source: str, destination: str, overwrite: bool, follow: bool
+    ) -> Iterator[tuple[Place, Place]]:
+        with self.root.locate(source, follow=follow) as old:
+            if (moving := old.stat()) is None:
+                raise OSError(errno.ENOENT, "")
+            _require_outside(old.path, posixpath.normpath(destination))  # before parents are made
+            with self.root.locate(destination, follow=False, make_parents=True) as new:
+                _require_outside(old.path, new.path)
+                if (there := new.stat()) and not overwrite:
+                    raise OSError(errno.EEXIST, "")
+                if there and (is_folder(there) or is_folder(moving)):
+                    message = f"{destination}: only a file can replace a file"
+                    raise Refused(Code.CONFLICT, message)
+                yield old, new
+
+    def _entry(self, place: Place) -> Entry | None:
+        status = place.stat()
+        is_link = status is not None and stat.S_ISLNK(status.st_mode)
+        if is_link:
+            try:
+                status = self.stat(place.path)
+            except Refused:
+                return None
+        return status and Entry(place.name, status, is_link)
+
+    def _append(self, addition: BinaryIO, target: Place, mode: int) -> None:
+        addition.seek(0)
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        with self._appending, _open_regular(target, flags, "ab", mode) as file:
+            size = file.tell()
+            try:
+                # A buffer of its own, so that none of it is written after the truncation.
+                with open(file.fileno(), "ab", closefd=False) as buffered:
+                    shutil.copyfileobj(addition, buffered)
+                os.fsync(file.fileno())
+            except OSError:
+                file.truncate(size)
+                raise
+
+    def _empty(self, root: Place, recursive: bool) -> None:
+        if not recursive:
+            raise Refused(Code.CONFLICT, "emptying the root needs recursive=true")
+        with root.entered() as folder:
+            for name in os.listdir(folder):
+                if name != "lost+found":  # a volume's own, which only its administrator can remove
+                    remove_tree(root.child(folder, name))
+
+
+def _open_regular(place: Place, flags: int, how: Literal["rb", "ab"], mode: int = 0) -> BinaryIO:
+    descriptor = place.open(flags, mode)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise Refused(Code.INVALID_ARGUMENT, f"{place.path or '.'}: not a regular file")
+    return open(descriptor, how, buffering=0)
+
+
+def _copy_whole(source: Place, target: Place, overwrite: bool) -> None:
+    with staged(target) as draft:
+        copy_tree(source, draft)
+        rename(draft, target, replace=overwrite)
+
+
+def _require_outside(source: str, destination: str) -> None:
+    if not source or destination.startswith(f"{source}/"):
+        raise Refused(Code.INVALID_ARGUMENT, f"{source or '.'}: cannot be put inside itself")
+
+
+def _taken(path: str) -> Refused:
+    return Refused(Code.FAILED_PRECONDITION, f"{path}: exists already")

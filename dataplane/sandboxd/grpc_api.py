@@ -1,0 +1,159 @@
+"""The gRPC API: processes, and watching files."""
+
+import contextlib
+import signal
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from google.protobuf.message import DecodeError
+from grpclib import GRPCError, Status
+from grpclib.const import Cardinality, Handler
+from grpclib.server import Stream
+
+from dataplane import messages
+from dataplane.messages import PROCESS_SERVICE, WATCHER_SERVICE, Message
+from dataplane.sandboxd.access import Access
+from dataplane.sandboxd.capture import Capture
+from dataplane.sandboxd.errors import Code, Refused, as_text
+from dataplane.sandboxd.process import Size
+from dataplane.sandboxd.processes import Command, Processes
+from dataplane.sandboxd.root import Root
+from dataplane.sandboxd.threads import in_thread
+from dataplane.sandboxd.watcher import Watcher
+
+Call: TypeAlias = Stream[Message, Message]
+Method: TypeAlias = Callable[[Message, Call], Awaitable[Message | None]]
+
+_STATUSES = {
+    Code.CONFLICT: Status.ALREADY_EXISTS,
+    Code.TOO_MANY_REQUESTS: Status.RESOURCE_EXHAUSTED,
+}
+_SIGNALS = (signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
+_LARGEST_SIDE = 65535
+_NANOSECONDS = 10**9
+
+
+@dataclass(frozen=True)
+class GrpcApi:
+    root: Root
+    processes: Processes
+    access: Access
+    output_limit: int
+
+    def __mapping__(self) -> dict[str, Handler]:
+        executing = (messages.ExecuteRequest, messages.ExecuteResponse)
+        unary: dict[str, tuple[Method, type, type]] = {
+            "Execute": (self._execute, *executing),
+            "ExecuteWithLimits": (self._execute_with_limits, *executing),
+            "WriteStdin": (self._write_stdin, messages.StdinRequest, messages.Empty),
+            "SendSignal": (self._send_signal, messages.SignalRequest, messages.Empty),
+            "ResizeTTY": (self._resize, messages.ResizeRequest, messages.Empty),
+        }
+        return {
+            **{
+                f"{PROCESS_SERVICE}/{name}": self._handler(Cardinality.UNARY_UNARY, *parts)
+                for name, parts in unary.items()
+            },
+            f"{PROCESS_SERVICE}/Start": self._handler(
+                Cardinality.UNARY_STREAM, self._start, messages.StartRequest, messages.StartResponse
+            ),
+            f"{WATCHER_SERVICE}/WatchDir": self._handler(
+                Cardinality.UNARY_STREAM, self._watch, messages.WatchRequest, messages.FileEvent
+            ),
+        }
+
+    def _handler(self, shape: Cardinality, method: Method, takes: type, gives: type) -> Handler:
+        async def serve(call: Call) -> None:
+            try:
+                self.access.check(call.metadata or {})
+                if (request := await call.recv_message()) is None:
+                    raise DecodeError("there is none")
+                if (reply := await method(request, call)) is not None:
+                    await call.send_message(reply)
+            except DecodeError as error:
+                raise GRPCError(Status.INVALID_ARGUMENT, f"bad request: {error}") from None
+            except Refused as refusal:
+                status = _STATUSES.get(refusal.code) or Status[refusal.code.name]
+                raise GRPCError(status, refusal.message) from None
+
+        return Handler(serve, shape, takes, gives)
+
+    async def _execute(self, request: Message, call: Call) -> Message:
+        stdout, stderr = Capture(self.output_limit), Capture(self.output_limit)
+        outcome = await self.processes.run(_command(request.config), None, stdout, stderr)
+        return messages.ExecuteResponse(
+            exit_code=max(-1, outcome.exit_code), stdout=bytes(stdout), stderr=bytes(stderr)
+        )
+
+    async def _execute_with_limits(self, request: Message, call: Call) -> Message:
+        stdout, stderr = (self._capture(request, f) for f in ("stdout_limit", "stderr_limit"))
+        seconds = None
+        if request.HasField("time_limit"):
+            seconds = request.time_limit.seconds + request.time_limit.nanos / _NANOSECONDS
+            if seconds <= 0:
+                raise Refused(Code.INVALID_ARGUMENT, "the time limit must be above 0")
+        outcome = await self.processes.run(_command(request.config), seconds, stdout, stderr)
+        whole, nanos = divmod(int(outcome.seconds * _NANOSECONDS), _NANOSECONDS)
+        return messages.ExecuteResponse(
+            exit_code=max(-1, outcome.exit_code),
+            stdout=bytes(stdout),
+            stderr=bytes(stderr),
+            termination=messages.TIME_LIMIT_EXCEEDED if outcome.timed_out else messages.EXITED,
+            elapsed=messages.Duration(seconds=whole, nanos=nanos),
+            stdout_truncated=bool(stdout.dropped),
+            stderr_truncated=bool(stderr.dropped),
+        )
+
+    def _capture(self, request: Message, field: str) -> Capture:
+        asked = getattr(request, field) if request.HasField(field) else self.output_limit
+        return Capture(min(asked, self.output_limit), keep_end=False)
+
+    async def _start(self, request: Message, call: Call) -> None:
+        command, event = _command(request.config), messages.StartResponse
+        terminal = _size(request.pty) if request.HasField("pty") else None
+        with self.processes.started(command, interactive=True, terminal=terminal) as process:
+            await call.send_message(event(init=messages.Started(process_id=process.pid)))
+            async for channel, chunk in process.output():
+                await call.send_message(event(**{channel: chunk}))
+        code = process.exit_code
+        assert code is not None
+        await call.send_message(event(exit=messages.Exited(exit_code=max(-1, code))))
+        if code < 0:
+            await call.send_trailing_metadata(metadata={messages.SIGNAL_TRAILER: str(-code)})
+
+    async def _write_stdin(self, request: Message, call: Call) -> Message:
+        process = self.processes.find(request.process_id)
+        await (process.end_input() if request.HasField("eof") else process.write(request.input))
+        return messages.Empty()
+
+    async def _send_signal(self, request: Message, call: Call) -> Message:
+        if request.signal not in _SIGNALS:
+            raise Refused(Code.INVALID_ARGUMENT, f"the signal must be 2, 9 or 15: {request.signal}")
+        self.processes.find(request.process_id).signal(request.signal)
+        return messages.Empty()
+
+    async def _resize(self, request: Message, call: Call) -> Message:
+        self.processes.find(request.process_id).resize(_size(request))
+        return messages.Empty()
+
+    async def _watch(self, request: Message, call: Call) -> None:
+        with contextlib.closing(Watcher(self.root, request.recursive)) as watcher:
+            await in_thread(watcher.begin, self.root.interpret(request.path))
+            await call.send_initial_metadata()  # tells the caller that nothing is missed from now
+            async for kind, path, error in watcher.changes():
+                await call.send_message(
+                    messages.FileEvent(type=kind, path=as_text(path) or ".", error=error)
+                )
+
+
+def _command(config: Message) -> Command:
+    return Command(list(config.command), {each.name: each.value for each in config.env}, config.cwd)
+
+
+def _size(terminal: Message) -> Size:
+    if max(terminal.rows, terminal.cols) > _LARGEST_SIDE:
+        raise Refused(
+            Code.INVALID_ARGUMENT, f"a terminal has at most {_LARGEST_SIDE} rows and columns"
+        )
+    return Size(terminal.rows or 24, terminal.cols or 80)

@@ -1,0 +1,129 @@
+"""What both APIs do with commands. It reaps every child of this process, orphans too."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dataplane.sandboxd.capture import Capture
+from dataplane.sandboxd.errors import Code, Refused, concerning
+from dataplane.sandboxd.process import Process, Size
+from dataplane.sandboxd.root import Root
+
+SHELL = "/bin/sh"
+
+_POLL_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: Sequence[str]
+    env: Mapping[str, str] = field(default_factory=dict)
+    cwd: str = ""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int
+    timed_out: bool
+    seconds: float
+
+
+class Processes:
+    def __init__(self, root: Root, most_at_once: int) -> None:
+        self._root = root
+        self._most_at_once = most_at_once
+        self._running: dict[int, Process] = {}
+        self.stopping = False
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    @contextlib.contextmanager
+    def started(
+        self, command: Command, *, interactive: bool = False, terminal: Size | None = None
+    ) -> Iterator[Process]:
+        """If the block ends before the command does, it is killed with all that it started."""
+        self._admit(command)
+        env = {**os.environ, **({"TERM": "xterm"} if terminal else {}), **command.env}
+        cwd = self._folder(command.cwd)
+        with concerning(command.arguments[0]):
+            process = Process(
+                command.arguments, env, cwd, interactive=interactive, terminal=terminal
+            )
+        self._running[process.pid] = process
+        try:
+            yield process
+        finally:
+            process.kill()
+            process.close()
+
+    async def run(
+        self, command: Command, seconds: float | None, stdout: Capture, stderr: Capture
+    ) -> Outcome:
+        began, timed_out = time.monotonic(), False
+        with self.started(command) as process:
+
+            def expire() -> None:
+                nonlocal timed_out
+                timed_out = process.exit_code is None
+                process.kill()
+
+            with contextlib.ExitStack() as timers:
+                if seconds is not None:
+                    timers.callback(asyncio.get_running_loop().call_later(seconds, expire).cancel)
+                async for channel, chunk in process.output():
+                    (stdout if channel == "stdout" else stderr).add(chunk)
+        assert process.exit_code is not None
+        return Outcome(process.exit_code, timed_out, time.monotonic() - began)
+
+    def find(self, pid: int) -> Process:
+        if pid not in self._running:
+            raise Refused(Code.NOT_FOUND, f"no command is running as process {pid}")
+        return self._running[pid]
+
+    async def stop(self, grace_seconds: float) -> None:
+        self.stopping = True
+        everyone = os.getpid() == 1
+        if everyone:  # background jobs end with the container, so they are told too
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(-1, signal.SIGTERM)
+        else:
+            for process in self._running.values():
+                process.signal(signal.SIGTERM)
+        deadline = time.monotonic() + grace_seconds
+        while self._reap() and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        for process in self._running.values():
+            process.kill()
+
+    def _admit(self, command: Command) -> None:
+        if self.stopping:
+            raise Refused(Code.UNAVAILABLE, "the sandbox is stopping")
+        if len(self._running) >= self._most_at_once:
+            raise Refused(
+                Code.TOO_MANY_REQUESTS, f"{self._most_at_once} commands are running already"
+            )
+        if not (command.arguments and command.arguments[0]):
+            raise Refused(Code.INVALID_ARGUMENT, "the command is empty")
+        if any("\0" in text for text in (*command.arguments, *command.env, *command.env.values())):
+            raise Refused(Code.INVALID_ARGUMENT, "a command and its variables cannot hold a NUL")
+        if any("=" in name or not name for name in command.env):
+            raise Refused(Code.INVALID_ARGUMENT, "a variable's name cannot be empty or hold a =")
+
+    def _folder(self, cwd: str) -> str:
+        with self._root.locate(self._root.interpret(cwd)) as place, place.entered():
+            return self._root.absolute(place.path)
+
+    def _reap(self) -> bool:
+        """Whether any child is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if process := self._running.pop(pid, None):
+                process.reaped(os.waitstatus_to_exitcode(status))
