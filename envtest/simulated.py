@@ -50,8 +50,9 @@ class SimulatedNode:
         while self._waiting:
             await self._advance_latest(self._waiting.popitem()[1])
 
-    async def make_ready(self, pod: Pod, *, node: str = NODE_NAME) -> Pod:
-        return await self._script(pod, self._running(pod, ready=True), node)
+    async def make_ready(self, pod: Pod, *, node: str = NODE_NAME, address: str = "") -> Pod:
+        """With an `address` on loopback, a server of the test's can stand in for the pod."""
+        return await self._script(pod, self._running(pod, ready=True, address=address), node)
 
     async def make_unready(self, pod: Pod) -> Pod:
         """Running, with an address, but failing its readiness probe."""
@@ -119,8 +120,9 @@ class SimulatedNode:
             Pod, pod.key, patch, subresource="status", if_version=if_version
         )
 
-    def _running(self, pod: Pod, ready: bool) -> Json:
-        address = pod.status.pod_ips[0].ip if pod.status.pod_ips else str(next(self._addresses))
+    def _running(self, pod: Pod, ready: bool, address: str = "") -> Json:
+        if not address:
+            address = pod.status.pod_ips[0].ip if pod.status.pod_ips else str(next(self._addresses))
         return {
             "phase": "Running",
             "podIP": address,

@@ -152,6 +152,12 @@ async def run(program, *arguments, stdin="", **options):
     return Ran(process.returncode, out.decode(), err.decode())
 
 
+def is_alive(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
 def assert_one_line(ran, code, *parts):
     assert ran.code == code, ran
     assert len(ran.err.strip().splitlines()) == 1, ran.err

@@ -1,0 +1,1 @@
+"""The router: one address that leads to every sandbox."""

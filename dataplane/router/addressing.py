@@ -1,0 +1,88 @@
+"""Which sandbox a request is for, from its headers or its path. No I/O."""
+
+import functools
+import ipaddress
+import math
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from api import Key
+from dataplane import ports
+from dataplane.router.refusal import bad_request
+from dataplane.router.settings import Settings
+
+_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+_PORT = re.compile(r"[0-9]{1,5}")
+
+
+class Target(NamedTuple):
+    key: Key
+    port: int
+    path: str
+    """With the query, exactly as the sandbox will get it."""
+    uid: str = ""
+    """If given, no other Sandbox of that name will do."""
+    mount: str = ""
+    """What was cut from the front of the path, when that named the sandbox."""
+
+
+def target_of(headers: Mapping[str, str], path: str, settings: Settings) -> Target:
+    """`headers` must answer to lower-case names."""
+    if not path.startswith("/"):
+        raise bad_request("The request's target must be a path.")
+    name, prefix = headers.get("x-sandbox-id"), settings.path_routing_prefix
+    if not name and prefix and path.startswith(f"{prefix}/"):
+        return _from_path(path, prefix)
+    if not name:
+        raise bad_request("X-Sandbox-ID header is required.")
+    key = _key(name, headers.get("x-sandbox-namespace") or "default")
+    port = _port(headers.get("x-sandbox-port") or str(ports.SANDBOXD_HTTP))
+    # Clients cache this address, and it may be another tenant's by now. It is only checked.
+    address = headers.get("x-sandbox-pod-ip")
+    if address and not _could_be_a_pods(address, settings.allow_loopback_pod_ip):
+        raise bad_request("Invalid target IP address.")
+    return Target(key, port, path, headers.get("x-sandbox-uid", ""))
+
+
+def patience(headers: Mapping[str, str], cap: float) -> float:
+    try:
+        asked = float(headers.get("x-sandbox-timeout", "nan"))
+    except ValueError:
+        return cap
+    return min(asked, cap) if 0 < asked < math.inf else cap
+
+
+def _from_path(path: str, prefix: str) -> Target:
+    if not (parts := re.match(r"/([^/?]*)/([^/?]*)/([^/?]*)", path[len(prefix) :])):
+        raise bad_request(f"The path must start with {prefix}/NAMESPACE/NAME/PORT.")
+    mount = prefix + parts[0]
+    rest = path[len(mount) :]
+    rest = rest if rest.startswith("/") else f"/{rest}"
+    return Target(_key(parts[2], parts[1]), _port(parts[3]), rest, mount=mount)
+
+
+def _key(name: str, namespace: str) -> Key:
+    if not _LABEL.fullmatch(name):
+        raise bad_request("Invalid sandbox ID format.")
+    if not _LABEL.fullmatch(namespace):
+        raise bad_request("Invalid namespace format.")
+    return Key(namespace, name)
+
+
+def _port(text: str) -> int:
+    if not (_PORT.fullmatch(text) and 0 < int(text) < 65536):
+        raise bad_request("Invalid port format.")
+    return int(text)
+
+
+@functools.lru_cache(maxsize=1024)
+def _could_be_a_pods(text: str, allow_loopback: bool) -> bool:
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    address = getattr(address, "ipv4_mapped", None) or address
+    if address.is_link_local or address.is_multicast or address.is_unspecified:
+        return False
+    return allow_loopback or not address.is_loopback

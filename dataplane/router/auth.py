@@ -1,0 +1,169 @@
+"""Who may reach which sandbox: one class for each mode."""
+
+import hashlib
+import hmac
+import time
+from typing import NamedTuple, Protocol
+
+from cachetools import TTLCache
+
+from api import ApiError, Client, Key, Resource, Sandbox, SetupError
+from api.client.client import collection_path
+from api.model import Json
+from controller import Permission
+from dataplane.router.addressing import Target
+from dataplane.router.refusal import Refusal, forbidden, unauthenticated, unsure
+from dataplane.router.reloading import Reloading
+from dataplane.router.settings import Settings
+from dataplane.router.tokens import Keys, read_keys
+from workqueue import TokenBucket
+
+# What RBAC must grant. It is one verb for every method, because a GET can open a shell too.
+ACCESS_VERB, ACCESS_SUBRESOURCE = "create", "proxy"
+
+_REVIEW_SECONDS = 30
+_REVIEWS_KEPT = 10_000
+_REVIEWS_A_SECOND = 200
+
+
+class TokenReview(Resource, group="authentication.k8s.io", version="v1", namespaced=False):
+    pass
+
+
+class SubjectAccessReview(Resource, group="authorization.k8s.io", version="v1", namespaced=False):
+    pass
+
+
+REVIEW_PERMISSIONS = [Permission(kind, "create") for kind in (TokenReview, SubjectAccessReview)]
+
+
+class Caller(NamedTuple):
+    user: str = ""
+    """Only if it was verified."""
+    only_uid: str = ""
+
+
+class Authorizer(Protocol):
+    async def authorize(self, token: str, target: Target, method: str) -> Caller: ...
+
+
+def authorizer_for(settings: Settings, client: Client) -> Authorizer:
+    if settings.static_token:
+        return _OneToken(settings.static_token)
+    if settings.authz_mode == "scoped-token":
+        return _ScopedTokens(settings.authz_key_file)
+    if settings.authz_mode == "tokenreview":
+        return _Reviews(client, settings)
+    return _Anyone()
+
+
+def bearer_token(authorization: str) -> str:
+    scheme, _, token = authorization.partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+class _Anyone:
+    async def authorize(self, token: str, target: Target, method: str) -> Caller:
+        return Caller()
+
+
+class _OneToken:
+    def __init__(self, token: str) -> None:
+        self._digest = _digest(token)
+
+    async def authorize(self, token: str, target: Target, method: str) -> Caller:
+        if not token:
+            raise unauthenticated("Missing or invalid Authorization header.")
+        if not hmac.compare_digest(_digest(token), self._digest):
+            raise unauthenticated("Invalid token.")
+        return Caller()
+
+
+class _ScopedTokens:
+    def __init__(self, key_file: str) -> None:
+        self._keys = Reloading(lambda: _verifying_keys(key_file))
+
+    async def authorize(self, token: str, target: Target, method: str) -> Caller:
+        if (keys := self._keys.current()) is None:
+            raise unsure("tokens")
+        if (grant := keys.verify(token, time.time())) is None:
+            raise unauthenticated()
+        if Key(grant.ns, grant.name) != target.key:
+            raise forbidden()
+        if not grant.covers(target.port, method, target.path):
+            raise forbidden()
+        return Caller(only_uid=grant.uid)
+
+
+class _Reviews:
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self._client = client
+        self._required = settings.authz_tokenreview_require_token
+        self._audiences = settings.authz_tokenreview_audiences
+        # Apart, so that a flood of bad tokens pushes out no good one.
+        self._users: TTLCache[bytes, Json] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
+        self._strangers: TTLCache[bytes, bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
+        self._verdicts: TTLCache[tuple[bytes, Key], bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
+        self._budget = TokenBucket(_REVIEWS_A_SECOND, 5 * _REVIEWS_A_SECOND)
+
+    async def authorize(self, token: str, target: Target, method: str) -> Caller:
+        if not token and not self._required:
+            return Caller()
+        if not (token and token.isascii()):
+            raise unauthenticated()
+        digest = _digest(token)
+        user = self._users.get(digest) or await self._identify(token, digest)
+        if (allowed := self._verdicts.get((digest, target.key))) is None:
+            allowed = self._verdicts[digest, target.key] = await self._may_reach(user, target.key)
+        if not allowed:
+            raise forbidden()
+        return Caller(user=user.get("username", ""))
+
+    async def _identify(self, token: str, digest: bytes) -> Json:
+        if digest in self._strangers:
+            raise unauthenticated()
+        status = await self._review(TokenReview, {"token": token, "audiences": self._audiences})
+        for_us = not self._audiences or set(self._audiences) & set(status.get("audiences", ()))
+        if not (status.get("authenticated") and for_us):
+            self._strangers[digest] = True
+            raise unauthenticated()
+        user: Json = status["user"]
+        self._users[digest] = user
+        return user
+
+    async def _may_reach(self, user: Json, key: Key) -> bool:
+        attributes = {
+            "group": Sandbox.info.group,
+            "resource": Sandbox.info.plural,
+            "subresource": ACCESS_SUBRESOURCE,
+            "verb": ACCESS_VERB,
+            "namespace": key.namespace,
+            "name": key.name,
+        }
+        identity = {field: user.get(field) for field in ("uid", "groups", "extra")}
+        spec = {"user": user.get("username"), **identity, "resourceAttributes": attributes}
+        return bool((await self._review(SubjectAccessReview, spec)).get("allowed"))
+
+    async def _review(self, kind: type[Resource], spec: Json) -> Json:
+        if not self._budget.take(1):
+            raise Refusal(429, "TooManyReviews", "Too many new tokens are being checked.")
+        try:
+            path = collection_path(kind.info, None)
+            status: Json = (await self._client.request("POST", path, {"spec": spec}))["status"]
+        except ApiError:
+            raise unsure("tokens") from None
+        return status
+
+
+def _verifying_keys(path: str) -> Keys:
+    keys = read_keys(path)
+    if keys.private:
+        raise SetupError(
+            f"{path} holds a private key, and the router needs only the public one",
+            "Make that with `openssl pkey -pubout`.",
+        )
+    return keys
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="surrogateescape")).digest()

@@ -1,0 +1,135 @@
+"""What every request goes through, whatever its protocol: admission, routing, dialling, the log."""
+
+import asyncio
+import collections
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import structlog
+
+from api import Key
+from dataplane.router.addressing import Target
+from dataplane.router.auth import Authorizer, Caller
+from dataplane.router.directory import Directory
+from dataplane.router.metrics import RouterMetrics
+from dataplane.router.refusal import Moved, NotDelivered, Refusal, forbidden, missing
+from dataplane.router.routes import Backend
+from dataplane.router.settings import Settings
+
+T = TypeVar("T")
+
+DIAL_SECONDS = 2
+KEEPALIVE_SECONDS = 30
+
+_REDIAL_PAUSES = (0.2, 0.4, 0.8, 0)
+_CLIENT_LEFT = 499
+
+
+@dataclass(slots=True)
+class Visit:
+    """One request, as far as it has got."""
+
+    protocol: str
+    method: str
+    peer: str
+    target: Target | None = None
+    caller: Caller | None = None
+    """Set once it is admitted."""
+    backend: Backend | None = None
+    status: int = _CLIENT_LEFT
+    reason: str = ""
+
+    def refused(self, refusal: Refusal) -> None:
+        self.status, self.reason = refusal.status, refusal.reason
+
+
+class Gate:
+    def __init__(
+        self,
+        settings: Settings,
+        authorizer: Authorizer,
+        directory: Directory,
+        metrics: RouterMetrics,
+    ) -> None:
+        self._settings, self._authorizer = settings, authorizer
+        self._directory, self._metrics = directory, metrics
+        self._admitted = collections.Counter[Key]()
+        self._log = structlog.get_logger().bind()
+        metrics.in_flight.set_function(self._admitted.total)
+
+    @contextlib.contextmanager
+    def visit(self, protocol: str, method: str, peer: str) -> Iterator[Visit]:
+        visit, began = Visit(protocol, method, peer), time.monotonic()
+        try:
+            yield visit
+        finally:
+            if visit.target and visit.caller is not None:
+                self._admitted[visit.target.key] -= 1
+                if not self._admitted[visit.target.key]:
+                    del self._admitted[visit.target.key]
+            self._record(visit, time.monotonic() - began)
+
+    async def admit(self, visit: Visit, target: Target, token: str) -> None:
+        """Before any lookup, so that a stranger cannot learn which sandboxes exist."""
+        visit.target = target
+        caller = await self._authorizer.authorize(token, target, visit.method)
+        if (busy := self._admitted[target.key]) >= self._settings.max_requests_per_sandbox:
+            detail = f"The sandbox has {busy} requests in flight already: {target.key.name}"
+            raise Refusal(429, "TooManyRequests", detail)
+        self._admitted[target.key] += 1
+        visit.caller = caller
+
+    async def deliver(self, visit: Visit, send: Callable[[Backend], Awaitable[T]]) -> T:
+        """`send` runs again only after it raised NotDelivered."""
+        assert visit.target
+        for pause in _REDIAL_PAUSES:
+            backend = visit.backend = await self._route(visit)
+            try:
+                return await send(backend)
+            except Moved:
+                continue
+            except NotDelivered:
+                self._metrics.dial_failures.inc()
+                self._directory.doubt(backend)
+                await asyncio.sleep(pause)
+        detail = f"Could not connect to the backend sandbox: {visit.target.key.name}"
+        raise Refusal(502, "Unreachable", detail)
+
+    async def _route(self, visit: Visit) -> Backend:
+        target, caller = visit.target, visit.caller
+        assert target is not None
+        assert caller is not None
+        backend = await self._directory.find(target.key)
+        if {target.uid, caller.only_uid} - {"", backend.sandbox_uid}:
+            backend = await self._directory.find(target.key, afresh=True)
+        if caller.only_uid not in ("", backend.sandbox_uid):
+            raise forbidden()
+        if target.uid not in ("", backend.sandbox_uid):
+            raise missing(target.key.name)
+        return backend
+
+    def _record(self, visit: Visit, seconds: float) -> None:
+        self._metrics.requests.labels(visit.protocol, visit.status).inc()
+        self._metrics.duration.labels(visit.protocol).observe(seconds)
+        if visit.reason:
+            self._metrics.refusals.labels(visit.reason).inc()
+        if self._settings.access_log:
+            facts = {
+                "sandbox": visit.target and str(visit.target.key),
+                "port": visit.target and visit.target.port,
+                "claim": visit.backend and visit.backend.claim,
+                "user": visit.caller and visit.caller.user,
+                "reason": visit.reason,
+            }
+            self._log.info(
+                "request",
+                protocol=visit.protocol,
+                method=visit.method,
+                status=visit.status,
+                ms=round(seconds * 1000, 1),
+                peer=visit.peer,
+                **{name: value for name, value in facts.items() if value},
+            )

@@ -1,0 +1,238 @@
+"""HTTP/2 connections and streams for asyncio, on the h2 library. Both ends of a call use them."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TypeAlias, cast
+
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.exceptions import H2Error
+from h2.settings import SettingCodes, Settings
+from hyperframe.frame import GoAwayFrame
+
+Fields: TypeAlias = list[tuple[bytes, bytes]]
+
+MOST_STREAMS = 100
+
+_STREAM_WINDOW_BYTES = 256 * 1024
+# Far more than all its streams' windows together, so that a stalled one holds up no other.
+_CONNECTION_WINDOW_BYTES = 2**30
+_LARGEST_HEADERS_BYTES = 64 * 1024
+# Data waits for room, so only a peer that pings and never reads can get this far.
+_MOST_UNSENT_BYTES = 8 * 2**20
+
+
+class StreamBroke(Exception):
+    def __init__(self, stream: "Stream") -> None:
+        self.stream = stream
+
+
+class Stream:
+    def __init__(self, link: "Link", number: int) -> None:
+        self._link, self._number = link, number
+        self.head: Fields | None = None
+        self.is_only_head = False
+        self.trailers: Fields | None = None
+        self.on_reset: Callable[[], object] = lambda: None
+        self._data = bytearray()
+        self._unacknowledged = 0
+        self._ended = self._reset = False
+        self._arrived, self._room = asyncio.Event(), asyncio.Event()
+
+    async def read_head(self) -> Fields:
+        while self.head is None:
+            await self._wait(self._arrived)
+        return self.head
+
+    async def read(self) -> bytes:
+        """Empty at the end. The peer may send more only once this has been taken."""
+        while not (self._data or self._ended):
+            self._acknowledge()  # padding
+            await self._wait(self._arrived)
+        data = bytes(self._data)
+        self._data.clear()
+        self._acknowledge()
+        return data
+
+    def send_head(self, fields: Fields, *, end: bool = False) -> None:
+        with self._sending() as h2:
+            h2.send_headers(self._number, fields, end_stream=end)
+
+    async def write(self, data: bytes) -> None:
+        while data:
+            with self._sending() as h2:
+                room = min(h2.local_flow_control_window(self._number), h2.max_outbound_frame_size)
+                if sendable := self._link.writable and room > 0:
+                    h2.send_data(self._number, data[:room])
+                    data = data[room:]
+            if not sendable:
+                await self._wait(self._room)
+
+    def end(self, trailers: Fields | None) -> None:
+        if trailers:
+            self.send_head(trailers, end=True)
+        else:
+            with self._sending() as h2:
+                h2.end_stream(self._number)
+
+    def close(self, code: ErrorCodes = ErrorCodes.CANCEL) -> None:
+        """Resets it, unless both sides have ended it."""
+        self._acknowledge()
+        with contextlib.suppress(StreamBroke), self._sending() as h2:
+            if (state := h2.streams.get(self._number)) and not state.closed:
+                h2.reset_stream(self._number, code)
+        self._link.streams.pop(self._number, None)
+
+    def take(self, event: events.Event) -> None:
+        match event:
+            case events.RequestReceived() | events.ResponseReceived():
+                self.head = list(event.headers)
+                self.is_only_head = event.stream_ended is not None
+            case events.TrailersReceived():
+                self.trailers = list(event.headers)
+            case events.DataReceived():
+                self._data += event.data
+                self._unacknowledged += event.flow_controlled_length
+            case events.StreamEnded():
+                self._ended = True
+            case events.StreamReset():
+                self.abandon()
+        self.wake()
+
+    def abandon(self) -> None:
+        self._reset = True
+        self.wake()
+        self.on_reset()
+
+    def wake(self) -> None:
+        self._arrived.set()
+        self._room.set()
+
+    async def _wait(self, event: asyncio.Event) -> None:
+        if self._reset:
+            raise StreamBroke(self)
+        event.clear()
+        await event.wait()
+
+    def _acknowledge(self) -> None:
+        if self._unacknowledged:
+            self._link.acknowledge(self._unacknowledged, self._number)
+            self._unacknowledged = 0
+
+    @contextlib.contextmanager
+    def _sending(self) -> Iterator[H2Connection]:
+        if self._reset:
+            raise StreamBroke(self)
+        try:
+            yield self._link.h2
+        except H2Error:
+            raise StreamBroke(self) from None
+        self._link.flush_soon()
+
+
+class Link(asyncio.Protocol):
+    """With `accept`, the server's end: it is called with each new stream."""
+
+    def __init__(self, accept: Callable[[Stream], None] | None = None) -> None:
+        self._accept = accept
+        self.h2 = H2Connection(H2Configuration(client_side=accept is None))
+        self.h2.local_settings = Settings(
+            client=accept is None,
+            initial_values={
+                SettingCodes.ENABLE_PUSH: 0,
+                SettingCodes.INITIAL_WINDOW_SIZE: _STREAM_WINDOW_BYTES,
+                SettingCodes.MAX_CONCURRENT_STREAMS: MOST_STREAMS,
+                SettingCodes.MAX_HEADER_LIST_SIZE: _LARGEST_HEADERS_BYTES,
+            },
+        )
+        self.streams: dict[int, Stream] = {}
+        self.writable = True
+        self._flush_is_due = False
+
+    @property
+    def is_open(self) -> bool:
+        return not self._transport.is_closing()
+
+    def open_stream(self, head: Fields, *, end: bool) -> Stream:
+        number = self.h2.get_next_available_stream_id()
+        stream = self.streams[number] = Stream(self, number)
+        stream.send_head(head, end=end)
+        return stream
+
+    def acknowledge(self, size: int, number: int) -> None:
+        with contextlib.suppress(H2Error):
+            self.h2.acknowledge_received_data(size, number)
+        self.flush_soon()
+
+    def take_no_more(self) -> None:
+        """Sent past h2, which would refuse to finish the open streams after its own GOAWAY."""
+        self._flush()
+        if self.is_open:
+            farewell = GoAwayFrame(last_stream_id=self.h2.highest_inbound_stream_id)
+            self._transport.write(farewell.serialize())
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def flush_soon(self) -> None:
+        """Frames made in one turn of the loop go out in one packet."""
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.h2.initiate_connection()
+        self.h2.increment_flow_control_window(_CONNECTION_WINDOW_BYTES)
+        self.flush_soon()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            received = self.h2.receive_data(data)
+        except H2Error:
+            self.close()
+            return
+        for event in received:
+            self._dispatch(event)
+        self.flush_soon()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        for stream in list(self.streams.values()):
+            stream.abandon()
+
+    def pause_writing(self) -> None:
+        self.writable = False
+
+    def resume_writing(self) -> None:
+        self.writable = True
+        self._wake_all()
+
+    def _dispatch(self, event: events.Event) -> None:
+        number = getattr(event, "stream_id", 0)
+        if isinstance(event, events.RequestReceived) and self._accept:
+            stream = self.streams[number] = Stream(self, number)
+            stream.take(event)
+            self._accept(stream)
+        elif number in self.streams:
+            self.streams[number].take(event)
+        elif isinstance(event, events.DataReceived):
+            self.acknowledge(event.flow_controlled_length, number)
+        elif isinstance(event, events.ConnectionTerminated):
+            self.close()
+        elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
+            self._wake_all()
+
+    def _wake_all(self) -> None:
+        for stream in self.streams.values():
+            stream.wake()
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        if (data := self.h2.data_to_send()) and self.is_open:
+            self._transport.write(data)
+            if self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
+                self._transport.abort()

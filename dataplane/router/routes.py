@@ -1,0 +1,66 @@
+"""Whether a sandbox can be reached, and at which pod. No I/O."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from api import Key, Model, Pod, Resource, Sandbox, SandboxClaim, SandboxWarmPool, Status
+from api.sandboxes import names
+from dataplane.router.refusal import Refusal, missing
+
+_BROKEN_REASONS = ("PodFailed", "PodSucceeded", "InvalidConfiguration", "MultiplePods")
+
+
+class _Spec(Model):
+    operating_mode: str = "Running"
+
+
+class RoutedSandbox(
+    Resource, kind=Sandbox.info.kind, group=Sandbox.info.group, version=Sandbox.info.version
+):
+    """A Sandbox without its pod template, which is most of it."""
+
+    spec: _Spec = _Spec()
+    status: Status = Status()
+
+    @property
+    def pod_key(self) -> Key:
+        return Key(self.namespace, self.annotations.get(names.POD_NAME) or self.name)
+
+
+class Backend(NamedTuple):
+    sandbox_uid: str
+    claim: str
+    pod_uid: str
+    address: str
+
+    def authority(self, port: int) -> str:
+        return f"[{self.address}]:{port}" if ":" in self.address else f"{self.address}:{port}"
+
+
+def backend_of(name: str, sandbox: RoutedSandbox | None, owned: Sequence[Pod]) -> Backend:
+    """The pod is the witness of readiness, since the Sandbox's status follows it by a write."""
+    if sandbox is None or sandbox.deleting or _is_unclaimed(sandbox):
+        raise missing(name)
+    reason = sandbox.status.reason("Ready")
+    if reason == "SandboxExpired":
+        raise Refusal(410, "Expired", f"The sandbox has expired: {name}")
+    if sandbox.spec.operating_mode == "Suspended":
+        raise Refusal(409, "Suspended", f"The sandbox is suspended: {name}")
+    pods = [pod for pod in owned if not pod.deleting]
+    if len(pods) == 1 and (address := address_of(pods[0])):
+        claim = sandbox.controller_key(SandboxClaim)
+        return Backend(sandbox.uid, claim.name if claim else "", pods[0].uid, address)
+    if reason in _BROKEN_REASONS or len(pods) > 1 or any(p.ended or p.trouble for p in pods):
+        raise Refusal(502, "Broken", f"The sandbox's pod has ended or cannot run: {name}")
+    raise Refusal(503, "NotReady", f"The sandbox is not ready yet: {name}")
+
+
+def address_of(pod: Pod) -> str | None:
+    serving = pod.ready and not (pod.deleting or pod.ended)
+    return pod.status.pod_ips[0].ip if serving and pod.status.pod_ips else None
+
+
+def _is_unclaimed(sandbox: RoutedSandbox) -> bool:
+    """The label also marks a member that a deleted pool left behind."""
+    pooled = sandbox.controller_key(SandboxWarmPool) or names.POOL_HASH in sandbox.labels
+    return bool(pooled) and not sandbox.controller_key(SandboxClaim)

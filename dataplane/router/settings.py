@@ -1,0 +1,181 @@
+"""The flags of `sandbox-router`. docs/flags.md is generated from this table."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from api import SetupError
+from controller.flag_syntax import (
+    NAMESPACE,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Bound,
+    Flag,
+    boolean,
+    duration,
+    integer,
+    items,
+    one_of,
+)
+from dataplane import ports
+
+STATIC_TOKEN_VARIABLE = "ROUTER_AUTH_TOKEN"
+
+_TIMEOUT_VARIABLE = "PROXY_TIMEOUT_SECONDS"
+_PREFIX = Bound(
+    lambda text: bool(re.fullmatch(r"(/[\w~-][\w.~-]*)*", text, re.ASCII)), "like /sandboxes"
+)
+_WORD = Bound(lambda text: bool(re.fullmatch(r"[\w.-]*", text, re.ASCII)), "one word")
+
+# fmt: off
+SECTIONS = {
+    "Process": (
+        Flag("version", boolean, "false", "Print the version and exit"),
+        Flag("kubeconfig", str, "", "Else $KUBECONFIG, the pod's account, or ~/.kube/config"),
+        Flag("namespace", str, "", "Serve only this namespace; a Role is then enough", NAMESPACE),
+        Flag("bind-address", str, f":{ports.ROUTER}", "Where to serve sandboxes"),
+        Flag("health-probe-bind-address", str, f":{ports.ROUTER_PROBES}",
+             "Where to serve /healthz and /readyz, or 0"),
+        Flag("metrics-bind-address", str, f":{ports.ROUTER_METRICS}",
+             "Where to serve /metrics, or 0"),
+        Flag("access-log", boolean, "true", "Log each request, without its path"),
+        Flag("shutdown-delay", duration, "5s",
+             "How long to accept after SIGTERM, while the Service catches up", NOT_NEGATIVE),
+        Flag("drain-timeout", duration, "30s", "How long requests then get to end", NOT_NEGATIVE),
+    ),
+    "Routing": (
+        Flag("path-routing-prefix", str, "", "Also route PREFIX/NAMESPACE/NAME/PORT/...", _PREFIX),
+        Flag("path-routing-rewrite-responses", boolean, "true",
+             "Keep redirects and cookies under that path"),
+        Flag("trust-cache", boolean, "false",
+             "Connect without asking the API server whether the pod still has its address"),
+        Flag("allow-loopback-pod-ip", boolean, "false",
+             "Accept a loopback X-Sandbox-Pod-IP. That header is never dialled"),
+        Flag("cache-enabled", boolean, "true", "Ignored: the cache is always on"),
+    ),
+    "Access": (
+        Flag("authz-mode", str, "allow-all",
+             f"Who may reach a sandbox. With ${STATIC_TOKEN_VARIABLE} set, whoever sends that",
+             one_of("allow-all", "tokenreview", "scoped-token")),
+        Flag("authz-tokenreview-require-token", boolean, "false",
+             "Refuse calls with no token. Without this, tokenreview keeps nobody out"),
+        Flag("authz-tokenreview-audiences", items, "",
+             "Accept only tokens for these audiences; by default the API server's"),
+        Flag("authz-key-file", str, "",
+             "For scoped-token: a secret of 32 bytes or more, or Ed25519 public keys in PEM"),
+        Flag("authz-cookie-name", str, "", "Keep browsers' tokens in this cookie", _WORD),
+        Flag("authz-cookie-query-param", str, "sandbox_token", "What first brings it", _WORD),
+        Flag("authz-cookie-insecure", boolean, "false", "Let browsers send it without TLS"),
+        Flag("tls-cert-file", str, "", "Serve TLS instead of plain text"),
+        Flag("tls-key-file", str, "", "That certificate's key"),
+        Flag("tls-client-ca-file", str, "", "Who signs the certificates of clients"),
+        Flag("mtls-mode", str, "off", "Whether clients need one",
+             one_of("off", "optional", "required")),
+    ),
+    "Limits": (
+        Flag("proxy-timeout", duration, "180s", "How long a sandbox may be silent, and the cap on"
+             f" X-Sandbox-Timeout. ${_TIMEOUT_VARIABLE} sets it too", POSITIVE),
+        Flag("header-timeout", duration, "10s", "For a handshake, or the headers", POSITIVE),
+        Flag("client-timeout", duration, "60s",
+             "How long a client may stall in sending or reading a body", POSITIVE),
+        Flag("idle-timeout", duration, "15m", "For a connection between requests", POSITIVE),
+        Flag("stream-idle-timeout", duration, "1h", "For a silent WebSocket or call", POSITIVE),
+        Flag("stream-max-age", duration, "24h", "For any WebSocket or gRPC call", POSITIVE),
+        Flag("max-connections", integer, "10000", "From clients, in each replica", POSITIVE),
+        Flag("max-requests-per-sandbox", integer, "256", "At once, in each replica", POSITIVE),
+        Flag("max-body-bytes", integer, str(16 * 2**30), "Of an HTTP request", POSITIVE),
+        Flag("max-message-bytes", integer, str(16 * 2**20), "Of a WebSocket message", POSITIVE),
+    ),
+}
+# fmt: on
+FLAGS = {flag.name: flag for flags in SECTIONS.values() for flag in flags}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A field for each flag. Durations are in seconds."""
+
+    version: bool
+    kubeconfig: str
+    namespace: str
+    bind_address: str
+    health_probe_bind_address: str
+    metrics_bind_address: str
+    access_log: bool
+    shutdown_delay: float
+    drain_timeout: float
+    path_routing_prefix: str
+    path_routing_rewrite_responses: bool
+    trust_cache: bool
+    allow_loopback_pod_ip: bool
+    cache_enabled: bool
+    authz_mode: str
+    authz_tokenreview_require_token: bool
+    authz_tokenreview_audiences: list[str]
+    authz_key_file: str
+    authz_cookie_name: str
+    authz_cookie_query_param: str
+    authz_cookie_insecure: bool
+    tls_cert_file: str
+    tls_key_file: str
+    tls_client_ca_file: str
+    mtls_mode: str
+    proxy_timeout: float
+    header_timeout: float
+    client_timeout: float
+    idle_timeout: float
+    stream_idle_timeout: float
+    stream_max_age: float
+    max_connections: int
+    max_requests_per_sandbox: int
+    max_body_bytes: int
+    max_message_bytes: int
+    static_token: str
+
+
+def read_settings(given: Mapping[str, str], environment: Mapping[str, str]) -> Settings:
+    if seconds := environment.get(_TIMEOUT_VARIABLE, "").strip():
+        if not re.fullmatch(r"[0-9]+(\.[0-9]*)?", seconds):
+            raise SetupError(f"${_TIMEOUT_VARIABLE} is {seconds!r}", "It must be a number.")
+        given = {"proxy-timeout": f"{seconds}s", **given}
+    static_token = environment.get(STATIC_TOKEN_VARIABLE)
+    if static_token is not None and not (static_token.strip() and "authz-mode" not in given):
+        raise SetupError(
+            f"${STATIC_TOKEN_VARIABLE} is empty, or goes with --authz-mode",
+            "Give one or the other.",
+        )
+    values = {
+        name.replace("-", "_"): flag.checked(given.get(name, flag.default))
+        for name, flag in FLAGS.items()
+    }
+    settings = Settings(**values, static_token=(static_token or "").strip())
+    _require_companions(settings)
+    return settings
+
+
+def _require_companions(s: Settings) -> None:
+    """A setting that would silently protect nothing is an error."""
+    scoped, reviewing = s.authz_mode == "scoped-token", s.authz_mode == "tokenreview"
+    for flag, given, companion, present in (
+        ("--authz-mode=scoped-token", scoped, "--authz-key-file", s.authz_key_file),
+        ("--authz-key-file", s.authz_key_file, "--authz-mode=scoped-token", scoped),
+        (
+            "--authz-tokenreview-*",
+            s.authz_tokenreview_require_token or s.authz_tokenreview_audiences,
+            "--authz-mode=tokenreview",
+            reviewing,
+        ),
+        (
+            "--authz-cookie-name",
+            s.authz_cookie_name,
+            "--path-routing-prefix",
+            s.path_routing_prefix,
+        ),
+        ("--tls-cert-file", s.tls_cert_file, "--tls-key-file", s.tls_key_file),
+        ("--tls-key-file", s.tls_key_file, "--tls-cert-file", s.tls_cert_file),
+        ("--mtls-mode", s.mtls_mode != "off", "--tls-cert-file", s.tls_cert_file),
+        ("--mtls-mode", s.mtls_mode != "off", "--tls-client-ca-file", s.tls_client_ca_file),
+        ("--tls-client-ca-file", s.tls_client_ca_file, "--mtls-mode", s.mtls_mode != "off"),
+    ):
+        if given and not present:
+            raise SetupError(f"{flag} needs {companion}", "Give both, or neither.")
