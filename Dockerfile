@@ -1,15 +1,33 @@
+# Two images: the controller and router by default, and the sandbox's own with `--target runtime`.
 FROM python:3.12-slim AS build
 COPY . /src
-# The controller needs none of what sandboxctl and the local cluster depend on.
+# Neither needs what only sandboxctl and the local cluster depend on.
 RUN python -m venv /app \
  && /app/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[tracing]' \
- && /app/bin/pip uninstall --yes click cryptography py-rattler rich ruamel-yaml pip
+ && /app/bin/pip uninstall --yes click k8s-agent-sandbox py-rattler pydantic pydantic-core rich ruamel-yaml pip
+RUN python -m venv /opt/sandboxd \
+ && /opt/sandboxd/bin/pip install --no-cache-dir --constraint /src/constraints.txt \
+      aiohttp asyncinotify grpclib msgspec protobuf setproctitle \
+ && /opt/sandboxd/bin/pip install --no-cache-dir --no-deps /src \
+ && /opt/sandboxd/bin/pip uninstall --yes pip
+
+FROM python:3.12-slim AS runtime
+# In an environment of its own, so that nothing an agent installs can break it.
+COPY --from=build /opt/sandboxd /opt/sandboxd
+RUN useradd --uid 1000 --home-dir /workspace --no-create-home agent \
+ && install --directory --owner agent --group agent /workspace \
+ && ln --symbolic /workspace /app
+ENV HOME=/workspace PATH=$PATH:/workspace/.local/bin
+USER 1000:1000
+WORKDIR /workspace
+EXPOSE 8888 8080 9090
+ENTRYPOINT ["/opt/sandboxd/bin/python", "-I", "/opt/sandboxd/bin/sandboxd"]
 
 FROM python:3.12-slim
 COPY --from=build /app /app
 ARG REVISION=unknown
 # It writes no file, so it runs with a read-only root.
-ENV AGENT_SANDBOX_REVISION=$REVISION PYTHONDONTWRITEBYTECODE=1
+ENV AGENT_SANDBOX_REVISION=$REVISION PYTHONDONTWRITEBYTECODE=1 PATH=/app/bin:$PATH
 USER 65532:65532
 EXPOSE 8080 8081
 ENTRYPOINT ["/app/bin/agent-sandbox-controller"]

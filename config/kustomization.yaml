@@ -4,6 +4,7 @@ kind: Kustomization
 resources:
 - crd
 - manager
+- router
 images:
 - name: localhost/agent-sandbox-py
   newName: localhost/agent-sandbox-py

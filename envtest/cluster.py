@@ -95,6 +95,10 @@ class Cluster:
         """Import a `docker save` archive into the real node, and return its image names."""
         return await load_image(self._workspace.directory, Path(archive))
 
+    def on_node(self, *command: str | Path) -> list[str | Path]:
+        """A command line that runs `command` on the real node's network, with its KUBECONFIG."""
+        return [sys.executable, "-m", "envtest.node.enter", self.scratch, *command]
+
     async def restart_api_server(self, *, with_etcd: bool = False) -> None:
         """Kill kube-apiserver and start it again, on a simulated cluster."""
         plane = self._loopback_plane()

@@ -7,6 +7,8 @@ from api.version import VERSION
 from hack.dashboard import dashboard
 from hack.reference import api_page, flags_page, metrics_page
 from sandboxctl.install.manifests import IMAGE, Install, crds, role_rules
+from sandboxctl.install.router import AUTH_FLAGS, router_rules
+from sandboxctl.install.sample import sample_pool
 from sandboxctl.output import to_yaml
 
 ROOT = Path(__file__).parent.parent
@@ -22,6 +24,7 @@ def generated_files() -> dict[str, str]:
         "rbac.yaml": _yaml(*install.rbac()),
         "deployment.yaml": _yaml(*install.workload()),
     }
+    router = {"router.yaml": _yaml(*install.router())}
     repository, _, tag = IMAGE.rpartition(":")
     image = {"name": repository, "newName": repository, "newTag": tag}
     chart = {
@@ -34,10 +37,13 @@ def generated_files() -> dict[str, str]:
     return {
         **_folder("config/crd", definitions | _kustomization(list(definitions))),
         **_folder("config/manager", manager | _kustomization(list(manager))),
-        **_folder("config", _kustomization(["crd", "manager"], images=[image])),
+        **_folder("config/router", router | _kustomization(list(router))),
+        "config/samples/python-pool.yaml": _yaml(*sample_pool()),
+        **_folder("config", _kustomization(["crd", "manager", "router"], images=[image])),
         **_folder(f"{_CHART}/crds", definitions),
         f"{_CHART}/Chart.yaml": _yaml(chart),
         f"{_CHART}/files/rules.yaml": _yaml(role_rules()),
+        f"{_CHART}/files/router.yaml": _yaml({"rules": router_rules(), "authFlags": AUTH_FLAGS}),
         "config/monitoring/dashboard.json": json.dumps(dashboard(), indent=1) + "\n",
         "docs/api.md": api_page(),
         "docs/flags.md": flags_page(),

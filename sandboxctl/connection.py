@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Coroutine
+import signal
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,6 +78,20 @@ def asynchronous(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[
         uvloop.run(command(*args, **kwargs))
 
     return run
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Turn the first signal into a cancellation, and ignore the rest so that clean-up ends."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        cancel_on(number, asyncio.current_task())
+    with contextlib.suppress(asyncio.CancelledError):
+        yield
+
+
+def cancel_on(number: int, task: asyncio.Task[Any] | None) -> None:
+    assert task is not None
+    task.get_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
 
 
 def names_of(*kinds: type[Resource]) -> Callable[[click.Context, object, str], list[str]]:

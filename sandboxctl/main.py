@@ -10,7 +10,7 @@ from api import ApiError, MalformedObject, SetupError
 from api.version import VERSION
 from controller import configure_logging
 from envtest import CommandFailed
-from sandboxctl.commands import files, installing, lifecycle, local, looking
+from sandboxctl.commands import files, installing, lifecycle, local, looking, reaching, tokens
 from sandboxctl.connection import Target, cluster_options
 
 _COMPLETION_VARIABLE = "_SANDBOXCTL_COMPLETE"
@@ -37,6 +37,7 @@ for command in (
     *(installing.manifests, installing.uninstall, files.convert),
     *(looking.status, looking.explain),
     *(lifecycle.claim, lifecycle.release, lifecycle.suspend, lifecycle.resume, lifecycle.extend),
+    *(reaching.run, reaching.execute, reaching.shell, reaching.cp, tokens.token),
 ):
     cli.add_command(command)
 

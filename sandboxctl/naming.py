@@ -16,6 +16,7 @@ from api import (
     SetupError,
 )
 from sandboxctl.connection import Session
+from sandboxctl.waiting import explain_hint
 
 NICKNAMES: dict[type[Resource], str] = {
     SandboxClaim: "claim",
@@ -40,6 +41,22 @@ async def resolve(session: Session, text: str, kinds: Sequence[type[Resource]]) 
         f"there is no {_either(kinds)} {name!r} in namespace {session.namespace}",
         "List them with `sandboxctl status -A`.",
     )
+
+
+async def resolve_sandbox(session: Session, name: str) -> Sandbox:
+    """A Sandbox that is in someone's use, by its own name or by its claim's."""
+    found = await resolve(session, name, [SandboxClaim, Sandbox])
+    if isinstance(found, SandboxClaim):
+        if found.sandbox_key is None:
+            raise SetupError(f"{reference(found)} has no sandbox", explain_hint(found))
+        found = await session.client.get(Sandbox, found.sandbox_key)
+    assert isinstance(found, Sandbox)
+    if pool := found.controller_key(SandboxWarmPool):
+        raise SetupError(
+            f"{reference(found)} is an unclaimed member of pool/{pool.name}",
+            "Claim one, or scale the pool.",
+        )
+    return found
 
 
 def reference(obj: Resource) -> str:

@@ -35,6 +35,15 @@ async def apply(client: Client, manifest: Mapping[str, Any], namespace: str = "d
     return applied
 
 
+async def find_manifest(client: Client, manifest: Mapping[str, Any]) -> Json | None:
+    """The stored object that a manifest names."""
+    try:
+        stored: Json = await client.request("GET", await _path_of(client, manifest, "default"))
+    except (NotFound, NotServed):
+        return None
+    return stored
+
+
 async def delete_manifest(client: Client, manifest: Mapping[str, Any]) -> bool:
     """Delete the object that a manifest names, and say whether there was one."""
     try:

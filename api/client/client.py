@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypeAlias, TypeVar
 from urllib.parse import quote
 
 import msgspec
+from aiohttp import ClientWebSocketResponse
 
 from api.client.credentials import Credentials
 from api.client.transport import Hooks, Request, Transport
@@ -194,6 +195,11 @@ class Client:
         encoded = None if body is None else msgspec.json.encode(body)
         reply = await self._transport.send(Request(method, path, params, encoded, content_type))
         return reply if raw else _decode(reply, object)
+
+    async def websocket(
+        self, path: str, params: Mapping[str, str], protocol: str
+    ) -> ClientWebSocketResponse:
+        return await self._transport.websocket(Request("GET", path, params), protocol)
 
 
 def group_path(api_version: str) -> str:

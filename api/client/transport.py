@@ -104,6 +104,23 @@ class Transport:
         finally:
             response.close()
 
+    async def websocket(self, request: Request, protocol: str) -> aiohttp.ClientWebSocketResponse:
+        login = await self._credentials.current()
+        with _as_unavailable():
+            try:
+                return await self._open_session().ws_connect(
+                    _url(request, login),
+                    protocols=[protocol],
+                    headers={**_headers(request, login), "Accept": "*/*"},
+                    timeout=aiohttp.ClientWSTimeout(ws_close=1),
+                    heartbeat=_WATCH_IDLE_SECONDS,
+                    ssl=login.tls,
+                    server_hostname=login.tls_server_name,
+                    proxy=login.proxy,
+                )
+            except aiohttp.WSServerHandshakeError as error:
+                raise error_from(b"", error.status) from None
+
     async def _start(
         self, request: Request, timeout: aiohttp.ClientTimeout
     ) -> aiohttp.ClientResponse:
@@ -112,9 +129,7 @@ class Transport:
         if request.method != "GET" and (check := self._hooks.before_write):
             check()
             body = request.body and _CheckedBody(request.body, check)
-        query = f"?{urlencode(request.params)}" if request.params else ""
-        url = URL(f"{login.server}{request.path}{query}", encoded=True)
-        code = "<error>"
+        url, code = _url(request, login), "<error>"
         try:
             with _as_unavailable():
                 response = await self._open_session().request(
@@ -151,6 +166,11 @@ class Transport:
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
         return self._session
+
+
+def _url(request: Request, login: Login) -> URL:
+    query = f"?{urlencode(request.params)}" if request.params else ""
+    return URL(f"{login.server}{request.path}{query}", encoded=True)
 
 
 def _headers(request: Request, login: Login) -> dict[str, str]:

@@ -46,6 +46,16 @@ spec:
           containerPort: 8080
         - name: healthz
           containerPort: 8081
+        resources:
+          requests:
+            cpu: 100m
+            memory: 256Mi
+          limits:
+            memory: 1Gi
+        volumeMounts:
+        - name: config
+          mountPath: /etc/sandbox-config
+          readOnly: true
         startupProbe:
           httpGet:
             path: /healthz
@@ -66,22 +76,12 @@ spec:
             port: healthz
           timeoutSeconds: 5
           periodSeconds: 2
-        resources:
-          requests:
-            cpu: 100m
-            memory: 256Mi
-          limits:
-            memory: 1Gi
         securityContext:
           allowPrivilegeEscalation: false
           readOnlyRootFilesystem: true
           capabilities:
             drop:
             - ALL
-        volumeMounts:
-        - name: config
-          mountPath: /etc/sandbox-config
-          readOnly: true
       volumes:
       - name: config
         configMap:

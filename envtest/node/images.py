@@ -14,7 +14,7 @@ import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from api.errors import SetupError
 from api.model import Json
@@ -22,8 +22,13 @@ from envtest.commands import CommandFailed, run
 from envtest.node.plan import PAUSE_IMAGE, PYTHON_IMAGE
 from envtest.programs.cache import cached
 
-# By path in the image: a file to copy, the bytes of a new one, or the target of a symbolic link.
-Files: TypeAlias = Mapping[str, Path | bytes | str]
+
+class Folder(NamedTuple):
+    owner: int
+
+
+# By path in the image: a file to copy, the bytes of a new one, a link's target, or an empty folder.
+Files: TypeAlias = Mapping[str, Path | bytes | str | Folder]
 
 PYTHON_NAME = f"python{sysconfig.get_python_version()}"
 PYTHON_LIBRARY = f"usr/local/{sys.platlibdir}/{PYTHON_NAME}"
@@ -60,13 +65,13 @@ async def import_image(ctr: Path, socket: str, archive: Path) -> list[str]:
 
 
 def _build_base_images(busybox: Path, folder: Path) -> None:
-    shell = _shell_files(busybox)
+    shell = shell_files(busybox)
     config = {"Cmd": _IDLE, "Env": [DEFAULT_PATH]}
     write_image(folder / "pause.tar", PAUSE_IMAGE, [shell], config)
     write_image(folder / "python.tar", PYTHON_IMAGE, [shell, python_files()], config)
 
 
-def _shell_files(busybox: Path) -> Files:
+def shell_files(busybox: Path) -> Files:
     listed = subprocess.run([busybox, "--list"], capture_output=True, text=True, check=True)
     links: Files = {f"bin/{applet}": "busybox" for applet in listed.stdout.split()}
     return {**links, "bin/busybox": busybox, **shared_libraries([busybox])}
@@ -137,9 +142,13 @@ def _write_layer(path: Path, files: Files) -> None:
             _add(layer, name, source)
 
 
-def _add(tar: tarfile.TarFile, name: str, source: Path | bytes | str) -> None:
+def _add(tar: tarfile.TarFile, name: str, source: Path | bytes | str | Folder) -> None:
     entry = tarfile.TarInfo(name)
     entry.mode = 0o755
+    if isinstance(source, Folder):
+        entry.type, entry.uid, entry.gid = tarfile.DIRTYPE, source.owner, source.owner
+        tar.addfile(entry)
+        return
     if isinstance(source, str):
         entry.type, entry.linkname = tarfile.SYMTYPE, source
         tar.addfile(entry)

@@ -27,6 +27,10 @@ def unshare(namespaces: int) -> None:
     _check(_libc.unshare(namespaces), "create namespaces")
 
 
+def join(namespace: int) -> None:
+    _check(_libc.setns(namespace, 0), "join a namespace")
+
+
 def mount(
     source: str | Path, target: str | Path, fstype: str = "", flags: int = 0, options: str = ""
 ) -> None:

@@ -16,13 +16,14 @@ from api.client.apply import apply
 from api.client.client import collection_path
 from api.model import Json
 from api.sandboxes import KINDS
-from envtest import Cluster
+from envtest import PYTHON_IMAGE, Cluster
 from envtest.cluster import Definition, NodeChoice
 from envtest.control_plane import free_ports
 from hack.bench import meters
 from hack.bench.claimant import Claimant, Served
 from hack.bench.floor import TwinClaim, TwinSandbox, twin_crds
 from sandboxctl.install.manifests import NAME, NAMESPACE
+from sandboxctl.install.sample import sample_pool
 
 ROOT = Path(__file__).parents[2]
 TENANT = "bench"
@@ -109,10 +110,11 @@ class Rig:
     # Pools and claims
 
     async def add_pool(self, name: str, replicas: int, namespace: str = TENANT) -> None:
-        """From the shipped sample's template, less its volume."""
-        template, pool = yaml.safe_load_all((ROOT / "config/samples/python-pool.yaml").read_text())
-        del template["spec"]["volumeClaimTemplates"]
-        del template["spec"]["podTemplate"]["spec"]["containers"][0]["volumeMounts"]
+        """The shipped sample's, with an idle container and no volume."""
+        template, pool = sample_pool()
+        container = {"name": "python", "image": PYTHON_IMAGE}
+        pod = {"securityContext": {"runAsUser": 1000, "fsGroup": 1000}, "containers": [container]}
+        template["spec"] = {"podTemplate": {"spec": pod}}
         pool["metadata"]["name"], pool["spec"]["replicas"] = name, replicas
         for manifest in (template, pool):
             await apply(self.client, manifest, namespace)

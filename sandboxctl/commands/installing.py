@@ -2,12 +2,14 @@
 
 import re
 import sys
+from dataclasses import replace
 
 import click
 
 from sandboxctl.connection import Target, asynchronous, cluster_options
 from sandboxctl.install.manifests import IMAGE, NAMESPACE, Install, crds
 from sandboxctl.install.removal import Removal
+from sandboxctl.install.router import AUTH_FLAGS
 from sandboxctl.output import emit, output_option, to_yaml
 
 _namespaced_option = click.option(
@@ -17,17 +19,35 @@ _namespaced_option = click.option(
 
 @click.command()
 @click.option("--crds", "only_crds", is_flag=True, help="Print only the CRDs.")
-@click.option("--image", default=IMAGE, show_default=True, help="The controller's image.")
+@click.option("--image", default=IMAGE, show_default=True, help="The controller's and router's.")
+@click.option(
+    "--router-auth",
+    type=click.Choice(list(AUTH_FLAGS)),
+    default="allow-all",
+    show_default=True,
+    help="Who may reach sandboxes through the router.",
+)
+@click.option("--no-router", is_flag=True, help="Leave the router out.")
 @_namespaced_option
 @output_option
 @cluster_options
 def manifests(
-    target: Target, only_crds: bool, image: str, namespaced: bool, output: str | None
+    target: Target,
+    only_crds: bool,
+    image: str,
+    router_auth: str,
+    no_router: bool,
+    namespaced: bool,
+    output: str | None,
 ) -> None:
     """Print the install, for `kubectl apply --server-side -f -`. It needs no cluster."""
     if not re.fullmatch(r"[^\s]+", image):
         raise click.UsageError(f"{image!r} cannot be the name of an image.")
-    objects = crds() if only_crds else _install(target, namespaced, image).everything()
+    if only_crds:
+        objects = crds()
+    else:
+        auth = None if no_router else router_auth
+        objects = replace(_install(target, namespaced), image=image, router_auth=auth).everything()
     if output == "json":
         emit({"apiVersion": "v1", "kind": "List", "items": objects}, output)
     else:
@@ -36,7 +56,7 @@ def manifests(
 
 @click.command()
 @_namespaced_option
-@click.option("--finalizers-only", is_flag=True, help="Leave the Deployment and its RBAC in place.")
+@click.option("--finalizers-only", is_flag=True, help="Leave the Deployments and their RBAC.")
 @click.option(
     "--delete-sandboxes",
     is_flag=True,
@@ -48,7 +68,7 @@ def manifests(
 async def uninstall(
     target: Target, namespaced: bool, finalizers_only: bool, delete_sandboxes: bool, yes: bool
 ) -> None:
-    """Remove the controller and its finalizers. Sandboxes keep running, and volumes stay."""
+    """Remove the controller, the router and our finalizers. Sandboxes and volumes stay."""
     if finalizers_only and delete_sandboxes:
         raise click.UsageError("Give --finalizers-only or --delete-sandboxes, not both.")
     install = _install(target, namespaced)
@@ -58,7 +78,7 @@ async def uninstall(
             _confirm(f"{where} of {(await client.credentials.current()).server}")
         removal = Removal(client, install, click.echo)
         if not finalizers_only:
-            await removal.remove_controller()
+            await removal.remove_programs()
         await removal.release_policies()
         if delete_sandboxes:
             await removal.delete_sandboxes()
@@ -68,10 +88,10 @@ async def uninstall(
             )
 
 
-def _install(target: Target, namespaced: bool, image: str = IMAGE) -> Install:
+def _install(target: Target, namespaced: bool) -> Install:
     if namespaced and not target.namespace:
         raise click.UsageError("--namespaced needs -n NAMESPACE.")
-    return Install(target.namespace or NAMESPACE, image, namespaced)
+    return Install(target.namespace or NAMESPACE, namespaced=namespaced)
 
 
 def _confirm(where: str) -> None:

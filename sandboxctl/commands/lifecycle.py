@@ -8,13 +8,10 @@ from datetime import timedelta
 import click
 
 from api import (
-    AlreadyExists,
     Conflict,
     EnvVar,
-    Forbidden,
     Lifecycle,
     LocalReference,
-    ObjectMeta,
     PodMetadata,
     Resource,
     Sandbox,
@@ -24,57 +21,28 @@ from api import (
     SetupError,
 )
 from api.client.client import object_path
-from api.clock import micro_time, utc_now
-from api.sandboxes import names
-from api.sandboxes.claim import FATAL_REASONS
-from controller.flag_syntax import duration
-from sandboxctl.advice import advice_for
+from api.clock import utc_now
+from sandboxctl.claiming import create_claim, served_or_withdrawn
 from sandboxctl.connection import Session, Target, asynchronous, cluster_options, names_of
-from sandboxctl.naming import reference, resolve
+from sandboxctl.naming import reference, resolve, resolve_sandbox
 from sandboxctl.output import emit, output_option
-from sandboxctl.waiting import explain_hint, wait_for, wait_until_ready
+from sandboxctl.parameters import pair, positive_duration, served_name, timeout_option
+from sandboxctl.waiting import wait_for, wait_until_ready
 
 _EXTEND_ATTEMPTS = 5
 
 
-def _positive_duration(text: str) -> float:
-    if (seconds := duration(text)) <= 0:
-        raise ValueError("expected a duration above 0.")
-    return seconds
-
-
-def _pair(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not (key and equals):
-        raise ValueError(f"expected KEY=VALUE, not {text!r}.")
-    return key, value
-
-
 def _waiting_options(command: Callable[..., object]) -> Callable[..., object]:
-    command = click.option("--wait/--no-wait", default=True, help="Wait until it is done.")(command)
-    return click.option(
-        "--timeout",
-        type=_positive_duration,
-        default="3m",
-        metavar="DURATION",
-        help="How long to wait.",
-        show_default=True,
-    )(command)
-
-
-_served_name = click.argument("name", shell_complete=names_of(SandboxClaim, Sandbox))
+    wait_option = click.option("--wait/--no-wait", default=True, help="Wait until it is done.")
+    return timeout_option(wait_option(command))
 
 
 @click.command()
 @click.argument("pool", shell_complete=names_of(SandboxWarmPool))
 @click.option("--name", help="The claim's name; random by default.")
-@click.option(
-    "--ttl", type=_positive_duration, metavar="DURATION", help="Delete it after, say, 2h."
-)
-@click.option(
-    "--env", type=_pair, multiple=True, metavar="K=V", help="Add a variable; starts cold."
-)
-@click.option("--pod-label", type=_pair, multiple=True, metavar="K=V", help="Label the pod.")
+@click.option("--ttl", type=positive_duration, metavar="DURATION", help="Delete it after, say, 2h.")
+@click.option("--env", type=pair, multiple=True, metavar="K=V", help="Add a variable; starts cold.")
+@click.option("--pod-label", type=pair, multiple=True, metavar="K=V", help="Label the pod.")
 @_waiting_options
 @output_option
 @cluster_options
@@ -99,10 +67,10 @@ async def claim(
             env=tuple(EnvVar(name=key, value=value) for key, value in env),
             additional_pod_metadata=PodMetadata(labels=dict(pod_label)),
         )
-        made = await _create_claim(session, name or f"claim-{secrets.token_hex(4)}", spec)
+        made = await create_claim(session, name or f"claim-{secrets.token_hex(4)}", spec)
         outcome = "created"
         if wait:
-            made = await _served_or_withdrawn(session, made, timeout)
+            made = await served_or_withdrawn(session, made, timeout)
             outcome = f"is ready with sandbox/{made.status.sandbox.name}"
         await _report(session, made, outcome, output)
 
@@ -124,7 +92,7 @@ async def release(target: Target, claims: list[str]) -> None:
 
 
 @click.command()
-@_served_name
+@served_name
 @_waiting_options
 @output_option
 @cluster_options
@@ -141,7 +109,7 @@ async def suspend(
 
 
 @click.command()
-@_served_name
+@served_name
 @_waiting_options
 @output_option
 @cluster_options
@@ -156,8 +124,8 @@ async def resume(target: Target, name: str, wait: bool, timeout: float, output: 
 
 
 @click.command()
-@_served_name
-@click.argument("extra", metavar="DURATION", type=_positive_duration)
+@served_name
+@click.argument("extra", metavar="DURATION", type=positive_duration)
 @output_option
 @cluster_options
 @asynchronous
@@ -171,43 +139,8 @@ async def extend(target: Target, name: str, extra: float, output: str | None) ->
         await _extend(session, name, timedelta(seconds=extra), output)
 
 
-async def _create_claim(session: Session, name: str, spec: SandboxClaimSpec) -> SandboxClaim:
-    requested = {names.CLIENT_REQUESTED_AT: micro_time(utc_now())}
-    metadata = ObjectMeta(name=name, namespace=session.namespace, annotations=requested)
-    with contextlib.suppress(Forbidden):  # one may claim from a pool without being able to read it
-        await resolve(session, spec.warm_pool_ref.name, [SandboxWarmPool])
-    try:
-        return await session.client.create(SandboxClaim(metadata=metadata, spec=spec))
-    except AlreadyExists:
-        raise SetupError(f"claim/{name} exists already", "Choose another --name.") from None
-
-
-async def _served_or_withdrawn(
-    session: Session, made: SandboxClaim, timeout: float
-) -> SandboxClaim:
-    """A claim that was refused outright holds nothing, and is not worth leaving behind."""
-    try:
-        return await wait_until_ready(session.client, made, timeout)
-    except SetupError as error:
-        latest = await session.client.find(SandboxClaim, made.key)
-        if not latest or latest.sandbox_key or latest.status.reason("Ready") not in FATAL_REASONS:
-            raise
-        await session.client.delete(made)
-        advice = advice_for(latest.status.reason("Ready"), "", latest)
-        raise SetupError(f"{error.cause}; it was withdrawn", advice) from None
-
-
 async def _set_mode(session: Session, name: str, mode: str) -> Sandbox:
-    found = await resolve(session, name, [SandboxClaim, Sandbox])
-    if isinstance(found, SandboxClaim):
-        if found.sandbox_key is None:
-            raise SetupError(f"{reference(found)} has no sandbox", explain_hint(found))
-        found = await session.client.get(Sandbox, found.sandbox_key)
-    if pool := found.controller_key(SandboxWarmPool):
-        raise SetupError(
-            f"{reference(found)} is an unclaimed member of pool/{pool.name}",
-            "Scale the pool instead.",
-        )
+    found = await resolve_sandbox(session, name)
     # With the UID, so that a successor of the same name is left alone.
     patch = {"metadata": {"uid": found.uid}, "spec": {"operatingMode": mode}}
     return await session.client.patch(Sandbox, found.key, patch)

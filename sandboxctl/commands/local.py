@@ -1,22 +1,20 @@
 """`demo`, `up` and `load`. They never read or change the user's own kubeconfig."""
 
 import asyncio
-import contextlib
 import shlex
-import signal
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from api import Client
-from envtest import PYTHON_IMAGE, Cluster
+from envtest import Cluster
 from envtest.node.host import load_image
 from envtest.programs.cache import cache_dir
 from envtest.programs.conda import kubernetes_program
-from sandboxctl.connection import asynchronous
+from sandboxctl.connection import asynchronous, interruptible
 from sandboxctl.install.manifests import NAME, NAMESPACE
+from sandboxctl.install.sample import POOL
 from sandboxctl.local.demo import Tour
 from sandboxctl.local.product import local_product
 
@@ -39,8 +37,8 @@ _dir_option = click.option(
 async def demo(simulated: bool) -> None:
     """Start a local cluster, show a sandbox's life on it, and clean up."""
     started = time.monotonic()
-    click.echo("Starting a local Kubernetes cluster with the controller")
-    with _interruptible():
+    click.echo("Starting a local Kubernetes cluster with the controller and the router")
+    with interruptible():
         async with (
             local_product("simulated" if simulated else "auto", None) as cluster,
             Client(cluster.kubeconfig) as client,
@@ -57,9 +55,9 @@ async def demo(simulated: bool) -> None:
 @_simulated_option
 @asynchronous
 async def up(directory: Path | None, simulated: bool) -> None:
-    """Run a local cluster with the controller, until interrupted. Its data ends with it."""
-    click.echo("Starting a local Kubernetes cluster with the controller", err=True)
-    with _interruptible():
+    """Run a local cluster with a pool `python`, until interrupted. Its data ends with it."""
+    click.echo("Starting a local Kubernetes cluster with the controller and the router", err=True)
+    with interruptible():
         async with local_product(
             "simulated" if simulated else "auto", _folder(directory)
         ) as cluster:
@@ -90,31 +88,20 @@ def _folder(directory: Path | None) -> Path:
 async def _instructions(cluster: Cluster) -> str:
     kubectl = await kubernetes_program("kubectl")
     if cluster.real:
-        pods = f"Pods are real, with no route out. The image {PYTHON_IMAGE} has Python and a shell."
+        pods = "Pods are real, with no route out."
+        first = f"sandboxctl run {POOL} -- python -V"
         log = f"kubectl -n {NAMESPACE} logs -l app={NAME}"
     else:
-        pods, log = (
-            "The node is simulated: pods turn Ready, but no code runs.",
-            str(cluster.logs / "controller.log"),
-        )
+        pods = "The node is simulated: pods turn Ready, but no code runs."
+        first = f"sandboxctl claim {POOL}"
+        log = str(cluster.logs / "controller.log")
     return f"""
 The cluster is ready. In another terminal:
 
   export KUBECONFIG={shlex.quote(str(cluster.kubeconfig))}
-  alias kubectl={shlex.quote(shlex.quote(str(kubectl)))}  # if you have none
-  kubectl get sandboxes
+  export PATH="$PATH":{shlex.quote(str(kubectl.parent))}  # if you have no kubectl
+  {first}
 
 {pods}
 The controller's log: {log}
 Ctrl-C stops the cluster and deletes everything in it."""
-
-
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    """Turn the first signal into a cancellation, and ignore the rest so that clean-up ends."""
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    assert task is not None
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
-    with contextlib.suppress(asyncio.CancelledError):
-        yield

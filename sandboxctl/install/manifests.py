@@ -9,14 +9,13 @@ from api.version import VERSION
 from controller import Manager, Settings, add_sandbox_controllers
 from controller.runtime.manager import LEASE_PERMISSION
 from controller.runtime.permissions import rbac_rules
+from sandboxctl.install.components import Component
+from sandboxctl.install.router import RouterInstall
 
 NAME = "agent-sandbox-controller"
 NAMESPACE = "agent-sandbox-system"
 IMAGE = f"localhost/agent-sandbox-py:{VERSION}"
-USER = 65532
 LABELS = {"app": NAME}
-
-_RBAC = "rbac.authorization.k8s.io"
 
 
 def crds() -> list[Json]:
@@ -45,10 +44,12 @@ class Install:
     image: str = IMAGE
     namespaced: bool = False
     """Serve only `namespace`, with Roles alone. The namespace and the CRDs must exist."""
+    router_auth: str | None = "allow-all"
+    """None leaves the router out."""
 
     def everything(self) -> list[Json]:
         shared = [] if self.namespaced else [*crds(), self.own_namespace()]
-        return [*shared, *self.rbac(), *self.workload()]
+        return [*shared, *self.rbac(), *self.workload(), *self.router()]
 
     def own_namespace(self) -> Json:
         level = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
@@ -59,94 +60,53 @@ class Install:
         }
 
     def rbac(self) -> list[Json]:
-        objects = [self._object("v1", "ServiceAccount")]
-        account = {"kind": "ServiceAccount", "name": NAME, "namespace": self.namespace}
+        objects = [self._component.manifest("v1", "ServiceAccount")]
         for suffix, rules in role_rules().items():
             kind = "Role" if self.namespaced or suffix == "-leader-election" else "ClusterRole"
-            role = {"apiGroup": _RBAC, "kind": kind, "name": NAME + suffix}
-            objects += [
-                self._object(f"{_RBAC}/v1", kind, suffix, rules=rules),
-                self._object(
-                    f"{_RBAC}/v1", f"{kind}Binding", suffix, roleRef=role, subjects=[account]
-                ),
-            ]
+            objects += self._component.role(kind, suffix, rules)
         return objects
 
     def workload(self) -> list[Json]:
-        selector = {"matchLabels": LABELS}
-        deployment = {
-            "replicas": 2,
-            "selector": selector,
-            "strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
-            "template": {"metadata": {"labels": LABELS}, "spec": self._pod()},
-        }
+        config = {"name": "config", "configMap": {"name": "agent-sandbox-config", "optional": True}}
         service = {
             "selector": LABELS,
             "ports": [{"name": "metrics", "port": 8080, "targetPort": "metrics"}],
         }
-        budget = {"selector": selector, "maxUnavailable": 1}
         return [
-            self._object("apps/v1", "Deployment", spec=deployment),
-            self._object("v1", "Service", spec=service),
-            self._object("policy/v1", "PodDisruptionBudget", spec=budget),
+            self._component.deployment(self._container(), config),
+            self._component.manifest("v1", "Service", spec=service),
+            self._component.disruption_budget(),
         ]
 
-    def _pod(self) -> Json:
-        spread = {
-            "maxSkew": 1,
-            "topologyKey": "kubernetes.io/hostname",
-            "whenUnsatisfiable": "ScheduleAnyway",
-            "labelSelector": {"matchLabels": LABELS},
-        }
-        return {
-            "serviceAccountName": NAME,
-            "terminationGracePeriodSeconds": 40,  # 30 to drain, and time to release the Lease
-            "securityContext": {
-                "runAsNonRoot": True,
-                "runAsUser": USER,
-                "runAsGroup": USER,
-                "seccompProfile": {"type": "RuntimeDefault"},
-            },
-            "topologySpreadConstraints": [spread],
-            "containers": [self._container()],
-            "volumes": [
-                {"name": "config", "configMap": {"name": "agent-sandbox-config", "optional": True}}
-            ],
-        }
+    def router(self) -> list[Json]:
+        if self.router_auth is None:
+            return []
+        router = RouterInstall(self.namespace, self.image, self.namespaced, self.router_auth)
+        return [*router.rbac(), *router.workload()]
+
+    @property
+    def _component(self) -> Component:
+        return Component(NAME, self.namespace)
 
     def _container(self) -> Json:
-        scope = [f"--namespace={self.namespace}"] if self.namespaced else []
+        flags = ["--leader-elect=true", "--extensions"]
+        if self.namespaced:
+            flags.append(f"--namespace={self.namespace}")
+        if self.router_auth and self.namespace != NAMESPACE:
+            flags.append(f"--router-namespace={self.namespace}")
         return {
-            "name": NAME,
             "image": self.image,
-            "args": ["--leader-elect=true", "--extensions", *scope],
+            "args": flags,
             "ports": [
                 {"name": "metrics", "containerPort": 8080},
                 {"name": "healthz", "containerPort": 8081},
             ],
-            "startupProbe": _probe("/healthz", periodSeconds=1, failureThreshold=120),
-            "livenessProbe": _probe("/healthz", periodSeconds=10, failureThreshold=6),
-            "readinessProbe": _probe("/readyz", periodSeconds=2),
             # No CPU limit: a throttled leader answers claims late, and may lose its Lease.
             "resources": {
                 "requests": {"cpu": "100m", "memory": "256Mi"},
                 "limits": {"memory": "1Gi"},
             },
-            "securityContext": {
-                "allowPrivilegeEscalation": False,
-                "readOnlyRootFilesystem": True,
-                "capabilities": {"drop": ["ALL"]},
-            },
             "volumeMounts": [
                 {"name": "config", "mountPath": "/etc/sandbox-config", "readOnly": True}
             ],
         }
-
-    def _object(self, api_version: str, kind: str, suffix: str = "", **body: object) -> Json:
-        where = {} if kind.startswith("Cluster") else {"namespace": self.namespace}
-        metadata = {"name": NAME + suffix, **where, "labels": LABELS}
-        return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
-
-
-def _probe(path: str, **timing: int) -> Json:
-    return {"httpGet": {"path": path, "port": "healthz"}, "timeoutSeconds": 5, **timing}

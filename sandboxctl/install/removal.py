@@ -1,4 +1,4 @@
-"""Remove the controller so that nothing is left waiting for it."""
+"""Remove the install so that nothing is left waiting for it."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ from api import (
     AlreadyExists,
     Client,
     Conflict,
+    Forbidden,
     NamespaceTerminating,
     NetworkPolicy,
     NotFound,
@@ -25,12 +26,13 @@ from api import (
     Selector,
     SetupError,
 )
-from api.client.apply import delete_manifest
+from api.client.apply import delete_manifest, find_manifest
 from api.model import Json
 from api.resource import R
 from api.sandboxes import names
 from controller.blueprint.policy import stand_in_key, template_named_by
-from sandboxctl.install.manifests import LABELS, Install, crds
+from sandboxctl.install.manifests import NAME, Install, crds
+from sandboxctl.install.router import OURS, ROUTER, RouterInstall
 
 _PATIENCE_SECONDS = 180
 _POLL_SECONDS = 0.25
@@ -47,14 +49,17 @@ class Removal:
     def _scope(self) -> str | None:
         return self.install.namespace if self.install.namespaced else None
 
-    async def remove_controller(self) -> None:
-        """Its pods go before its RBAC, so that they can release the Lease and then stay quiet."""
-        await self._delete_manifests(self.install.workload())
-        ours = Selector.of(LABELS)
-        await _until_none(
-            "the controller's pods", lambda: self.client.list(Pod, self.install.namespace, ours)
+    async def remove_programs(self) -> None:
+        """Pods go before their RBAC, so that they can drain, release the Lease and stay quiet."""
+        install = self.install
+        router = RouterInstall(install.namespace, install.image, install.namespaced, "tokenreview")
+        routers_workload = await self._those_of_ours(router.workload())
+        await self._delete_manifests([*install.workload(), *routers_workload])
+        apps = Selector.parse(f"app in ({NAME},{ROUTER})" if routers_workload else f"app={NAME}")
+        await _until_none("our pods", lambda: self.client.list(Pod, install.namespace, apps))
+        await self._delete_manifests(
+            [*install.rbac(), *await self._those_of_ours(router.rbac())][::-1]
         )
-        await self._delete_manifests(self.install.rbac()[::-1])
 
     async def release_policies(self) -> None:
         """Take our finalizer off every NetworkPolicy. The policies stay in force."""
@@ -116,6 +121,19 @@ class Removal:
             return await self.client.list(kind, self._scope)
         except NotServed:  # its CRD has gone already
             return []
+
+    async def _those_of_ours(self, manifests: list[Json]) -> list[Json]:
+        ours = []
+        for manifest in manifests:
+            try:
+                stored = await find_manifest(self.client, manifest)
+            except Forbidden:
+                if self.install.namespaced and "namespace" not in manifest["metadata"]:
+                    continue  # beyond the reach of a namespace's administrator
+                raise
+            if stored and Selector.of(OURS).matches(stored["metadata"].get("labels", {})):
+                ours.append(manifest)
+        return ours
 
     async def _delete_manifests(self, manifests: list[Json]) -> None:
         for manifest in manifests:

@@ -1,8 +1,12 @@
-"""The tour that `sandboxctl demo` gives."""
+"""The tour that `sandboxctl demo` gives. It uses the official SDK, as an agent would."""
 
+import asyncio
 import contextlib
+import os
+import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import click
 
@@ -11,24 +15,18 @@ from api import (
     Key,
     LocalReference,
     ObjectMeta,
-    PodTemplate,
     Sandbox,
-    SandboxClaim,
-    SandboxClaimSpec,
-    SandboxTemplate,
-    SandboxTemplateSpec,
     SandboxWarmPool,
     SandboxWarmPoolSpec,
     SetupError,
-    VolumeClaimTemplate,
-    VolumeMetadata,
 )
-from envtest import PYTHON_IMAGE, Cluster
+from envtest import Cluster
+from envtest.programs.conda import kubernetes_program
+from sandboxctl.install.sample import POOL, POOL_SIZE
 from sandboxctl.waiting import wait_for, wait_until_ready
 
 _NAMESPACE = "default"
 _PATIENCE_SECONDS = 90
-_POOL_SIZE = 2
 _NOTE = "remember me"
 _GREETING = (
     "import socket, sys; print(f'Python {sys.version.split()[0]} in {socket.gethostname()}')"
@@ -41,20 +39,32 @@ class Tour:
         self._client = client
 
     async def give(self) -> None:
-        await self._client.create(_template())
-        with step(f"Filling a pool of {_POOL_SIZE}"):
-            pool = await self._client.create(_pool("python", _POOL_SIZE))
-            await self._until_full(pool)
-        with step("Claiming a sandbox"):
-            sandbox, warm = await self._claim("agent", "python")
-        await self._python("Running Python in it", sandbox, _GREETING)
-        write = f"print(open('/workspace/note', 'w').write({_NOTE!r}), 'bytes written')"
-        await self._python("Writing /workspace/note", sandbox, write)
+        with contextlib.ExitStack() as stack:
+            sdk = await self._sdk(stack)
+            with step(f"Filling a pool of {POOL_SIZE}"):
+                await self._until_full()
+            with step("Claiming a sandbox with the official SDK"):
+                handle, warm = await _claim(sdk, POOL)
+            stack.callback(handle.close_connection)
+            await self._use(handle)
+            await self._until_full()
+            with step("Claiming from an empty pool, to compare"):
+                await self._client.create(_empty_pool())
+                _, cold = await _claim(sdk, "empty")
+        caveat = "" if self._cluster.real else " (simulated pods start instantly)"
+        click.echo(
+            f"\n  Claim to Ready: warm {warm * 1000:.0f} ms, cold {cold * 1000:.0f} ms{caveat}\n"
+        )
+
+    async def _use(self, handle: Any) -> None:
+        sandbox, run = Key(_NAMESPACE, handle.sandbox_id), handle.commands.run
+        greet = shlex.join(["python", "-c", _GREETING])
+        await self._show("Running Python in it, through the router", lambda: run(greet).stdout)
+        await self._show("Uploading a note", lambda: handle.files.write("note", _NOTE))
         with step("Suspending it: the pod goes, the volume stays"):
-            stopping = await self._set_mode(sandbox, "Suspended")
             await wait_for(
                 self._client,
-                stopping,
+                await self._set_mode(sandbox, "Suspended"),
                 lambda s: s.status.holds("Suspended"),
                 _PATIENCE_SECONDS,
                 "suspended",
@@ -63,47 +73,47 @@ class Tour:
             await wait_until_ready(
                 self._client, await self._set_mode(sandbox, "Running"), _PATIENCE_SECONDS
             )
-        read = await self._python(
-            "Reading the note back", sandbox, "print(open('/workspace/note').read())"
-        )
+        read = await self._show("Reading the note back", lambda: run("cat note").stdout)
         if read not in (_NOTE, None):
             raise SetupError(f"the volume gave back {read!r}", "Please report this as a bug.")
-        await self._until_full(await self._client.get(SandboxWarmPool, pool.key))
-        with step("Claiming from an empty pool, to compare"):
-            await self._client.create(_pool("empty", 0))
-            _, cold = await self._claim("latecomer", "empty")
-        caveat = "" if self._cluster.real else " (simulated pods start instantly)"
-        click.echo(
-            f"\n  Claim to Ready: warm {warm * 1000:.0f} ms, cold {cold * 1000:.0f} ms{caveat}\n"
-        )
 
-    async def _until_full(self, pool: SandboxWarmPool) -> None:
+    async def _sdk(self, stack: contextlib.ExitStack) -> Any:
+        # Here, so that no other command waits for these imports.
+        from k8s_agent_sandbox.sandbox_client import SandboxClient
+        from kubernetes.config import new_client_from_config
+
+        # The SDK reaches the router by running kubectl, which must leave the user's files alone.
+        kubectl = await kubernetes_program("kubectl")
+        os.environ.update(
+            PATH=f"{kubectl.parent}{os.pathsep}{os.defpath}",
+            HOME=str(self._cluster.scratch),
+            KUBECONFIG=str(self._cluster.kubeconfig),
+            no_proxy="*",
+        )
+        api = new_client_from_config(str(self._cluster.kubeconfig), persist_config=False)  # type: ignore[no-untyped-call]
+        return SandboxClient(api_client=stack.enter_context(api))
+
+    async def _until_full(self) -> None:
         await wait_for(
             self._client,
-            pool,
-            lambda p: p.status.ready_replicas == _POOL_SIZE,
+            await self._client.get(SandboxWarmPool, Key(_NAMESPACE, POOL)),
+            lambda p: p.status.ready_replicas == POOL_SIZE,
             _PATIENCE_SECONDS,
             "full",
         )
 
-    async def _claim(self, name: str, pool: str) -> tuple[Key, float]:
-        spec = SandboxClaimSpec(warm_pool_ref=LocalReference(name=pool))
-        started = time.monotonic()
-        claim = await self._client.create(SandboxClaim(metadata=_named(name), spec=spec))
-        claim = await wait_until_ready(self._client, claim, _PATIENCE_SECONDS)
-        return Key(_NAMESPACE, claim.status.sandbox.name), time.monotonic() - started
-
     async def _set_mode(self, sandbox: Key, mode: str) -> Sandbox:
         return await self._client.patch(Sandbox, sandbox, {"spec": {"operatingMode": mode}})
 
-    async def _python(self, title: str, sandbox: Key, code: str) -> str | None:
+    async def _show(self, title: str, action: Callable[[], str | None]) -> str | None:
         if not self._cluster.real:
             click.echo(f"{title}: skipped, because the simulated node runs no code")
             return None
         with step(title):
-            output = await self._cluster.kubectl("exec", sandbox.name, "--", "python", "-c", code)
-        click.echo(f"    > {output.strip()}")
-        return output.strip()
+            output = await asyncio.to_thread(action)
+        if output:
+            click.echo(f"    > {output.strip()}")
+        return output
 
 
 @contextlib.contextmanager
@@ -116,26 +126,12 @@ def step(title: str) -> Iterator[None]:
         click.echo(f"{time.monotonic() - started:.2f} s")
 
 
-def _named(name: str) -> ObjectMeta:
-    return ObjectMeta(name=name, namespace=_NAMESPACE)
+async def _claim(sdk: Any, pool: str) -> tuple[Any, float]:
+    started = time.monotonic()
+    handle = await asyncio.to_thread(sdk.create_sandbox, pool, _NAMESPACE, _PATIENCE_SECONDS)
+    return handle, time.monotonic() - started
 
 
-def _template() -> SandboxTemplate:
-    mount = {"name": "workspace", "mountPath": "/workspace"}
-    pod = {
-        "securityContext": {"runAsUser": 1000},
-        "containers": [{"name": "python", "image": PYTHON_IMAGE, "volumeMounts": [mount]}],
-    }
-    volume = VolumeClaimTemplate(
-        metadata=VolumeMetadata(name="workspace"),
-        spec={"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}},
-    )
-    spec = SandboxTemplateSpec(pod_template=PodTemplate(spec=pod), volume_claim_templates=(volume,))
-    return SandboxTemplate(metadata=_named("python"), spec=spec)
-
-
-def _pool(name: str, replicas: int) -> SandboxWarmPool:
-    spec = SandboxWarmPoolSpec(
-        sandbox_template_ref=LocalReference(name="python"), replicas=replicas
-    )
-    return SandboxWarmPool(metadata=_named(name), spec=spec)
+def _empty_pool() -> SandboxWarmPool:
+    spec = SandboxWarmPoolSpec(sandbox_template_ref=LocalReference(name=POOL), replicas=0)
+    return SandboxWarmPool(metadata=ObjectMeta(name="empty", namespace=_NAMESPACE), spec=spec)

@@ -1,6 +1,7 @@
-"""The controller's image for the local node, from the packages that are running us."""
+"""Our two images for the local node, from the packages that are running us."""
 
 import re
+from collections.abc import Sequence
 from importlib import metadata, resources
 from pathlib import Path
 
@@ -8,17 +9,24 @@ from envtest.node.images import (
     DEFAULT_PATH,
     PYTHON_LIBRARY,
     Files,
+    Folder,
     files_under,
     python_files,
     shared_libraries,
+    shell_files,
     write_image,
 )
-from sandboxctl.install.manifests import IMAGE, USER
+from sandboxctl.install.components import USER
+from sandboxctl.install.manifests import IMAGE
+from sandboxctl.install.router import ROUTER
+from sandboxctl.install.sample import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
 
-_OUR_PACKAGES = ("api", "controller", "informers", "workqueue")
-_DEPENDENCIES = (
+_CONTROL_PACKAGES = ("api", "controller", "dataplane", "informers", "workqueue")
+_CONTROL_DEPENDENCIES = (
     "aiohttp",
     "cachetools",
+    "cryptography",
+    "h2",
     "kubernetes",
     "msgspec",
     "prometheus-client",
@@ -26,36 +34,73 @@ _DEPENDENCIES = (
     "structlog",
     "uvloop",
 )
+RUNTIME_DEPENDENCIES = ("aiohttp", "asyncinotify", "grpclib", "msgspec", "protobuf", "setproctitle")
 _UNUSED = re.compile(r"\.\./|kubernetes/aio/|.*\.(c|h|pyi|pyx|pxd|pxi)$")
-_SITE = f"{PYTHON_LIBRARY}/site-packages"
+
+# Isolated, so that no file in the working folder can stand in for a module.
+_LAUNCHER = """#!/usr/local/bin/python3 -I
+import sys
+sys.path.insert(0, "/{site}")
+from {module} import main
+sys.exit(main())
+"""
 
 
-def build_controller_image(archive: Path) -> None:
-    """Like the Dockerfile's: non-root, with no need to write anywhere. It lacks tracing."""
-    libraries = _dependency_files()
-    native = [path for path in libraries.values() if path.suffix == ".so"]
+def build_control_image(archive: Path) -> None:
+    """The controller and the router. Like the Dockerfile's, but it lacks tracing."""
+    site = f"{PYTHON_LIBRARY}/site-packages"
     config = {
         "Entrypoint": ["python3", "-m", "controller.main"],
-        "Env": [DEFAULT_PATH, f"PYTHONPATH=/{_SITE}"],
+        "Env": [DEFAULT_PATH, f"PYTHONPATH=/{site}"],
         "User": f"{USER}:{USER}",
     }
-    layers = [python_files(), {**shared_libraries(native), **libraries}, _our_files()]
-    write_image(archive, IMAGE, layers, config)
+    ours = {
+        **_our_files(_CONTROL_PACKAGES, site),
+        **_command(ROUTER, "dataplane.router.main", site),
+    }
+    write_image(
+        archive, IMAGE, [python_files(), _libraries(_CONTROL_DEPENDENCIES, site), ours], config
+    )
 
 
-def _our_files() -> Files:
+def build_runtime_image(archive: Path, busybox: Path) -> None:
+    """Like the Dockerfile's, but with busybox for Debian's tools, and no pip."""
+    site, user = "opt/sandboxd", RUNTIME_USER  # where the sandbox's own Python does not look
+    config = {
+        "Entrypoint": ["sandboxd"],
+        "Env": [DEFAULT_PATH, f"HOME={WORKSPACE}", "LANG=C.UTF-8"],
+        "User": f"{user}:{user}",
+        "WorkingDir": WORKSPACE,
+    }
+    accounts = f"root:x:0:0::/:/bin/sh\nagent:x:{user}:{user}::{WORKSPACE}:/bin/sh\n"
+    ours: Files = {
+        **_our_files(["dataplane"], site),
+        **_command("sandboxd", "dataplane.sandboxd.main", site),
+        WORKSPACE.lstrip("/"): Folder(owner=user),
+        "app": WORKSPACE,
+        "etc/passwd": accounts.encode(),
+        "etc/group": f"root:x:0:\nagent:x:{user}:\n".encode(),
+        "usr/bin/env": "/bin/busybox",
+    }
+    layers = [shell_files(busybox), python_files(), _libraries(RUNTIME_DEPENDENCIES, site), ours]
+    write_image(archive, RUNTIME_IMAGE, layers, config)
+
+
+def _command(name: str, module: str, site: str) -> Files:
+    return {f"usr/local/bin/{name}": _LAUNCHER.format(site=site, module=module).encode()}
+
+
+def _our_files(packages: Sequence[str], site: str) -> Files:
     files: dict[str, Path] = {}
-    for package in _OUR_PACKAGES:
+    for package in packages:
         folder = Path(str(resources.files(package)))
-        files |= {
-            f"{_SITE}/{path.relative_to(folder.parent)}": path for path in files_under(folder)
-        }
+        files |= {f"{site}/{path.relative_to(folder.parent)}": path for path in files_under(folder)}
     return files
 
 
-def _dependency_files() -> dict[str, Path]:
+def _libraries(names: Sequence[str], site: str) -> Files:
     files: dict[str, Path] = {}
-    pending, seen = list(_DEPENDENCIES), set()
+    pending, seen = list(names), set()
     while pending:
         try:
             distribution = metadata.distribution(pending.pop())
@@ -68,6 +113,6 @@ def _dependency_files() -> dict[str, Path]:
         pending += [re.split(r"[^-\w.]", need, maxsplit=1)[0] for need in needs]
         wanted = (file for file in distribution.files or () if not _UNUSED.match(str(file)))
         files |= {
-            f"{_SITE}/{file}": path for file in wanted if (path := Path(file.locate())).is_file()
+            f"{site}/{file}": path for file in wanted if (path := Path(file.locate())).is_file()
         }
-    return files
+    return {**shared_libraries([path for path in files.values() if path.suffix == ".so"]), **files}

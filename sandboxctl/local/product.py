@@ -1,21 +1,26 @@
-"""A local cluster with the controller running in it."""
+"""A local cluster with the controller, the router and the sample pool."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from pathlib import Path
 
 from api import Client, Key, Lease, Pod, SetupError
 from api.client.apply import apply
+from api.model import Json
 from controller import Manager, add_sandbox_controllers, configure_logging
 from controller.flags import FLAGS
 from controller.runtime.manager import first_cause
 from envtest import Cluster, SimulatedNode
 from envtest.cluster import NodeChoice
 from envtest.daemons import DaemonFailed
-from sandboxctl.install.manifests import NAMESPACE, Install
-from sandboxctl.local.image import build_controller_image
+from envtest.programs.debian import system_programs
+from sandboxctl.install.manifests import NAME, NAMESPACE, Install
+from sandboxctl.install.router import ROUTER
+from sandboxctl.install.sample import sample_pool
+from sandboxctl.local.image import build_control_image, build_runtime_image
 
 
 @contextlib.asynccontextmanager
@@ -29,12 +34,12 @@ async def local_product(node: NodeChoice, directory: Path | None) -> AsyncIterat
             async with asyncio.TaskGroup() as tasks:
                 background = [tasks.create_task(cluster.keep_watch())]
                 if cluster.real:
-                    await load_controller_image(cluster)
-                    await _deploy(cluster)
+                    await deploy(cluster)
                 else:
                     manager = _simulation(cluster, stack)
                     background.append(tasks.create_task(manager.run(handle_signals=False)))
                     await manager.working.wait()
+                    await _apply(cluster, sample_pool())
                 yield cluster
                 for task in background:
                     task.cancel()
@@ -42,25 +47,52 @@ async def local_product(node: NodeChoice, directory: Path | None) -> AsyncIterat
             raise first_cause(group) from None
 
 
-async def load_controller_image(cluster: Cluster) -> None:
-    archive = cluster.scratch / "controller.tar"
-    await asyncio.to_thread(build_controller_image, archive)
+async def deploy(cluster: Cluster) -> None:
+    """On a real node that has the CRDs."""
+    install = Install()
+    await load_control_image(cluster)
+    await _apply(
+        cluster, [install.own_namespace(), *install.rbac(), *install.workload(), *install.router()]
+    )
+    await load_runtime_image(cluster)
+    await _apply(cluster, sample_pool())
+    await _until_working(cluster)
+
+
+async def load_control_image(cluster: Cluster) -> None:
+    await _load(cluster, build_control_image)
+
+
+async def load_runtime_image(cluster: Cluster) -> None:
+    await _load(cluster, partial(build_runtime_image, busybox=(await system_programs())["busybox"]))
+
+
+async def _load(cluster: Cluster, build: Callable[[Path], None]) -> None:
+    archive = cluster.scratch / "image.tar"
+    await asyncio.to_thread(build, archive)
     await cluster.load_image(archive)
     archive.unlink()
 
 
-async def _deploy(cluster: Cluster) -> None:
-    install, lease_key = Install(), Key(NAMESPACE, FLAGS["leader-election-id"].default)
+async def _apply(cluster: Cluster, manifests: list[Json]) -> None:
     async with Client(cluster.kubeconfig) as client:
-        for manifest in (install.own_namespace(), *install.rbac(), *install.workload()):
+        for manifest in manifests:
             await apply(client, manifest)
 
-        async def leading() -> bool:
+
+async def _until_working(cluster: Cluster) -> None:
+    lease_key = Key(NAMESPACE, FLAGS["leader-election-id"].default)
+    async with Client(cluster.kubeconfig) as client:
+
+        async def working() -> bool:
             pods = await client.list(Pod, NAMESPACE)
-            return bool(await client.find(Lease, lease_key)) and all(pod.ready for pod in pods)
+            all_ready = {pod.labels["app"] for pod in pods} == {NAME, ROUTER} and all(
+                pod.ready for pod in pods
+            )
+            return all_ready and bool(await client.find(Lease, lease_key))
 
         try:
-            await cluster.wait_for("the controller", leading)
+            await cluster.wait_for("the controller and the router", working)
         except SetupError as error:
             troubles = {pod.trouble for pod in await client.list(Pod, NAMESPACE) if pod.trouble}
             raise DaemonFailed(": ".join([error.cause, *troubles])) from None

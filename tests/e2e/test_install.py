@@ -7,7 +7,9 @@ import pytest
 from api import Lease, NetworkPolicy, Pod, Sandbox, SandboxClaim, SandboxTemplate
 from envtest import Cluster, Env
 from sandboxctl.install.manifests import NAME, NAMESPACE
-from sandboxctl.local.product import load_controller_image
+from sandboxctl.install.router import ROUTER
+from sandboxctl.local.product import load_control_image
+from sandboxctl.remote.tunnel import ready_router
 from tests.support import CHART, ROOT, claim, helm, pool, ready, run, template, volume
 
 DEPLOYMENT = ("-n", NAMESPACE, f"deployment/{NAME}")
@@ -17,7 +19,7 @@ DEPLOYMENT = ("-n", NAMESPACE, f"deployment/{NAME}")
 async def env(real_cluster):
     """A cluster of its own, with no CRDs. `real_cluster` decides whether this machine can."""
     async with Cluster("real", crds=()) as cluster, Env(cluster) as fresh:
-        await load_controller_image(cluster)
+        await load_control_image(cluster)
         yield fresh
 
 
@@ -29,7 +31,7 @@ async def ctl(env, *arguments):
 
 async def with_sandboxctl(env):
     await env.cluster.kubectl(
-        "apply", "--server-side", "-f", "-", stdin=await ctl(env, "manifests")
+        "apply", "--server-side", "-f", "-", stdin=await ctl(env, "manifests", "--no-router")
     )
 
 
@@ -46,12 +48,24 @@ async def rolled_out(env):
     await env.cluster.kubectl("rollout", "status", *DEPLOYMENT, "--timeout=150s")
 
 
+async def through_the_router(env, name):
+    router = await ready_router(env.client, NAMESPACE)
+    headers = {"ID": name, "Namespace": env.namespace, "Port": 8000}
+    flags = [f"--header=X-Sandbox-{header}: {value}" for header, value in headers.items()]
+    address = (await env.client.get(Pod, router)).status.pod_ips[0].ip
+    return await env.exec(name, "wget", "-qO-", *flags, f"http://{address}:8080/page")
+
+
 async def serve_a_claim(env):
     await rolled_out(env)
     await env.create(template(service=True, volume_claim_templates=(volume(),)))
     await env.until(await env.create(pool()), lambda p: p.status.ready_replicas)
     name = (await ready(env, claim())).status.sandbox.name
-    assert await env.exec(name, "echo", "served") == "served\n"
+    await env.exec(name, "sh", "-c", "echo served > /tmp/page; httpd -p 8000 -h /tmp")
+    await env.cluster.kubectl(
+        "rollout", "status", "-n", NAMESPACE, f"deployment/{ROUTER}", "--timeout=150s"
+    )
+    assert await through_the_router(env, name) == "served\n"
     return name
 
 
@@ -70,7 +84,7 @@ async def test_kustomize_installs_it_and_uninstall_leaves_sandboxes_running(env)
 
     await ctl(env, "uninstall")
     assert await env.client.list(Pod, NAMESPACE) == []
-    assert NAME not in await env.cluster.kubectl("get", "clusterroles,clusterrolebindings")
+    assert "sandbox" not in await env.cluster.kubectl("get", "clusterroles,clusterrolebindings")
     assert [policy.metadata.finalizers for policy in await env.list(NetworkPolicy)] == [()]
     assert await env.exec(name, "echo", "still here") == "still here\n"
 

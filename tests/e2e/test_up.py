@@ -16,7 +16,7 @@ from envtest import commands
 from envtest.node.images import shared_libraries, write_image
 from envtest.programs.conda import kubernetes_program
 from envtest.programs.debian import system_programs
-from tests.support import BIN, ROOT, assert_one_line, run
+from tests.support import BIN, ROOT, assert_one_line, is_alive, run
 
 pytestmark = pytest.mark.usefixtures("real_cluster")
 
@@ -63,12 +63,6 @@ def descendants(pid):
     return found
 
 
-def is_alive(pid):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    return False
-
-
 def host_state():
     files = (
         "self/mounts",
@@ -98,7 +92,6 @@ async def test_up_serves_the_samples_and_leaves_nothing_behind(tmp_path, ending)
     folder, own_config, before = tmp_path / "my cluster", tmp_path / "own", host_state()
     own_config.write_text("not: [a kubeconfig")
     async with up(folder, env={**os.environ, "KUBECONFIG": str(own_config)}) as process:
-        await kubectl(folder, "apply", "-f", ROOT / "config/samples/python-pool.yaml")
         await kubectl(folder, "apply", "-f", ROOT / "config/samples/claim.yaml")
         await kubectl(
             folder, "wait", "sandboxclaim/agent", "--for=condition=Ready", "--timeout=90s"

@@ -17,24 +17,36 @@ async def test_kustomize_equals_sandboxctl(cluster):
     assert by_identity(yaml.safe_load_all(built)) == by_identity(yaml.safe_load_all(printed.out))
 
 
-@pytest.mark.parametrize(("namespace", "namespaced"), [(NAMESPACE, False), ("123", True)])
-async def test_helm_equals_sandboxctl(cluster, namespace, namespaced):
+@pytest.mark.parametrize(
+    ("namespace", "namespaced", "auth"),
+    [
+        (NAMESPACE, False, "allow-all"),
+        ("123", True, "tokenreview"),
+        ("a", False, "scoped-token"),
+        ("a", True, None),
+    ],
+)
+async def test_helm_equals_sandboxctl(cluster, namespace, namespaced, auth):
     values = f"namespaced={str(namespaced).lower()},image.repository=example.com/c,image.tag=7"
+    values += f",router.auth={auth}" if auth else ",router.enabled=false"
     rendered = await helm(
         cluster, "template", "x", CHART, "-n", namespace, "--include-crds", "--set", values
     )
-    install = Install(namespace, "example.com/c:7", namespaced)
+    install = Install(namespace, "example.com/c:7", namespaced, auth)
     assert by_identity(yaml.safe_load_all(rendered)) == by_identity(
-        [*crds(), *install.rbac(), *install.workload()]
+        [*crds(), *install.rbac(), *install.workload(), *install.router()]
     )
 
 
 async def test_the_charts_options(cluster):
     values = "extensions=false,extraArgs={--zap-devel},"
+    values += "router.extraArgs={--trust-cache},"
     values += "config.allowed-label-domains={a.io,b.io},config.kube-api-burst=5"
     await helm(cluster, "lint", "--strict", CHART, "--set", values)
     objects = by_identity(
-        yaml.safe_load_all(await helm(cluster, "template", "x", CHART, "--set", values))
+        yaml.safe_load_all(
+            await helm(cluster, "template", "x", CHART, "-n", NAMESPACE, "--set", values)
+        )
     )
     assert objects["ConfigMap", "agent-sandbox-config"]["data"] == {
         "allowed-label-domains": "a.io,b.io",
@@ -45,3 +57,5 @@ async def test_the_charts_options(cluster):
     ]
     assert container["args"] == ["--leader-elect=true", "--zap-devel"]
     assert ("ClusterRole", "agent-sandbox-controller-extensions") not in objects
+    router = objects["Deployment", "sandbox-router"]["spec"]["template"]["spec"]["containers"][0]
+    assert router["args"][-1] == "--trust-cache"

@@ -197,6 +197,19 @@ async def test_completion_offers_names_from_the_cluster(env):
     assert "_SANDBOXCTL_COMPLETE" in (await run("sandboxctl", "completion", "zsh")).out
 
 
+async def test_uninstall_removes_our_router_but_not_anothers_of_the_same_name(env):
+    objects = Install(env.namespace, namespaced=True, router_auth="tokenreview").router()
+    [service] = (each for each in objects if each["kind"] == "Service")
+    service["metadata"]["labels"] = {"app": "sandbox-router"}
+    await env.apply(to_yaml(each for each in objects if each["kind"] != "Deployment"))
+    said = await ctl(env, "uninstall", "--namespaced")
+    assert f"deleted clusterrolebinding/sandbox-router-reviews-{env.namespace}\n" in said
+    assert "deleted role/sandbox-router\n" in said
+    assert "service/sandbox-router-svc" in await env.cluster.kubectl(
+        "get", "services", "-n", env.namespace, "-o", "name"
+    )
+
+
 async def test_uninstall_keeps_sandboxes_confined_and_deletes_them_only_when_told(env):
     manager = await env.start_sandbox_controllers()
     await env.apply(to_yaml(Install(env.namespace, namespaced=True).rbac()))

@@ -27,6 +27,22 @@ resources:
   limits:
     memory: 1Gi
 
+router:
+  enabled: true
+  replicas: 2
+  # allow-all, tokenreview or scoped-token. See docs/router.md for what each protects.
+  auth: allow-all
+  # The Secret sandbox-router, if there is one, is mounted at /etc/sandbox-router.
+  extraArgs: []
+  env: []
+  resources:
+    requests:
+      cpu: 100m
+      memory: 128Mi
+    limits:
+      memory: 1Gi
+
+# For the controller's pods and the router's.
 nodeSelector: {}
 tolerations: []
 priorityClassName: ""

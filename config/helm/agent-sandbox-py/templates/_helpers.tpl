@@ -7,3 +7,59 @@ namespace: {{ .Release.Namespace | quote }}
 labels:
   app: {{ include "name" . }}
 {{- end }}
+
+{{- define "routerLabels" -}}
+{app: sandbox-router, app.kubernetes.io/part-of: agent-sandbox-py}
+{{- end }}
+
+{{/* What the controller's and the router's pods share. Takes the name and the chart's root. */}}
+{{- define "pod" -}}
+serviceAccountName: {{ .name }}
+terminationGracePeriodSeconds: 40
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+{{- with .root.Values.image.pullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- with .root.Values.nodeSelector }}
+nodeSelector: {{ toJson . }}
+{{- end }}
+{{- with .root.Values.tolerations }}
+tolerations: {{ toJson . }}
+{{- end }}
+{{- with .root.Values.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels:
+        app: {{ .name }}
+{{- end }}
+
+{{- define "container" -}}
+image: {{ print .Values.image.repository ":" (.Values.image.tag | default .Chart.AppVersion) | quote }}
+startupProbe:
+  httpGet: {path: /healthz, port: healthz}
+  timeoutSeconds: 5
+  periodSeconds: 1
+  failureThreshold: 120
+livenessProbe:
+  httpGet: {path: /healthz, port: healthz}
+  timeoutSeconds: 5
+  periodSeconds: 10
+  failureThreshold: 6
+readinessProbe:
+  httpGet: {path: /readyz, port: healthz}
+  timeoutSeconds: 5
+  periodSeconds: 2
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}

@@ -18,35 +18,10 @@ spec:
         checksum/config: {{ toJson . | sha256sum | quote }}
       {{- end }}
     spec:
-      serviceAccountName: {{ include "name" . }}
-      terminationGracePeriodSeconds: 40
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
-      {{- with .Values.image.pullSecrets }}
-      imagePullSecrets: {{ toJson . }}
-      {{- end }}
-      {{- with .Values.nodeSelector }}
-      nodeSelector: {{ toJson . }}
-      {{- end }}
-      {{- with .Values.tolerations }}
-      tolerations: {{ toJson . }}
-      {{- end }}
-      {{- with .Values.priorityClassName }}
-      priorityClassName: {{ quote . }}
-      {{- end }}
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              app: {{ include "name" . }}
+      {{- include "pod" (dict "name" (include "name" .) "root" .) | nindent 6 }}
       containers:
         - name: {{ include "name" . }}
-          image: {{ print .Values.image.repository ":" (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          {{- include "container" . | nindent 10 }}
           args:
             - --leader-elect=true
             {{- if .Values.extensions }}
@@ -54,6 +29,9 @@ spec:
             {{- end }}
             {{- if .Values.namespaced }}
             - --namespace={{ .Release.Namespace }}
+            {{- end }}
+            {{- if and (.Values.router).enabled (ne .Release.Namespace "agent-sandbox-system") }}
+            - --router-namespace={{ .Release.Namespace }}
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
@@ -64,25 +42,7 @@ spec:
           ports:
             - {name: metrics, containerPort: 8080}
             - {name: healthz, containerPort: 8081}
-          startupProbe:
-            httpGet: {path: /healthz, port: healthz}
-            timeoutSeconds: 5
-            periodSeconds: 1
-            failureThreshold: 120
-          livenessProbe:
-            httpGet: {path: /healthz, port: healthz}
-            timeoutSeconds: 5
-            periodSeconds: 10
-            failureThreshold: 6
-          readinessProbe:
-            httpGet: {path: /readyz, port: healthz}
-            timeoutSeconds: 5
-            periodSeconds: 2
           resources: {{ toJson .Values.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: config, mountPath: /etc/sandbox-config, readOnly: true}
       volumes:

@@ -1,0 +1,44 @@
+"""Make a claim, and see it served."""
+
+import contextlib
+
+from api import (
+    AlreadyExists,
+    Forbidden,
+    ObjectMeta,
+    SandboxClaim,
+    SandboxClaimSpec,
+    SandboxWarmPool,
+    SetupError,
+)
+from api.clock import micro_time, utc_now
+from api.sandboxes import names
+from api.sandboxes.claim import FATAL_REASONS
+from sandboxctl.advice import advice_for
+from sandboxctl.connection import Session
+from sandboxctl.naming import resolve
+from sandboxctl.waiting import wait_until_ready
+
+
+async def create_claim(session: Session, name: str, spec: SandboxClaimSpec) -> SandboxClaim:
+    requested = {names.CLIENT_REQUESTED_AT: micro_time(utc_now())}
+    metadata = ObjectMeta(name=name, namespace=session.namespace, annotations=requested)
+    with contextlib.suppress(Forbidden):  # one may claim from a pool without being able to read it
+        await resolve(session, spec.warm_pool_ref.name, [SandboxWarmPool])
+    try:
+        return await session.client.create(SandboxClaim(metadata=metadata, spec=spec))
+    except AlreadyExists:
+        raise SetupError(f"claim/{name} exists already", "Choose another --name.") from None
+
+
+async def served_or_withdrawn(session: Session, made: SandboxClaim, timeout: float) -> SandboxClaim:
+    """A claim that was refused outright holds nothing, and is not worth leaving behind."""
+    try:
+        return await wait_until_ready(session.client, made, timeout)
+    except SetupError as error:
+        latest = await session.client.find(SandboxClaim, made.key)
+        if not latest or latest.sandbox_key or latest.status.reason("Ready") not in FATAL_REASONS:
+            raise
+        await session.client.delete(made)
+        advice = advice_for(latest.status.reason("Ready"), "", latest)
+        raise SetupError(f"{error.cause}; it was withdrawn", advice) from None

@@ -1,0 +1,222 @@
+"""`run`, `exec`, `shell` and `cp`."""
+
+import contextlib
+import functools
+import os
+import secrets
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import click
+from yarl import URL
+
+from api import (
+    Key,
+    Lifecycle,
+    LocalReference,
+    NotFound,
+    Sandbox,
+    SandboxClaim,
+    SandboxClaimSpec,
+    SandboxWarmPool,
+)
+from api.clock import utc_now
+from sandboxctl.claiming import create_claim, served_or_withdrawn
+from sandboxctl.connection import (
+    Session,
+    Target,
+    asynchronous,
+    cluster_options,
+    interruptible,
+    names_of,
+)
+from sandboxctl.install.manifests import NAMESPACE
+from sandboxctl.naming import resolve_sandbox
+from sandboxctl.parameters import pair, positive_duration, served_name, timeout_option, unicode_text
+from sandboxctl.remote.copying import Copier
+from sandboxctl.remote.door import Route, door_to
+from sandboxctl.remote.execution import Execution, Invocation
+from sandboxctl.remote.terminal import STDIN, STDOUT
+
+_BEST_SHELL = ("/bin/sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec sh; fi")
+
+router_namespace_option = click.option(
+    "--router-namespace",
+    default=NAMESPACE,
+    envvar="SANDBOX_ROUTER_NAMESPACE",
+    show_default=True,
+    help="Where the router runs.",
+)
+_terminal_option = click.option("-t", "--tty", is_flag=True, help="Give it a terminal.")
+_command_argument = click.argument("command", nargs=-1, required=True, type=unicode_text)
+
+
+def _router_url(text: str) -> URL:
+    url = URL(text)
+    if url.scheme not in ("http", "https") or not url.host or url.path_qs != "/" or url.user:
+        raise ValueError("expected http://HOST:PORT or https://HOST:PORT.")
+    return url
+
+
+def _route_options(command: Callable[..., object]) -> Callable[..., object]:
+    """Adds the router's two flags, and passes them to the command as one Route."""
+
+    @functools.wraps(command)
+    def with_route(*args: Any, router: URL | None, router_namespace: str, **rest: Any) -> object:
+        return command(*args, route=Route(router, router_namespace), **rest)
+
+    url_option = click.option(
+        "--router",
+        type=_router_url,
+        envvar="SANDBOX_ROUTER_URL",
+        metavar="URL",
+        help="The router's address; by default a port is forwarded to it.",
+    )
+    return url_option(router_namespace_option(with_route))
+
+
+def _process_options(command: Callable[..., object]) -> Callable[..., object]:
+    env = click.option("--env", type=pair, multiple=True, metavar="K=V", help="Add a variable.")
+    cwd = click.option(
+        "--cwd", type=unicode_text, default="", metavar="DIR", help="Start in this folder."
+    )
+    return env(cwd(command))
+
+
+@click.command()
+@click.argument("pool", shell_complete=names_of(SandboxWarmPool))
+@_command_argument
+@_terminal_option
+@_process_options
+@click.option(
+    "--ttl",
+    type=positive_duration,
+    default="24h",
+    show_default=True,
+    metavar="DURATION",
+    help="When the sandbox goes even if this command was killed.",
+)
+@timeout_option
+@_route_options
+@cluster_options
+@asynchronous
+async def run(
+    target: Target,
+    pool: str,
+    command: Sequence[str],
+    tty: bool,
+    env: list[tuple[str, str]],
+    cwd: str,
+    ttl: float,
+    timeout: float,
+    route: Route,
+) -> None:
+    """Run `-- COMMAND` in a fresh sandbox from POOL, and then release it."""
+    invocation = Invocation(command, env, cwd, _checked(tty))
+    ends = utc_now() + timedelta(seconds=ttl)
+    spec = SandboxClaimSpec(
+        warm_pool_ref=LocalReference(name=pool.removeprefix("pool/")),
+        lifecycle=Lifecycle(shutdown_time=ends, shutdown_policy="Delete"),
+    )
+    with interruptible():
+        async with target.connect(SandboxClaim) as session:
+            claim = await create_claim(session, f"run-{secrets.token_hex(4)}", spec)
+            try:
+                served = await served_or_withdrawn(session, claim, timeout)
+                await _execute(session, session.key(served.status.sandbox.name), route, invocation)
+            finally:
+                with contextlib.suppress(NotFound):
+                    await session.client.delete(claim)
+    raise click.Abort
+
+
+@click.command("exec")
+@served_name
+@_command_argument
+@_terminal_option
+@_process_options
+@_route_options
+@cluster_options
+@asynchronous
+async def execute(
+    target: Target,
+    name: str,
+    command: Sequence[str],
+    tty: bool,
+    env: list[tuple[str, str]],
+    cwd: str,
+    route: Route,
+) -> None:
+    """Run `-- COMMAND` in a claim or sandbox, and exit as it does."""
+    await _execute_in(target, name, route, Invocation(command, env, cwd, _checked(tty)))
+
+
+@click.command()
+@served_name
+@_process_options
+@_route_options
+@cluster_options
+@asynchronous
+async def shell(
+    target: Target, name: str, env: list[tuple[str, str]], cwd: str, route: Route
+) -> None:
+    """Open a shell in a claim or sandbox."""
+    at_a_terminal = os.isatty(STDIN) and os.isatty(STDOUT)
+    await _execute_in(target, name, route, Invocation(_BEST_SHELL, env, cwd, at_a_terminal))
+
+
+@click.command()
+@click.argument("source")
+@click.argument("destination")
+@_route_options
+@cluster_options
+@asynchronous
+async def cp(target: Target, source: str, destination: str, route: Route) -> None:
+    """Copy a file or a folder. One side is NAME:PATH, in a claim's or sandbox's workspace."""
+    outgoing, incoming = _remote(destination), _remote(source)
+    if (
+        (remote := outgoing or incoming) is None
+        or (outgoing and incoming)
+        or "" in (source, destination)
+    ):
+        raise click.UsageError("One of the two must be NAME:PATH, and the other a local path.")
+    with interruptible():
+        async with target.connect(Sandbox) as session:
+            sandbox = await resolve_sandbox(session, remote[0])
+            async with door_to(sandbox.key, session.client, route) as door:
+                copier = Copier(door, lambda text: click.echo(f"sandboxctl: {text}", err=True))
+                if outgoing:
+                    await copier.upload(Path(source), remote[1])
+                else:
+                    await copier.download(remote[1], destination)
+        return
+    raise click.Abort
+
+
+async def _execute_in(target: Target, name: str, route: Route, invocation: Invocation) -> None:
+    with interruptible():
+        async with target.connect(Sandbox) as session:
+            await _execute(session, (await resolve_sandbox(session, name)).key, route, invocation)
+    raise click.Abort
+
+
+async def _execute(session: Session, sandbox: Key, route: Route, invocation: Invocation) -> None:
+    async with door_to(sandbox, session.client, route) as door:
+        code = await Execution(door, invocation).run()
+    raise click.exceptions.Exit(code)
+
+
+def _checked(tty: bool) -> bool:
+    if tty and not os.isatty(STDIN):
+        raise click.UsageError("--tty needs a terminal as its input.")
+    return tty
+
+
+def _remote(text: str) -> tuple[str, str] | None:
+    """As with scp, a local name that has a colon is written ./a:b."""
+    name, colon, path = text.partition(":")
+    kind, slash, _ = name.partition("/")
+    is_name = name and (not slash or kind in ("claim", "sandbox"))
+    return (name, path) if colon and is_name else None

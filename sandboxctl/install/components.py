@@ -1,0 +1,92 @@
+"""What the controller's and the router's objects have in common."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from api.model import Json
+
+USER = 65532
+RBAC = "rbac.authorization.k8s.io"
+
+
+@dataclass(frozen=True)
+class Component:
+    name: str
+    namespace: str
+    more_labels: Mapping[str, str] = field(default_factory=dict)
+    """For its objects, but not for its pods."""
+
+    @property
+    def selector(self) -> dict[str, str]:
+        return {"app": self.name}
+
+    def manifest(self, api_version: str, kind: str, suffix: str = "", **body: object) -> Json:
+        where = {} if kind.startswith("Cluster") else {"namespace": self.namespace}
+        labels = {**self.selector, **self.more_labels}
+        metadata = {"name": self.name + suffix, **where, "labels": labels}
+        return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
+
+    def role(self, kind: str, suffix: str, rules: list[Json]) -> list[Json]:
+        """A Role or ClusterRole, bound to its account."""
+        role = self.manifest(f"{RBAC}/v1", kind, suffix, rules=rules)
+        return [role, self.binding(kind, suffix, self.name + suffix)]
+
+    def binding(self, kind: str, suffix: str, role: str) -> Json:
+        account = {"kind": "ServiceAccount", "name": self.name, "namespace": self.namespace}
+        reference = {"apiGroup": RBAC, "kind": kind, "name": role}
+        return self.manifest(
+            f"{RBAC}/v1", f"{kind}Binding", suffix, roleRef=reference, subjects=[account]
+        )
+
+    def deployment(self, container: Json, volume: Json) -> Json:
+        spec = {
+            "replicas": 2,
+            "selector": {"matchLabels": self.selector},
+            "strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
+            "template": {
+                "metadata": {"labels": self.selector},
+                "spec": self._pod(container, volume),
+            },
+        }
+        return self.manifest("apps/v1", "Deployment", spec=spec)
+
+    def disruption_budget(self) -> Json:
+        spec = {"selector": {"matchLabels": self.selector}, "maxUnavailable": 1}
+        return self.manifest("policy/v1", "PodDisruptionBudget", spec=spec)
+
+    def _pod(self, container: Json, volume: Json) -> Json:
+        spread = {
+            "maxSkew": 1,
+            "topologyKey": "kubernetes.io/hostname",
+            "whenUnsatisfiable": "ScheduleAnyway",
+            "labelSelector": {"matchLabels": self.selector},
+        }
+        hardened = {
+            "name": self.name,
+            **container,
+            "startupProbe": _probe("/healthz", periodSeconds=1, failureThreshold=120),
+            "livenessProbe": _probe("/healthz", periodSeconds=10, failureThreshold=6),
+            "readinessProbe": _probe("/readyz", periodSeconds=2),
+            "securityContext": {
+                "allowPrivilegeEscalation": False,
+                "readOnlyRootFilesystem": True,
+                "capabilities": {"drop": ["ALL"]},
+            },
+        }
+        return {
+            "serviceAccountName": self.name,
+            "terminationGracePeriodSeconds": 40,  # 30 to drain, and time to hand over
+            "securityContext": {
+                "runAsNonRoot": True,
+                "runAsUser": USER,
+                "runAsGroup": USER,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "topologySpreadConstraints": [spread],
+            "containers": [hardened],
+            "volumes": [volume],
+        }
+
+
+def _probe(path: str, **timing: int) -> Json:
+    return {"httpGet": {"path": path, "port": "healthz"}, "timeoutSeconds": 5, **timing}

@@ -1,0 +1,84 @@
+"""The router's objects. The SDKs and the default NetworkPolicy look for these very names."""
+
+from dataclasses import dataclass
+
+from api.model import Json
+from controller.runtime.permissions import rbac_rules
+from dataplane import ports
+from dataplane.router.directory import PERMISSIONS
+from sandboxctl.install.components import Component
+
+ROUTER = "sandbox-router"
+SECRET_KEY = "key"  # in the Secret that is named like the router
+# The original's router has the same names, and is not ours to delete.
+OURS = {"app.kubernetes.io/part-of": "agent-sandbox-py"}
+
+_SECRET_FOLDER = "/etc/sandbox-router"
+
+AUTH_FLAGS = {
+    "allow-all": [],
+    "tokenreview": ["--authz-mode=tokenreview", "--authz-tokenreview-require-token"],
+    "scoped-token": [
+        "--authz-mode=scoped-token",
+        f"--authz-key-file={_SECRET_FOLDER}/{SECRET_KEY}",
+    ],
+}
+
+
+def router_rules() -> list[Json]:
+    return rbac_rules(PERMISSIONS)
+
+
+@dataclass(frozen=True)
+class RouterInstall:
+    namespace: str
+    image: str
+    namespaced: bool
+    auth: str
+
+    @property
+    def _component(self) -> Component:
+        return Component(ROUTER, self.namespace, OURS)
+
+    def rbac(self) -> list[Json]:
+        component = self._component
+        objects = [
+            component.manifest("v1", "ServiceAccount"),
+            *component.role("Role" if self.namespaced else "ClusterRole", "", router_rules()),
+        ]
+        if self.auth == "tokenreview":
+            suffix = f"-reviews-{self.namespace}"
+            objects.append(component.binding("ClusterRole", suffix, "system:auth-delegator"))
+        return objects
+
+    def workload(self) -> list[Json]:
+        component = self._component
+        secret = {"name": "secret", "secret": {"secretName": ROUTER, "optional": True}}
+        service = {
+            "type": "ClusterIP",
+            "selector": component.selector,
+            "ports": [{"name": "proxy", "port": ports.ROUTER, "targetPort": "proxy"}],
+        }
+        return [
+            component.deployment(self._container(), secret),
+            component.manifest("v1", "Service", "-svc", spec=service),
+            component.disruption_budget(),
+        ]
+
+    def _container(self) -> Json:
+        scope = [f"--namespace={self.namespace}"] if self.namespaced else []
+        return {
+            "image": self.image,
+            "command": [ROUTER],
+            "args": ["--proxy-timeout=1h", *scope, *AUTH_FLAGS[self.auth]],
+            "ports": [
+                {"name": "proxy", "containerPort": ports.ROUTER},
+                {"name": "healthz", "containerPort": ports.ROUTER_PROBES},
+                {"name": "metrics", "containerPort": ports.ROUTER_METRICS},
+            ],
+            "resources": {
+                "requests": {"cpu": "100m", "memory": "128Mi"},
+                "limits": {"memory": "1Gi"},
+            },
+            "volumeMounts": [{"name": "secret", "mountPath": _SECRET_FOLDER, "readOnly": True}],
+        }

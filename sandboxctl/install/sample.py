@@ -1,0 +1,63 @@
+"""The pool `python`, which `sandboxctl up` installs and config/samples holds."""
+
+from api import SandboxTemplate, SandboxWarmPool
+from api.model import Json
+from api.version import VERSION
+from dataplane import ports
+
+POOL = "python"
+POOL_SIZE = 2
+RUNTIME_IMAGE = f"localhost/agent-sandbox-py-runtime:{VERSION}"
+RUNTIME_USER = 1000
+WORKSPACE = "/workspace"
+
+
+def sample_pool() -> list[Json]:
+    volume = {
+        "metadata": {"name": "workspace"},
+        "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}},
+    }
+    specs: dict[type[SandboxTemplate | SandboxWarmPool], Json] = {
+        SandboxTemplate: {"podTemplate": {"spec": _pod()}, "volumeClaimTemplates": [volume]},
+        SandboxWarmPool: {"replicas": POOL_SIZE, "sandboxTemplateRef": {"name": POOL}},
+    }
+    return [
+        {
+            "apiVersion": kind.info.api_version,
+            "kind": kind.info.kind,
+            "metadata": {"name": POOL},
+            "spec": spec,
+        }
+        for kind, spec in specs.items()
+    ]
+
+
+def _pod() -> Json:
+    container = {
+        "name": "python",
+        "image": RUNTIME_IMAGE,
+        "env": [{"name": "SANDBOX_EXEC_TIMEOUT_SECONDS", "value": "3600"}],
+        "ports": [
+            {"name": "http", "containerPort": ports.SANDBOXD_HTTP},
+            {"name": "rest", "containerPort": ports.SANDBOXD_REST},
+            {"name": "grpc", "containerPort": ports.SANDBOXD_GRPC},
+        ],
+        # The only probe: a sandbox that its own code has slowed must stay reachable.
+        "startupProbe": {
+            "httpGet": {"path": "/", "port": "http"},
+            "periodSeconds": 1,
+            "failureThreshold": 120,
+        },
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "volumeMounts": [{"name": "workspace", "mountPath": WORKSPACE}],
+    }
+    return {
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": RUNTIME_USER,
+            "fsGroup": RUNTIME_USER,
+            "fsGroupChangePolicy": "OnRootMismatch",  # or each resume would change the files' modes
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [container],
+    }

@@ -1,0 +1,1 @@
+"""Reach into a sandbox, through the router."""

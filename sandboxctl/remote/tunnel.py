@@ -1,0 +1,93 @@
+"""What `kubectl port-forward` does, without kubectl."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import AsyncIterator
+
+import aiohttp
+
+from api import ApiError, Client, Key, Pod, Selector, SetupError
+from api.client.client import object_path
+from sandboxctl.install.router import ROUTER
+
+_PROTOCOL = "v4.channel.k8s.io"
+_DATA = b"\0"  # each message starts with its channel; the other one carries errors
+_CHUNK_BYTES = 256 * 1024
+
+
+class Tunnel:
+    """Pass `carry` to an asyncio server: each of its connections then leads to the pod's port."""
+
+    def __init__(self, client: Client, pod: Key, port: int) -> None:
+        self._client, self._port = client, port
+        self._path = f"{object_path(Pod.info, pod)}/portforward"
+        self._relays: set[asyncio.Task[None]] = set()
+        self.failure = ""
+        """Why the last connection failed. Its user sees only that it closed."""
+
+    def carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        relay = asyncio.create_task(self._relay(reader, writer))
+        self._relays.add(relay)
+        relay.add_done_callback(self._relays.discard)
+
+    @contextlib.asynccontextmanager
+    async def behind(self, server: asyncio.Server) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            server.close()
+            for relay in self._relays:
+                relay.cancel()
+            await asyncio.gather(*self._relays, return_exceptions=True)
+
+    async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer):
+            try:
+                socket = await self._client.websocket(
+                    self._path, {"ports": str(self._port)}, _PROTOCOL
+                )
+            except ApiError as error:
+                self.failure = f"cannot forward a port to the router: {error}"
+                return
+            ways = [
+                asyncio.create_task(_send(reader, socket)),
+                asyncio.create_task(self._receive(socket, writer)),
+            ]
+            try:
+                await asyncio.wait(ways, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for way in ways:
+                    way.cancel()
+                await asyncio.gather(*ways, return_exceptions=True)
+                await socket.close()
+
+    async def _receive(
+        self, socket: aiohttp.ClientWebSocketResponse, writer: asyncio.StreamWriter
+    ) -> None:
+        greeted = set()
+        async for message in socket:
+            channel, content = message.data[:1], message.data[1:]
+            if channel not in greeted:  # with the port's number
+                greeted.add(channel)
+                content = content[2:]
+            if channel == _DATA:
+                writer.write(content)
+                await writer.drain()
+            elif content:
+                self.failure = content.decode(errors="replace")
+
+
+async def ready_router(client: Client, namespace: str) -> Key:
+    pods = await client.list(Pod, namespace, Selector.of({"app": ROUTER}))
+    if not (ready := [pod.key for pod in pods if pod.ready and not pod.deleting]):
+        raise SetupError(
+            f"no {ROUTER} is ready in namespace {namespace}",
+            "Install it, or give --router-namespace or --router. A simulated cluster runs no code.",
+        )
+    return random.choice(ready)
+
+
+async def _send(reader: asyncio.StreamReader, socket: aiohttp.ClientWebSocketResponse) -> None:
+    while chunk := await reader.read(_CHUNK_BYTES):
+        await socket.send_bytes(_DATA + chunk)
