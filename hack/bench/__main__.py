@@ -10,9 +10,9 @@ import uvloop
 
 from api import SetupError
 from controller.runtime.manager import first_cause
-from envtest import NodeUnavailable
+from envtest import CommandFailed, NodeUnavailable
 from envtest.daemons import DaemonFailed
-from hack.bench import claims, report
+from hack.bench import claims, dataplane, report
 from hack.bench.figures import Results
 from hack.bench.rig import POOL, Rig
 from hack.bench.scale import scale
@@ -24,7 +24,7 @@ _ON_A_SMALL_CLUSTER = {
     "rest": claims.at_rest,
     "sustained": claims.sustained,
 }
-_PARTS = (*_ON_A_SMALL_CLUSTER, "scale", "real")
+_PARTS = (*_ON_A_SMALL_CLUSTER, "scale", "real", "dataplane")
 _WARM_UP_CLAIMS = 10
 
 
@@ -32,7 +32,7 @@ def main() -> int:
     options, results = _options(), Results()
     try:
         uvloop.run(_measure(options, results))
-    except* (SetupError, AssertionError) as group:
+    except* (SetupError, CommandFailed, AssertionError) as group:
         error = first_cause(group)
         cause = error.cause if isinstance(error, DaemonFailed) else error
         sys.exit(f"The benchmark stopped: {cause}")
@@ -82,12 +82,15 @@ async def _measure(options: argparse.Namespace, results: Results) -> None:
         async with Rig.running(options.command) as rig:
             await _warm_up(rig, 50)
             await scale(rig, results, options.runs)
-    if "real" in options.only:
-        _announce("real")
-        try:
+    try:
+        if "real" in options.only:
+            _announce("real")
             await _measure_real_pods(options, results)
-        except NodeUnavailable as error:
-            print(f"Skipped the real node: {error.why}.", file=sys.stderr)
+        if "dataplane" in options.only:
+            _announce("dataplane")
+            await dataplane.measure(results, options.runs)
+    except NodeUnavailable as error:
+        print(f"Skipped the real node: {error.why}.", file=sys.stderr)
 
 
 async def _measure_real_pods(options: argparse.Namespace, results: Results) -> None:

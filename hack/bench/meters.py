@@ -1,5 +1,6 @@
 """What a process costs, as the kernel and the API server count it."""
 
+import contextlib
 import os
 import re
 from collections import Counter
@@ -58,6 +59,21 @@ def peak_mebibytes(pid: int) -> float:
         line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines()
     )
     return int(fields["VmHWM"].split()[0]) / 1024
+
+
+def reset_peak(pid: int) -> None:
+    """To what it uses now."""
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
+def process_in(pod_uid: str, program: str) -> int:
+    """Of a real pod."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            in_pod = pod_uid in (process / "cgroup").read_text()
+            if in_pod and program.encode() in (process / "cmdline").read_bytes():
+                return int(process.name)
+    raise AssertionError(f"the pod {pod_uid} runs no {program}")
 
 
 def _schema(name: str, verbs: list[str], group: str = "*") -> Json:

@@ -1,0 +1,122 @@
+"""Benchmarks of the shipped router and runtime on the real node, with nginx as the baseline."""
+
+import json
+import sys
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from api import Client, Key, LocalReference, ObjectMeta, Pod, SandboxClaim, SandboxClaimSpec
+from dataplane import ports
+from envtest import Cluster, commands
+from envtest.node.plan import NODE_ADDRESS
+from envtest.programs.debian import system_programs
+from hack.bench import meters
+from hack.bench.figures import Results
+from sandboxctl.install.manifests import NAMESPACE
+from sandboxctl.install.sample import POOL
+from sandboxctl.local.product import deploy
+from sandboxctl.remote.tunnel import ready_router
+from sandboxctl.waiting import wait_until_ready
+
+REQUESTS = 2000
+FIRST_OUTPUTS = 7
+TRANSFER_MEBIBYTES = 1024
+
+_NGINX_ADDRESS = f"{NODE_ADDRESS}:8000"
+_NGINX_CONFIG = """
+daemon off; master_process off; pid nginx.pid; error_log stderr;
+events {{}}
+http {{
+    access_log access.log;
+    client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp;
+    scgi_temp_path tmp; uwsgi_temp_path tmp;
+    client_max_body_size 0; keepalive_requests 1000000;
+    upstream sandbox {{ server {sandbox}; keepalive 8; keepalive_requests 1000000; }}
+    server {{
+        listen {address};
+        location / {{
+            proxy_pass http://sandbox; proxy_http_version 1.1; proxy_set_header Connection "";
+            proxy_buffering off; proxy_request_buffering off; proxy_buffer_size 128k;
+            proxy_buffers 4 128k; client_body_buffer_size 128k;
+        }}
+    }}
+}}
+"""
+
+
+async def measure(results: Results, runs: int) -> None:
+    async with Cluster("real") as cluster:
+        await deploy(cluster)
+        await measure_on(cluster, results, runs)
+
+
+async def measure_on(cluster: Cluster, results: Results, runs: int) -> None:
+    async with Client(cluster.kubeconfig) as client:
+        spec = SandboxClaimSpec(warm_pool_ref=LocalReference(name=POOL))
+        claim = SandboxClaim(metadata=ObjectMeta(name="bench", namespace="default"), spec=spec)
+        claim = await wait_until_ready(client, await client.create(claim), 90)
+        sandbox = await client.get(Pod, Key("default", claim.status.sandbox.name))
+        router = await client.get(Pod, await ready_router(client, NAMESPACE))
+    bench, daemons = _Bench(cluster, results, sandbox, router), cluster.new_daemons("nginx")
+    config = _NGINX_CONFIG.format(address=_NGINX_ADDRESS, sandbox=bench.addresses["direct"])
+    (daemons.logs / "nginx.conf").write_text(config)
+    nginx = (await system_programs({"nginx": ("nginx",)}))["nginx"]
+    daemons.start(
+        "nginx", cluster.on_node(nginx, "-p", daemons.logs, "-c", "nginx.conf", "-e", "stderr")
+    )
+    try:
+        for part in (bench.first_outputs, bench.requests, bench.transfers):
+            for _ in range(runs):
+                await part()
+                daemons.check()
+    finally:
+        daemons.stop_all()
+
+
+@dataclass
+class _Bench:
+    cluster: Cluster
+    results: Results
+    sandbox: Pod
+    router: Pod
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        return {
+            "direct": f"{self.sandbox.status.pod_ips[0].ip}:{ports.SANDBOXD_HTTP}",
+            "the router": f"{self.router.status.pod_ips[0].ip}:{ports.ROUTER}",
+            "nginx": _NGINX_ADDRESS,
+        }
+
+    async def first_outputs(self) -> None:
+        url = f"http://sandbox-router-svc.{NAMESPACE}.svc.cluster.local:{ports.ROUTER}"
+        p50 = median(await self._agent("first_outputs", url, FIRST_OUTPUTS)) * 1000
+        self.results.add("SDK: create_sandbox() to a first output, p50", p50, "ms", most=100)
+
+    async def requests(self) -> None:
+        seconds = await self._agent("requests", self.sandbox.name, self.addresses, REQUESTS)
+        p50 = {way: median(times) * 1000 for way, times in seconds.items()}
+        self.results.add("Request: p50, direct", p50["direct"], "ms")
+        for way, most in (("the router", 1), ("nginx", None)):
+            self.results.add(f"Request: added by {way}", p50[way] - p50["direct"], "ms", most)
+
+    async def transfers(self) -> None:
+        pods = {"sandbox-router": self.router, "sandboxd": self.sandbox}
+        pids = {name: meters.process_in(pod.uid, name) for name, pod in pods.items()}
+        for pid in pids.values():
+            meters.reset_peak(pid)
+        before = {name: meters.peak_mebibytes(pid) for name, pid in pids.items()}
+        for way in ("the router", "nginx"):
+            address = self.addresses[way]
+            took = await self._agent("transfers", self.sandbox.name, address, TRANSFER_MEBIBYTES)
+            for direction, seconds in took.items():
+                rate = TRANSFER_MEBIBYTES / seconds
+                self.results.add(f"1 GiB: {direction} through {way}", rate, "MiB/s")
+        for name, pid in pids.items():
+            growth = meters.peak_mebibytes(pid) - before[name]
+            self.results.add_limited(f"1 GiB: growth of {name}", growth, 50, "MiB")
+
+    async def _agent(self, task: str, *arguments: object) -> Any:
+        command = (sys.executable, "-m", "hack.bench.agent", task, json.dumps(arguments))
+        return json.loads(await commands.run(*self.cluster.on_node(*command)))
