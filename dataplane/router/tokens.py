@@ -23,6 +23,7 @@ _SHORTEST_SECRET_BYTES = 32
 _LARGEST_KEY_FILE_BYTES = 64 * 1024
 _TOKEN = re.compile(r"(v[12])\.([\w-]+)\.([\w-]+)", re.ASCII)
 _PEM = re.compile(rb"-----BEGIN ([A-Z ]+)-----.*?-----END \1-----", re.DOTALL)
+_OTHER_KEY_FORMATS = (b"ssh-", bytes.fromhex("302a300506032b6570"))  # OpenSSH, and DER
 _KEY_REMEDY = "Make one with `openssl rand -hex 32`, or `openssl genpkey -algorithm ed25519`."
 
 
@@ -93,7 +94,7 @@ def parse_keys(content: bytes, source: str) -> Keys:
     if len(content) > _LARGEST_KEY_FILE_BYTES:
         raise SetupError(f"{source} is too large to be a key", _KEY_REMEDY)
     content = _without_byte_order_mark(content)
-    if b"-----BEGIN" in content or content.startswith(b"ssh-"):
+    if b"-----BEGIN" in content or content.startswith(_OTHER_KEY_FORMATS):
         return _from_pem(content, source)
     if len(content.strip()) < _SHORTEST_SECRET_BYTES:
         raise SetupError(f"the secret in {source} is under 32 bytes", _KEY_REMEDY)

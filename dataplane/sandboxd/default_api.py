@@ -103,7 +103,7 @@ class DefaultApi:
         filename, content = await file_part(request)
         if not filename:
             raise Refused(Code.INVALID_ARGUMENT, "the part called file has no filename")
-        await upload(content, self.files, filename.lstrip("/"), mode=None)
+        await upload(content, self.files.writing(filename.lstrip("/"), mode=None))
         return json_reply({"message": f"Stored {as_text(filename)}"})
 
     def _list(self, path: str) -> list[dict[str, object]]:

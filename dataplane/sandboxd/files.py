@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, Literal, NamedTuple, TypeAlias
 
-from dataplane.sandboxd.errors import Code, Refused
+from dataplane.sandboxd.errors import Code, Refused, concerning
 from dataplane.sandboxd.root import Place, Root
 from dataplane.sandboxd.staging import copy_tree, is_folder, remove_tree, rename, staged
 
@@ -50,6 +50,23 @@ class Files:
             found = (self._entry(place.child(folder, name)) for name in sorted(os.listdir(folder)))
             return [entry for entry in found if entry]
 
+    def entries_below(self, path: str, depth: int) -> Iterator[Entry]:
+        """Named from `path` on. Links to folders are listed, but not entered."""
+        for entry in self.entries(path):
+            yield entry
+            if depth > 1 and is_folder(entry.status) and not entry.is_link:
+                with contextlib.suppress(Refused):  # closed to us, or gone since
+                    for inner in self.entries_below(posixpath.join(path, entry.name), depth - 1):
+                        yield inner._replace(name=f"{entry.name}/{inner.name}")
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[BinaryIO]:
+        """A file with no name, on the root's disk."""
+        with self.root.locate("") as root, staged(root) as draft:
+            descriptor = draft.open(os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        with concerning("the upload"), open(descriptor, "w+b") as file:
+            yield file
+
     @contextlib.contextmanager
     def reading(self, path: str) -> Iterator[BinaryIO]:
         with self.root.locate(path) as place, _open_regular(place, os.O_RDONLY, "rb") as file:
@@ -87,6 +104,11 @@ class Files:
             except FileExistsError:
                 if not is_folder(place.stat()):
                     raise
+
+    def make_link(self, path: str, target: str) -> None:
+        with self.root.locate(path, follow=False, make_parents=True) as link, staged(link) as draft:
+            os.symlink(target, draft.name, dir_fd=draft.folder)
+            rename(draft, link, replace=True)
 
     def delete(self, path: str, recursive: bool) -> None:
         """A link is deleted, never its target. The root is only emptied."""

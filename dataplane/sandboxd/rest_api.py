@@ -1,5 +1,6 @@
 """The REST API: files, health and metadata, under /v1."""
 
+import itertools
 import os
 import re
 import stat
@@ -10,6 +11,7 @@ from datetime import UTC, datetime
 from aiohttp import hdrs, web
 
 from dataplane.sandboxd.access import Access
+from dataplane.sandboxd.archives import unpacking
 from dataplane.sandboxd.errors import Code, Refused, as_text
 from dataplane.sandboxd.files import DEFAULT_MODE, Disposition, Entry, Files
 from dataplane.sandboxd.processes import Processes
@@ -27,6 +29,18 @@ from dataplane.sandboxd.transfers import (
 
 _FILES = re.compile(r"/v1/files(?:/(.*))?", re.DOTALL)
 _SECRET = re.compile("TOKEN|SECRET|PASSWORD|PASSWD|CRED|KEY|AUTH|BEARER|PRIVATE|CERT", re.I)
+_PARAMETERS = {
+    "append",
+    "destination",
+    "extract",
+    "mode",
+    "overwrite",
+    "parents",
+    "recursive",
+    "type",
+}
+_MOST_ENTRIES = 200_000
+_DEEPEST = 100
 _LATEST_TIME = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
@@ -55,6 +69,8 @@ class RestApi:
         encoded = matched[1] or ""
         if reading:
             return await self._get(request, self._path(encoded))
+        if unknown := set(request.query) - _PARAMETERS:  # a newer client may mean something else
+            raise Refused(Code.INVALID_ARGUMENT, f"unknown parameter {min(unknown)!r}")
         match request.method:
             case "PUT":
                 await self._put(request, self._path(encoded))
@@ -77,17 +93,25 @@ class RestApi:
     async def _get(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
         if (status := await in_thread(self.files.stat, path)) is None:
             raise Refused(Code.NOT_FOUND, f"{path}: No such file or directory")
+        if _flag(request, "stat"):
+            name = os.path.basename(os.path.normpath(self.files.root.absolute(path)))
+            return json_reply(_described(Entry(name, status, is_link=False)))
         if is_folder(status):
-            listing = None if request.method == "HEAD" else await in_thread(self._list, path)
-            return json_reply(listing)
+            if request.query.get("type") == "file":
+                raise Refused(Code.INVALID_ARGUMENT, f"{path or '.'}: Is a directory")
+            if request.method == "HEAD":
+                return web.Response(content_type="application/json")
+            return json_reply(await in_thread(self._list, path, _depth(request)))
         if request.method == "HEAD":  # it exists, even if it cannot be read
             response = web.StreamResponse(headers=file_headers(status))
             response.content_length = status.st_size
             return response
         return await download(request, self.files, path)
 
-    def _list(self, path: str) -> dict[str, object]:
-        entries = [_described(entry) for entry in self.files.entries(path)]
+    def _list(self, path: str, depth: int) -> dict[str, object]:
+        found = itertools.islice(self.files.entries_below(path, depth), _MOST_ENTRIES + 1)
+        if len(entries := [_described(entry) for entry in found]) > _MOST_ENTRIES:
+            raise Refused(Code.INVALID_ARGUMENT, f"{path or '.'}: over {_MOST_ENTRIES} entries")
         return {"path": as_text(self.files.root.absolute(path)), "entries": entries}
 
     async def _put(self, request: web.BaseRequest, path: str) -> None:
@@ -97,10 +121,16 @@ class RestApi:
             return
         if kind != "file":
             raise Refused(Code.INVALID_ARGUMENT, f"type must be file or directory, not {kind!r}")
-        disposition = _disposition(request)
+        if (archive := request.query.get("extract")) is None:
+            into = self.files.writing(
+                path, DEFAULT_MODE if mode is None else mode, _disposition(request)
+            )
+        elif archive == "tar":
+            into = unpacking(self.files, path)
+        else:
+            raise Refused(Code.INVALID_ARGUMENT, f"extract must be tar, not {archive!r}")
         in_a_form = request.content_type == "multipart/form-data"
-        body = (await file_part(request))[1] if in_a_form else whole_body(request)
-        await upload(body, self.files, path, DEFAULT_MODE if mode is None else mode, disposition)
+        await upload((await file_part(request))[1] if in_a_form else whole_body(request), into)
 
     async def _transfer(self, request: web.BaseRequest, encoded: str) -> None:
         source, _, action = encoded.rpartition(":")
@@ -121,6 +151,13 @@ def _flag(request: web.BaseRequest, name: str) -> bool:
     if text not in ("true", "1", "false", "0"):
         raise Refused(Code.INVALID_ARGUMENT, f"{name} must be true or false, not {text!r}")
     return text in ("true", "1")
+
+
+def _depth(request: web.BaseRequest) -> int:
+    text = request.query.get("max_depth", "0")
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise Refused(Code.INVALID_ARGUMENT, f"max_depth must be a whole number, not {text!r}")
+    return min(int(text) or _DEEPEST, _DEEPEST) if _flag(request, "recursive") else 1
 
 
 def _mode(request: web.BaseRequest) -> int | None:

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager
 from email.utils import formatdate
 from urllib.parse import unquote
 
@@ -11,7 +12,7 @@ from aiohttp import BodyPartReader, hdrs, web
 from aiohttp.http import HttpProcessingError
 
 from dataplane.sandboxd.errors import Code, Refused
-from dataplane.sandboxd.files import Disposition, Files
+from dataplane.sandboxd.files import Files
 from dataplane.sandboxd.threads import entered_in_thread, in_thread
 
 _CHUNK_BYTES = 512 * 1024
@@ -63,13 +64,9 @@ def file_headers(status: os.stat_result) -> dict[str, str]:
 
 
 async def upload(
-    body: AsyncIterator[bytes],
-    files: Files,
-    path: str,
-    mode: int | None,
-    disposition: Disposition = "replace",
+    body: AsyncIterator[bytes], into: AbstractContextManager[Callable[[bytes], object]]
 ) -> None:
-    async with entered_in_thread(files.writing(path, mode, disposition)) as write:
+    async with entered_in_thread(into) as write:
         try:
             async for chunk in body:
                 await in_thread(write, chunk)

@@ -8,7 +8,7 @@ import stat
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
 
 import aiohttp
@@ -21,6 +21,9 @@ from dataplane.router.refusal import REASON_HEADER
 from sandboxctl.output import printable
 from sandboxctl.remote.door import Door, Refused
 
+T = TypeVar("T")
+
+_RAW = {"Content-Type": "application/octet-stream"}
 _LARGEST_LISTING_BYTES = 64 * 2**20
 _DEEPEST = 100
 
@@ -48,8 +51,11 @@ class Copier:
         remote = await self._from_root(destination)
         with _locally(source):
             source.stat()
-        if destination.endswith("/") or (await self._entry(remote) or _NOTHING).type == "directory":
-            remote = posixpath.join(remote, source.name.removeprefix("..") and source.name)
+        there = await self._entry(remote)
+        if source.name != ".." and (
+            destination.endswith("/") or (there and there.type == "directory")
+        ):
+            remote = posixpath.join(remote, source.name)
         await self._upload(source, remote)
 
     async def download(self, source: str, destination: str) -> None:
@@ -121,18 +127,18 @@ class Copier:
         return "" if relative == "." else relative
 
     async def _entry(self, remote: str) -> _Entry | None:
-        if not remote:
-            return _Entry("", "directory")
-        folder, name = posixpath.split(remote)
-        with contextlib.suppress(_NoSuchFile):
-            if (await self._entry(folder) or _NOTHING).type == "directory":
-                return next((e for e in (await self._list(folder)).entries if e.name == name), None)
-        return None
+        try:
+            return await self._read(remote, "stat=true", _Entry)
+        except _NoSuchFile:
+            return None
 
     async def _list(self, remote: str) -> _Listing:
-        async with self._request("GET", remote) as response:
+        return await self._read(remote, "", _Listing)
+
+    async def _read(self, remote: str, query: str, shape: type[T]) -> T:
+        async with self._request("GET", remote, query) as response:
             try:
-                return msgspec.json.decode(await _bounded(response), type=_Listing)
+                return msgspec.json.decode(await _bounded(response), type=shape)
             except (ValueError, msgspec.DecodeError) as error:
                 raise Refused(
                     f"the sandbox gave a bad listing: {error}", about_access=False
@@ -151,10 +157,6 @@ class Copier:
             if response.status >= 300:
                 raise await _error_from(response)
             yield response
-
-
-_NOTHING = _Entry("", "")
-_RAW = {"Content-Type": "application/octet-stream"}
 
 
 class _NoSuchFile(SetupError):

@@ -325,6 +325,12 @@ async def test_a_browser_trades_its_token_for_a_cookie_that_the_sandbox_never_se
             {},
             "Ed25519 keys in PEM",
         ),
+        (
+            "--authz-mode=scoped-token --authz-key-file=KEY",
+            base64.b64decode(key_pair()[1].split()[3]),
+            {},
+            "in PEM",
+        ),
         ("--mtls-mode=required", b"", {}, "needs --tls-cert-file"),
         ("--tls-cert-file=KEY --tls-key-file=KEY", b"", {}, "cannot load"),
         ("--path-routing-prefix=s/", b"", {}, "like /sandboxes"),

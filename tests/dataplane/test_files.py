@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import ctypes
+import io
 import os
+import tarfile
 import threading
 
 import grpc
@@ -219,6 +221,7 @@ async def test_put_get_and_head(daemon):
         ("PUT", "file/x", 409, None),
         ("PUT", "new?mode=4755", 400, None),
         ("PUT", "new?append=maybe", 400, None),
+        ("PUT", "new?unzip=true", 400, None),
         ("PUT", "dir?type=directory", 204, None),
         ("PUT", "file?type=directory", 409, None),
         ("PUT", "x/y?type=directory", 404, None),
@@ -249,6 +252,50 @@ async def test_changes_to_a_tree(daemon, method, target, status, after):
     (daemon.root / "link").symlink_to("dir")
     assert (await rest(daemon, method, target)).status == status
     assert " ".join(tree(daemon.root)) == ("dir dir/in file link" if after is None else after)
+
+
+def archive(*members):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+        for name, kind, value in members:
+            entry = tarfile.TarInfo(name)
+            entry.type, entry.mode = kind, 0o4750
+            if kind == tarfile.REGTYPE:
+                entry.size = len(value)
+            else:
+                entry.linkname = value
+            tar.addfile(entry, io.BytesIO(value) if entry.size else None)
+    return packed.getvalue()
+
+
+async def test_an_archive_is_unpacked_and_can_be_listed_in_depth(daemon):
+    members = [
+        ("./b/c", tarfile.REGTYPE, b"hi"),
+        ("d", tarfile.LNKTYPE, "b/c"),
+        ("e", tarfile.SYMTYPE, "b"),
+    ]
+    assert (await rest(daemon, "PUT", "a?extract=tar", data=archive(*members))).status == 204
+    assert tree(daemon.root) == ["a", "a/b", "a/b/c", "a/d", "a/e"]
+    entry = (await rest(daemon, "GET", "a/d?stat=true")).json
+    assert (entry["name"], entry["size"], entry["mode"]) == ("d", 2, "0750")
+    for query, names in (("recursive=true", "b b/c d e"), ("recursive=true&max_depth=1", "b d e")):
+        entries = (await rest(daemon, "GET", f"a?{query}")).json["entries"]
+        assert " ".join(entry["name"] for entry in entries) == names
+    assert (await rest(daemon, "GET", "a?type=file")).status == 400
+
+
+async def test_a_bad_archive_writes_no_file(daemon, outside):
+    good, before = ("good", tarfile.REGTYPE, os.urandom(100_000)), tree(daemon.root)
+    for body, status in [
+        (b"not an archive", 400),
+        (archive(good)[:50_000], 400),
+        (archive(good, ("../x", tarfile.REGTYPE, b"x")), 403),
+        (archive(good, ("x", tarfile.LNKTYPE, "/etc/passwd")), 403),
+        (archive(good, ("x", tarfile.FIFOTYPE, "")), 400),
+        (archive(("door/x", tarfile.REGTYPE, b"x")), 403),
+    ]:
+        assert (await rest(daemon, "PUT", "?extract=tar", data=body)).status == status
+    assert tree(daemon.root) == before
 
 
 async def test_of_many_who_create_a_file_one_wins(daemon):

@@ -107,7 +107,7 @@ async def add_gateway(cluster, client):
     await apply(client, gateway | {"status": {"addresses": [{"value": address}]}})
 
 
-async def drive_the_sdk(cluster):
+async def drive(cluster, *driver):
     template, pool = sample_pool()
     template["metadata"]["name"] = pool["metadata"]["name"] = "named"
     template["spec"]["service"] = True
@@ -124,21 +124,29 @@ async def drive_the_sdk(cluster):
             "HOME": str(cluster.scratch),
             "PATH": str((await kubernetes_program("kubectl")).parent),
         }
-        command = cluster.on_node(sys.executable, sdk_driver.__file__, "named")
+        command = cluster.on_node(*driver, "named")
         output = await commands.run(*command, env=os.environ | env)
-        await client.delete(made)
+        pool["spec"]["replicas"] = 0
+        await apply(client, pool)
     return json.loads(output)
 
 
 @pytest.fixture(scope="module")
 def outcomes(product):
     with asyncio.Runner() as runner:
-        return runner.run(drive_the_sdk(product))
+        return runner.run(drive(product, sys.executable, sdk_driver.__file__))
 
 
 @pytest.mark.parametrize("case", sdk_driver.CASES)
 def test_the_official_sdk(outcomes, case):
     assert outcomes[case] == "ok", outcomes[case]
+
+
+@pytest.mark.go
+async def test_the_official_go_sdk(product, tmp_path):
+    await commands.run("go", "build", "-C", ROOT / "tests/e2e/go_sdk", "-o", tmp_path / "driver")
+    outcomes = await drive(product, tmp_path / "driver")
+    assert set(outcomes.values()) == {"ok"}, outcomes
 
 
 async def test_the_readmes_agent_and_the_longer_example(at_home):
