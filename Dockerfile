@@ -4,7 +4,7 @@ COPY . /src
 # Neither needs what only sandboxctl and the local cluster depend on.
 RUN python -m venv /app \
  && /app/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[tracing]' \
- && /app/bin/pip uninstall --yes click k8s-agent-sandbox py-rattler pydantic pydantic-core rich ruamel-yaml pip
+ && /app/bin/pip uninstall --yes click k8s-agent-sandbox py-rattler rich ruamel-yaml pip
 RUN python -m venv /opt/sandboxd \
  && /opt/sandboxd/bin/pip install --no-cache-dir --constraint /src/constraints.txt \
       aiohttp asyncinotify grpclib msgspec protobuf setproctitle \

@@ -54,7 +54,7 @@ def patience(headers: Mapping[str, str], cap: float) -> float:
 
 
 def _from_path(path: str, prefix: str) -> Target:
-    if not (parts := re.match(r"/([^/?]*)/([^/?]*)/([^/?]*)", path[len(prefix) :])):
+    if not (parts := re.match(r"/([^/?]+)/([^/?]+)/([^/?]+)", path[len(prefix) :])):
         raise bad_request(f"The path must start with {prefix}/NAMESPACE/NAME/PORT.")
     mount = prefix + parts[0]
     rest = path[len(mount) :]

@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.http_exceptions import LineTooLong
 from h2.errors import ErrorCodes
 
+from dataplane.request_handler import RequestHandler
 from dataplane.router.grpc_proxy import GrpcProxy
 from dataplane.router.http2 import Link, Stream
 from dataplane.router.http_client import BUFFER_BYTES, LONGEST_LINE_BYTES, MOST_HEADERS
@@ -75,7 +76,6 @@ class _Connection(asyncio.Protocol):
         self._requests = 0
         self._between_requests = self._dismissed = False
         self._calls: set[asyncio.Task[None]] = set()
-        self._surplus = len(front.connections) >= self._settings.max_connections
         self.deadline = math.inf
 
     def begin_request(self) -> None:
@@ -97,6 +97,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._surplus = len(self._front.connections) >= self._settings.max_connections
         if self._surplus:
             self._front.metrics.refusals.labels(_FULL.reason).inc()
             asyncio.get_running_loop().call_later(_TURNING_AWAY_SECONDS, transport.close)
@@ -177,7 +178,7 @@ class _Connection(asyncio.Protocol):
         (self._inner if isinstance(self._inner, Link) else self.transport).close()
 
 
-class _HttpProtocol(web.RequestHandler):
+class _HttpProtocol(RequestHandler):
     def __init__(self, front: Front, connection: _Connection) -> None:
         super().__init__(
             front.http_server,

@@ -1,13 +1,17 @@
 """HTTP/1.1 connections to pods."""
 
+import asyncio
+import functools
 import socket
 
 import aiohttp
 from aiohttp import hdrs
 from aiohttp.abc import AbstractResolver, ResolveResult
+from aiohttp.client_proto import ResponseHandler
 from yarl import URL
 
 from dataplane.router.addressing import Target
+from dataplane.router.answers import OneAnswerEach
 from dataplane.router.directory import Directory
 from dataplane.router.gate import DIAL_SECONDS, KEEPALIVE_SECONDS
 from dataplane.router.refusal import NotDelivered
@@ -29,12 +33,7 @@ class NotUpgraded(Exception):
 
 def new_session(directory: Directory) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(
-            limit=0,
-            resolver=_PodResolver(directory),
-            use_dns_cache=False,
-            keepalive_timeout=KEEPALIVE_SECONDS,
-        ),
+        connector=_PodConnector(directory),
         timeout=aiohttp.ClientTimeout(sock_connect=DIAL_SECONDS),
         middlewares=(_once_and_nowhere_else,),
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -53,6 +52,18 @@ def url_of(backend: Backend, target: Target) -> URL:
     """
     host = f"{backend.pod_uid}.pod"
     return URL.build(scheme="http", host=host, port=target.port, path=target.path, encoded=True)
+
+
+class _PodConnector(aiohttp.TCPConnector):
+    def __init__(self, directory: Directory) -> None:
+        super().__init__(
+            limit=0,
+            resolver=_PodResolver(directory),
+            use_dns_cache=False,
+            keepalive_timeout=KEEPALIVE_SECONDS,
+        )
+        handler: type[ResponseHandler] = OneAnswerEach
+        self._factory = functools.partial(handler, loop=asyncio.get_running_loop())
 
 
 class _PodResolver(AbstractResolver):

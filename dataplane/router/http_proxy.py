@@ -1,8 +1,7 @@
 """Carries one HTTP/1.1 request to its sandbox, and the answer back."""
 
 import asyncio
-import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
 import aiohttp
@@ -11,6 +10,7 @@ from aiohttp.http import HttpProcessingError
 
 from dataplane.router import browsers
 from dataplane.router.addressing import Target, patience, target_of
+from dataplane.router.answers import PassedOn, PassedOnWhole, is_utf8, sound_headers
 from dataplane.router.auth import bearer_token
 from dataplane.router.gate import Gate, Visit
 from dataplane.router.headers import Headers, Origin, for_client, for_sandbox
@@ -21,7 +21,6 @@ from dataplane.router.settings import Settings
 from dataplane.router.watchdog import Watchdog
 from dataplane.router.websocket import WebSocketRelay
 
-_RAW_BYTE = re.compile("[\udc80-\udcff]")
 _BROKEN_BODY = (aiohttp.ClientError, HttpProcessingError, OSError)
 
 
@@ -65,15 +64,6 @@ def refusal_response(refusal: Refusal) -> web.Response:
     return web.Response(status=refusal.status, body=refusal.body, headers=refusal.headers)
 
 
-def _is_utf8(value: str) -> bool:
-    """aiohttp would silently leave out any other bytes."""
-    return value.isascii() or not _RAW_BYTE.search(value)
-
-
-def _from_latin_1(value: str) -> str:
-    return value.encode(errors="surrogateescape").decode("latin-1")
-
-
 class _Exchange:
     def __init__(
         self, proxy: HttpProxy, request: web.BaseRequest, visit: Visit, target: Target
@@ -92,11 +82,15 @@ class _Exchange:
         if self._sessions and target.mount and not token:
             token, location = self._sessions.offered_token(target)
             if token:
-                return await self._open_session(self._sessions, token, location)
+                await self._proxy.gate.admit(self._visit, target, token)
+                return await self._redirect(self._sessions.opening_headers(token, target, location))
             token = self._sessions.token(request.headers)
         await self._proxy.gate.admit(self._visit, target, token)
         self._check_size(request.content_length or 0)
-        if not all(map(_is_utf8, request.headers.values())):
+        if request.raw_path == target.mount and self._visit.protocol == "http":
+            # A page's relative links need the slash.
+            return await self._redirect({hdrs.LOCATION: f"{target.mount}/"})
+        if not all(map(is_utf8, request.headers.values())):
             raise bad_request("Headers must be UTF-8.")
         try:
             if self._visit.protocol == "websocket":
@@ -112,12 +106,8 @@ class _Exchange:
         async with answer:
             return await self._pass_back(answer)
 
-    async def _open_session(
-        self, sessions: browsers.Sessions, token: str, location: str
-    ) -> web.Response:
-        await self._proxy.gate.admit(self._visit, self._target, token)
+    async def _redirect(self, headers: Mapping[str, str]) -> web.Response:
         self._visit.status = 307
-        headers = sessions.opening_headers(token, self._target, location)
         return await self._proxy.send(self._request, web.Response(status=307, headers=headers))
 
     async def _relay_websocket(self) -> web.StreamResponse:
@@ -184,9 +174,9 @@ class _Exchange:
         self._visit.status = answer.status
         if answer.content.is_eof() and request.method != "HEAD":
             body = answer.content.read_nowait()
-            whole = web.Response(status=answer.status, headers=headers, body=body)
+            whole = PassedOnWhole(status=answer.status, headers=headers, body=body)
             return await self._proxy.send(request, whole)
-        response = web.StreamResponse(status=answer.status, headers=headers)
+        response = PassedOn(status=answer.status, headers=headers)
         await self._proxy.begin(request, response)
         while (chunk := await self._next_of(answer)) is not None:
             if not chunk:
@@ -208,10 +198,11 @@ class _Exchange:
 
     def _headers_from(self, answer: aiohttp.ClientResponse) -> Headers:
         backend, target = self._visit.backend, self._target
-        headers = [
-            (name, value if _is_utf8(value) else _from_latin_1(value))
-            for name, value in for_client(answer.headers.items())
-        ]
+        if (headers := sound_headers(answer)) is None:
+            raise Refusal(
+                502, "Interrupted", f"The sandbox's answer is malformed: {target.key.name}"
+            )
+        headers = for_client(headers)
         if self._sessions:
             headers = self._sessions.hidden(headers)
         if target.mount and backend and self._settings.path_routing_rewrite_responses:

@@ -49,7 +49,7 @@ class DefaultApi:
             return await self._route(request)
         except Refused as refusal:
             message = "Access denied" if isinstance(refusal, Escape) else refusal.message
-            return json_reply({"message": message}, refusal.code)
+            return json_reply({"message": message}, refusal)
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         action, _, encoded = request.rel_url.raw_path.lstrip("/").partition("/")

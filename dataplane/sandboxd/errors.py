@@ -25,8 +25,9 @@ class Code(IntEnum):
 
 
 class Refused(Exception):
-    def __init__(self, code: Code, message: str) -> None:
+    def __init__(self, code: Code, message: str, headers: dict[str, str] | None = None) -> None:
         self.code = code
+        self.headers = headers
         self.message = as_text(message)
         super().__init__(self.message)
 

@@ -149,7 +149,13 @@ class Files:
                 if there and (is_folder(there) or is_folder(moving)):
                     message = f"{destination}: only a file can replace a file"
                     raise Refused(Code.CONFLICT, message)
+                if there and stat.S_ISLNK(moving.st_mode) and self._leads_to(old, there):
+                    raise Refused(Code.CONFLICT, f"{source}: a link cannot replace its own target")
                 yield old, new
+
+    def _leads_to(self, link: Place, file: os.stat_result) -> bool:
+        entry = self._entry(link)
+        return entry is not None and os.path.samestat(entry.status, file)
 
     def _entry(self, place: Place) -> Entry | None:
         status = place.stat()

@@ -14,6 +14,7 @@ from grpclib.encoding.proto import ProtoCodec
 from grpclib.server import Server
 from setproctitle import setproctitle
 
+from dataplane.request_handler import RequestHandler
 from dataplane.sandboxd.access import Access
 from dataplane.sandboxd.default_api import DefaultApi
 from dataplane.sandboxd.files import Files
@@ -23,6 +24,7 @@ from dataplane.sandboxd.processes import SHELL, Processes
 from dataplane.sandboxd.rest_api import RestApi
 from dataplane.sandboxd.root import Root
 
+_OLDER_ROOT = "/app"  # which the image links to the root
 _GRACE_SECONDS = 5
 _LAST_REPLIES_SECONDS = 1
 _BUFFER_BYTES = 256 * 1024
@@ -31,6 +33,17 @@ _LONGEST_REQUEST_LINE = 16 * 1024  # the longest path, with every byte escaped
 
 class CannotStart(Exception):
     pass
+
+
+class _HttpServer(web.Server):
+    def __call__(self) -> RequestHandler:
+        return RequestHandler(
+            self,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]
+            read_bufsize=_BUFFER_BYTES,
+            max_line_size=_LONGEST_REQUEST_LINE,
+        )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -82,7 +95,7 @@ def _checked_root(path: str) -> Root:
     with _starting(f"use {path} as the root"):
         Path(path).mkdir(parents=True, exist_ok=True)
         os.chdir(path := str(Path(path).absolute()))
-    return Root(path)
+    return Root(path, aliases=[_OLDER_ROOT])
 
 
 @contextlib.contextmanager
@@ -98,13 +111,8 @@ def _starting(action: str) -> Iterator[None]:
 async def _http(
     handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]], host: str | None, port: int
 ) -> AsyncIterator[None]:
-    server = web.Server(
-        handle,
-        handler_cancellation=True,  # a caller that hangs up takes its command with it
-        access_log=None,
-        read_bufsize=_BUFFER_BYTES,
-        max_line_size=_LONGEST_REQUEST_LINE,
-    )
+    # With cancellation, a caller that hangs up takes its command with it.
+    server = _HttpServer(handle, handler_cancellation=True)
     runner = web.ServerRunner(server, shutdown_timeout=_LAST_REPLIES_SECONDS)
     await runner.setup()
     try:

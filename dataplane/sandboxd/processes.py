@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from dataplane.sandboxd.capture import Capture
 from dataplane.sandboxd.errors import Code, Refused, concerning
 from dataplane.sandboxd.process import Process, Size
-from dataplane.sandboxd.root import Root
+from dataplane.sandboxd.root import Escape, Root
 
 SHELL = "/bin/sh"
 
@@ -113,8 +113,13 @@ class Processes:
             raise Refused(Code.INVALID_ARGUMENT, "a variable's name cannot be empty or hold a =")
 
     def _folder(self, cwd: str) -> str:
-        with self._root.locate(self._root.interpret(cwd)) as place, place.entered():
-            return self._root.absolute(place.path)
+        try:
+            with self._root.locate(self._root.interpret(cwd)) as place, place.entered():
+                return self._root.absolute(place.path)
+        except Refused:
+            if cwd.startswith("/") and self._root.within(cwd) is None:
+                raise Escape(cwd) from None  # it was meant as it is, not as under the root
+            raise
 
     def _reap(self) -> bool:
         """Whether any child is left."""

@@ -55,7 +55,7 @@ class RestApi:
         try:
             return await self._route(request)
         except Refused as refusal:
-            return json_reply({"code": refusal.code.name, "message": refusal.message}, refusal.code)
+            return json_reply({"code": refusal.code.name, "message": refusal.message}, refusal)
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         route, reading = request.rel_url.raw_path, request.method in ("GET", "HEAD")

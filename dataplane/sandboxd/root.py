@@ -8,7 +8,7 @@ import contextlib
 import errno
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dataplane.sandboxd.errors import Code, Refused, concerning
@@ -59,9 +59,11 @@ class Place(NamedTuple):
 
 
 class Root:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, aliases: Sequence[str] = ()) -> None:
+        """An alias counts only if it leads to the same folder now."""
         self.path = os.path.realpath(path)
-        self._spellings = [_names(self.path), _names(posixpath.abspath(path))]
+        same = [name for name in (self.path, path, *aliases) if os.path.realpath(name) == self.path]
+        self._spellings = [_names(posixpath.abspath(name)) for name in same]
 
     def absolute(self, path: str) -> str:
         return posixpath.join(self.path, path) if path else self.path

@@ -21,9 +21,13 @@ _FILENAME = re.compile(r';\s*filename="(.*?)"\s*(?:;\s*[\w*-]+=|;?$)', re.DOTALL
 _BAD_BODY = (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError)
 
 
-def json_reply(body: object, status: int = 200) -> web.Response:
+def json_reply(body: object, refusal: Refused | None = None) -> web.Response:
+    status, headers = (refusal.code, refusal.headers) if refusal else (200, None)
     return web.Response(
-        status=status, body=msgspec.json.encode(body), content_type="application/json"
+        status=status,
+        headers=headers,
+        body=msgspec.json.encode(body),
+        content_type="application/json",
     )
 
 
@@ -124,7 +128,8 @@ def _asked_range(request: web.BaseRequest, size: int) -> range | None:
     except ValueError:  # several ranges, or another unit: the whole file is a valid answer
         return None
     if not span:
-        raise Refused(Code.OUT_OF_RANGE, f"the range is outside the file's {size} bytes")
+        message = f"the range is outside the file's {size} bytes"
+        raise Refused(Code.OUT_OF_RANGE, message, {hdrs.CONTENT_RANGE: f"bytes */{size}"})
     return span
 
 

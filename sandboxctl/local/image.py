@@ -22,7 +22,7 @@ from sandboxctl.install.router import ROUTER
 from sandboxctl.install.sample import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
 
 _CONTROL_PACKAGES = ("api", "controller", "dataplane", "informers", "workqueue")
-_CONTROL_DEPENDENCIES = (
+CONTROL_DEPENDENCIES = (
     "aiohttp",
     "cachetools",
     "cryptography",
@@ -59,7 +59,7 @@ def build_control_image(archive: Path) -> None:
         **_command(ROUTER, "dataplane.router.main", site),
     }
     write_image(
-        archive, IMAGE, [python_files(), _libraries(_CONTROL_DEPENDENCIES, site), ours], config
+        archive, IMAGE, [python_files(), _libraries(CONTROL_DEPENDENCIES, site), ours], config
     )
 
 

@@ -1,6 +1,7 @@
 """Who may reach a sandbox: tokens, reviews, TLS and browsers' sessions."""
 
 import base64
+import contextlib
 import hmac
 import json
 import math
@@ -24,7 +25,7 @@ from dataplane.router.settings import FLAGS, read_settings
 from dataplane.router.tokens import Grant, Keys, parse_keys
 from envtest import faults
 from envtest.pki import Authority
-from tests.dataplane.daemon import call, channel_to, shell
+from tests.dataplane.daemon import call, channel_to, raw, shell
 from tests.dataplane.stage import mirror
 from tests.support import assert_one_line, run, sandbox
 
@@ -250,6 +251,21 @@ async def test_tls_checks_clients_and_follows_its_files(stage, daemon, tmp_path,
     assert await who_gets_in() == admitted - {"friend"} | {"stranger"}
 
 
+async def test_handshakes_that_begin_together_cannot_pass_the_limit_on_connections(stage, tmp_path):
+    (authority := Authority(tmp_path)).issue("router", "router", hosts=["127.0.0.1"])
+    files = (f"--tls-cert-file={tmp_path}/router.crt", f"--tls-key-file={tmp_path}/router.key")
+    await stage.start(*files, "--max-connections=3")
+    tls = ssl.create_default_context(cafile=authority.certificate("ca"))
+    async with contextlib.AsyncExitStack() as stack:
+        opened = [await stack.enter_async_context(raw(stage.port)) for _ in range(6)]
+        statuses = []
+        for reader, writer in opened:
+            await writer.start_tls(tls, server_hostname="127.0.0.1")
+            writer.write(stage.head())
+            statuses.append(int((await reader.readline()).split()[1]))
+    assert statuses == [200] * 3 + [503] * 3
+
+
 async def test_a_path_names_the_sandbox_and_answers_stay_under_it(stage):
     async def handler(request):
         response = await mirror(request)
@@ -259,7 +275,7 @@ async def test_a_path_names_the_sandbox_and_answers_stay_under_it(stage):
 
     await stage.start("--path-routing-prefix=/s", handler=handler)
     mount = f"/s/{stage.env.namespace}/box/{stage.backend_port}"
-    for rest, target in (("", "/"), ("?q", "/?q"), ("/a%2Fb/../c?d", "/a%2Fb/../c?d")):
+    for rest, target in (("/", "/"), ("?q", "/?q"), ("/a%2Fb/../c?d", "/a%2Fb/../c?d")):
         seen = (await call(stage.port, "GET", mount + rest)).json
         assert (seen["target"], seen["headers"]["x-forwarded-prefix"]) == (target, mount)
     for location, expected in {
@@ -269,9 +285,10 @@ async def test_a_path_names_the_sandbox_and_answers_stay_under_it(stage):
         "//example.com/a": "//example.com/a",
         "next": "next",
     }.items():
-        answer = await call(stage.port, "GET", mount, headers={"To": location})
+        answer = await call(stage.port, "GET", f"{mount}/", headers={"To": location})
         assert answer.headers["Location"] == expected
     assert answer.headers["Set-Cookie"] == f"a=1; Path={mount}; HttpOnly"
+    assert (await call(stage.port, "GET", mount)).headers["Location"] == f"{mount}/"
     assert (await stage.ask(path=mount)).json["target"] == mount  # the header wins
     for bad in ("/s/a/b", "/s/a/B/1/", "/s/a/b/0/", "/s/%61/b/1/", "/sa/b/c/1/"):
         assert (await call(stage.port, "GET", bad)).status == 400
@@ -297,11 +314,16 @@ async def test_a_browser_trades_its_token_for_a_cookie_that_the_sandbox_never_se
     )
     cookie = {"Cookie": f"pass={token}; own=1"}
     answer = await call(
-        stage.port, "POST", mount, headers=cookie | {"Origin": f"http://127.0.0.1:{stage.port}"}
+        stage.port,
+        "POST",
+        f"{mount}/",
+        headers=cookie | {"Origin": f"http://127.0.0.1:{stage.port}"},
     )
     assert (answer.body, answer.headers.getall("Set-Cookie")) == (b"own=1", ["own=1"])
     assert (
-        await call(stage.port, "POST", mount, headers=cookie | {"Origin": "https://example.com"})
+        await call(
+            stage.port, "POST", f"{mount}/", headers=cookie | {"Origin": "https://example.com"}
+        )
     ).status == 403
 
 

@@ -207,7 +207,8 @@ async def test_put_get_and_head(daemon):
         answer = await rest(daemon, "GET", "a/b:c", headers={"Range": f"bytes={asked}"})
         assert (answer.status, answer.body) == (status, body)
     assert answer.headers["Content-Range"] == "bytes 254-255/256"
-    assert (await rest(daemon, "GET", "a/b:c", headers={"Range": "bytes=256-"})).status == 416
+    beyond = await rest(daemon, "GET", "a/b:c", headers={"Range": "bytes=256-"})
+    assert (beyond.status, beyond.headers["Content-Range"]) == (416, "bytes */256")
     await rest(daemon, "PUT", "a/b:c", **form('name="file"; filename="x"', b"from a form"))
     await rest(daemon, "PUT", "a/b:c?append=true", data=b", and more", expect100=True)
     assert (daemon.root / "a/b:c").read_text() == "from a form, and more"
@@ -296,6 +297,20 @@ async def test_a_bad_archive_writes_no_file(daemon, outside):
     ]:
         assert (await rest(daemon, "PUT", "?extract=tar", data=body)).status == status
     assert tree(daemon.root) == before
+
+
+async def test_a_link_cannot_be_moved_over_its_own_target(daemon):
+    (daemon.root / "data").write_text("kept")
+    (daemon.root / "link").symlink_to("data")
+    assert (await rest(daemon, "POST", "link:move?destination=data&overwrite=true")).status == 409
+    assert (daemon.root / "data").read_text() == "kept"
+
+
+def test_an_alias_of_the_root_counts_only_if_it_leads_there(tmp_path):
+    (tmp_path / "root").mkdir()
+    (tmp_path / "app").symlink_to("root")
+    root = Root(f"{tmp_path}/root", aliases=[f"{tmp_path}/app", f"{tmp_path}/other"])
+    assert [root.within(f"{tmp_path}/{name}/a") for name in ("app", "other")] == ["a", None]
 
 
 async def test_of_many_who_create_a_file_one_wins(daemon):

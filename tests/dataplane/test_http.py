@@ -148,6 +148,69 @@ async def test_a_failed_dial_is_repeated_with_the_whole_body(stage):
     assert (await asking).json["sha256"] == hashlib.sha256(b"body").hexdigest()
 
 
+def speaking(*pieces):
+    """A handler that writes these bytes, a moment apart, and then stays connected."""
+
+    async def handler(request):
+        for piece in pieces:
+            request.transport.write(piece)
+            await asyncio.sleep(0.05)
+        await asyncio.Event().wait()
+
+    return handler
+
+
+@pytest.mark.parametrize("together", [True, False])
+async def test_a_sandbox_that_answers_unasked_is_cut_off(stage, together):
+    real, unasked = (b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\n%d" % n for n in (1, 2))
+    speak, cut_off = (
+        speaking(real + unasked) if together else speaking(real, unasked),
+        asyncio.Queue(),
+    )
+
+    async def handler(request):
+        try:
+            await speak(request)
+        finally:
+            cut_off.put_nowait(True)
+
+    await stage.start(handler=handler)
+    for _ in range(2):
+        answer = await stage.ask()
+        assert (answer.body, answer.headers.get("Content-Type")) == (b"1", None)
+        await asyncio.wait_for(cut_off.get(), 10)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        b"HTTP/1.1 200 OK\r\nX: a\x01b",
+        b"HTTP/1.1 200 OK\r\nContent-Length : 50",
+        b"HTTP/1.1 099 Odd",
+        b"HTTP/1.1 100 Continue\r\n\r\n" * 20 + b"HTTP/1.1 200 OK",
+    ],
+    ids=["control", "space", "status", "interim"],
+)
+async def test_a_malformed_answer_is_not_passed_on(stage, head):
+    await stage.start(handler=speaking(head + b"\r\n\r\n"))
+    answer = await stage.ask()
+    assert (answer.status, answer.headers["X-Sandbox-Error"]) == (502, "Interrupted")
+
+
+async def test_a_bad_chunk_from_either_side_ends_the_exchange_at_once(stage, daemon):
+    head = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+    await stage.start(handler=speaking(head + b"1\r\na\r\n", b"zz\r\n"))
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await asyncio.wait_for(stage.ask(), 10)
+    start = stage.head("PUT /v1/files/a HTTP/1.1", port=daemon.rest, transfer_encoding="chunked")
+    for port in (stage.port, daemon.rest):
+        async with raw(port, start + b"1\r\na\r\n") as (reader, writer):
+            await until(lambda: list(daemon.root.iterdir()))
+            writer.write(b"zz\r\n")
+            assert await asyncio.wait_for(status_from(reader), 10) == 400
+        await until(lambda: not list(daemon.root.iterdir()))
+
+
 async def test_an_answer_that_breaks_off_does_not_look_complete(stage):
     async def handler(request):
         await (response := web.StreamResponse()).prepare(request)
@@ -171,9 +234,9 @@ async def test_timeouts_and_a_client_that_leaves_reach_the_sandbox(stage):
             events.append("ended")
         return web.Response()
 
-    await stage.start(handler=handler, environment={"PROXY_TIMEOUT_SECONDS": "1.5"})
+    await stage.start(handler=handler, environment={"PROXY_TIMEOUT_SECONDS": "3"})
     cases = [
-        ("0.1", 1, 504),
+        ("1", 2, 504),
         ("600", 600, 504),
         *((asked, 0.3, 200) for asked in ("-1", "0", "nan", "soon")),
     ]

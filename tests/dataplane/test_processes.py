@@ -12,9 +12,8 @@ from google.protobuf.duration_pb2 import Duration
 from k8s_agent_sandbox.commands._process_stubs import process_pb2 as pb
 from k8s_agent_sandbox.commands._process_stubs import process_pb2_grpc
 
-from sandboxctl.local.image import RUNTIME_DEPENDENCIES
 from tests.dataplane.daemon import call, channel_to, pids_in, running_sandboxd, shell, until
-from tests.support import ROOT, is_alive, run
+from tests.support import is_alive, run
 
 # A child, and a grandchild in a process group of its own.
 FAMILY = "sleep 600 & echo $! >> pids; timeout 600 sh -c 'echo $$ >> pids; exec sleep 600'; true"
@@ -276,7 +275,3 @@ async def test_a_bad_start_names_its_cause(tmp_path):
         ]:
             ran = await run("sandboxd", "--listen-host=127.0.0.1", f"--root-dir={tmp_path}", flag)
             assert (ran.code, cause in ran.err.splitlines()[-1]) == (code, True), ran
-
-
-def test_the_dockerfile_gives_sandboxd_what_the_local_image_does():
-    assert f" {' '.join(RUNTIME_DEPENDENCIES)} " in (ROOT / "Dockerfile").read_text()
