@@ -83,15 +83,28 @@ def asynchronous(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
     """Turn the first signal into a cancellation, and ignore the rest so that clean-up ends."""
+    with contextlib.suppress(Signalled), ending_on_signals():
+        yield
+
+
+class Signalled(click.exceptions.Exit):
+    pass
+
+
+@contextlib.contextmanager
+def ending_on_signals() -> Iterator[None]:
+    """Likewise, and then exit as a shell reports that signal."""
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         cancel_on(number, asyncio.current_task())
-    with contextlib.suppress(asyncio.CancelledError):
+    try:
         yield
+    except asyncio.CancelledError as cancellation:
+        raise Signalled(128 + next(iter(cancellation.args), signal.SIGINT)) from None
 
 
 def cancel_on(number: int, task: asyncio.Task[Any] | None) -> None:
     assert task is not None
-    task.get_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+    task.get_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel(number))
 
 
 def names_of(*kinds: type[Resource]) -> Callable[[click.Context, object, str], list[str]]:

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import click
 
+from controller.flag_syntax import UsageError, split_arguments
+from dataplane.router.settings import FLAGS, read_settings
 from sandboxctl.connection import Target, asynchronous, cluster_options
 from sandboxctl.install.manifests import IMAGE, NAMESPACE, Install, crds
 from sandboxctl.install.removal import Removal
@@ -27,6 +29,9 @@ _namespaced_option = click.option(
     show_default=True,
     help="Who may reach sandboxes through the router.",
 )
+@click.option(
+    "--router-flag", "router_flags", multiple=True, metavar="--NAME=VALUE", help="Pass it on."
+)
 @click.option("--no-router", is_flag=True, help="Leave the router out.")
 @_namespaced_option
 @output_option
@@ -36,6 +41,7 @@ def manifests(
     only_crds: bool,
     image: str,
     router_auth: str,
+    router_flags: tuple[str, ...],
     no_router: bool,
     namespaced: bool,
     output: str | None,
@@ -47,7 +53,9 @@ def manifests(
         objects = crds()
     else:
         auth = None if no_router else router_auth
-        objects = replace(_install(target, namespaced), image=image, router_auth=auth).everything()
+        _check_router_flags([*AUTH_FLAGS[router_auth], *router_flags])
+        install = replace(_install(target, namespaced), image=image)
+        objects = replace(install, router_auth=auth, router_flags=router_flags).everything()
     if output == "json":
         emit({"apiVersion": "v1", "kind": "List", "items": objects}, output)
     else:
@@ -92,6 +100,14 @@ def _install(target: Target, namespaced: bool) -> Install:
     if namespaced and not target.namespace:
         raise click.UsageError("--namespaced needs -n NAMESPACE.")
     return Install(target.namespace or NAMESPACE, namespaced=namespaced)
+
+
+def _check_router_flags(flags: list[str]) -> None:
+    """Now, rather than in a pod that cannot start."""
+    try:
+        read_settings(split_arguments(flags, FLAGS), {})
+    except UsageError as error:
+        raise click.UsageError(f"For the router: {error}") from None
 
 
 def _confirm(where: str) -> None:

@@ -6,7 +6,6 @@ import os
 import secrets
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import click
@@ -29,7 +28,7 @@ from sandboxctl.connection import (
     Target,
     asynchronous,
     cluster_options,
-    interruptible,
+    ending_on_signals,
     names_of,
 )
 from sandboxctl.install.manifests import NAMESPACE
@@ -51,6 +50,15 @@ router_namespace_option = click.option(
 )
 _terminal_option = click.option("-t", "--tty", is_flag=True, help="Give it a terminal.")
 _command_argument = click.argument("command", nargs=-1, required=True, type=unicode_text)
+
+
+class _AfterDashes(click.Command):
+    """Without the `--`, we would take the command's flags for our own."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not ("--" in args or set(args) <= {"-h", "--help"} or ctx.resilient_parsing):
+            raise click.UsageError("Put -- before the command.", ctx)
+        return super().parse_args(ctx, args)
 
 
 def _router_url(text: str) -> URL:
@@ -77,18 +85,28 @@ def _route_options(command: Callable[..., object]) -> Callable[..., object]:
     return url_option(router_namespace_option(with_route))
 
 
+def _implied(*flags: str) -> Callable[[Callable[..., object]], Callable[..., object]]:
+    """People type it from habit, and it is what happens anyway."""
+    return click.option(*flags, is_flag=True, hidden=True, expose_value=False)
+
+
 def _process_options(command: Callable[..., object]) -> Callable[..., object]:
     env = click.option("--env", type=pair, multiple=True, metavar="K=V", help="Add a variable.")
     cwd = click.option(
-        "--cwd", type=unicode_text, default="", metavar="DIR", help="Start in this folder."
+        "--cwd",
+        type=unicode_text,
+        default="",
+        metavar="DIR",
+        help="Start in this folder of the workspace.",
     )
     return env(cwd(command))
 
 
-@click.command()
+@click.command(cls=_AfterDashes)
 @click.argument("pool", shell_complete=names_of(SandboxWarmPool))
 @_command_argument
 @_terminal_option
+@_implied("-i", "--stdin")
 @_process_options
 @click.option(
     "--ttl",
@@ -120,7 +138,7 @@ async def run(
         warm_pool_ref=LocalReference(name=pool.removeprefix("pool/")),
         lifecycle=Lifecycle(shutdown_time=ends, shutdown_policy="Delete"),
     )
-    with interruptible():
+    with ending_on_signals():
         async with target.connect(SandboxClaim) as session:
             claim = await create_claim(session, f"run-{secrets.token_hex(4)}", spec)
             try:
@@ -129,13 +147,13 @@ async def run(
             finally:
                 with contextlib.suppress(NotFound):
                     await session.client.delete(claim)
-    raise click.Abort
 
 
-@click.command("exec")
+@click.command("exec", cls=_AfterDashes)
 @served_name
 @_command_argument
 @_terminal_option
+@_implied("-i", "--stdin")
 @_process_options
 @_route_options
 @cluster_options
@@ -170,36 +188,36 @@ async def shell(
 @click.command()
 @click.argument("source")
 @click.argument("destination")
+@_implied("-r", "-R", "--recursive")
 @_route_options
 @cluster_options
 @asynchronous
 async def cp(target: Target, source: str, destination: str, route: Route) -> None:
     """Copy a file or a folder. One side is NAME:PATH, in a claim's or sandbox's workspace."""
+    if "-" in (source, destination):
+        raise click.UsageError("To use a pipe, run `cat` with `sandboxctl exec`.")
     outgoing, incoming = _remote(destination), _remote(source)
     if (
         (remote := outgoing or incoming) is None
         or (outgoing and incoming)
         or "" in (source, destination)
     ):
-        raise click.UsageError("One of the two must be NAME:PATH, and the other a local path.")
-    with interruptible():
+        raise click.UsageError("One must be NAME:PATH, and the other local: write a:b as ./a:b.")
+    with ending_on_signals():
         async with target.connect(Sandbox) as session:
             sandbox = await resolve_sandbox(session, remote[0])
             async with door_to(sandbox.key, session.client, route) as door:
                 copier = Copier(door, lambda text: click.echo(f"sandboxctl: {text}", err=True))
                 if outgoing:
-                    await copier.upload(Path(source), remote[1])
+                    await copier.upload(source, remote[1])
                 else:
                     await copier.download(remote[1], destination)
-        return
-    raise click.Abort
 
 
 async def _execute_in(target: Target, name: str, route: Route, invocation: Invocation) -> None:
-    with interruptible():
+    with ending_on_signals():
         async with target.connect(Sandbox) as session:
             await _execute(session, (await resolve_sandbox(session, name)).key, route, invocation)
-    raise click.Abort
 
 
 async def _execute(session: Session, sandbox: Key, route: Route, invocation: Invocation) -> None:

@@ -46,6 +46,7 @@ class Install:
     """Serve only `namespace`, with Roles alone. The namespace and the CRDs must exist."""
     router_auth: str | None = "allow-all"
     """None leaves the router out."""
+    router_flags: tuple[str, ...] = ()
 
     def everything(self) -> list[Json]:
         shared = [] if self.namespaced else [*crds(), self.own_namespace()]
@@ -81,7 +82,9 @@ class Install:
     def router(self) -> list[Json]:
         if self.router_auth is None:
             return []
-        router = RouterInstall(self.namespace, self.image, self.namespaced, self.router_auth)
+        router = RouterInstall(
+            self.namespace, self.image, self.namespaced, self.router_auth, self.router_flags
+        )
         return [*router.rbac(), *router.workload()]
 
     @property

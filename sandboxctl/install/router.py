@@ -35,6 +35,7 @@ class RouterInstall:
     image: str
     namespaced: bool
     auth: str
+    more_flags: tuple[str, ...] = ()
 
     @property
     def _component(self) -> Component:
@@ -70,7 +71,7 @@ class RouterInstall:
         return {
             "image": self.image,
             "command": [ROUTER],
-            "args": ["--proxy-timeout=1h", *scope, *AUTH_FLAGS[self.auth]],
+            "args": ["--proxy-timeout=1h", *scope, *AUTH_FLAGS[self.auth], *self.more_flags],
             "ports": [
                 {"name": "proxy", "containerPort": ports.ROUTER},
                 {"name": "healthz", "containerPort": ports.ROUTER_PROBES},

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import posixpath
+import re
 import secrets
 import stat
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, BinaryIO, TypeVar
 from urllib.parse import quote
 
 import aiohttp
@@ -19,10 +20,12 @@ from api import SetupError
 from dataplane import ports
 from dataplane.router.refusal import REASON_HEADER
 from sandboxctl.output import printable
-from sandboxctl.remote.door import Door, Refused
+from sandboxctl.remote.door import Door
+from sandboxctl.remote.failures import NEEDS_RUNTIME_TOKEN, Refused
 
 T = TypeVar("T")
 
+_UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 _RAW = {"Content-Type": "application/octet-stream"}
 _LARGEST_LISTING_BYTES = 64 * 2**20
 _DEEPEST = 100
@@ -46,25 +49,24 @@ class Copier:
 
     door: Door
     warn: Callable[[str], None]
+    failures: int = 0
 
-    async def upload(self, source: Path, destination: str) -> None:
+    async def upload(self, source: str, destination: str) -> None:
         remote = await self._from_root(destination)
-        with _locally(source):
-            source.stat()
         there = await self._entry(remote)
-        if source.name != ".." and (
-            destination.endswith("/") or (there and there.type == "directory")
-        ):
-            remote = posixpath.join(remote, source.name)
-        await self._upload(source, remote)
+        if destination.endswith("/") or (there and there.type == "directory"):
+            remote = posixpath.join(remote, _last_name(source))
+        await self._upload(Path(source), remote)
 
     async def download(self, source: str, destination: str) -> None:
         remote, local = await self._from_root(source), Path(destination)
         if (entry := await self._entry(remote)) is None:
             raise SetupError(f"the sandbox has no {source}", "List its files with `ls` in `exec`.")
         if destination.endswith("/") or local.is_dir():
-            local /= posixpath.basename(remote)
+            local /= _last_name(source)
         await self._download(remote, entry, local)
+        if self.failures:
+            raise SetupError(f"{self.failures} of the files could not be read", "The rest arrived.")
 
     async def _upload(self, source: Path, remote: str) -> None:
         with _locally(source):
@@ -73,7 +75,11 @@ class Copier:
             if children is None and not stat.S_ISREG(mode):
                 raise OSError(0, "Not a regular file")
             file = source.open("rb") if children is None else None
-        query = f"mode={mode & 0o777:o}" if file else "type=directory&parents=true"
+        query = (
+            f"mode={mode & 0o777:o}"
+            if file
+            else f"type=directory&parents=true&mode={mode & 0o777 | 0o700:o}"
+        )
         with file or contextlib.nullcontext():
             async with self._request("PUT", remote, query, data=file, headers=_RAW):
                 pass
@@ -84,47 +90,55 @@ class Copier:
                 await self._upload(child, posixpath.join(remote, child.name))
 
     async def _download(self, remote: str, entry: _Entry, local: Path) -> None:
+        mode = int(entry.mode, 8) & 0o777
         if entry.type != "directory":
-            await self._download_file(remote, int(entry.mode, 8) & 0o777, local)
+            await self._download_file(remote, mode, local)
             return
         if remote.count("/") > _DEEPEST:
             raise SetupError(f"folders are nested over {_DEEPEST} deep", "Copy an archive of them.")
         with _locally(local):
-            local.mkdir(parents=True, exist_ok=True)
+            local.mkdir(mode | 0o700, parents=True, exist_ok=True)
         for child in (await self._list(remote)).entries:
             inner = posixpath.join(remote, child.name)
+            if "\N{REPLACEMENT CHARACTER}" in child.name and await self._entry(inner) is None:
+                self.warn(f"{printable(inner)}: its name is not UTF-8")
+                self.failures += 1
+                continue
             if child.link or (local / child.name).is_symlink():
                 self.warn(f"skipped {printable(inner)}: a link, there or here")
-            else:
+                continue
+            try:
                 await self._download(inner, child, local / child.name)
+            except _FileRefused as error:
+                self.warn(error.cause)
+                self.failures += 1
 
     async def _download_file(self, remote: str, mode: int, local: Path) -> None:
-        draft = local.with_name(f".sandboxctl-{secrets.token_hex(4)}")
         async with self._request("GET", remote) as response:
-            try:
-                with _locally(local):
-                    local.parent.mkdir(parents=True, exist_ok=True)
-                    with os.fdopen(
-                        os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb"
-                    ) as file:
-                        async for chunk in response.content.iter_any():
-                            file.write(chunk)
-                    draft.replace(local)
-            finally:
-                with contextlib.suppress(OSError):
-                    draft.unlink()
+            with _locally(local), _replacing(local, mode) as file:
+                async for chunk in response.content.iter_any():
+                    file.write(chunk)
 
     async def _from_root(self, path: str) -> str:
         """`sandboxd` would put /tmp/a under its root, which is not what a person means."""
-        relative = posixpath.normpath(path)
+        relative = posixpath.normpath(re.sub("^~(/|$)", "./", path))
         if path.startswith("/"):
-            relative = posixpath.relpath(path, posixpath.join("/", (await self._list("")).path))
+            relative = posixpath.relpath(path, await self._root_as_in(relative))
         if relative.partition("/")[0] == "..":
             raise SetupError(
                 f"{path} is outside the sandbox's workspace",
                 "Use a path in it, or pipe the file through `sandboxctl exec`.",
             )
         return "" if relative == "." else relative
+
+    async def _root_as_in(self, path: str) -> str:
+        """The root may have a second name, such as /app."""
+        root, top = posixpath.join("/", (await self._list("")).path), "/" + path.split("/")[1]
+        if top != "/" and not f"{root}/".startswith(f"{top}/"):
+            with contextlib.suppress(_FileRefused, Refused):
+                if (await self._list(top)).path == root:
+                    return top
+        return root
 
     async def _entry(self, remote: str) -> _Entry | None:
         try:
@@ -139,10 +153,8 @@ class Copier:
         async with self._request("GET", remote, query) as response:
             try:
                 return msgspec.json.decode(await _bounded(response), type=shape)
-            except (ValueError, msgspec.DecodeError) as error:
-                raise Refused(
-                    f"the sandbox gave a bad listing: {error}", about_access=False
-                ) from None
+            except _UNREADABLE as error:
+                raise Refused(f"the sandbox gave a bad listing: {error}") from None
 
     @contextlib.asynccontextmanager
     async def _request(
@@ -159,8 +171,35 @@ class Copier:
             yield response
 
 
-class _NoSuchFile(SetupError):
+class _FileRefused(SetupError):
     pass
+
+
+class _NoSuchFile(_FileRefused):
+    pass
+
+
+def _last_name(path: str) -> str:
+    """Empty for `folder/.`, which means the folder's contents."""
+    name = posixpath.basename(path.rstrip("/"))
+    return "" if name in (".", "..") else name
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
+    if path.exists() and not path.is_file():  # such as /dev/stdout
+        with path.open("wb") as stream:
+            yield stream
+        return
+    path = Path(os.path.realpath(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".sandboxctl-{secrets.token_hex(4)}")
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 async def _bounded(response: aiohttp.ClientResponse) -> bytes:
@@ -168,18 +207,18 @@ async def _bounded(response: aiohttp.ClientResponse) -> bytes:
     async for chunk in response.content.iter_any():
         body += chunk
         if len(body) > _LARGEST_LISTING_BYTES:
-            raise Refused("the sandbox's answer is over 64 MiB", about_access=False)
+            raise Refused("the sandbox's answer is over 64 MiB")
     return bytes(body)
 
 
 async def _error_from(response: aiohttp.ClientResponse) -> Exception:
     message = f"HTTP {response.status}"
-    with contextlib.suppress(ValueError, msgspec.DecodeError):
+    with contextlib.suppress(*_UNREADABLE):
         told = msgspec.json.decode(await _bounded(response), type=dict[str, str])
         message = told.get("detail") or told.get("message") or message
     if REASON_HEADER in response.headers or response.status == 401:
-        return Refused(message, about_access=response.status in (401, 403))
-    kind = _NoSuchFile if response.status == 404 else SetupError
+        return Refused(message, response.headers.get(REASON_HEADER, NEEDS_RUNTIME_TOKEN))
+    kind = _NoSuchFile if response.status == 404 else _FileRefused
     return kind(f"in the sandbox, {printable(message)}", "That file is unchanged.")
 
 

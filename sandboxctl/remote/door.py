@@ -2,36 +2,29 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import re
 import ssl
 import tempfile
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import aiohttp
-from grpclib import GRPCError
-from grpclib.client import Channel
-from grpclib.exceptions import StreamTerminatedError
+import grpc
 from yarl import URL
 
 from api import Client, Key, SetupError
 from dataplane import ports
 from sandboxctl.output import printable
+from sandboxctl.remote.failures import ROUTER_TOKEN, RUNTIME_TOKEN, Refused, refusal_in
 from sandboxctl.remote.tunnel import Tunnel, ready_router
 
-_ROUTER_TOKEN = "SANDBOX_ROUTER_TOKEN"
-_RUNTIME_TOKEN = "SANDBOXD_TOKEN"
 _CERTIFICATE = "SANDBOX_ROUTER_CLIENT_CERT"
+_AUTHORITIES = "SSL_CERT_FILE"
 _CONNECT_SECONDS = 10
-
-
-class Refused(Exception):
-    """The router or the sandbox answered with an error."""
-
-    def __init__(self, message: str, about_access: bool) -> None:
-        super().__init__(message)
-        self.about_access = about_access
+_NO_PROXY = [("grpc.enable_http_proxy", 0)]
 
 
 @dataclass(frozen=True)
@@ -46,11 +39,11 @@ class Route:
 class Door:
     sandbox: Key
     http: aiohttp.ClientSession
-    grpc: Channel
+    channel: grpc.aio.Channel
     base: URL
 
     def headers(self, port: int) -> dict[str, str]:
-        router_token, runtime_token = _token(_ROUTER_TOKEN), _token(_RUNTIME_TOKEN)
+        router_token, runtime_token = _token(ROUTER_TOKEN), _token(RUNTIME_TOKEN)
         headers = {
             "x-sandbox-id": self.sandbox.name,
             "x-sandbox-namespace": self.sandbox.namespace,
@@ -64,46 +57,61 @@ class Door:
 @contextlib.asynccontextmanager
 async def door_to(sandbox: Key, client: Client, route: Route) -> AsyncIterator[Door]:
     async with contextlib.AsyncExitStack() as stack:
-        tunnel = None
-        connector: aiohttp.BaseConnector
-        if url := route.url:
-            secure = url.scheme == "https"
-            connector = aiohttp.TCPConnector(ssl=_tls("http/1.1") if secure else False)
-            channel = Channel(url.host, url.port, ssl=_tls("h2") if secure else None)
-        else:
-            tunnel = Tunnel(client, await ready_router(client, route.namespace), ports.ROUTER)
-            # In a private folder: a port on loopback would be open to every user of this machine.
-            path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/router"
-            server = await asyncio.start_unix_server(tunnel.carry, path)
-            await stack.enter_async_context(tunnel.behind(server))
-            connector, channel = aiohttp.UnixConnector(path), Channel(path=path)
+        tunnel = Tunnel(
+            client, functools.partial(ready_router, client, route.namespace), ports.ROUTER
+        )
+        connector, channel = _towards(route.url) if route.url else await _through(tunnel, stack)
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS)
-        http = await stack.enter_async_context(
-            aiohttp.ClientSession(connector=connector, timeout=timeout, auto_decompress=False)
-        )
-        stack.callback(channel.close)
-        try:
-            yield Door(sandbox, http, channel, url or URL("http://sandbox-router"))
-        except (Refused, GRPCError) as error:
-            raise _explained(error, sandbox) from None
-        except (aiohttp.ClientError, StreamTerminatedError, OSError) as error:
-            cause = (tunnel and tunnel.failure) or f"the connection to the router failed: {error}"
-            remedy = "Check the router's address and your access to it, and try again."
-            raise SetupError(printable(cause), remedy) from None
+        http = aiohttp.ClientSession(connector=connector, timeout=timeout, auto_decompress=False)
+        async with http, channel:
+            try:
+                yield Door(sandbox, http, channel, route.url or URL("http://sandbox-router"))
+            except Refused as refused:
+                raise refused.explained(sandbox) from None
+            except (grpc.aio.AioRpcError, aiohttp.ClientError) as error:
+                if answer := refusal_in(error):
+                    raise answer.explained(sandbox) from None
+                raise tunnel.failure or _lost(error) from None
 
 
-def _explained(error: Refused | GRPCError, sandbox: Key) -> SetupError:
-    if isinstance(error, GRPCError):
-        about_access = error.status.name == "UNAUTHENTICATED" or error.message == "forbidden"
-        error = Refused(error.message or error.status.name, about_access)
-    if error.about_access:
-        remedy = (
-            f"Put the router's token in ${_ROUTER_TOKEN}, and the sandbox's in ${_RUNTIME_TOKEN}."
-        )
-    else:
-        command = f"sandboxctl explain -n {sandbox.namespace} sandbox/{sandbox.name}"
-        remedy = f"For the sandbox's state, see `{command}`."
-    return SetupError(printable(str(error)), remedy)
+def _lost(error: Exception) -> SetupError:
+    cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
+    return SetupError(
+        printable(f"the connection to the router failed: {cause}"),
+        "Check that it is running. If it serves TLS, name it with --router https://HOST:PORT.",
+    )
+
+
+async def _through(
+    tunnel: Tunnel, stack: contextlib.AsyncExitStack
+) -> tuple[aiohttp.BaseConnector, grpc.aio.Channel]:
+    # In a private folder: a port on loopback would be open to every user of this machine.
+    path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/router"
+    await stack.enter_async_context(
+        tunnel.behind(await asyncio.start_unix_server(tunnel.carry, path))
+    )
+    named = [("grpc.default_authority", "sandbox-router")]
+    return aiohttp.UnixConnector(path), grpc.aio.insecure_channel(f"unix:{path}", _NO_PROXY + named)
+
+
+def _towards(url: URL) -> tuple[aiohttp.BaseConnector, grpc.aio.Channel]:
+    address = f"{url.host_subcomponent}:{url.port}"
+    if url.scheme == "http":
+        return aiohttp.TCPConnector(), grpc.aio.insecure_channel(address, _NO_PROXY)
+    trusted = os.environ.get(_AUTHORITIES) or ssl.get_default_verify_paths().cafile
+    own = os.environ.get(_CERTIFICATE)
+    try:
+        tls = ssl.create_default_context(cafile=trusted)
+        if own:
+            tls.load_cert_chain(own, password="")
+        files = [Path(path).read_bytes() if path else None for path in (trusted, own, own)]
+    except OSError as error:
+        raise SetupError(
+            f"cannot load {' and '.join(filter(None, [trusted, own]))}: {error.strerror}",
+            f"${_AUTHORITIES} is a CA in PEM, and ${_CERTIFICATE} a certificate with its key.",
+        ) from None
+    credentials = grpc.ssl_channel_credentials(*files)
+    return aiohttp.TCPConnector(ssl=tls), grpc.aio.secure_channel(address, credentials, _NO_PROXY)
 
 
 def _token(variable: str) -> str:
@@ -112,17 +120,3 @@ def _token(variable: str) -> str:
             f"${variable} is not one word of printable ASCII", "Set it to the token alone."
         )
     return token
-
-
-def _tls(protocol: str) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    context.set_alpn_protocols([protocol])
-    if path := os.environ.get(_CERTIFICATE):
-        try:
-            context.load_cert_chain(path, password="")
-        except OSError as error:
-            raise SetupError(
-                f"cannot load ${_CERTIFICATE}, {path}: {error.strerror}",
-                "It must be one PEM file with the certificate and its key.",
-            ) from None
-    return context

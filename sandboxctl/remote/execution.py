@@ -3,19 +3,19 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
-from collections.abc import Coroutine, Sequence
+from collections.abc import AsyncIterable, Coroutine, Sequence
 from dataclasses import dataclass
 
-from grpclib import GRPCError, Status
-from grpclib.client import Stream, UnaryStreamMethod, UnaryUnaryMethod
-from grpclib.exceptions import StreamTerminatedError
+import grpc
 
 from dataplane import messages, ports
 from dataplane.messages import PROCESS_SERVICE, Message
 from sandboxctl.connection import cancel_on
 from sandboxctl.output import printable
-from sandboxctl.remote.door import Door, Refused
+from sandboxctl.remote.door import Door
+from sandboxctl.remote.failures import Refused, trailer
 from sandboxctl.remote.terminal import (
     STDERR,
     STDIN,
@@ -25,7 +25,11 @@ from sandboxctl.remote.terminal import (
     write_all,
 )
 
+# The command has ended, or has closed its input.
+_TOO_LATE = (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.FAILED_PRECONDITION)
+
 # As a shell reports them
+_NOT_RUNNABLE = 126
 _NOT_FOUND = 127
 _SIGNALLED = 128
 
@@ -40,8 +44,8 @@ class Invocation:
 
 class Execution:
     def __init__(self, door: Door, invocation: Invocation) -> None:
-        self._channel, self._invocation = door.grpc, invocation
-        self._metadata = door.headers(ports.SANDBOXD_GRPC)
+        self._channel, self._invocation = door.channel, invocation
+        self._metadata = tuple(door.headers(ports.SANDBOXD_GRPC).items())
         self._pid = 0
         self._task = asyncio.current_task()
         self._errands: set[asyncio.Task[None]] = set()
@@ -59,41 +63,40 @@ class Execution:
             await asyncio.wait([following, *self._errands])
 
     async def _start_and_follow(self) -> int:
-        start = UnaryStreamMethod[Message, Message](
-            self._channel, f"{PROCESS_SERVICE}/Start", messages.StartRequest, messages.StartResponse
+        start = self._channel.unary_stream(
+            f"{PROCESS_SERVICE}/Start", _encode, messages.StartResponse.FromString
         )
+        call = start(self._request(), metadata=self._metadata)
         try:
-            async with start.open(metadata=self._metadata) as stream:
-                await stream.send_message(self._request(), end=True)
-                code = await self._follow(stream)
-        except GRPCError as error:
-            program = f"{self._invocation.arguments[0]}: "
-            if error.status is Status.NOT_FOUND and str(error.message).startswith(program):
-                write_all(STDERR, f"sandboxctl: {printable(str(error.message))}\n".encode())
-                return _NOT_FOUND
-            raise
-        if code is None:
-            raise Refused("the sandbox did not say how the command ended", about_access=False)
-        ended_by = str(dict(stream.trailing_metadata or ()).get(messages.SIGNAL_TRAILER, ""))
-        return (_SIGNALLED + int(ended_by) if ended_by.isdecimal() else code) % 256
+            code = await self._follow(call)
+        except BrokenPipeError:  # as with `| head`
+            return _SIGNALLED + signal.SIGPIPE
+        except grpc.aio.AioRpcError as error:
+            if not (cause := str(error.details())).startswith(f"{self._invocation.arguments[0]}: "):
+                raise
+            await write_all(STDERR, f"sandboxctl: {printable(cause)}\n".encode())
+            return _NOT_FOUND if error.code() is grpc.StatusCode.NOT_FOUND else _NOT_RUNNABLE
+        finally:
+            call.cancel()
+        ended_by = trailer(await call.trailing_metadata(), messages.SIGNAL_TRAILER)
+        return _SIGNALLED + int(ended_by) if re.fullmatch("[0-9]{1,2}", ended_by) else code % 256
 
-    async def _follow(self, stream: Stream[Message, Message]) -> int | None:
-        code = None
+    async def _follow(self, events: AsyncIterable[Message]) -> int:
+        code: int | None = None
         with contextlib.ExitStack() as attached:
-            async for event in stream:
-                match event.WhichOneof("event"):
+            async for event in events:
+                match event and event.WhichOneof("event"):  # None, if it could not be decoded
                     case "init" if not self._pid:
                         self._pid = event.init.process_id
                         self._attach(attached)
+                    case "stdout":
+                        await write_all(STDOUT, event.stdout)
+                    case "stderr":
+                        await write_all(STDERR, event.stderr)
                     case "exit":
                         code = event.exit.exit_code
-                    case _:
-                        try:
-                            write_all(STDOUT, event.stdout)
-                            write_all(STDERR, event.stderr)
-                        except BrokenPipeError:  # as with `| head`
-                            await stream.cancel()
-                            return _SIGNALLED + signal.SIGPIPE
+        if code is None:
+            raise Refused("the sandbox did not say how the command ended")
         return code
 
     def _request(self) -> Message:
@@ -130,23 +133,25 @@ class Execution:
         self._begin(self._call("ResizeTTY", messages.ResizeRequest, **_terminal_size()))
 
     async def _call(self, name: str, request: type, **fields: object) -> None:
-        method = UnaryUnaryMethod[Message, Message](
-            self._channel, f"{PROCESS_SERVICE}/{name}", request, messages.Empty
-        )
+        method: grpc.aio.UnaryUnaryMultiCallable[Message, bytes]
+        method = self._channel.unary_unary(f"{PROCESS_SERVICE}/{name}", _encode)
         await method(request(process_id=self._pid, **fields), metadata=self._metadata)
 
     def _begin(self, work: Coroutine[object, object, None]) -> None:
         async def errand() -> None:
             try:
                 await work
-            except (GRPCError, StreamTerminatedError, OSError) as error:
-                ended = (Status.NOT_FOUND, Status.FAILED_PRECONDITION)  # or it closed its input
-                if getattr(error, "status", None) not in ended and not self._failed.done():
+            except grpc.aio.AioRpcError as error:
+                if error.code() not in _TOO_LATE and not self._failed.done():
                     self._failed.set_exception(error)
 
         task = asyncio.create_task(errand())
         self._errands.add(task)
         task.add_done_callback(self._errands.discard)
+
+
+def _encode(message: Message) -> bytes:
+    return bytes(message.SerializeToString())
 
 
 def _terminal_size() -> dict[str, int]:

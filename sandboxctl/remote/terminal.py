@@ -8,7 +8,12 @@ import select
 import termios
 import threading
 import tty
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TypeVar
+
+from api import SetupError
+
+T = TypeVar("T")
 
 STDIN, STDOUT, STDERR = 0, 1, 2
 
@@ -23,26 +28,43 @@ def raw_terminal() -> Iterator[None]:
     try:
         yield
     finally:
-        termios.tcsetattr(STDIN, termios.TCSADRAIN, before)
+        with contextlib.suppress(termios.error):  # its window has been closed
+            termios.tcsetattr(STDIN, termios.TCSADRAIN, before)
 
 
 async def standard_input() -> AsyncIterator[bytes]:
-    """Read in a thread: the loop cannot wait on a file, and must not unblock a shared terminal."""
-    loop, chunks = asyncio.get_running_loop(), asyncio.Queue[bytes](maxsize=1)
-
-    def read() -> None:
-        with contextlib.suppress(RuntimeError, concurrent.futures.CancelledError):  # we are done
-            chunk = b"?"
-            while chunk:
-                chunk = _read_some()
-                asyncio.run_coroutine_threadsafe(chunks.put(chunk), loop).result()
-
-    threading.Thread(target=read, daemon=True).start()
-    while chunk := await chunks.get():
+    while chunk := await _aside(_read_some):
         yield chunk
 
 
-def write_all(descriptor: int, data: bytes) -> None:
+async def write_all(descriptor: int, data: bytes) -> None:
+    """Raises BrokenPipeError once nobody reads."""
+    try:
+        await _aside(lambda: _write_all(descriptor, data))
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise SetupError(
+            f"cannot write the output: {error.strerror}", "Send it elsewhere."
+        ) from None
+
+
+async def _aside(blocking: Callable[[], T]) -> T:
+    """In a thread that exit does not wait for. A shared stream must not be made non-blocking."""
+    result = concurrent.futures.Future[T]()
+    result.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            result.set_result(blocking())
+        except OSError as error:
+            result.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
     while data:
         select.select([], [descriptor], [])
         with contextlib.suppress(BlockingIOError):

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import aiohttp
 
 from api import ApiError, Client, Key, Pod, Selector, SetupError
 from api.client.client import object_path
 from sandboxctl.install.router import ROUTER
+from sandboxctl.output import printable
 
 _PROTOCOL = "v4.channel.k8s.io"
 _DATA = b"\0"  # each message starts with its channel; the other one carries errors
@@ -17,13 +18,12 @@ _CHUNK_BYTES = 256 * 1024
 
 
 class Tunnel:
-    """Pass `carry` to an asyncio server: each of its connections then leads to the pod's port."""
+    """Pass `carry` to an asyncio server: each of its connections then leads to a pod's port."""
 
-    def __init__(self, client: Client, pod: Key, port: int) -> None:
-        self._client, self._port = client, port
-        self._path = f"{object_path(Pod.info, pod)}/portforward"
+    def __init__(self, client: Client, choose_pod: Callable[[], Awaitable[Key]], port: int) -> None:
+        self._client, self._choose_pod, self._port = client, choose_pod, port
         self._relays: set[asyncio.Task[None]] = set()
-        self.failure = ""
+        self.failure: SetupError | None = None
         """Why the last connection failed. Its user sees only that it closed."""
 
     def carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -44,11 +44,9 @@ class Tunnel:
     async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer):
             try:
-                socket = await self._client.websocket(
-                    self._path, {"ports": str(self._port)}, _PROTOCOL
-                )
-            except ApiError as error:
-                self.failure = f"cannot forward a port to the router: {error}"
+                socket = await self._open()
+            except SetupError as error:
+                self.failure = error
                 return
             ways = [
                 asyncio.create_task(_send(reader, socket)),
@@ -61,6 +59,14 @@ class Tunnel:
                     way.cancel()
                 await asyncio.gather(*ways, return_exceptions=True)
                 await socket.close()
+
+    async def _open(self) -> aiohttp.ClientWebSocketResponse:
+        """Chosen each time, because the last pod may be draining by now."""
+        try:
+            path = f"{object_path(Pod.info, await self._choose_pod())}/portforward"
+            return await self._client.websocket(path, {"ports": str(self._port)}, _PROTOCOL)
+        except ApiError as error:
+            raise _not_forwarded(str(error)) from None
 
     async def _receive(
         self, socket: aiohttp.ClientWebSocketResponse, writer: asyncio.StreamWriter
@@ -75,7 +81,7 @@ class Tunnel:
                 writer.write(content)
                 await writer.drain()
             elif content:
-                self.failure = content.decode(errors="replace")
+                self.failure = _not_forwarded(content.decode(errors="replace"))
 
 
 async def ready_router(client: Client, namespace: str) -> Key:
@@ -86,6 +92,13 @@ async def ready_router(client: Client, namespace: str) -> Key:
             "Install it, or give --router-namespace or --router. A simulated cluster runs no code.",
         )
     return random.choice(ready)
+
+
+def _not_forwarded(cause: str) -> SetupError:
+    return SetupError(
+        printable(f"cannot forward a port to the router: {cause}"),
+        "You need its pods/portforward, or its address as --router.",
+    )
 
 
 async def _send(reader: asyncio.StreamReader, socket: aiohttp.ClientWebSocketResponse) -> None:

@@ -53,11 +53,11 @@ class Stage:
             f"--health-probe-bind-address=127.0.0.1:{self.probe_port}",
         ]
 
-    async def start(self, *flags, handler=mirror, environment=None):
+    async def start(self, *flags, handler=mirror, address="127.0.0.1", environment=None):
         """A router, and a ready sandbox `box` whose server is `handler`."""
         await self.serve(handler)
         self.box = await self.env.create(sandbox())
-        self.pod = await self.ready_pod(self.box)
+        self.pod = await self.ready_pod(self.box, address)
         quick = ["--shutdown-delay=0", "--drain-timeout=0"]
         given = split_arguments([*self.flags(), *quick, *flags], FLAGS)
         self.router = Router(read_settings(given, environment or {}))

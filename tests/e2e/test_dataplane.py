@@ -18,6 +18,8 @@ from api import Client, Key, Sandbox, SandboxClaim, SandboxWarmPool
 from api.client.apply import apply
 from envtest import Cluster, commands
 from envtest.programs.conda import kubernetes_program
+from hack.bench import dataplane as bench
+from hack.bench.figures import Results
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.install.sample import sample_pool
 from sandboxctl.local.product import deploy
@@ -197,7 +199,7 @@ async def test_run_passes_on_streams_and_the_exit_code_and_releases(client, at_h
     assert not [c for c in await client.list(SandboxClaim) if c.name.startswith("run-")]
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 5), (signal.SIGTERM, 130)])
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 5), (signal.SIGTERM, 143)])
 async def test_an_interrupted_run_releases(client, at_home, number, code):
     script = "trap 'exit 5' INT; echo begun; while :; do sleep 0.1; done"
     process = await asyncio.create_subprocess_exec(
@@ -261,7 +263,7 @@ async def test_cp_carries_a_tree_there_and_back(agent, at_home, tmp_path):
     )
     await run("sandboxctl", "exec", agent, "--", "ln", "-s", ".", "in/src/loop")
     assert_one_line(
-        await run("sandboxctl", "cp", f"{agent}:in/src", "back"), 0, "skipped in/src/loop"
+        await run("sandboxctl", "cp", f"{agent}:/app/in/src", "back"), 0, "skipped in/src/loop"
     )
     [file, empty] = sorted((tmp_path / "back").iterdir())
     assert (file.name, file.read_bytes(), file.stat().st_mode & 0o777) == (
@@ -278,6 +280,14 @@ async def test_cp_carries_a_tree_there_and_back(agent, at_home, tmp_path):
     assert_one_line(outside, 1, "outside the sandbox's workspace")
     assert_one_line(absent, 1, "has no none")
     assert_one_line(neither, 2, "NAME:PATH")
+
+
+async def test_the_benchmarks_run_and_a_transfer_takes_no_memory(product, monkeypatch):
+    for name, size in {"REQUESTS": 3, "FIRST_OUTPUTS": 1, "TRANSFER_MEBIBYTES": 128}.items():
+        monkeypatch.setattr(bench, name, size)
+    await bench.measure_on(product, results := Results(), runs=1)
+    assert len(results.figures) == 10
+    assert [figure.met for figure in results.figures.values() if figure.in_every_run] == [True] * 2
 
 
 async def test_the_router_logged_no_error(product):

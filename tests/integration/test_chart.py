@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from sandboxctl.install.manifests import NAMESPACE, Install, crds
-from tests.support import CHART, ROOT, helm, run
+from tests.support import CHART, ROOT, assert_one_line, helm, run
 
 
 def by_identity(objects):
@@ -59,3 +59,11 @@ async def test_the_charts_options(cluster):
     assert ("ClusterRole", "agent-sandbox-controller-extensions") not in objects
     router = objects["Deployment", "sandbox-router"]["spec"]["template"]["spec"]["containers"][0]
     assert router["args"][-1] == "--trust-cache"
+
+
+async def test_sandboxctl_passes_flags_on_to_the_router_once_it_has_checked_them():
+    printed = await run("sandboxctl", "manifests", "--router-flag=--trust-cache")
+    router = by_identity(yaml.safe_load_all(printed.out))["Deployment", "sandbox-router"]
+    assert router["spec"]["template"]["spec"]["containers"][0]["args"][-1] == "--trust-cache"
+    mistyped = await run("sandboxctl", "manifests", "--router-flag=--trust-cach")
+    assert_one_line(mistyped, 2, "did you mean --trust-cache")
