@@ -10,7 +10,8 @@ from aiohttp.http import RawResponseMessage
 
 from dataplane.router.headers import Headers
 
-_MOST_INTERIM_ANSWERS = 10
+MOST_INTERIM_ANSWERS = 10
+
 _NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _RAW_BYTE = re.compile("[\udc80-\udcff]")
@@ -22,7 +23,7 @@ class OneAnswerEach(ResponseHandler):
     _answers_allowed = 0
 
     def set_response_params(self, **params: Any) -> None:
-        self._answers_allowed = 1 + _MOST_INTERIM_ANSWERS
+        self._answers_allowed = 1 + MOST_INTERIM_ANSWERS
         super().set_response_params(**params)
 
     def data_received(self, data: bytes) -> None:
@@ -46,6 +47,9 @@ class OneAnswerEach(ResponseHandler):
         super().connection_lost(exc)
         if body and not (body.is_eof() or body.exception()):  # as after a badly framed chunk
             body.set_exception(aiohttp.ClientPayloadError("the body broke off"))
+
+    def close(self) -> None:
+        self.abort()  # closing would wait for a sandbox that may never read
 
     def _unfinished_body(self) -> StreamReader | None:
         body = self._payload

@@ -16,8 +16,9 @@ class LinkPool:
     async def take(self, pod_uid: str, port: int) -> Link:
         while idle := self._idle.get((pod_uid, port)):
             link = self._remove((pod_uid, port), next(reversed(idle)))
-            if link.is_open:
+            if link.takes_calls:
                 return link
+            link.close()
         address = await self._directory.address_to_dial(pod_uid)
         try:
             async with asyncio.timeout(DIAL_SECONDS):

@@ -121,7 +121,7 @@ class _Call:
             while data := await source.read():
                 self._watchdog.feed()
                 await sink.write(data)
-            sink.end(source.trailers)
+            sink.end(_as_bytes(for_client(_as_text(source.trailers or []))))
 
 
 def _as_text(fields: Fields) -> Headers:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from typing import TypeAlias, cast
 
@@ -9,14 +10,20 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
-from h2.exceptions import H2Error
+from h2.exceptions import H2Error, ProtocolError
 from h2.settings import SettingCodes, Settings
-from hyperframe.frame import GoAwayFrame
+from hyperframe.exceptions import HyperframeError
+from hyperframe.frame import GoAwayFrame, HeadersFrame
+
+from dataplane.router.answers import MOST_INTERIM_ANSWERS
+from dataplane.router.frames import FrameCutter, Piece
 
 Fields: TypeAlias = list[tuple[bytes, bytes]]
 
 MOST_STREAMS = 100
 
+_PREFACE_BYTES = 24
+_TURN_SECONDS = 0.002
 _STREAM_WINDOW_BYTES = 256 * 1024
 # Far more than all its streams' windows together, so that a stalled one holds up no other.
 _CONNECTION_WINDOW_BYTES = 2**30
@@ -150,13 +157,20 @@ class Link(asyncio.Protocol):
         )
         self.streams: dict[int, Stream] = {}
         self.writable = True
-        self._flush_is_due = False
+        self._flush_is_due = self._retiring = False
+        self._frames = FrameCutter(_PREFACE_BYTES if accept else 0)
+        self._heads_allowed = 0
+
+    @property
+    def takes_calls(self) -> bool:
+        return self.is_open and not self._retiring
 
     @property
     def is_open(self) -> bool:
         return not self._transport.is_closing()
 
     def open_stream(self, head: Fields, *, end: bool) -> Stream:
+        self._heads_allowed = MOST_INTERIM_ANSWERS + 2  # and the answer, and its trailers
         number = self.h2.get_next_available_stream_id()
         stream = self.streams[number] = Stream(self, number)
         stream.send_head(head, end=end)
@@ -176,7 +190,10 @@ class Link(asyncio.Protocol):
 
     def close(self) -> None:
         self._flush()
-        self._transport.close()
+        if self._accept:
+            self._transport.close()
+        else:
+            self._transport.abort()  # closing would wait for a sandbox that may never read
 
     def flush_soon(self) -> None:
         """Frames made in one turn of the loop go out in one packet."""
@@ -191,14 +208,8 @@ class Link(asyncio.Protocol):
         self.flush_soon()
 
     def data_received(self, data: bytes) -> None:
-        try:
-            received = self.h2.receive_data(data)
-        except H2Error:
-            self.close()
-            return
-        for event in received:
-            self._dispatch(event)
-        self.flush_soon()
+        self._frames.add(data)
+        self._take_frames()
 
     def connection_lost(self, error: Exception | None) -> None:
         for stream in list(self.streams.values()):
@@ -211,6 +222,37 @@ class Link(asyncio.Protocol):
         self.writable = True
         self._wake_all()
 
+    def _take_frames(self, paused: bool = False) -> None:
+        """For one short turn: a few bytes of headers can take long to decode."""
+        turn_ends = time.monotonic() + _TURN_SECONDS
+        self.flush_soon()
+        try:
+            while self.is_open and (piece := self._frames.next()):
+                self._take(piece)
+                if time.monotonic() > turn_ends and self.is_open:
+                    self._transport.pause_reading()
+                    asyncio.get_running_loop().call_soon(self._take_frames, True)
+                    return
+        except (H2Error, HyperframeError):
+            self.close()
+        if paused and self.is_open:
+            self._transport.resume_reading()
+
+    def _take(self, piece: Piece) -> None:
+        if isinstance(farewell := piece.frame, GoAwayFrame):
+            # Kept from h2, which would end the open streams too.
+            farewell.parse_body(piece.body)
+            self._retiring = True
+            if farewell.error_code or not self.streams:
+                self.close()
+            return
+        if isinstance(piece.frame, HeadersFrame) and not self._accept:
+            self._heads_allowed -= 1
+            if self._heads_allowed < 0:
+                raise ProtocolError("too many interim answers")
+        for event in self.h2.receive_data(piece.encoded):
+            self._dispatch(event)
+
     def _dispatch(self, event: events.Event) -> None:
         number = getattr(event, "stream_id", 0)
         if isinstance(event, events.RequestReceived) and self._accept:
@@ -221,8 +263,6 @@ class Link(asyncio.Protocol):
             self.streams[number].take(event)
         elif isinstance(event, events.DataReceived):
             self.acknowledge(event.flow_controlled_length, number)
-        elif isinstance(event, events.ConnectionTerminated):
-            self.close()
         elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
             self._wake_all()
 

@@ -6,6 +6,8 @@ import hashlib
 import json
 import os
 import signal
+import socket
+from pathlib import Path
 from subprocess import PIPE
 
 import aiohttp
@@ -209,6 +211,18 @@ async def test_a_bad_chunk_from_either_side_ends_the_exchange_at_once(stage, dae
             writer.write(b"zz\r\n")
             assert await asyncio.wait_for(status_from(reader), 10) == 400
         await until(lambda: not list(daemon.root.iterdir()))
+
+
+async def test_a_connection_to_a_sandbox_that_never_reads_is_let_go(stage):
+    await stage.start()
+    with socket.create_server(("127.0.0.1", stage.closed_port)) as deaf:
+        head = stage.head(
+            "PUT / HTTP/1.1", port=stage.closed_port, x_sandbox_timeout=1, content_length=2**25
+        )
+        async with raw(stage.port, head + bytes(2**25)) as (reader, _):
+            assert await status_from(reader) == 504
+        established = f":{deaf.getsockname()[1]:04X} 01 "
+        await until(lambda: established not in Path("/proc/net/tcp").read_text())
 
 
 async def test_an_answer_that_breaks_off_does_not_look_complete(stage):

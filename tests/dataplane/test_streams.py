@@ -8,10 +8,12 @@ import aiohttp
 import grpc
 import pytest
 from aiohttp import web
+from hpack import Encoder
+from hyperframe.frame import HeadersFrame, PingFrame, SettingsFrame
 from k8s_agent_sandbox.commands._process_stubs import process_pb2 as pb
 from k8s_agent_sandbox.commands._process_stubs import process_pb2_grpc
 
-from tests.dataplane.daemon import channel_to, pids_in, shell, until
+from tests.dataplane.daemon import call, channel_to, pids_in, raw, shell, until
 from tests.dataplane.stage import mirror
 from tests.support import is_alive
 
@@ -142,7 +144,8 @@ async def test_any_grpc_service_passes_with_its_metadata_streams_and_trailers(st
         await context.send_initial_metadata([("first", "1")])
         async for request in requests:
             yield request[::-1]
-        await context.abort(grpc.StatusCode.DATA_LOSS, "100% gone", (("last-bin", b"\xff"),))
+        trailers = (("last-bin", b"\xff"), ("x-sandbox-error", "Unreachable"))
+        await context.abort(grpc.StatusCode.DATA_LOSS, "100% gone", trailers)
 
     handlers = {"Chat": grpc.stream_stream_rpc_method_handler(chat)}
     server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("a.B", handlers)])
@@ -155,13 +158,16 @@ async def test_any_grpc_service_passes_with_its_metadata_streams_and_trailers(st
         for size in (1, 3_000_000, 0):
             await stream.write(content := os.urandom(size))
             assert await stream.read() == content[::-1]
+            if size == 1:  # its farewell must not cut the call
+                stopping = asyncio.create_task(server.stop(30))
         await stream.done_writing()
         assert (await stream.code(), await stream.details()) == (
             grpc.StatusCode.DATA_LOSS,
             "100% gone",
         )
         assert (await stream.initial_metadata())["first"] == "1"
-        assert (await stream.trailing_metadata())["last-bin"] == b"\xff"
+        assert list(await stream.trailing_metadata()) == [("last-bin", b"\xff")]
+        await stopping
         assert (
             seen["x-sandboxd-token"],
             "authorization" in seen,
@@ -211,6 +217,40 @@ async def test_a_stream_that_is_not_read_holds_up_no_other_on_its_connection(sta
     assert sum([len(event.stdout) async for event in flowing]) == 20_000_000
     assert not (daemon.root / "all-sent").exists()
     stalled.cancel()
+
+
+def interim_answers(count):
+    head = HeadersFrame(1, Encoder().encode([(":status", "103")]), flags=["END_HEADERS"])
+    return head.serialize() * count
+
+
+@pytest.mark.parametrize(
+    "misdeed", [interim_answers(13), b"\xff\xff\xff\0\0\0\0\0\1"], ids=["interim", "huge frame"]
+)
+async def test_a_server_that_would_swamp_the_router_is_cut_off(stage, routed, misdeed):
+    async def serve(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            await reader.read(1)
+            writer.write(SettingsFrame().serialize() + misdeed)
+            await reader.read()
+
+    await stage.start()
+    with contextlib.closing(await asyncio.start_server(serve, "127.0.0.1", stage.closed_port)):
+        refused = routed("Execute", "true", port=stage.closed_port, timeout=10)
+        assert await refused.details() == "The backend sandbox broke off its answer: box"
+
+
+async def test_a_flood_of_frames_takes_turns_with_other_clients(stage):
+    await stage.start()
+    pings = [PingFrame(opaque_data=b"%8d" % n).serialize() for n in range(15_000)]
+    opening = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + SettingsFrame().serialize()
+    async with raw(stage.port, opening + b"".join(pings)) as (reader, _):
+        echoes = await reader.readuntil(b"       0")
+        assert (await call(stage.port, "GET", "/healthz")).status == 200
+        echoes += await reader.read(2**20)
+        assert b"   14999" not in echoes
+        while b"   14999" not in echoes:
+            echoes += await reader.read(2**20) or pytest.fail("the router hung up")
 
 
 async def test_a_drain_lets_a_call_finish(stage, routed, daemon):
