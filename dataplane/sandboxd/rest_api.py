@@ -116,12 +116,17 @@ class RestApi:
 
     async def _put(self, request: web.BaseRequest, path: str) -> None:
         mode, kind = _mode(request), request.query.get("type", "file")
+        archive = request.query.get("extract")
+        if archive is not None and (
+            len(request.query) > 1 or hdrs.IF_NONE_MATCH in request.headers
+        ):
+            raise Refused(Code.INVALID_ARGUMENT, "extract goes with no other option")
         if kind == "directory":
             await in_thread(self.files.make_folder, path, _flag(request, "parents"), mode)
             return
         if kind != "file":
             raise Refused(Code.INVALID_ARGUMENT, f"type must be file or directory, not {kind!r}")
-        if (archive := request.query.get("extract")) is None:
+        if archive is None:
             into = self.files.writing(
                 path, DEFAULT_MODE if mode is None else mode, _disposition(request)
             )

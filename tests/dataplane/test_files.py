@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import ctypes
+import gzip
 import io
+import lzma
 import os
 import tarfile
 import threading
@@ -287,11 +289,19 @@ async def test_an_archive_is_unpacked_and_can_be_listed_in_depth(daemon):
 
 async def test_a_bad_archive_writes_no_file(daemon, outside):
     good, before = ("good", tarfile.REGTYPE, os.urandom(100_000)), tree(daemon.root)
+    packed = archive(good, ("next", tarfile.REGTYPE, b"x"))
+    second = (plain := gzip.decompress(packed)).rindex(b"next")
+    assert (await rest(daemon, "PUT", "?extract=tar&append=true", data=packed)).status == 400
     for body, status in [
         (b"not an archive", 400),
         (archive(good)[:50_000], 400),
         (archive(good, ("../x", tarfile.REGTYPE, b"x")), 403),
-        (archive(good, ("x", tarfile.LNKTYPE, "/etc/passwd")), 403),
+        (plain[:second], 400),
+        (plain[:second] + b"?" + plain[second + 1 :], 400),
+        (packed[:9000] + bytes([packed[9000] ^ 1]) + packed[9001:], 400),
+        (lzma.compress(plain)[:-30] + bytes(30), 400),
+        (archive(good, ("l", tarfile.SYMTYPE, "."), ("l/x", tarfile.REGTYPE, b"x")), 403),
+        (archive(good, ("x", tarfile.LNKTYPE, "/etc/passwd")), 400),
         (archive(good, ("x", tarfile.FIFOTYPE, "")), 400),
         (archive(("door/x", tarfile.REGTYPE, b"x")), 403),
     ]:
