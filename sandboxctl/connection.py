@@ -95,7 +95,9 @@ class Signalled(click.exceptions.Exit):
 def ending_on_signals() -> Iterator[None]:
     """Likewise, and then exit as a shell reports that signal."""
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-        cancel_on(number, asyncio.current_task())
+        under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not under_nohup:
+            cancel_on(number, asyncio.current_task())
     try:
         yield
     except asyncio.CancelledError as cancellation:

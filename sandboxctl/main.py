@@ -1,6 +1,7 @@
 """`sandboxctl`. Exit codes: 0 done, 1 failed, 2 bad usage, 130 interrupted."""
 
 import logging
+import os
 import sys
 
 import click
@@ -12,6 +13,7 @@ from controller import configure_logging
 from envtest import CommandFailed
 from sandboxctl.commands import files, installing, lifecycle, local, looking, reaching, tokens
 from sandboxctl.connection import Target, cluster_options
+from sandboxctl.remote.terminal import STDERR
 
 _COMPLETION_VARIABLE = "_SANDBOXCTL_COMPLETE"
 
@@ -43,6 +45,7 @@ for command in (
 
 
 def main() -> int:
+    _fill_closed_streams()
     configure_logging(logging.WARNING, json=False)
     try:
         return cli.main(standalone_mode=False, complete_var=_COMPLETION_VARIABLE) or 0
@@ -56,6 +59,13 @@ def main() -> int:
         return _fail(str(error), 1)
     except click.Abort:
         return 130
+
+
+def _fill_closed_streams() -> None:
+    """Or the next socket would take the place of one."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= STDERR:
+        pass
+    os.close(descriptor)
 
 
 def _fail(message: str, code: int) -> int:

@@ -56,9 +56,14 @@ class _AfterDashes(click.Command):
     """Without the `--`, we would take the command's flags for our own."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if not ("--" in args or set(args) <= {"-h", "--help"} or ctx.resilient_parsing):
-            raise click.UsageError("Put -- before the command.", ctx)
-        return super().parse_args(ctx, args)
+        if ctx.resilient_parsing or set(args) <= {"-h", "--help"}:
+            return super().parse_args(ctx, args)
+        if "--" in args:
+            command = tuple(args[args.index("--") + 1 :])
+            rest = super().parse_args(ctx, args)
+            if ctx.params["command"] == command:
+                return rest
+        raise click.UsageError("Put -- before the command.", ctx)
 
 
 def _router_url(text: str) -> URL:

@@ -26,6 +26,7 @@ from sandboxctl.remote.failures import NEEDS_RUNTIME_TOKEN, Refused
 T = TypeVar("T")
 
 _UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
+_OWN_STREAM = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/[0-9]+")
 _RAW = {"Content-Type": "application/octet-stream"}
 _LARGEST_LISTING_BYTES = 64 * 2**20
 _DEEPEST = 100
@@ -71,23 +72,29 @@ class Copier:
     async def _upload(self, source: Path, remote: str) -> None:
         with _locally(source):
             mode = source.stat().st_mode
-            children = sorted(source.iterdir()) if stat.S_ISDIR(mode) else None
-            if children is None and not stat.S_ISREG(mode):
-                raise OSError(0, "Not a regular file")
-            file = source.open("rb") if children is None else None
-        query = (
-            f"mode={mode & 0o777:o}"
-            if file
-            else f"type=directory&parents=true&mode={mode & 0o777 | 0o700:o}"
-        )
-        with file or contextlib.nullcontext():
-            async with self._request("PUT", remote, query, data=file, headers=_RAW):
-                pass
-        for child in children or ():
+        if stat.S_ISDIR(mode):
+            await self._upload_folder(source, remote, mode & 0o777)
+        elif stat.S_ISREG(mode):
+            with _locally(source), source.open("rb") as file:
+                await self._put(remote, f"mode={mode & 0o777:o}", file)
+        else:
+            raise SetupError(
+                f"{source} is not a regular file", "Pipe it through `sandboxctl exec`."
+            )
+
+    async def _upload_folder(self, source: Path, remote: str, mode: int) -> None:
+        with _locally(source):
+            children = sorted(source.iterdir())
+        await self._put(remote, f"type=directory&parents=true&mode={mode | 0o700:o}")
+        for child in children:
             if child.is_symlink() or not (child.is_dir() or child.is_file()):
                 self.warn(f"skipped {child}: a link or a special file")
             else:
                 await self._upload(child, posixpath.join(remote, child.name))
+
+    async def _put(self, remote: str, query: str, content: BinaryIO | None = None) -> None:
+        async with self._request("PUT", remote, query, data=content, headers=_RAW):
+            pass
 
     async def _download(self, remote: str, entry: _Entry, local: Path) -> None:
         mode = int(entry.mode, 8) & 0o777
@@ -187,8 +194,8 @@ def _last_name(path: str) -> str:
 
 @contextlib.contextmanager
 def _replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
-    if path.exists() and not path.is_file():  # such as /dev/stdout
-        with path.open("wb") as stream:
+    if _OWN_STREAM.fullmatch(str(path)) or (path.exists() and not path.is_file()):
+        with path.open("ab") as stream:
             yield stream
         return
     path = Path(os.path.realpath(path))

@@ -60,6 +60,19 @@ async def test_exec_names_what_went_wrong(root, ctl):
     assert_one_line(stranger, 1, "Invalid token", "SANDBOX_ROUTER_TOKEN")
 
 
+async def test_as_a_script_would_call_it(root, ctl, tmp_path):
+    (root / "file").write_text("later\n")
+    (tmp_path / "log").write_text("earlier\n")
+    closed, appended, own_dashes = await asyncio.gather(
+        run("/bin/sh", "-c", '"$@" <&-', "-", *ctl, "exec", "box", "--", "wc", "-c"),
+        run("/bin/sh", "-c", '"$@" >> log', "-", *ctl, "cp", "box:file", "/dev/stdout"),
+        run(*ctl, "exec", "box", "rm", "-i", "--", "file"),
+    )
+    assert (closed, appended.code) == ((0, "0\n", ""), 0)
+    assert (tmp_path / "log").read_text() == "earlier\nlater\n"
+    assert_one_line(own_dashes, 2, "Put -- before")
+
+
 async def test_exec_can_be_stopped_while_nobody_reads_its_output(root, ctl):
     unread, output = os.pipe()
     script = "head -c 200000 /dev/zero; echo $$ > pids; exec yes"
