@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from socket import socketpair
 
 import aiohttp
 import grpc
@@ -13,7 +14,8 @@ from hyperframe.frame import HeadersFrame, PingFrame, SettingsFrame
 from k8s_agent_sandbox.commands._process_stubs import process_pb2 as pb
 from k8s_agent_sandbox.commands._process_stubs import process_pb2_grpc
 
-from tests.dataplane.daemon import call, channel_to, pids_in, raw, shell, until
+from dataplane.router.http2 import Link
+from tests.dataplane.daemon import channel_to, pids_in, shell, until
 from tests.dataplane.stage import mirror
 from tests.support import is_alive
 
@@ -240,17 +242,17 @@ async def test_a_server_that_would_swamp_the_router_is_cut_off(stage, routed, mi
         assert await refused.details() == "The backend sandbox broke off its answer: box"
 
 
-async def test_a_flood_of_frames_takes_turns_with_other_clients(stage):
-    await stage.start()
-    pings = [PingFrame(opaque_data=b"%8d" % n).serialize() for n in range(15_000)]
-    opening = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + SettingsFrame().serialize()
-    async with raw(stage.port, opening + b"".join(pings)) as (reader, _):
-        echoes = await reader.readuntil(b"       0")
-        assert (await call(stage.port, "GET", "/healthz")).status == 200
-        echoes += await reader.read(2**20)
-        assert b"   14999" not in echoes
-        while b"   14999" not in echoes:
-            echoes += await reader.read(2**20) or pytest.fail("the router hung up")
+async def test_a_flood_of_frames_is_taken_in_turns():
+    ours, theirs = socketpair()
+    transport, link = await asyncio.get_running_loop().create_connection(Link, sock=ours)
+    reader, writer = await asyncio.open_connection(sock=theirs, limit=2**20)
+    with contextlib.closing(transport), contextlib.closing(writer):
+        pings = [PingFrame(opaque_data=b"%8d" % n).serialize() for n in range(15_000)]
+        link.data_received(SettingsFrame().serialize() + b"".join(pings))
+        assert not transport.is_reading()
+        assert b"   14999" not in await reader.read(2**20)
+        await reader.readuntil(b"   14999")
+        await until(transport.is_reading)
 
 
 async def test_a_drain_lets_a_call_finish(stage, routed, daemon):
