@@ -1,6 +1,6 @@
 """The server's end of an HTTP/1.1 connection, for the router and `sandboxd` alike."""
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.http import RawRequestMessage
 
 
@@ -18,3 +18,8 @@ class RequestHandler(web.RequestHandler):
                     body.set_exception(web.RequestPayloadError("its chunks are badly framed"))
                     body.feed_eof()
                     self.close()  # after the answer
+
+
+def invite_body(request: web.BaseRequest) -> None:
+    if request.headers.get(hdrs.EXPECT, "").lower() == "100-continue" and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")

@@ -8,6 +8,7 @@ import aiohttp
 from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 
+from dataplane.request_handler import invite_body
 from dataplane.router import browsers
 from dataplane.router.addressing import Target, patience, target_of
 from dataplane.router.answers import PassedOn, PassedOnWhole, is_utf8, sound_headers
@@ -141,9 +142,8 @@ class _Exchange:
 
     async def _body(self) -> AsyncIterator[bytes]:
         """It starts only once there is a connection, so a failed dial consumes none of it."""
-        request, size = self._request, 0
-        if request.headers.get(hdrs.EXPECT, "").lower() == "100-continue" and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        invite_body(self._request)
+        size = 0
         try:
             while chunk := await self._next_chunk():
                 self._check_size(size := size + len(chunk))

@@ -77,8 +77,7 @@ class DefaultApi:
         raise Refused(Code.NOT_FOUND, f"there is no {request.method} /{action} in this API")
 
     def _health(self) -> web.Response:
-        if self.processes.stopping:
-            raise Refused(Code.UNAVAILABLE, "the sandbox is stopping")
+        self.processes.refuse_if_stopping()
         return json_reply({"status": "ok"})
 
     async def _execute(self, execution: _Execution) -> dict[str, object]:

@@ -37,7 +37,7 @@ class Processes:
         self._root = root
         self._most_at_once = most_at_once
         self._running: dict[int, Process] = {}
-        self.stopping = False
+        self._stopping = False
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     @contextlib.contextmanager
@@ -83,8 +83,12 @@ class Processes:
             raise Refused(Code.NOT_FOUND, f"no command is running as process {pid}")
         return self._running[pid]
 
+    def refuse_if_stopping(self) -> None:
+        if self._stopping:
+            raise Refused(Code.UNAVAILABLE, "the sandbox is stopping")
+
     async def stop(self, grace_seconds: float) -> None:
-        self.stopping = True
+        self._stopping = True
         everyone = os.getpid() == 1
         if everyone:  # background jobs end with the container, so they are told too
             with contextlib.suppress(ProcessLookupError):
@@ -99,8 +103,7 @@ class Processes:
             process.kill()
 
     def _admit(self, command: Command) -> None:
-        if self.stopping:
-            raise Refused(Code.UNAVAILABLE, "the sandbox is stopping")
+        self.refuse_if_stopping()
         if len(self._running) >= self._most_at_once:
             raise Refused(
                 Code.TOO_MANY_REQUESTS, f"{self._most_at_once} commands are running already"

@@ -86,8 +86,7 @@ class RestApi:
         return self.files.root.interpret(decode_path(encoded))
 
     def _health(self) -> web.Response:
-        if self.processes.stopping:
-            raise Refused(Code.UNAVAILABLE, "the sandbox is stopping")
+        self.processes.refuse_if_stopping()
         return json_reply({"status": "ok", "uptime_seconds": int(time.monotonic() - self.started)})
 
     async def _get(self, request: web.BaseRequest, path: str) -> web.StreamResponse:

@@ -11,6 +11,7 @@ import msgspec
 from aiohttp import BodyPartReader, hdrs, web
 from aiohttp.http import HttpProcessingError
 
+from dataplane.request_handler import invite_body
 from dataplane.sandboxd.errors import Code, Refused
 from dataplane.sandboxd.files import Files
 from dataplane.sandboxd.threads import entered_in_thread, in_thread
@@ -79,14 +80,14 @@ async def upload(
 
 
 async def whole_body(request: web.BaseRequest) -> AsyncIterator[bytes]:
-    _invite_body(request)
+    invite_body(request)
     async for chunk in request.content.iter_any():
         yield chunk
 
 
 async def file_part(request: web.BaseRequest) -> tuple[str, AsyncIterator[bytes]]:
     """The filename and the content of the form's part called `file`."""
-    _invite_body(request)
+    invite_body(request)
     try:
         if request.content_type == "multipart/form-data":
             async for part in await request.multipart():
@@ -95,11 +96,6 @@ async def file_part(request: web.BaseRequest) -> tuple[str, AsyncIterator[bytes]
     except _BAD_BODY as error:
         raise _malformed(error) from None
     raise Refused(Code.INVALID_ARGUMENT, "expected multipart/form-data with a part called file")
-
-
-def _invite_body(request: web.BaseRequest) -> None:
-    if request.headers.get(hdrs.EXPECT, "").lower() == "100-continue" and request.transport:
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 
 async def _content(part: BodyPartReader) -> AsyncIterator[bytes]:

@@ -86,10 +86,8 @@ async def _until_working(cluster: Cluster) -> None:
 
         async def working() -> bool:
             pods = await client.list(Pod, NAMESPACE)
-            all_ready = {pod.labels["app"] for pod in pods} == {NAME, ROUTER} and all(
-                pod.ready for pod in pods
-            )
-            return all_ready and bool(await client.find(Lease, lease_key))
+            both = {pod.labels["app"] for pod in pods} == {NAME, ROUTER}
+            return both and all(p.ready for p in pods) and bool(await client.find(Lease, lease_key))
 
         try:
             await cluster.wait_for("the controller and the router", working)
