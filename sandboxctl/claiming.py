@@ -1,10 +1,13 @@
 """Make a claim, and see it served."""
 
 import contextlib
+from datetime import timedelta
 
 from api import (
     AlreadyExists,
     Forbidden,
+    Lifecycle,
+    LocalReference,
     ObjectMeta,
     SandboxClaim,
     SandboxClaimSpec,
@@ -18,6 +21,15 @@ from sandboxctl.advice import advice_for
 from sandboxctl.connection import Session
 from sandboxctl.naming import resolve
 from sandboxctl.waiting import wait_until_ready
+
+
+def claim_spec(pool: str, ttl: float | None) -> SandboxClaimSpec:
+    """After `ttl` seconds the claim is deleted."""
+    ends = utc_now() + timedelta(seconds=ttl) if ttl else None
+    return SandboxClaimSpec(
+        warm_pool_ref=LocalReference(name=pool.removeprefix("pool/")),
+        lifecycle=Lifecycle(shutdown_time=ends, shutdown_policy="Delete" if ends else "Retain"),
+    )
 
 
 async def create_claim(session: Session, name: str, spec: SandboxClaimSpec) -> SandboxClaim:

@@ -17,9 +17,9 @@ from api import (
     SandboxWarmPool,
 )
 from api.resource import R
+from api.sandboxes.sandbox import tracked_key
 from controller.blueprint.policy import policy_key
 from controller.blueprint.stamping import is_managed
-from controller.sandbox.pods import tracked_key
 from controller.warmpool.members import member_selector
 from sandboxctl.advice import NO_CONTROLLER, advice_for, how_a_fix_applies
 from sandboxctl.naming import NICKNAMES, reference

@@ -10,8 +10,8 @@ from api.conditions import Status
 from api.crd.markers import kubernetes_schema, validation
 from api.frozen import EMPTY
 from api.model import Model, Opaque
-from api.resource import Column, Resource
-from api.sandboxes.names import GROUP, LAUNCH_TYPE, TEMPLATE_NAME
+from api.resource import Column, Key, Resource
+from api.sandboxes.names import GROUP, LAUNCH_TYPE, POD_NAME, TEMPLATE_NAME
 
 READY_COLUMN = Column("Ready", ".status.conditions[?(@.type=='Ready')].status")
 REASON_COLUMN = Column("Reason", ".status.conditions[?(@.type=='Ready')].reason")
@@ -149,3 +149,8 @@ class Sandbox(
     def suspended(self) -> bool:
         """Whether suspension is asked for; the Suspended condition says when it is complete."""
         return self.spec.operating_mode == "Suspended"
+
+
+def tracked_key(sandbox: Resource) -> Key:
+    """Older controllers recorded the pod's name, which could differ from the Sandbox's."""
+    return Key(sandbox.namespace, sandbox.annotations.get(POD_NAME) or sandbox.name)

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from api import Key, Pod, Sandbox
+from api import Pod, Sandbox
 from api.sandboxes import names
+from api.sandboxes.sandbox import tracked_key
 from controller.runtime.context import Context
 from controller.sandbox.announcements import announce
 from controller.sandbox.children import (
@@ -32,11 +33,6 @@ class PodState:
     """Why there is no pod yet."""
     drift_problem: Problem | None = None
     """Its labels could not be updated. It is healthy all the same."""
-
-
-def tracked_key(sandbox: Sandbox) -> Key:
-    """Older controllers recorded the pod's name, which could differ from the Sandbox's."""
-    return Key(sandbox.namespace, sandbox.annotations.get(names.POD_NAME) or sandbox.name)
 
 
 def has_run_its_course(sandbox: Sandbox) -> bool:

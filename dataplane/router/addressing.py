@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from api import Key
+from api.selectors import is_namespace_name
 from dataplane import ports
 from dataplane.router.refusal import bad_request
 from dataplane.router.settings import Settings
 
-_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _PORT = re.compile(r"[0-9]{1,5}")
 
 
@@ -63,9 +63,9 @@ def _from_path(path: str, prefix: str) -> Target:
 
 
 def _key(name: str, namespace: str) -> Key:
-    if not _LABEL.fullmatch(name):
+    if not is_namespace_name(name):  # both must be DNS labels
         raise bad_request("Invalid sandbox ID format.")
-    if not _LABEL.fullmatch(namespace):
+    if not is_namespace_name(namespace):
         raise bad_request("Invalid namespace format.")
     return Key(namespace, name)
 

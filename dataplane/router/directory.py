@@ -15,6 +15,7 @@ from cachetools import TTLCache
 from api import ApiError, Client, Key, MalformedObject, Pod, Selector
 from api.resource import R
 from api.sandboxes import names
+from api.sandboxes.sandbox import tracked_key
 from controller import Permission
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.refusal import Moved, Refusal, missing, unsure
@@ -67,7 +68,7 @@ class Directory:
         async with _asking():
             await self._read(self._sandboxes, key)
             if sandbox := self._sandboxes.get(key):
-                await self._read_pod(sandbox.pod_key)
+                await self._read_pod(tracked_key(sandbox))
 
     async def address_to_dial(self, pod_uid: str) -> str:
         """Raises Moved unless the pod still serves."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from api import Key, Model, Pod, Resource, Sandbox, SandboxClaim, SandboxWarmPool, Status
+from api import Model, Pod, Resource, Sandbox, SandboxClaim, SandboxWarmPool, Status
 from api.sandboxes import names
 from dataplane.router.refusal import Refusal, missing
 
@@ -21,10 +21,6 @@ class RoutedSandbox(
 
     spec: _Spec = _Spec()
     status: Status = Status()
-
-    @property
-    def pod_key(self) -> Key:
-        return Key(self.namespace, self.annotations.get(names.POD_NAME) or self.name)
 
 
 class Backend(NamedTuple):

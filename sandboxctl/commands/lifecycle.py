@@ -10,19 +10,16 @@ import click
 from api import (
     Conflict,
     EnvVar,
-    Lifecycle,
-    LocalReference,
     PodMetadata,
     Resource,
     Sandbox,
     SandboxClaim,
-    SandboxClaimSpec,
     SandboxWarmPool,
     SetupError,
 )
 from api.client.client import object_path
 from api.clock import utc_now
-from sandboxctl.claiming import create_claim, served_or_withdrawn
+from sandboxctl.claiming import claim_spec, create_claim, served_or_withdrawn
 from sandboxctl.connection import Session, Target, asynchronous, cluster_options, names_of
 from sandboxctl.naming import reference, resolve, resolve_sandbox
 from sandboxctl.output import emit, output_option
@@ -59,11 +56,8 @@ async def claim(
     output: str | None,
 ) -> None:
     """Take a sandbox from POOL."""
-    ends = utc_now() + timedelta(seconds=ttl) if ttl else None
     async with target.connect(SandboxClaim) as session:
-        spec = SandboxClaimSpec(
-            warm_pool_ref=LocalReference(name=pool.removeprefix("pool/")),
-            lifecycle=Lifecycle(shutdown_time=ends, shutdown_policy="Delete" if ends else "Retain"),
+        spec = claim_spec(pool, ttl).replace(
             env=tuple(EnvVar(name=key, value=value) for key, value in env),
             additional_pod_metadata=PodMetadata(labels=dict(pod_label)),
         )

@@ -5,7 +5,6 @@ import functools
 import os
 import secrets
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any
 
 import click
@@ -13,16 +12,12 @@ from yarl import URL
 
 from api import (
     Key,
-    Lifecycle,
-    LocalReference,
     NotFound,
     Sandbox,
     SandboxClaim,
-    SandboxClaimSpec,
     SandboxWarmPool,
 )
-from api.clock import utc_now
-from sandboxctl.claiming import create_claim, served_or_withdrawn
+from sandboxctl.claiming import claim_spec, create_claim, served_or_withdrawn
 from sandboxctl.connection import (
     Session,
     Target,
@@ -138,14 +133,11 @@ async def run(
 ) -> None:
     """Run `-- COMMAND` in a fresh sandbox from POOL, and then release it."""
     invocation = Invocation(command, env, cwd, _checked(tty))
-    ends = utc_now() + timedelta(seconds=ttl)
-    spec = SandboxClaimSpec(
-        warm_pool_ref=LocalReference(name=pool.removeprefix("pool/")),
-        lifecycle=Lifecycle(shutdown_time=ends, shutdown_policy="Delete"),
-    )
     with ending_on_signals():
         async with target.connect(SandboxClaim) as session:
-            claim = await create_claim(session, f"run-{secrets.token_hex(4)}", spec)
+            claim = await create_claim(
+                session, f"run-{secrets.token_hex(4)}", claim_spec(pool, ttl)
+            )
             try:
                 served = await served_or_withdrawn(session, claim, timeout)
                 await _execute(session, session.key(served.status.sandbox.name), route, invocation)
