@@ -8,6 +8,16 @@ import structlog
 from structlog.typing import Processor
 
 
+class _Forwarder(logging.Handler):
+    """For what asyncio and other libraries log, which would come out as bare text."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = min(logging.CRITICAL, record.levelno // 10 * 10)
+        structlog.get_logger().log(
+            level, record.getMessage(), logger=record.name, exc_info=record.exc_info
+        )
+
+
 def configure_logging(
     level: int = logging.INFO, *, json: bool = True, stream: TextIO | None = None
 ) -> None:
@@ -25,6 +35,7 @@ def configure_logging(
     else:
         plain = structlog.dev.plain_traceback
         processors.append(structlog.dev.ConsoleRenderer(colors=False, exception_formatter=plain))
+    logging.lastResort = _Forwarder(logging.WARNING)
     structlog.configure(
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger(level),

@@ -22,10 +22,9 @@ class LinkPool:
         address = await self._directory.address_to_dial(pod_uid)
         try:
             async with asyncio.timeout(DIAL_SECONDS):
-                _, link = await asyncio.get_running_loop().create_connection(Link, address, port)
+                return await Link.dial(address, port)
         except OSError:
             raise NotDelivered from None
-        return link
 
     def give_back(self, pod_uid: str, port: int, link: Link) -> None:
         key = (pod_uid, port)

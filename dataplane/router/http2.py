@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeAlias, cast
+from typing import Self, TypeAlias, cast
 
 from h2 import events
 from h2.config import H2Configuration
@@ -157,9 +157,19 @@ class Link(asyncio.Protocol):
         )
         self.streams: dict[int, Stream] = {}
         self.writable = True
-        self._flush_is_due = self._retiring = False
+        self._flush_is_due = self._retiring = self._lost = False
         self._frames = FrameCutter(_PREFACE_BYTES if accept else 0)
         self._heads_allowed = 0
+
+    @classmethod
+    async def dial(cls, address: str, port: int) -> Self:
+        link = cls()
+        try:
+            await asyncio.get_running_loop().create_connection(lambda: link, address, port)
+        except BaseException:
+            link.connection_lost(None)  # uvloop drops a cancelled dial's transport silently
+            raise
+        return link
 
     @property
     def takes_calls(self) -> bool:
@@ -167,7 +177,7 @@ class Link(asyncio.Protocol):
 
     @property
     def is_open(self) -> bool:
-        return not self._transport.is_closing()
+        return not (self._lost or self._transport.is_closing())
 
     def open_stream(self, head: Fields, *, end: bool) -> Stream:
         self._heads_allowed = MOST_INTERIM_ANSWERS + 2  # and the answer, and its trailers
@@ -212,6 +222,7 @@ class Link(asyncio.Protocol):
         self._take_frames()
 
     def connection_lost(self, error: Exception | None) -> None:
+        self._lost = True
         for stream in list(self.streams.values()):
             stream.abandon()
 
