@@ -4,10 +4,10 @@ COPY . /src
 # Neither needs what only sandboxctl and the local cluster depend on.
 RUN python -m venv /app \
  && /app/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[tracing]' \
- && /app/bin/pip uninstall --yes click k8s-agent-sandbox py-rattler rich ruamel-yaml pip
+ && /app/bin/pip uninstall --yes click k8s-agent-sandbox py-rattler rich ruamel-yaml wasmtime pip
 RUN python -m venv /opt/sandboxd \
  && /opt/sandboxd/bin/pip install --no-cache-dir --constraint /src/constraints.txt \
-      aiohttp asyncinotify grpclib msgspec protobuf setproctitle \
+      aiohttp asyncinotify grpclib msgspec protobuf setproctitle wasmtime \
  && /opt/sandboxd/bin/pip install --no-cache-dir --no-deps /src \
  && /opt/sandboxd/bin/pip uninstall --yes pip
 
@@ -16,12 +16,14 @@ FROM python:3.12-slim AS runtime
 COPY --from=build /opt/sandboxd /opt/sandboxd
 RUN useradd --uid 1000 --home-dir /workspace --no-create-home agent \
  && install --directory --owner agent --group agent /workspace \
- && ln --symbolic /workspace /app
+ && ln --symbolic /workspace /app \
+ && sed '1s|.*|#!/opt/sandboxd/bin/python -I|' /opt/sandboxd/bin/sandboxd > /usr/local/bin/sandboxd \
+ && chmod 755 /usr/local/bin/sandboxd
 ENV HOME=/workspace PATH=$PATH:/workspace/.local/bin
 USER 1000:1000
 WORKDIR /workspace
 EXPOSE 8888 8080 9090
-ENTRYPOINT ["/opt/sandboxd/bin/python", "-I", "/opt/sandboxd/bin/sandboxd"]
+ENTRYPOINT ["/usr/local/bin/sandboxd"]
 
 FROM python:3.12-slim
 COPY --from=build /app /app

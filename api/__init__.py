@@ -34,6 +34,13 @@ from api.errors import (
 from api.model import Model, Opaque, unpack
 from api.resource import Column, Key, ObjectMeta, OwnerReference, Resource
 from api.sandboxes.claim import EnvVar, Lifecycle, SandboxClaim, SandboxClaimSpec
+from api.sandboxes.policy import (
+    FilesystemRules,
+    Peer,
+    ProcessRules,
+    SandboxPolicy,
+    SandboxPolicySpec,
+)
 from api.sandboxes.sandbox import (
     PodMetadata,
     PodTemplate,
@@ -42,6 +49,14 @@ from api.sandboxes.sandbox import (
     VolumeClaimTemplate,
     VolumeMetadata,
     VolumeRetention,
+)
+from api.sandboxes.short_form import (
+    PolicyReference,
+    SandboxResources,
+    SandboxStorage,
+    ShortSandbox,
+    ShortSandboxSpec,
+    Variable,
 )
 from api.sandboxes.template import NetworkRules, SandboxTemplate, SandboxTemplateSpec
 from api.sandboxes.warmpool import (
@@ -63,6 +78,7 @@ __all__ = [
     "EnvVar",
     "Event",
     "Expired",
+    "FilesystemRules",
     "Forbidden",
     "Invalid",
     "Key",
@@ -80,15 +96,22 @@ __all__ = [
     "ObjectMeta",
     "Opaque",
     "OwnerReference",
+    "Peer",
     "PersistentVolumeClaim",
     "Pod",
     "PodMetadata",
     "PodTemplate",
+    "PolicyReference",
+    "ProcessRules",
     "Resource",
     "Sandbox",
     "SandboxClaim",
     "SandboxClaimSpec",
+    "SandboxPolicy",
+    "SandboxPolicySpec",
+    "SandboxResources",
     "SandboxSpec",
+    "SandboxStorage",
     "SandboxTemplate",
     "SandboxTemplateSpec",
     "SandboxWarmPool",
@@ -98,11 +121,14 @@ __all__ = [
     "ServicePort",
     "ServiceSpec",
     "SetupError",
+    "ShortSandbox",
+    "ShortSandboxSpec",
     "Status",
     "TooManyRequests",
     "Unauthorized",
     "Unavailable",
     "UpdateStrategy",
+    "Variable",
     "VolumeClaimTemplate",
     "VolumeMetadata",
     "VolumeRetention",

@@ -48,6 +48,7 @@ class ContainerState(Model):
 class ContainerStatus(Model):
     name: str
     state: ContainerState = ContainerState()
+    last_state: ContainerState = ContainerState()
 
 
 class PodStatus(Status):

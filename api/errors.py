@@ -8,6 +8,7 @@ class SetupError(Exception):
 
     def __init__(self, cause: str, remedy: str) -> None:
         self.cause = " ".join(cause.split()).rstrip(".")
+        self.remedy = remedy
         super().__init__(f"{self.cause}. {remedy}")
 
 

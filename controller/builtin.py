@@ -7,12 +7,15 @@ from api import Key, Sandbox, SandboxTemplate, SandboxWarmPool
 from api.version import VERSION, revision
 from controller.claim.metrics import ClaimMetrics
 from controller.claim.reconciler import ClaimReconciler
+from controller.policy.keeper import keeper
+from controller.policy.reconciler import PolicyReconciler
 from controller.runtime.cache import Cache
 from controller.runtime.manager import Manager
 from controller.runtime.retirement import Labels
 from controller.sandbox.metrics import SandboxMetrics
 from controller.sandbox.reconciler import SandboxReconciler
 from controller.settings import Settings
+from controller.shortform.reconciler import ShortFormReconciler
 from controller.template.keeper import PolicyKeeper
 from controller.template.reconciler import TemplateReconciler
 from controller.warmpool.metrics import export_pool_metrics
@@ -28,6 +31,10 @@ def add_sandbox_controllers(manager: Manager, settings: Settings | None = None) 
     manager.add(SandboxReconciler(settings, cache.track(Sandbox)).controller())
     SandboxMetrics(manager)
     manager.metrics.retirement.is_orphaned = functools.partial(_is_orphaned, cache)
+    if settings.policies:
+        manager.add(PolicyReconciler(settings).controller())
+        manager.add(keeper())
+        manager.add(ShortFormReconciler(settings).controller())
     if not settings.extensions:
         return
     claims = ClaimReconciler(settings, cache)

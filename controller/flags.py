@@ -3,8 +3,12 @@
 import ipaddress
 import logging
 import math
+import re
 import ssl
+from typing import get_args
 
+from api.sandboxes.runtime import RUNTIME_IMAGE
+from api.sandboxes.short_form import Runtime
 from controller.flag_syntax import (
     NAMESPACE,
     NOT_NEGATIVE,
@@ -51,6 +55,16 @@ def _networks(text: str) -> tuple[str, ...]:
     return tuple(str(ipaddress.ip_network(item)) for item in items(text))
 
 
+def _runtime_classes(text: str) -> dict[str, str]:
+    renamed = {}
+    for runtime, _, name in (item.partition("=") for item in items(text)):
+        if runtime not in get_args(Runtime) or not re.fullmatch("[a-z0-9][-.a-z0-9]*", name):
+            raise ValueError(f"expected RUNTIME=CLASS, for {', '.join(get_args(Runtime))}")
+        renamed[runtime] = name
+    return renamed
+
+
+_ONE_WORD = Bound(lambda text: text.split() == [text], "an image's name")
 _FINITE = Bound(math.isfinite, "finite")
 _WORKERS = Bound(lambda value: 0 < value <= 10_000, "from 1 to 10000")
 _RESOLVERS = Bound(lambda servers: 1 <= len(servers) <= 3, "one to three addresses")
@@ -106,8 +120,24 @@ SANDBOXES = (
     Flag("sandbox-dns-servers", _addresses, "8.8.8.8,1.1.1.1",
          "Resolvers for pods under the default policy", _RESOLVERS, "dns_servers"),
     Flag("sandbox-blocked-cidrs", _networks, "",
-         "More ranges for the default policy to close, such as public node or API addresses",
+         "More ranges to close, such as public node addresses. No SandboxPolicy can open them",
          _NOT_EVERYTHING, "blocked_cidrs"),
+)
+POLICIES = (
+    Flag("policies", str, "auto",
+         "Control SandboxPolicies and short forms; auto: if their CRDs and RBAC are there at start",
+         one_of("auto", "true", "false")),
+    Flag("runtime-image", str, RUNTIME_IMAGE, "For a short form that names no image",
+         _ONE_WORD, "runtime_image"),
+    Flag("runtime-classes", _runtime_classes, "",
+         "Other RuntimeClasses for the short form's runtimes, as in gvisor=runsc,kata=kata-qemu",
+         setting="runtime_classes"),
+    Flag("dedicated-namespaces", boolean, "false",
+         "Let a short form have a namespace of its own, outside its creator's quota",
+         setting="dedicated_namespaces"),
+    Flag("cluster-dns-cidrs", _networks, "",
+         "Cluster DNS servers besides the kube-dns pods, such as a node-local cache",
+         _NOT_EVERYTHING, "cluster_dns_cidrs"),
 )
 POOLS = (
     Flag(f"{_POOL}concurrent-workers", integer, "4", "Pools handled at once",
@@ -153,6 +183,7 @@ SECTIONS = {
     "Process": PROCESS,
     "Observability": OBSERVABILITY,
     "Sandboxes": SANDBOXES,
+    "Policies and the short form": POLICIES,
     "Pools": POOLS,
 }
 FLAGS = {flag.name: flag for flags in (*SECTIONS.values(), IGNORED) for flag in flags}

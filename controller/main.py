@@ -8,16 +8,18 @@ import platform
 import ssl
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import structlog
 import uvloop
 
-from api import PersistentVolumeClaim, Pod, Selector, Service, SetupError
+from api import Client, PersistentVolumeClaim, Pod, Selector, Service, SetupError
 from api.client.kubeconfig import own_namespace
 from api.sandboxes import names
 from api.version import VERSION, revision
+from controller.availability import why_no_policies
 from controller.builtin import MISSING_CRD_REMEDY, add_sandbox_controllers
 from controller.flag_syntax import UsageError, asks_for_help, split_arguments, usage
 from controller.flags import FLAGS, IGNORED, SECTIONS
@@ -25,6 +27,7 @@ from controller.policy_files import MetadataDomains, read_setting
 from controller.runtime.leader import Election, LeadershipLost
 from controller.runtime.logs import configure_logging
 from controller.runtime.manager import Manager
+from controller.runtime.preflight import check_connection
 from controller.settings import Settings
 from controller.tracing import OtlpTracer, Tracer
 from workqueue import TokenBucket
@@ -85,7 +88,9 @@ def settings_from(options: Options) -> Settings:
 
 async def _run(options: Options) -> None:
     settings, manager = settings_from(options), _manager(options)
-    add_sandbox_controllers(manager, settings)
+    add_sandbox_controllers(
+        manager, replace(settings, policies=await _has_policies(options, settings))
+    )
     if not options["enable-rest-client-metrics"]:
         manager.metrics.registry.unregister(manager.metrics.requests)
     sparing = asyncio.create_task(_spare_the_collector(manager))
@@ -94,6 +99,22 @@ async def _run(options: Options) -> None:
     finally:
         sparing.cancel()
         settings.tracer.flush()
+
+
+async def _has_policies(options: Options, settings: Settings) -> bool:
+    if settings.dedicated_namespaces and options["namespace"]:
+        raise SetupError(
+            "a controller for one namespace cannot manage others",
+            "Drop --namespace or --dedicated-namespaces.",
+        )
+    if options["policies"] != "auto":
+        return bool(options["policies"] == "true")
+    async with Client(options["kubeconfig"] or None) as client:
+        await check_connection(client)
+        lack = await why_no_policies(client, settings, options["namespace"] or None)
+    if lack:
+        structlog.get_logger().info("running without policies and the short form", cause=lack)
+    return not lack
 
 
 async def _spare_the_collector(manager: Manager) -> None:

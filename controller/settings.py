@@ -1,7 +1,9 @@
 """How the sandbox controllers behave. Most fields are set by the flag of much the same name."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from api.sandboxes.runtime import RUNTIME_IMAGE
 from controller.policy_files import MetadataDomains
 from controller.tracing import Tracer
 
@@ -13,6 +15,8 @@ LONGEST_BACKOFF_SECONDS = 60.0
 class Settings:
     extensions: bool = True
     """Also control claims, pools and templates."""
+    policies: bool = False
+    """Also control SandboxPolicies and short forms, whose CRDs must be installed."""
     cluster_domain: str = "cluster.local"
     tracer: Tracer = field(default_factory=Tracer)
 
@@ -38,3 +42,13 @@ class Settings:
     router_namespace: str = "agent-sandbox-system"
     dns_servers: tuple[str, ...] = ("8.8.8.8", "1.1.1.1")
     blocked_cidrs: tuple[str, ...] = ()
+    cluster_dns_cidrs: tuple[str, ...] = ()
+
+    runtime_image: str = RUNTIME_IMAGE
+    runtime_classes: Mapping[str, str] = field(default_factory=dict)
+    dedicated_namespaces: bool = False
+
+    def runtime_class(self, runtime: str) -> str:
+        """Empty if that runtime of the short form needs none."""
+        default = "" if runtime in ("container", "wasm") else runtime
+        return self.runtime_classes.get(runtime) or default

@@ -9,7 +9,7 @@ from typing import Literal, Self, TypeAlias
 
 from api import Client, Resource, crd_for
 from api.model import Json
-from api.sandboxes import KINDS
+from api.sandboxes import ALL_KINDS
 from envtest import control_plane
 from envtest.commands import run
 from envtest.control_plane import ControlPlane, install_crds
@@ -29,23 +29,26 @@ class Cluster:
     """`async with Cluster() as cluster` gives an API server at `cluster.kubeconfig`.
 
     node: "real" runs pods, "simulated" does not, and "auto" is real wherever it can be.
-    crds: kinds, or CRD manifests, to install. By default, the four sandbox kinds.
+    crds: kinds, or CRD manifests, to install. By default, the six sandbox kinds.
     controller_manager: garbage collection and namespace deletion. A real node always has it.
+    gvisor: give a real node the RuntimeClass "gvisor".
     """
 
     def __init__(
         self,
         node: NodeChoice = "simulated",
         *,
-        crds: Iterable[Definition] = KINDS,
+        crds: Iterable[Definition] = ALL_KINDS,
         controller_manager: bool = False,
         directory: str | os.PathLike[str] | None = None,
+        gvisor: bool = False,
     ) -> None:
         if node not in ("real", "simulated", "auto"):
             raise ValueError(f'node must be "real", "simulated" or "auto", not {node!r}')
         self.real = node != "simulated"
         """Whether pods run code. Final once the cluster has started."""
         self._may_fall_back = node == "auto"
+        self._gvisor = gvisor
         self._crds = _manifests(crds)
         self._controller_manager = controller_manager or self.real
         self._directory = Path(directory) if directory else None
@@ -140,7 +143,7 @@ class Cluster:
         self._daemons = Daemons(self._workspace.state / "logs", self._workspace.order)
         try:
             if self.real:
-                await start_real_node(self._workspace, self._daemons, self._crds)
+                await start_real_node(self._workspace, self._daemons, self._crds, self._gvisor)
             else:
                 await self._start_on_loopback()
         except BaseException:

@@ -9,10 +9,11 @@ from typing import Any, Self, TypeVar
 
 import yaml
 
-from api import Client, Event, Key, Namespace, NotFound, ObjectMeta, Resource
-from api.client.apply import apply
+from api import Client, Event, Key, Namespace, NotFound, ObjectMeta, Resource, SandboxPolicy
+from api.client.apply import apply, discover
 from api.model import Json
 from api.resource import R
+from api.sandboxes import ADDED_KINDS
 from controller import Controller, Manager, Settings, add_sandbox_controllers
 from envtest.cluster import Cluster
 from envtest.proxy import Proxy
@@ -79,6 +80,10 @@ class Env:
         return await self.run(manager)
 
     async def start_sandbox_controllers(self, settings: Settings | None = None) -> Manager:
+        """By default with policies and the short form, if the cluster has their CRDs."""
+        if settings is None:
+            served = await discover(self.client, SandboxPolicy.info.api_version)
+            settings = Settings(policies=len(served) >= len(ADDED_KINDS))
         manager = self.manager()
         add_sandbox_controllers(manager, settings)
         return await self.run(manager)
@@ -215,7 +220,7 @@ class Env:
 
     async def _is_settled(self) -> bool:
         everything = (informer for manager in self._running for informer in manager.informers)
-        informers = [i for i in everything if i.kind.info.plural not in self.proxy.held]
+        informers = [i for i in everything if not self.proxy.is_holding(i.kind)]
         before = [_versions(informer.store) for informer in informers]
         for informer in informers:
             if not (all(m.idle for m in self._running) and await self._is_current(informer)):

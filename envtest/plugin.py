@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from api.sandboxes import KINDS
+from api.sandboxes import ALL_KINDS
 from envtest.cluster import Cluster, Definition
 from envtest.env import Env
 from envtest.node.host import NodeUnavailable
@@ -33,7 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture(scope="session")
 def envtest_crds() -> list[Definition]:
     """The kinds to install at start. Override it in conftest.py to add your own."""
-    return list(KINDS)
+    return list(ALL_KINDS)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """A proxy in front of the real API server, which records requests and injects faults."""
 
 import asyncio
-import collections
 import contextlib
 import json
 import secrets
@@ -45,6 +44,7 @@ class Call:
         parts = self.url.parts[3 if self.url.path.startswith("/api/") else 4 :]
         if len(parts) > 2 and parts[0] == "namespaces":
             parts = parts[2:]
+        self.group = self.url.parts[2] if self.url.path.startswith("/apis/") else ""
         self.plural, self.name, self.subresource = (*parts, "", "", "")[:3]
 
     @property
@@ -58,7 +58,7 @@ class Call:
         return self.method != "GET" and not stores_nothing
 
     def is_for(self, kind: type[Resource]) -> bool:
-        return self.plural == kind.info.plural
+        return (self.group, self.plural) == (kind.info.group, kind.info.plural)
 
     def json(self) -> Any:
         return json.loads(self.body)
@@ -97,6 +97,7 @@ class Rule(Generic[F]):
 
 @dataclass
 class _Watch:
+    group: str
     plural: str
     request: web.Request
     response: web.StreamResponse
@@ -112,14 +113,12 @@ class Proxy:
         self.kubeconfig = kubeconfig
         """Reaches the API server through this proxy, as an administrator."""
         self.calls: list[Call] = []
-        self.held: set[str] = set()
-        """The plurals whose events are being held."""
+        self._held: dict[tuple[str, str], asyncio.Event] = {}
         self._credentials = Credentials(upstream)
         self._rules: list[Rule[Fault]] = []
         self._event_rules: list[Rule[EventFault]] = []
         self._watches: list[_Watch] = []
         self._handlers: set[asyncio.Task[Any]] = set()
-        self._released: dict[str, asyncio.Event] = collections.defaultdict(asyncio.Event)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Proxy"]:
@@ -144,6 +143,11 @@ class Proxy:
     @property
     def writes(self) -> list[Call]:
         return [call for call in self.calls if call.is_write]
+
+    @property
+    def held(self) -> set[str]:
+        """The plurals whose events are being held."""
+        return {plural for _, plural in self._held}
 
     @property
     def watched(self) -> set[str]:
@@ -180,18 +184,24 @@ class Proxy:
     @contextlib.asynccontextmanager
     async def hold_events(self, kind: type[Resource]) -> AsyncIterator[None]:
         """Let caches of this kind fall behind, until the block ends."""
-        plural = kind.info.plural
-        self.held.add(plural)
-        self._released[plural].clear()
+        held = (kind.info.group, kind.info.plural)
+        released = self._held.setdefault(held, asyncio.Event())
         try:
             yield
         finally:
-            self.held.discard(plural)
-            self._released[plural].set()
+            self._held.pop(held, None)
+            released.set()
+
+    def is_holding(self, kind: type[Resource]) -> bool:
+        return (kind.info.group, kind.info.plural) in self._held
 
     async def end_watches(self, kind: type[Resource], last_bytes: bytes = b"") -> int:
         """Break the open watches of a kind, losing any held events. Return how many there were."""
-        watches = [watch for watch in self._watches if watch.plural == kind.info.plural]
+        watches = [
+            watch
+            for watch in self._watches
+            if (watch.group, watch.plural) == (kind.info.group, kind.info.plural)
+        ]
         for watch in watches:
             with contextlib.suppress(ConnectionError):
                 await watch.response.write(last_bytes)
@@ -241,7 +251,7 @@ class Proxy:
         async with await self._send(call) as upstream:
             if upstream.status != 200:
                 return _response(await _reply_of(upstream))
-            watch = _Watch(call.plural, request, web.StreamResponse())
+            watch = _Watch(call.group, call.plural, request, web.StreamResponse())
             await watch.response.prepare(request)
             self._watches.append(watch)
             splitter = LineSplitter()
@@ -254,8 +264,8 @@ class Proxy:
         return watch.response
 
     async def _pass_on(self, event: bytes, call: Call, watch: _Watch) -> None:
-        while call.plural in self.held:
-            await self._released[call.plural].wait()
+        while released := self._held.get((call.group, call.plural)):
+            await released.wait()
         fault = _fault_for(call, self._event_rules)
         if fault is None:
             await watch.response.write(event)

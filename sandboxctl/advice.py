@@ -1,6 +1,7 @@
 """What to do about each way of being stuck."""
 
 from api import Resource, Sandbox, SandboxClaim, SandboxWarmPool
+from api.sandboxes import names
 
 NO_CONTROLLER = (
     "If this lasts, check that the controller is running, with --extensions for claims, pools and"
@@ -9,6 +10,14 @@ NO_CONTROLLER = (
 
 _BY_REASON = {
     "ClaimExpired": "Release it, or get a new sandbox: sandboxctl extend -n {namespace} {name} 1h",
+    "DedicatedNamespacesDisabled": "Ask the operator, or do without dedicatedNamespace.",
+    "LandlockUnavailable": "Use a newer node or another runtime, or set filesystem.bestEffort.",
+    "PolicyNotFound": "Create that SandboxPolicy in namespace {namespace}, or correct the name.",
+    "PolicyViolated": "Remove what is named from the template, or from the webhook that adds it.",
+    "RuntimeClassNotFound": "Install that runtime; `sandboxctl doctor` lists those that exist.",
+    "SandboxdMissing": "Build the image from the runtime image, or set filesystem.bestEffort.",
+    "Refused": "Admission or a quota refused it. Change what is named.",
+    "NameTaken": "Another object holds the name. Delete that, or use another name.",
     "EnvVarsInjectionRejected": "Drop spec.env, or change the template's envVarsInjectionPolicy.",
     "InvalidConfiguration": "Correct the field that is named, in the template if there is one.",
     "InvalidMetadata": "Correct spec.additionalPodMetadata. Labels go under sandbox.users.io/.",
@@ -56,6 +65,7 @@ _BY_TEXT = (
         ("Unschedulable", "unschedulable"),
         "No node fits. Add capacity, or lower the pod's requests.",
     ),
+    (("NetworkPolicy of SandboxPolicy",), "See why: kubectl -n {namespace} get sbxp -o wide"),
     (("SchedulingGated",), "The pod waits for whoever set its scheduling gate."),
     (
         ("is owned by", "cannot adopt", "is not controlled by"),
@@ -72,6 +82,8 @@ _BY_TEXT = (
 
 def advice_for(reason: str, text: str, obj: Resource) -> str:
     matches = (advice for clues, advice in _BY_TEXT if any(clue in text for clue in clues))
+    if reason == "InvalidMetadata" and text.startswith(names.POLICY):
+        return f"Choose one of those, or add it to the template's {names.ALLOWED_POLICIES}."
     advice = _BY_REASON.get(reason) or next(matches, "It is still starting; look again shortly.")
     return advice.format(namespace=obj.namespace, name=obj.name)
 

@@ -16,11 +16,10 @@ from api import (
 )
 from api.clock import micro_time, utc_now
 from api.sandboxes import names
-from api.sandboxes.claim import FATAL_REASONS
 from sandboxctl.advice import advice_for
 from sandboxctl.connection import Session
 from sandboxctl.naming import resolve
-from sandboxctl.waiting import wait_until_ready
+from sandboxctl.waiting import HOPELESS, wait_until_ready
 
 
 def claim_spec(pool: str, ttl: float | None) -> SandboxClaimSpec:
@@ -32,9 +31,14 @@ def claim_spec(pool: str, ttl: float | None) -> SandboxClaimSpec:
     )
 
 
-async def create_claim(session: Session, name: str, spec: SandboxClaimSpec) -> SandboxClaim:
+async def create_claim(
+    session: Session, name: str, spec: SandboxClaimSpec, policy: str | None = None
+) -> SandboxClaim:
     requested = {names.CLIENT_REQUESTED_AT: micro_time(utc_now())}
-    metadata = ObjectMeta(name=name, namespace=session.namespace, annotations=requested)
+    labels = {} if policy is None else {names.POLICY: policy}
+    metadata = ObjectMeta(
+        name=name, namespace=session.namespace, labels=labels, annotations=requested
+    )
     with contextlib.suppress(Forbidden):  # one may claim from a pool without being able to read it
         await resolve(session, spec.warm_pool_ref.name, [SandboxWarmPool])
     try:
@@ -49,8 +53,9 @@ async def served_or_withdrawn(session: Session, made: SandboxClaim, timeout: flo
         return await wait_until_ready(session.client, made, timeout)
     except SetupError as error:
         latest = await session.client.find(SandboxClaim, made.key)
-        if not latest or latest.sandbox_key or latest.status.reason("Ready") not in FATAL_REASONS:
+        if not latest or latest.sandbox_key or latest.status.reason("Ready") not in HOPELESS:
             raise
         await session.client.delete(made)
-        advice = advice_for(latest.status.reason("Ready"), "", latest)
+        ready = latest.status.condition("Ready")
+        advice = advice_for(ready.reason, ready.message, latest) if ready else ""
         raise SetupError(f"{error.cause}; it was withdrawn", advice) from None

@@ -15,8 +15,10 @@ from api import (
     SandboxClaim,
     SandboxTemplate,
     SandboxWarmPool,
+    ShortSandbox,
 )
 from api.resource import R
+from api.sandboxes.policy import POLICY_FAULTS, policy_named_by
 from api.sandboxes.sandbox import tracked_key
 from controller.blueprint.policy import policy_key
 from controller.blueprint.stamping import is_managed
@@ -75,6 +77,8 @@ class _Walk:
             await self._template(obj)
         elif isinstance(obj, Sandbox):
             await self._sandbox(obj)
+        elif isinstance(obj, ShortSandbox):
+            await self._short_form(obj)
 
     async def _claim(self, claim: SandboxClaim) -> None:
         self._add_by_condition(claim)
@@ -106,11 +110,23 @@ class _Walk:
             await self._visit_template(Key(self.namespace, sandbox.template_name), needed=False)
         await self._pod_of(sandbox)
 
+    async def _short_form(self, short: ShortSandbox) -> None:
+        self._add_by_condition(short)
+        if short.status.reason("Ready") not in ("DependenciesReady", "DependenciesNotReady"):
+            self.root_cause = self.chain[0].advice
+        if short.status.namespace and (
+            sandbox := await self._follow(Sandbox, short.sandbox_key, False)
+        ):
+            await self._sandbox(sandbox)
+
     async def _visit_template(self, key: Key, needed: bool) -> None:
         if template := await self._follow(SandboxTemplate, key, needed):
             await self._template(template)
 
     async def _template(self, template: SandboxTemplate) -> None:
+        if (named := policy_named_by(template)) is not None:
+            self._add(template, True, f"its pods are under SandboxPolicy {named}")
+            return
         if not is_managed(template):
             self._add(template, True, "its NetworkPolicy is unmanaged")
             return
@@ -142,6 +158,8 @@ class _Walk:
         node = f" on {pod.spec.node_name}" if pod.spec.node_name else ""
         state = "; ".join(filter(None, [pod.status.phase + node, pod.trouble or unplaced]))
         link = self._add(pod, pod.ready, state)
+        if sandbox.status.reason("Ready") in POLICY_FAULTS:
+            return  # the Sandbox has said why
         if not pod.ready and not pod.ended:
             link.advice = advice_for("", " ".join([state, *link.warnings]), pod)
         if pod.trouble or unplaced:
@@ -171,7 +189,7 @@ class _Walk:
             link.advice = advice_for("", " ".join(link.warnings), pool) if seen else NO_CONTROLLER
         return link
 
-    def _add_by_condition(self, obj: Sandbox | SandboxClaim) -> None:
+    def _add_by_condition(self, obj: Sandbox | ShortSandbox | SandboxClaim) -> None:
         if (ready := obj.status.condition("Ready")) is None:
             self._add(obj, False, "has no status yet").advice = NO_CONTROLLER
             return

@@ -11,7 +11,16 @@ from api import ApiError, MalformedObject, SetupError
 from api.version import VERSION
 from controller import configure_logging
 from envtest import CommandFailed
-from sandboxctl.commands import files, installing, lifecycle, local, looking, reaching, tokens
+from sandboxctl.commands import (
+    doctor,
+    files,
+    installing,
+    lifecycle,
+    local,
+    looking,
+    reaching,
+    tokens,
+)
 from sandboxctl.connection import Target, cluster_options
 from sandboxctl.remote.terminal import STDERR
 
@@ -37,7 +46,7 @@ def completion(shell: str) -> None:
 for command in (
     *(local.demo, local.up, local.load),
     *(installing.manifests, installing.uninstall, files.convert),
-    *(looking.status, looking.explain),
+    *(looking.status, looking.explain, doctor.doctor),
     *(lifecycle.claim, lifecycle.release, lifecycle.suspend, lifecycle.resume, lifecycle.extend),
     *(reaching.run, reaching.execute, reaching.shell, reaching.cp, tokens.token),
 ):

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import click
 
 from api import (
+    Forbidden,
+    Key,
     NotFound,
     NotServed,
     Resource,
@@ -14,13 +16,17 @@ from api import (
     SandboxTemplate,
     SandboxWarmPool,
     SetupError,
+    ShortSandbox,
 )
+from api.resource import R
+from api.sandboxes import names
 from sandboxctl.connection import Session
 from sandboxctl.waiting import explain_hint
 
 NICKNAMES: dict[type[Resource], str] = {
     SandboxClaim: "claim",
     Sandbox: "sandbox",
+    ShortSandbox: "sbx",
     SandboxWarmPool: "pool",
     SandboxTemplate: "template",
 }
@@ -34,29 +40,43 @@ async def resolve(session: Session, text: str, kinds: Sequence[type[Resource]]) 
         if not named:
             raise click.UsageError(f"{prefix!r} is not a {_either(kinds)}.")
         kinds = named
+    refusals = []
     for kind in kinds:
-        with contextlib.suppress(NotFound, NotServed):  # a cluster may have Sandboxes alone
-            return await session.client.get(kind, session.key(name))
+        try:
+            with contextlib.suppress(NotFound, NotServed):  # a cluster may have Sandboxes alone
+                return await session.client.get(kind, session.key(name))
+        except Forbidden as refusal:  # and a user may have short forms alone
+            refusals += [refusal] if kind is not ShortSandbox or len(kinds) == 1 else []
+    if refusals:
+        raise refusals[0]
     raise SetupError(
         f"there is no {_either(kinds)} {name!r} in namespace {session.namespace}",
         "List them with `sandboxctl status -A`.",
     )
 
 
-async def resolve_sandbox(session: Session, name: str) -> Sandbox:
+async def resolve_sandbox(session: Session, name: str) -> Sandbox | ShortSandbox:
     """A Sandbox that is in someone's use, by its own name or by its claim's."""
-    found = await resolve(session, name, [SandboxClaim, Sandbox])
+    found = await resolve(session, name, [SandboxClaim, Sandbox, ShortSandbox])
     if isinstance(found, SandboxClaim):
         if found.sandbox_key is None:
             raise SetupError(f"{reference(found)} has no sandbox", explain_hint(found))
         found = await session.client.get(Sandbox, found.sandbox_key)
-    assert isinstance(found, Sandbox)
+    assert isinstance(found, Sandbox | ShortSandbox)
     if pool := found.controller_key(SandboxWarmPool):
         raise SetupError(
             f"{reference(found)} is an unclaimed member of pool/{pool.name}",
             "Claim one, or scale the pool.",
         )
     return found
+
+
+async def in_charge_of(session: Session, obj: R) -> R | ShortSandbox:
+    """A short form would undo any edit to the Sandbox that it has made."""
+    namespace, _, name = obj.annotations.get(names.SHORT_FORM, "").partition("/")
+    key = obj.controller_key(ShortSandbox) or (name and Key(namespace, name))
+    short = await session.client.find(ShortSandbox, key) if key else None
+    return short if short and short.sandbox_key == obj.key else obj
 
 
 def reference(obj: Resource) -> str:
@@ -75,4 +95,4 @@ def _spellings(kind: type[Resource]) -> set[str]:
 
 
 def _either(kinds: Sequence[type[Resource]]) -> str:
-    return " or ".join(NICKNAMES[kind] for kind in kinds)
+    return " or ".join(dict.fromkeys(NICKNAMES[Sandbox if k is ShortSandbox else k] for k in kinds))

@@ -8,14 +8,14 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from api import Key, Resource, Sandbox, SandboxClaim, SandboxWarmPool
+from api import Key, Resource, Sandbox, SandboxClaim, SandboxWarmPool, ShortSandbox
 from controller.claim.expiry import deadline_of
 from sandboxctl.naming import NICKNAMES
 from sandboxctl.output import printable, short_duration
 
 Sandboxes: TypeAlias = dict[Key | None, Sandbox]
 
-KINDS: tuple[type[Resource], ...] = (SandboxWarmPool, SandboxClaim, Sandbox)
+KINDS: tuple[type[Resource], ...] = (SandboxWarmPool, SandboxClaim, ShortSandbox, Sandbox)
 
 _COLOURS = {"Ready": "green", "Suspended": "blue", "Starting": "yellow", "Terminating": "yellow"}
 _PLAIN_STATES = {
@@ -38,7 +38,7 @@ def overview(objects: Sequence[Resource], namespace: str | None, now: datetime) 
     return Group(*tables[1:]) if tables else Text(f"No pools, claims or sandboxes in {where}.")
 
 
-def _state(obj: Sandbox | SandboxClaim, sandboxes: Sandboxes) -> str:
+def _state(obj: Sandbox | ShortSandbox | SandboxClaim, sandboxes: Sandboxes) -> str:
     ready = obj.status.condition("Ready")
     if obj.deleting:
         return "Terminating"
@@ -67,6 +67,9 @@ def _details(obj: Resource, sandboxes: Sandboxes, now: datetime) -> dict[str, st
     if isinstance(obj, SandboxClaim):
         bound = {"POOL": obj.pool_key.name, "SANDBOX": obj.status.sandbox.name}
         return {"STATE": _state(obj, sandboxes), **bound, "EXPIRES": _expiry(deadline_of(obj), now)}
+    if isinstance(obj, ShortSandbox):
+        expires = _expiry(obj.spec.shutdown_time, now)
+        return {"STATE": _state(obj, sandboxes), "RUNTIME": obj.spec.runtime, "EXPIRES": expires}
     assert isinstance(obj, Sandbox)
     owners = (f"{NICKNAMES[k]}/{key.name}" for k in KINDS if (key := obj.controller_key(k)))
     return {

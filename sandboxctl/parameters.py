@@ -29,6 +29,9 @@ def pair(text: str) -> tuple[str, str]:
 
 
 served_name = click.argument("name", shell_complete=names_of(SandboxClaim, Sandbox))
+policy_option = click.option(
+    "--policy", metavar="NAME", help="A SandboxPolicy that the template allows."
+)
 timeout_option = click.option(
     "--timeout",
     type=positive_duration,

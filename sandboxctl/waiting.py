@@ -12,15 +12,19 @@ from api import (
     Sandbox,
     SandboxClaim,
     SetupError,
+    ShortSandbox,
     TooManyRequests,
     Unavailable,
 )
 from api.resource import R
 from api.sandboxes.claim import FATAL_REASONS
+from api.sandboxes.policy import POLICY_FAULTS
 from api.selectors import EVERYTHING
 from sandboxctl.output import printable
 
-Served = TypeVar("Served", Sandbox, SandboxClaim)
+Served = TypeVar("Served", bound=Sandbox | ShortSandbox | SandboxClaim)
+
+HOPELESS = FATAL_REASONS | {*POLICY_FAULTS, "RuntimeClassNotFound"}
 
 _RECONNECT_SECONDS = 0.5
 
@@ -50,7 +54,7 @@ async def wait_until_ready(client: Client, obj: Served, seconds: float) -> Serve
         ready = latest.status.condition("Ready")
         if ready is None or ready.observed_generation < obj.metadata.generation:
             return False
-        return latest.ready or ready.reason in FATAL_REASONS
+        return latest.ready or ready.reason in HOPELESS
 
     latest = await wait_for(client, obj, decided, seconds, "ready")
     if (ready := latest.status.condition("Ready")) and not latest.ready:

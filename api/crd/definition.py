@@ -22,10 +22,13 @@ def crd_for(kind: type[Resource]) -> Json:
     }
     if info.short_names:
         names["shortNames"] = list(info.short_names)
+    metadata: Json = {"name": info.qualified_name}
+    if f".{info.group}".endswith((".k8s.io", ".kubernetes.io")):  # refused without it
+        metadata["annotations"] = {"api-approved.kubernetes.io": "unapproved, experimental"}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": info.qualified_name},
+        "metadata": metadata,
         "spec": {
             "group": info.group,
             "names": names,

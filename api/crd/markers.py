@@ -10,8 +10,13 @@ def kubernetes_schema(name: str) -> Meta:
     return Meta(extra={"kubernetes": name})
 
 
-def validation(rule: str, message: str) -> Meta:
+def limits(**keywords: int | str) -> Meta:
+    """OpenAPI keywords, such as maxLength, that the API server checks and decoding does not."""
+    return Meta(extra_json_schema=keywords)
+
+
+def validation(rule: str, message: str, field_path: str = "") -> Meta:
     """Have the API server refuse a value for which this CEL rule is false."""
-    return Meta(
-        extra_json_schema={"x-kubernetes-validations": [{"rule": rule, "message": message}]}
-    )
+    blamed = {"fieldPath": field_path} if field_path else {}
+    check = {"rule": rule, "message": message, **blamed}
+    return Meta(extra_json_schema={"x-kubernetes-validations": [check]})

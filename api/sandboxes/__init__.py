@@ -1,9 +1,13 @@
-"""The four kinds of the sandbox API, in v1beta1."""
+"""The four kinds of the sandbox API, in v1beta1, and the two that we add."""
 
 from api.resource import Resource
 from api.sandboxes.claim import SandboxClaim
+from api.sandboxes.policy import SandboxPolicy
 from api.sandboxes.sandbox import Sandbox
+from api.sandboxes.short_form import ShortSandbox
 from api.sandboxes.template import SandboxTemplate
 from api.sandboxes.warmpool import SandboxWarmPool
 
 KINDS: tuple[type[Resource], ...] = (Sandbox, SandboxClaim, SandboxTemplate, SandboxWarmPool)
+ADDED_KINDS: tuple[type[Resource], ...] = (ShortSandbox, SandboxPolicy)
+ALL_KINDS = (*KINDS, *ADDED_KINDS)

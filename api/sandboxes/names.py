@@ -2,6 +2,7 @@
 
 GROUP = "agents.x-k8s.io"
 EXTENSIONS_GROUP = "extensions.agents.x-k8s.io"
+OUR_GROUP = "sandbox.k8s.io"
 
 # Labels
 ADOPTABLE = f"{GROUP}/adoptable"
@@ -29,10 +30,20 @@ SANDBOX_NAME = f"{GROUP}/sandbox-name"
 TEMPLATE_NAME = f"{GROUP}/sandbox-template-ref"
 TRACE_CONTEXT = "opentelemetry.io/trace-context"
 
-# Annotations that only this implementation writes
-NETWORK_POLICY = "sandbox.k8s.io/network-policy"  # "required" or "unmanaged"
+# Labels that only this implementation knows
+PEER_NAME = f"{OUR_GROUP}/name"
+POLICY = f"{OUR_GROUP}/policy"  # also read as an annotation, and the name of the scheduling gate
+SHORT_FORM_UID = f"{OUR_GROUP}/short-form-uid"
 
-POLICY_FINALIZER = "sandbox.k8s.io/confines-sandboxes"
+# Annotations that only this implementation knows
+ALLOWED_POLICIES = f"{OUR_GROUP}/allowed-policies"
+CONFINEMENT = f"{OUR_GROUP}/confinement"
+ENFORCES = f"{OUR_GROUP}/enforces"
+NETWORK_POLICY = f"{OUR_GROUP}/network-policy"  # "required" or "unmanaged"
+SHORT_FORM = f"{OUR_GROUP}/short-form"
+
+NAMESPACE_FINALIZER = f"{OUR_GROUP}/dedicated-namespace"
+POLICY_FINALIZER = f"{OUR_GROUP}/confines-sandboxes"
 
 
 def known_creator(label: str | None) -> str:

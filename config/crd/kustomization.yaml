@@ -6,3 +6,5 @@ resources:
 - sandboxclaims.extensions.agents.x-k8s.io.yaml
 - sandboxtemplates.extensions.agents.x-k8s.io.yaml
 - sandboxwarmpools.extensions.agents.x-k8s.io.yaml
+- sandboxes.sandbox.k8s.io.yaml
+- sandboxpolicies.sandbox.k8s.io.yaml

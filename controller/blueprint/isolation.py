@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable
 
 from api import Key, NetworkPolicy, Sandbox, SandboxTemplate, unpack
 from api.sandboxes import names
+from api.sandboxes.policy import policy_named_by
 from controller.blueprint.lookup import (
     live_template,
     template_key_of,
@@ -25,6 +26,8 @@ def comes_from_template(sandbox: Sandbox) -> bool:
 
 def missing_isolation(sandbox: Sandbox, cache: Cache, settings: Settings) -> str:
     """Why this Sandbox's pod must not start yet. Empty if it may."""
+    if policy_named_by(sandbox) is not None:
+        return ""  # that takes the place of the template's, and its scheduling gate waits for it
     required = sandbox.annotations.get(names.NETWORK_POLICY) == "required"
     if not (settings.extensions and comes_from_template(sandbox)):
         if not required:

@@ -1,26 +1,15 @@
 """The NetworkPolicy that a template asks for."""
 
-import ipaddress
 from typing import Any
 
 from api import Key, NetworkPolicy, SandboxTemplate, unpack
 from api.model import Json
 from api.sandboxes import names
+from controller.addresses import closed_ranges, router_peer
 from controller.settings import Settings
 
 _SUFFIX = "-network-policy"
 _STAND_IN_SUFFIX = "-network-policy-kept"
-
-_NOT_PUBLIC = (
-    "10.0.0.0/8",
-    "172.16.0.0/12",
-    "192.168.0.0/16",
-    "169.254.0.0/16",
-    "100.64.0.0/10",  # this and the next: cluster networks, and some clouds' metadata services
-    "198.18.0.0/15",
-    "fc00::/7",
-    "fe80::/10",
-)
 
 
 def policy_key(template: Key) -> Key:
@@ -60,18 +49,12 @@ def policy_spec(template: SandboxTemplate, settings: Settings) -> Json:
 
 
 def _default_rules(settings: Settings) -> Json:
-    router = {
-        "namespaceSelector": {
-            "matchLabels": {"kubernetes.io/metadata.name": settings.router_namespace}
-        },
-        "podSelector": {"matchLabels": {"app": "sandbox-router"}},
-    }
-    closed = [*dict.fromkeys(map(ipaddress.ip_network, (*_NOT_PUBLIC, *settings.blocked_cidrs)))]
+    closed = closed_ranges(settings)
     public = [
         {"ipBlock": {"cidr": world, "except": [str(n) for n in closed if n.version == version]}}
         for version, world in ((4, "0.0.0.0/0"), (6, "::/0"))
     ]
-    return {"ingress": [{"from": [router]}], "egress": [{"to": public}]}
+    return {"ingress": [{"from": [router_peer(settings)]}], "egress": [{"to": public}]}
 
 
 def _as_stored(node: Any, key: str = "") -> Any:

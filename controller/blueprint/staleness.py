@@ -9,7 +9,9 @@ from cachetools import LRUCache
 
 from api import Sandbox, SandboxSpec, SandboxTemplate, unpack
 from api.model import to_json
+from api.quantities import parse_quantity
 from api.sandboxes import names
+from api.sandboxes.policy import policy_named_by
 from controller.blueprint.stamping import stamped_spec, with_secure_defaults
 from controller.settings import Settings
 
@@ -69,10 +71,10 @@ class Revisions:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._known: MutableMapping[tuple[str, int], Revision] = LRUCache(maxsize=1024)
+        self._known: MutableMapping[tuple[str, int, str | None], Revision] = LRUCache(maxsize=1024)
 
     def of(self, template: SandboxTemplate) -> Revision:
-        key = (template.uid, template.metadata.generation)
+        key = (template.uid, template.metadata.generation, policy_named_by(template))
         if key not in self._known:
             self._known[key] = Revision(template, self._settings)
         return self._known[key]
@@ -121,10 +123,7 @@ def _is_unset(name: str, value: object) -> bool:
 
 
 def _quantity(amount: object) -> object:
-    from kubernetes.utils import quantity
-
-    parsers: Any = quantity
     try:
-        return parsers.parse_quantity(amount)
+        return parse_quantity(amount)
     except (ValueError, ArithmeticError):
         return amount

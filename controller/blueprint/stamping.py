@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from api import PodMetadata, PodTemplate, Resource, Sandbox, SandboxSpec, SandboxTemplate, unpack
 from api.model import Json
 from api.sandboxes import names
+from api.sandboxes.policy import policy_named_by
 from controller.runtime.ownership import child_of
 from controller.settings import Settings
 
@@ -14,7 +15,8 @@ def is_managed(template: SandboxTemplate) -> bool:
 
 
 def uses_default_policy(template: SandboxTemplate) -> bool:
-    return is_managed(template) and template.spec.network_policy is None
+    own_rules = template.spec.network_policy is not None or policy_named_by(template) is not None
+    return is_managed(template) and not own_rules
 
 
 def with_secure_defaults(pod_spec: Json, dns_servers: tuple[str, ...]) -> Json:
@@ -65,5 +67,7 @@ def stamp(
         names.NETWORK_POLICY: "required" if is_managed(template) else "unmanaged",
     }
     labels = {**labels, names.TEMPLATE_HASH: names.name_hash(template.name)}
+    if (policy := policy_named_by(template)) is not None:
+        labels.setdefault(names.POLICY, policy)
     metadata = child_of(owner, name, labels=labels, annotations={**annotations, **origin})
     return Sandbox(metadata=metadata, spec=spec)

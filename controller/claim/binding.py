@@ -12,11 +12,15 @@ from api import (
     Pod,
     Sandbox,
     SandboxClaim,
+    SandboxPolicy,
     SandboxTemplate,
     SandboxWarmPool,
 )
+from api.sandboxes import names
+from api.sandboxes.policy import policy_named_by
 from controller.blueprint.lookup import live_template, template_key_of
 from controller.blueprint.staleness import Revisions
+from controller.claim.choice import awaited_binding, can_serve, check_variables, policy_for
 from controller.claim.rejection import Rejection
 from controller.claim.shape import cold_sandbox, take_patch
 from controller.claim.status import mirrored
@@ -47,35 +51,49 @@ class Binder:
                 "WarmPoolNotFound", f'SandboxWarmPool "{claim.pool_key.name}" not found'
             )
         template = live_template(ctx.cache, pool.template_key)
+        if template is None and policy_named_by(claim) is not None:
+            raise _no_template(pool)
+        policy = policy_for(claim, template, ctx.cache)
+        check_variables(claim, policy)
         if not (claim.spec.env or claim.spec.volume_claim_templates):
-            member = self._pick(pool, template, ctx)
-            if member and await self._adopt(claim, member, ctx):
+            member = self._pick(pool, template, policy, ctx)
+            if member and await self._adopt(claim, member, policy, ctx):
                 return
             patience = self._timeline.patience_ends(claim)
             if self._stock.has_starting(pool) and ctx.now < patience:
                 ctx.wake_at(patience)
                 return
         if template is None:
-            raise Rejection(
-                "TemplateNotFound", f'SandboxTemplate "{pool.template_key.name}" not found'
-            )
+            raise _no_template(pool)
         await self._start_cold(claim, template, ctx)
 
     def _pick(
-        self, pool: SandboxWarmPool, template: SandboxTemplate | None, ctx: Context
+        self,
+        pool: SandboxWarmPool,
+        template: SandboxTemplate | None,
+        policy: SandboxPolicy | None,
+        ctx: Context,
     ) -> Sandbox | None:
-        if pool.spec.update_strategy.type != "Recreate":
-            return self._stock.best(pool, lambda member: _has_sound_pod(member, ctx))
-        if template is None:
-            return None
-        outdates = self._revisions.of(template).outdates
+        recreate = pool.spec.update_strategy.type == "Recreate"
+        if template is None:  # each member keeps the policy that it has
+            return None if recreate else self._stock.best(pool, lambda m: _has_sound_pod(m, ctx))
+        revision = self._revisions.of(template) if recreate else None
         return self._stock.best(
-            pool, lambda member: not outdates(member) and _has_sound_pod(member, ctx)
+            pool,
+            lambda member: (
+                not (revision and revision.outdates(member))
+                and _has_sound_pod(member, ctx)
+                and can_serve(member, policy, ctx.cache)
+            ),
         )
 
-    async def _adopt(self, claim: SandboxClaim, member: Sandbox, ctx: Context) -> bool:
+    async def _adopt(
+        self, claim: SandboxClaim, member: Sandbox, policy: SandboxPolicy | None, ctx: Context
+    ) -> bool:
         template = live_template(ctx.cache, template_key_of(member, ctx.cache))
         patch = take_patch(claim, member, template, self._settings.tracer.context_for(claim))
+        if policy:
+            patch["metadata"].setdefault("labels", {})[names.POLICY] = policy.name
         try:
             with self._stock.reserved(member):
                 sandbox = await ctx.patch(member, patch)  # fails if it changed since it was read
@@ -110,7 +128,8 @@ class Binder:
 
 async def commit(claim: SandboxClaim, sandbox: Sandbox, ctx: Context) -> None:
     """Fails unless the claim is still the version that was seen unbound."""
-    await ctx.set_status(claim, mirrored(claim, sandbox, ctx.now))
+    ready = awaited_binding(sandbox, ctx.cache)
+    await ctx.set_status(claim, mirrored(claim, sandbox, ctx.now, ready))
 
 
 async def delete_surplus(claim: SandboxClaim, ctx: Context) -> None:
@@ -127,6 +146,10 @@ async def names_another(claim: SandboxClaim, sandbox: Sandbox, ctx: Context) -> 
     return (
         live is not None and live.uid == claim.uid and live.sandbox_key not in (None, sandbox.key)
     )
+
+
+def _no_template(pool: SandboxWarmPool) -> Rejection:
+    return Rejection("TemplateNotFound", f'SandboxTemplate "{pool.template_key.name}" not found')
 
 
 def _require_free_name(claim: SandboxClaim, ctx: Context) -> None:

@@ -101,6 +101,8 @@ def _label_fault(key: str, value: str, allowed: Iterable[str]) -> str | None:
         return f'invalid label key: "{key}": {fault}'
     if (key.lower(), value.lower()) == ("app", "sandbox-router"):
         return f'restricted system label value: "{key}"="{value}" {_NOT_ALLOWED}'
+    if domain == names.OUR_GROUP:
+        return f'restricted system domain: "{key}" {_NOT_ALLOWED}'
     if not domain:
         return (
             f"label \"{key}\" must have a domain prefix (e.g. 'sandbox.users.io/my-label') to"

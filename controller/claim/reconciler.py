@@ -14,10 +14,12 @@ from api import (
 )
 from api.sandboxes import names
 from api.sandboxes.claim import FATAL_REASONS, SandboxClaimStatus
+from api.sandboxes.policy import policy_named_by
 from controller.blueprint.isolation import is_in_force
 from controller.blueprint.lookup import live_template, template_key_of
 from controller.blueprint.stamping import is_managed
 from controller.claim.binding import Binder, delete_surplus
+from controller.claim.choice import awaited_binding, policy_for
 from controller.claim.expiry import deadline_of, expire
 from controller.claim.pod_metadata import check_requested
 from controller.claim.rejection import Rejection
@@ -51,7 +53,7 @@ class ClaimReconciler:
             SandboxClaim,
             self.reconcile,
             owns=[Sandbox],
-            watches=watches(),
+            watches=watches(self._settings.policies),
             permissions=[
                 Permission(SandboxClaim, "patch", "delete"),
                 Permission(NetworkPolicy, "delete"),
@@ -117,10 +119,16 @@ class ClaimReconciler:
     async def _keep_in_step(self, claim: SandboxClaim, sandbox: Sandbox, ctx: Context) -> None:
         template = live_template(ctx.cache, template_key_of(sandbox, ctx.cache))
         patch = {} if sandbox.deleting else bound_patch(claim, sandbox, template)
+        if policy_named_by(claim) not in (None, policy_named_by(sandbox)):
+            chosen = policy_for(claim, template, ctx.cache)
+            await ctx.patch(
+                sandbox, {"metadata": {"labels": {names.POLICY: chosen and chosen.name}}}
+            )
         try:
             await ctx.patch(sandbox, patch)
         finally:
-            claim = await ctx.set_status(claim, mirrored(claim, sandbox, ctx.now))
+            ready = awaited_binding(ctx.latest(sandbox), ctx.cache)
+            claim = await ctx.set_status(claim, mirrored(claim, sandbox, ctx.now, ready))
         record = claim.ready and self.timeline.record(claim, warm=sandbox.launch_type == "warm")
         if record and not ctx.defer():
             await ctx.patch(claim, record)

@@ -4,6 +4,7 @@ from api import PodTemplate, Sandbox, SandboxClaim, SandboxTemplate, unpack
 from api.mergepatch import changes, diff, pruned
 from api.model import Json
 from api.sandboxes import names
+from api.sandboxes.policy import policy_named_by
 from controller.blueprint.stamping import stamp, stamped_spec
 from controller.claim.injection import inject_env, merge_volumes
 from controller.claim.pod_metadata import POOL_LABELS, identity_labels, in_place_of_template, merged
@@ -32,6 +33,8 @@ def cold_sandbox(claim: SandboxClaim, template: SandboxTemplate, settings: Setti
     labels = {k: v for k, v in identity_labels(claim, digest).items() if v} | {
         names.LAUNCH_TYPE: "cold"
     }
+    if (chosen := policy_named_by(claim)) is not None:
+        labels[names.POLICY] = chosen
     trace = settings.tracer.context_for(claim)
     return stamp(
         template, spec, claim, claim.name, labels, {names.TRACE_CONTEXT: trace} if trace else {}

@@ -3,20 +3,34 @@
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from api import Key, NetworkPolicy, Pod, Sandbox, SandboxClaim, SandboxTemplate, SandboxWarmPool
+from api import (
+    Key,
+    NetworkPolicy,
+    Pod,
+    Sandbox,
+    SandboxClaim,
+    SandboxPolicy,
+    SandboxTemplate,
+    SandboxWarmPool,
+)
+from api.sandboxes import names
+from api.sandboxes.policy import POLICY_NOT_FOUND
 from controller.blueprint.lookup import pools_of
 from controller.claim.stock import became_available
+from controller.confinement.binding import is_bound
 from controller.runtime.cache import Cache
 from controller.runtime.controller import Watch, generation_changed, same_key
+from informers import Change
 
 
-def watches() -> list[Watch[Any]]:
+def watches(policies: bool) -> list[Watch[Any]]:
     return [
+        *([Watch(SandboxPolicy, _waiting_for_policy, when=generation_changed)] if policies else []),
         Watch(Sandbox, same_key),  # it may hold the claim's name
         Watch(Sandbox, _waiting_for_member, when=became_available),
         Watch(SandboxWarmPool, _waiting_for_pool, when=generation_changed),
-        Watch(SandboxTemplate, _waiting_for_template, when=generation_changed),
-        Watch(Pod),
+        Watch(SandboxTemplate, _waiting_for_template),
+        Watch(Pod, _served_by, when=_changed_policy),
         Watch(NetworkPolicy),
     ]
 
@@ -41,3 +55,24 @@ def _waiting_for_member(member: Sandbox, cache: Cache) -> Iterable[Key]:
 
 def _waiting_for_template(template: SandboxTemplate, cache: Cache) -> Iterable[Key]:
     return (key for pool in pools_of(template, cache) for key in _waiting_on(pool, cache))
+
+
+def _by_namespace_if_policy_is_missing(claim: SandboxClaim) -> Iterable[Hashable]:
+    return (claim.namespace,) if claim.status.reason("Ready") == POLICY_NOT_FOUND else ()
+
+
+def _waiting_for_policy(policy: SandboxPolicy, cache: Cache) -> Iterable[Key]:
+    waiting = cache.lookup(SandboxClaim, _by_namespace_if_policy_is_missing, policy.namespace)
+    return (claim.key for claim in waiting)
+
+
+def _changed_policy(change: Change[Pod]) -> bool:
+    old, new = change.old, change.new
+    name = new and new.labels.get(names.POLICY)
+    return bool(new and name and is_bound(new, name) and not (old and is_bound(old, name)))
+
+
+def _served_by(pod: Pod, cache: Cache) -> Iterable[Key]:
+    key = pod.controller_key(Sandbox)
+    sandbox = key and cache.track(Sandbox).store.get(key)
+    return filter(None, [sandbox.controller_key(SandboxClaim)]) if sandbox else ()

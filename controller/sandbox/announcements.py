@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from api import Pod, Sandbox, SandboxWarmPool
+from api.sandboxes.policy import POLICY_FAULTS
 from controller.runtime.context import Context
 
 # Every pod with a new volume is unschedulable for a moment.
@@ -32,7 +33,7 @@ def announce_changes(before: Sandbox, after: Sandbox, pod: Pod | None, ctx: Cont
             announce(after, ctx, ready.reason, ready.message)
         case "PodFailed":
             ctx.warn(after, ready.reason, ": ".join(filter(None, [ready.message, trouble])))
-        case "MultiplePods":
+        case reason if reason in ("MultiplePods", *POLICY_FAULTS):
             ctx.warn(after, ready.reason, ready.message)
         case "DependenciesNotReady" if trouble:
             ctx.warn(after, "SandboxPodStuck", trouble)

@@ -6,12 +6,14 @@ from api import Pod, Sandbox, SandboxClaim, SandboxWarmPool, unpack
 from api.mergepatch import changes, pruned
 from api.model import Json
 from api.sandboxes import names
+from api.sandboxes.policy import policy_named_by
 from controller.blueprint.isolation import comes_from_template
 from controller.runtime.ownership import child_of
 from controller.sandbox.children import adoption, pod_selector
 from controller.sandbox.volumes import volume_key
 
 _RESERVED_PREFIXES = (f"{names.GROUP}/", f"{names.EXTENSIONS_GROUP}/")
+_RESERVED_KEYS = (names.TRACE_CONTEXT, names.POLICY, names.PEER_NAME, names.CONFINEMENT)
 
 
 def new_pod(sandbox: Sandbox) -> Pod:
@@ -52,7 +54,7 @@ def ignored_keys(sandbox: Sandbox) -> list[str]:
     if comes_from_template(sandbox):
         return []
     metadata = sandbox.spec.pod_template.metadata
-    return sorted(filter(_is_reserved, {*metadata.labels, *metadata.annotations}))
+    return sorted(filter(_is_reserved, {*metadata.labels, *metadata.annotations} - {names.POLICY}))
 
 
 def _wanted_metadata(
@@ -87,10 +89,12 @@ def _managed_labels(sandbox: Sandbox, pod: Pod | None) -> dict[str, str | None]:
     creator = own.get(names.CREATED_BY)
     # This label picks the NetworkPolicy, so on a running pod it never changes.
     confinement = pod.labels.get(names.TEMPLATE_HASH) if pod else None
+    # NetworkPolicies add up, so the template's must not select a pod under a SandboxPolicy.
+    under_policy = policy_named_by(sandbox) is not None or (pod and names.POLICY in pod.labels)
+    by_template = comes_from_template(sandbox) and not under_policy
     return {
         **pod_selector(sandbox),
-        names.TEMPLATE_HASH: confinement
-        or (own[names.TEMPLATE_HASH] if comes_from_template(sandbox) else None),
+        names.TEMPLATE_HASH: confinement or (own[names.TEMPLATE_HASH] if by_template else None),
         names.POOL_HASH: (pooled and own.get(names.POOL_HASH)) or None,
         names.CLAIM_UID: owner.uid if owner and owner.is_a(SandboxClaim) else None,
         names.CREATED_BY: names.known_creator(creator) if creator else None,
@@ -98,4 +102,4 @@ def _managed_labels(sandbox: Sandbox, pod: Pod | None) -> dict[str, str | None]:
 
 
 def _is_reserved(key: str) -> bool:
-    return key.startswith(_RESERVED_PREFIXES) or key == names.TRACE_CONTEXT
+    return key.startswith(_RESERVED_PREFIXES) or key in _RESERVED_KEYS

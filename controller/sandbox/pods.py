@@ -1,7 +1,7 @@
 """Find, create, adopt or delete a Sandbox's one pod."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from api import Pod, Sandbox
 from api.sandboxes import names
@@ -15,7 +15,8 @@ from controller.sandbox.children import (
     reported_as,
     require_ours_or_adoptable,
 )
-from controller.sandbox.pod_shape import ignored_keys, metadata_patch, new_pod, pod_spec
+from controller.sandbox.gate import Gate, Unconfined
+from controller.sandbox.pod_shape import ignored_keys, metadata_patch
 
 FINISHED_REASONS = ("PodSucceeded", "PodFailed")
 
@@ -31,6 +32,7 @@ class PodState:
     """How many pods it controls, if more than one."""
     held_back: str = ""
     """Why there is no pod yet."""
+    unconfined: Unconfined | None = None
     drift_problem: Problem | None = None
     """Its labels could not be updated. It is healthy all the same."""
 
@@ -43,7 +45,9 @@ def has_run_its_course(sandbox: Sandbox) -> bool:
     )
 
 
-async def sync_pod(sandbox: Sandbox, ctx: Context, obstacle: Callable[[], str]) -> PodState:
+async def sync_pod(
+    sandbox: Sandbox, ctx: Context, obstacle: Callable[[], str], gate: Gate
+) -> PodState:
     """`obstacle` says why no pod may be started or adopted now."""
     owned = ctx.cache.owned_by(sandbox, Pod)
     if len(owned) > 1:
@@ -57,9 +61,22 @@ async def sync_pod(sandbox: Sandbox, ctx: Context, obstacle: Callable[[], str]) 
             return PodState()
         if held_back := obstacle():
             return PodState(held_back=held_back)
-    pod = pod or await _create(sandbox, ctx)
+    try:
+        pod = pod or await _create(sandbox, gate, ctx)
+    except Unconfined as fault:
+        return PodState(unconfined=fault)
     require_ours_or_adoptable(pod, sandbox)
-    return await _keep_in_step(sandbox, pod, ctx)
+    return await _reviewed(sandbox, await _keep_in_step(sandbox, pod, ctx), gate, ctx)
+
+
+async def _reviewed(sandbox: Sandbox, state: PodState, gate: Gate, ctx: Context) -> PodState:
+    if state.pod and not state.pod.deleting:
+        try:
+            with reported_as("SandboxPodUpdateFailed"):
+                await gate.review(sandbox, state.pod, ctx)
+        except Unconfined as fault:
+            return replace(state, unconfined=fault)
+    return state
 
 
 def _holder_of_name(sandbox: Sandbox, ctx: Context) -> Pod | None:
@@ -83,9 +100,10 @@ async def _suspend(sandbox: Sandbox, pod: Pod | None, ctx: Context) -> PodState:
         return PodState(await ctx.delete(pod))
 
 
-async def _create(sandbox: Sandbox, ctx: Context) -> Pod:
+async def _create(sandbox: Sandbox, gate: Gate, ctx: Context) -> Pod:
+    pod, spec = gate.plan(sandbox, ctx)
     with reported_as("SandboxPodCreateFailed"):
-        pod = await create_or_find(new_pod(sandbox), ctx, {"spec": pod_spec(sandbox)})
+        pod = await create_or_find(pod, ctx, {"spec": spec})
     if pod.controlled_by(sandbox):
         announce(sandbox, ctx, "SandboxPodCreated", f'Created Pod "{pod.name}"')
         if ignored := ignored_keys(sandbox):

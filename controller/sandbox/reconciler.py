@@ -13,6 +13,7 @@ from controller.runtime.errors import RetryError, TerminalError
 from controller.runtime.permissions import Permission
 from controller.sandbox.announcements import announce, announce_changes
 from controller.sandbox.children import Problem
+from controller.sandbox.gate import Gate
 from controller.sandbox.pods import PodState, sync_pod
 from controller.sandbox.restarts import Restarts
 from controller.sandbox.service import delete_service, sync_service
@@ -30,6 +31,7 @@ class SandboxReconciler:
     def __init__(self, settings: Settings, sandboxes: Informer[Sandbox]) -> None:
         self._settings = settings
         self._restarts = Restarts()
+        self._gate = Gate(settings)
         self._pod_spec_edited: set[str] = set()
         sandboxes.subscribe(self._note_pod_spec_edit)
 
@@ -38,7 +40,7 @@ class SandboxReconciler:
             Sandbox,
             self.reconcile,
             owns=[Pod, Service, PersistentVolumeClaim],
-            watches=watches(self._settings.extensions),
+            watches=watches(self._settings),
             permissions=[Permission(Sandbox, "patch", "delete")],
             workers=self._settings.sandbox_workers,
             priority=priority_of,
@@ -70,6 +72,8 @@ class SandboxReconciler:
                 announce(sandbox, ctx, "PodSpecPending", "The edit will apply to the next Pod")
         if found.pods.held_back:  # what it waits for may be outside the cache's label filter
             ctx.wake_at(ctx.now + _RECHECK_HELD_BACK)
+        if found.pods.unconfined and not pod:
+            ctx.wake_at(ctx.now + timedelta(seconds=LONGEST_BACKOFF_SECONDS))
         if pod:
             await self._restarts.replace_if_failed(sandbox, pod, ctx)
         _raise_for([*found.problems, *filter(None, [found.pods.drift_problem])])
@@ -89,7 +93,7 @@ class SandboxReconciler:
 
         try:
             with span("reconcilePod"):
-                pods = await sync_pod(sandbox, ctx, obstacle)
+                pods = await sync_pod(sandbox, ctx, obstacle, self._gate)
         except Problem as problem:
             problems.append(problem)
             pods = PodState(undetermined=True)

@@ -77,7 +77,8 @@ def _ready(sandbox: Sandbox, found: Findings) -> Condition:
         )
     # Ahead of errors, because this reason is also the memory that the work is done.
     if outcome := _outcome(sandbox, pods.pod):
-        return _unready(outcome.reason, outcome.message)
+        cause = f": {pods.unconfined}" if pods.unconfined else ""
+        return _unready(outcome.reason, outcome.message + cause)
     if found.problems:
         text = "\n".join(map(str, found.problems))
         if any(problem.permanent for problem in found.problems):
@@ -88,6 +89,8 @@ def _ready(sandbox: Sandbox, found: Findings) -> Condition:
         return _unready("SandboxSuspended", f"Sandbox is {state}")
     if pods.pod and pods.pod.deleting:
         return _unready("PodTerminating", "Pod is terminating")
+    if pods.unconfined:
+        return _unready(pods.unconfined.reason, str(pods.unconfined))
     return _dependencies(sandbox, found)
 
 

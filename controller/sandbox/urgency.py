@@ -2,6 +2,7 @@
 
 from api import Pod, Sandbox, SandboxWarmPool
 from api.sandboxes.sandbox import SandboxStatus
+from controller.confinement.binding import awaits_binding
 from controller.runtime.cache import Cache
 from workqueue import Priority
 
@@ -14,7 +15,8 @@ def priority_of(sandbox: Sandbox, cache: Cache) -> Priority:
         # Finishing a member is worth more than starting the next.
         return Priority.NORMAL if cache.owned_by(sandbox, Pod) else Priority.LOW
     starting = sandbox.status.reason("Ready") in ("", "DependenciesNotReady", "SandboxSuspended")
-    return Priority.HIGH if starting and not sandbox.suspended else Priority.NORMAL
+    awaited = (starting and not sandbox.suspended) or awaits_binding(sandbox, cache)
+    return Priority.HIGH if awaited else Priority.NORMAL
 
 
 def patience_for(sandbox: Sandbox, status: SandboxStatus, pod: Pod | None) -> float | None:

@@ -9,31 +9,39 @@ from api import (
     PersistentVolumeClaim,
     Pod,
     Sandbox,
+    SandboxPolicy,
     SandboxTemplate,
     Service,
 )
 from api.sandboxes import names
 from controller.blueprint.lookup import by_template_label, template_label
 from controller.blueprint.policy import template_named_by
+from controller.confinement.binding import by_policy, is_bound
+from controller.confinement.network import carried_by
 from controller.runtime.cache import Cache
 from controller.runtime.controller import Watch, same_key
 from controller.sandbox.volumes import volume_key
+from controller.settings import Settings
 
 
-def watches(extensions: bool) -> list[Watch[Any]]:
-    holders: list[Watch[Any]] = [
+def watches(settings: Settings) -> list[Watch[Any]]:
+    found: list[Watch[Any]] = [
         Watch(Pod, same_key),
         Watch(Pod, _tracking_it),
         Watch(Service, same_key),
         Watch(PersistentVolumeClaim, _mounting_it),
     ]
-    if not extensions:
-        return holders
-    return [
-        *holders,
-        Watch(SandboxTemplate, lambda template, cache: _podless(template.key, cache)),
-        Watch(NetworkPolicy, lambda policy, cache: _podless(template_named_by(policy), cache)),
-    ]
+    if settings.extensions:
+        found += [
+            Watch(SandboxTemplate, lambda template, cache: _podless(template.key, cache)),
+            Watch(NetworkPolicy, lambda policy, cache: _podless(template_named_by(policy), cache)),
+        ]
+    if settings.policies:
+        found += [
+            Watch(SandboxPolicy, lambda policy, cache: _unbound(policy.key, cache)),
+            Watch(NetworkPolicy, lambda carrier, cache: _unbound(carried_by(carrier), cache)),
+        ]
+    return found
 
 
 def _by_other_pod_name(sandbox: Sandbox) -> Iterable[Hashable]:
@@ -58,3 +66,11 @@ def _podless(template: Key | None, cache: Cache) -> Iterable[Key]:
         return ()
     made_from_it = cache.lookup(Sandbox, by_template_label, template_label(template))
     return (sandbox.key for sandbox in made_from_it if not cache.owned_by(sandbox, Pod))
+
+
+def _unbound(policy: Key | None, cache: Cache) -> Iterable[Key]:
+    if policy is None:
+        return
+    for sandbox in cache.lookup(Sandbox, by_policy, policy):
+        if not any(is_bound(pod, policy.name) for pod in cache.owned_by(sandbox, Pod)):
+            yield sandbox.key

@@ -6,6 +6,7 @@ from api import Invalid, Key, NetworkPolicy, SandboxTemplate, unpack
 from api.mergepatch import changes, diff, pruned
 from api.model import Json
 from api.sandboxes import names
+from api.sandboxes.policy import policy_named_by
 from controller.blueprint.isolation import collision_message, rival_of
 from controller.blueprint.lookup import template_label, templates_hashing_to
 from controller.blueprint.policy import policy_key, policy_spec, template_named_by
@@ -84,6 +85,11 @@ def _pitfalls(template: SandboxTemplate) -> Iterable[tuple[str, str]]:
     pod = unpack(template.spec.pod_template.spec)
     if pod.get("hostNetwork"):
         yield "HostNetwork", "NetworkPolicy does not apply to pods with hostNetwork"
+    if template.spec.network_policy and (policy := policy_named_by(template)):
+        yield (
+            "NetworkRulesReplaced",
+            f'SandboxPolicy "{policy}" applies, and networkPolicy does not',
+        )
     if uses_default_policy(template) and pod.get("dnsPolicy", "").startswith("ClusterFirst"):
         yield "ClusterDNSBlocked", "the default policy blocks cluster DNS; remove dnsPolicy"
 

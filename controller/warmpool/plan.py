@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from api import Sandbox
+from api.sandboxes.policy import POLICY_FAULTS
 
 # Status times are cut to whole seconds, and must never make a member look older than it is.
 _TIMESTAMP_SLACK = timedelta(seconds=1)
 _WAITING_FOR_A_NODE = ("Unschedulable", "SchedulingGated")
+_INVALID = ("InvalidConfiguration", *POLICY_FAULTS)
 _ROLLED_AT_ONCE = 0.25
 
 
@@ -20,6 +22,8 @@ class Member:
     """It has had its time to become Ready."""
     troubled: bool = False
     """A container cannot be pulled or started, or keeps exiting."""
+    unfit: bool = False
+    """It started under other rules than its template's policy now has, so it is not handed out."""
 
     @property
     def ready(self) -> bool:
@@ -31,7 +35,7 @@ class Member:
 
     @property
     def refused(self) -> bool:
-        return self.sandbox.status.reason("Ready") in ("ReconcilerError", "InvalidConfiguration")
+        return self.sandbox.status.reason("Ready") in ("ReconcilerError", *_INVALID)
 
     @property
     def blocked(self) -> bool:
@@ -67,6 +71,8 @@ def due_ready_by(sandbox: Sandbox, grace: timedelta) -> datetime | None:
 
 
 def plan(replicas: int, members: Sequence[Member], terminating: int, recreate: bool) -> Plan:
+    if unfit := [member for member in members if member.unfit]:
+        return Plan(remove=unfit)
     # A pool of one cannot roll without either running empty or briefly holding two.
     surge = recreate and replicas == 1 and any(m.stale and m.ready for m in members)
     target = replicas + surge
@@ -82,7 +88,7 @@ def plan(replicas: int, members: Sequence[Member], terminating: int, recreate: b
 
 def _is_useless(stale: Member, recreate: bool) -> bool:
     """Once a template is fixed, the members that it broke go without waiting."""
-    invalid = stale.sandbox.status.reason("Ready") == "InvalidConfiguration"
+    invalid = stale.sandbox.status.reason("Ready") in _INVALID
     return not stale.ready and (
         recreate or stale.overdue or invalid or stale.troubled or stale.unschedulable
     )

@@ -11,15 +11,19 @@ from api import (
     NamespaceTerminating,
     Pod,
     Sandbox,
+    SandboxPolicy,
     SandboxTemplate,
     SandboxWarmPool,
     Unavailable,
 )
 from api.mergepatch import changes
+from api.sandboxes.policy import policy_named_by
 from api.sandboxes.warmpool import SandboxWarmPoolStatus
 from controller.blueprint.lookup import live_template, pools_of
 from controller.blueprint.staleness import Revision, Revisions
+from controller.confinement.binding import by_policy, fixed_rules_of, live_policy, verified_rules
 from controller.runtime.batches import slow_start
+from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch
 from controller.runtime.errors import RetryError, TerminalError
@@ -44,11 +48,12 @@ class PoolReconciler:
         pools.subscribe(self._forget_deleted)
 
     def controller(self) -> Controller[SandboxWarmPool]:
+        policies = [Watch(SandboxPolicy, _pools_under)] if self._settings.policies else []
         return Controller(
             SandboxWarmPool,
             self.reconcile,
             owns=[Sandbox],
-            watches=[Watch(SandboxTemplate, pools_of), Watch(Pod)],
+            watches=[Watch(SandboxTemplate, pools_of), Watch(Pod), *policies],
             workers=self._settings.pool_workers,
             priority=lambda pool, cache: Priority.LOW,
             rest_seconds=_rest_seconds,
@@ -123,6 +128,8 @@ class _Round:
         return members, plan(self._replicas, members, len(owned) - len(members), recreate)
 
     def _assess(self, sandbox: Sandbox) -> Member:
+        if self.revision and self._is_unfit(sandbox, policy_named_by(self.revision.template)):
+            return Member(sandbox, unfit=True)
         stale = self.revision is not None and self.revision.outdates(sandbox)
         if (due := due_ready_by(sandbox, self._grace)) is None:
             return Member(sandbox, stale)
@@ -133,6 +140,15 @@ class _Round:
         self._checks.append(recheck if overdue else due)
         troubled = any(pod.trouble for pod in self.ctx.cache.owned_by(sandbox, Pod))
         return Member(sandbox, stale, overdue, troubled)
+
+    def _is_unfit(self, member: Sandbox, name: str | None) -> bool:
+        if policy_named_by(member) != name:
+            return True
+        policy = name and live_policy(self.ctx.cache, Key(member.namespace, name))
+        if not policy:
+            return False
+        started_under = {verified_rules(pod) for pod in self.ctx.cache.owned_by(member, Pod)}
+        return not started_under <= {"", fixed_rules_of(policy.spec)}
 
     def _warn(self, members: list[Member]) -> None:
         warnings = current_warnings(
@@ -184,6 +200,11 @@ class _Round:
         for member in members:
             if altered := changes(member.sandbox.labels, wanted):
                 await self.ctx.patch(member.sandbox, {"metadata": {"labels": altered}})
+
+
+def _pools_under(policy: SandboxPolicy, cache: Cache) -> list[Key]:
+    templates = cache.lookup(SandboxTemplate, by_policy, policy.key)
+    return [pool for template in templates for pool in pools_of(template, cache)]
 
 
 def _rest_seconds(pool: SandboxWarmPool) -> float:

@@ -11,7 +11,8 @@ from dataplane.sandboxd.access import Access
 from dataplane.sandboxd.capture import Capture
 from dataplane.sandboxd.errors import Code, Refused, as_text
 from dataplane.sandboxd.files import Files
-from dataplane.sandboxd.processes import SHELL, Command, Processes
+from dataplane.sandboxd.launch import SHELL, Command
+from dataplane.sandboxd.processes import Processes
 from dataplane.sandboxd.root import Escape
 from dataplane.sandboxd.staging import is_folder
 from dataplane.sandboxd.threads import in_thread

@@ -16,8 +16,9 @@ from dataplane.messages import PROCESS_SERVICE, WATCHER_SERVICE, Message
 from dataplane.sandboxd.access import Access
 from dataplane.sandboxd.capture import Capture
 from dataplane.sandboxd.errors import Code, Refused, as_text
+from dataplane.sandboxd.launch import Command
 from dataplane.sandboxd.process import Size
-from dataplane.sandboxd.processes import Command, Processes
+from dataplane.sandboxd.processes import Processes
 from dataplane.sandboxd.root import Root
 from dataplane.sandboxd.threads import in_thread
 from dataplane.sandboxd.watcher import Watcher

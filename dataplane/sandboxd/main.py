@@ -1,8 +1,9 @@
-"""`sandboxd`. Exit codes: 0 stopped, 1 could not start, 2 bad usage."""
+"""`sandboxd`. Exit codes: 0 stopped, 1 could not start, 2 bad usage; or else its command's."""
 
 import argparse
 import asyncio
 import contextlib
+import importlib.util
 import os
 import signal
 import sys
@@ -17,12 +18,16 @@ from setproctitle import setproctitle
 from dataplane.request_handler import RequestHandler
 from dataplane.sandboxd.access import Access
 from dataplane.sandboxd.default_api import DefaultApi
+from dataplane.sandboxd.errors import Refused
 from dataplane.sandboxd.files import Files
 from dataplane.sandboxd.grpc_api import GrpcApi
+from dataplane.sandboxd.landlock import NoLandlock, Rules, Unenforceable, confine
+from dataplane.sandboxd.launch import SHELL, Command, Launcher, natively
 from dataplane.sandboxd.options import read_options
-from dataplane.sandboxd.processes import SHELL, Processes
+from dataplane.sandboxd.processes import Processes
 from dataplane.sandboxd.rest_api import RestApi
 from dataplane.sandboxd.root import Root
+from dataplane.sandboxd.wasi.launcher import WasiLauncher
 
 _OLDER_ROOT = "/app"  # which the image links to the root
 _GRACE_SECONDS = 5
@@ -50,20 +55,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = read_options(arguments)
     setproctitle("sandboxd")  # or an agent's `pkill -f python` would end its sandbox
     try:
+        root = _checked_root(options.root_dir)
+        if options.filesystem:
+            _confine(options.filesystem)
         # Not uvloop, which keeps SIGCHLD for itself.
-        asyncio.run(_serve(options))
+        return asyncio.run(_serve(options, root))
     except CannotStart as error:
         print(f"sandboxd: {error}", file=sys.stderr)
         return 1
-    return 0
 
 
-async def _serve(options: argparse.Namespace) -> None:
+async def _serve(options: argparse.Namespace, root: Root) -> int:
     stop, host = asyncio.Event(), options.listen_host or None
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    root = _checked_root(options.root_dir)
-    files, processes = Files(root), Processes(root, options.max_processes)
+    files, processes = Files(root), Processes(root, options.max_processes, _launcher(options, root))
     access = Access(options.auth_token_file or options.auth_token_sha256)
     limit = options.max_output_bytes
     default_api = DefaultApi(files, processes, access, limit, options.exec_timeout_seconds)
@@ -85,13 +91,50 @@ async def _serve(options: argparse.Namespace) -> None:
                 with _starting(f"listen on {options.listen_host}:{port}"):
                     await stack.enter_async_context(server)
         print(f"sandboxd: serving {root.path}", file=sys.stderr, flush=True)
+        own = asyncio.create_task(_run_own(options.command, processes, stop))
         await stop.wait()
         await processes.stop(_GRACE_SECONDS)
+        return await own
+
+
+async def _run_own(arguments: list[str], processes: Processes, stop: asyncio.Event) -> int:
+    """The container's command, if it has one. Its output is the container's log."""
+    if not arguments:
+        return 0
+    try:
+        with processes.started(Command(arguments)) as process:
+            async for channel, chunk in process.output():
+                stream = getattr(sys, channel).buffer
+                stream.write(chunk)
+                stream.flush()
+    except Refused as refusal:
+        raise CannotStart(f"cannot run {refusal.message}") from None
+    finally:
+        stop.set()
+    code = process.exit_code or 0
+    return code if code >= 0 else 128 - code
+
+
+def _confine(rules: Rules) -> None:
+    try:
+        confine(rules)
+    except (NoLandlock, Unenforceable, OSError) as error:
+        if not (rules.best_effort and isinstance(error, NoLandlock)):
+            raise CannotStart(f"cannot enforce the filesystem rules: {error}") from None
+        print(f"sandboxd: running without the filesystem rules: {error}", file=sys.stderr)
+
+
+def _launcher(options: argparse.Namespace, root: Root) -> Launcher:
+    if options.runtime == "native":
+        if not os.access(SHELL, os.X_OK):
+            raise CannotStart(f"commands run in {SHELL}, which this image lacks")
+        return natively
+    if importlib.util.find_spec("wasmtime") is None:
+        raise CannotStart("the wasm runtime needs the package wasmtime, which this image lacks")
+    return WasiLauncher(root, options.wasm_memory_bytes, options.exec_timeout_seconds)
 
 
 def _checked_root(path: str) -> Root:
-    if not os.access(SHELL, os.X_OK):
-        raise CannotStart(f"commands run in {SHELL}, which this image lacks")
     with _starting(f"use {path} as the root"):
         Path(path).mkdir(parents=True, exist_ok=True)
         os.chdir(path := str(Path(path).absolute()))

@@ -5,24 +5,16 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from dataplane.sandboxd.capture import Capture
 from dataplane.sandboxd.errors import Code, Refused, concerning
+from dataplane.sandboxd.launch import Command, Launcher
 from dataplane.sandboxd.process import Process, Size
 from dataplane.sandboxd.root import Escape, Root
 
-SHELL = "/bin/sh"
-
 _POLL_SECONDS = 0.01
-
-
-@dataclass(frozen=True)
-class Command:
-    arguments: Sequence[str]
-    env: Mapping[str, str] = field(default_factory=dict)
-    cwd: str = ""
 
 
 @dataclass(frozen=True)
@@ -33,7 +25,8 @@ class Outcome:
 
 
 class Processes:
-    def __init__(self, root: Root, most_at_once: int) -> None:
+    def __init__(self, root: Root, most_at_once: int, launcher: Launcher) -> None:
+        self._launcher = launcher
         self._root = root
         self._most_at_once = most_at_once
         self._running: dict[int, Process] = {}
@@ -46,11 +39,11 @@ class Processes:
     ) -> Iterator[Process]:
         """If the block ends before the command does, it is killed with all that it started."""
         self._admit(command)
-        env = {**os.environ, **({"TERM": "xterm"} if terminal else {}), **command.env}
-        cwd = self._folder(command.cwd)
+        env = {**({"TERM": "xterm"} if terminal else {}), **command.env}
+        launch = self._launcher(Command(command.arguments, env, self._folder(command.cwd)))
         with concerning(command.arguments[0]):
             process = Process(
-                command.arguments, env, cwd, interactive=interactive, terminal=terminal
+                launch.arguments, launch.env, launch.cwd, interactive=interactive, terminal=terminal
             )
         self._running[process.pid] = process
         try:

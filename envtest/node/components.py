@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from envtest.control_plane import ControlPlane, flags
+from envtest.node import gvisor
 from envtest.node.plan import (
     BRIDGE,
     CONTAINERD_SOCKET,
@@ -72,6 +73,10 @@ class Components:
             plugins=_quoted(self._plan.cni_plugins),
             networks=_quoted(networks),
         )
+        if runsc := self._plan.programs.get("runsc"):
+            adapter = self._write("runsc-as-runc", gvisor.adapter(Path(runsc)))
+            adapter.chmod(0o755)
+            config += gvisor.CONTAINERD_CONFIG.format(adapter=_quoted(adapter))
         self._start("containerd", {"config": self._write("containerd.toml", config)})
 
     def start_the_rest(self) -> None:

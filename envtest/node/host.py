@@ -14,7 +14,7 @@ from api.errors import SetupError
 from api.model import Json
 from envtest import control_plane, janitor
 from envtest.daemons import Daemons
-from envtest.node import cgroups
+from envtest.node import cgroups, gvisor
 from envtest.node.images import base_images, import_image
 from envtest.node.plan import CONTAINERD_SOCKET, PID_FILE, PLAN_FILE, READY_FILE, Plan
 from envtest.programs.conda import kubernetes_program, node_prefix
@@ -39,7 +39,9 @@ class NodeUnavailable(SetupError):
         self.why = " ".join(why.split()).rstrip(".")
 
 
-async def start_real_node(workspace: Workspace, daemons: Daemons, crds: Sequence[Json]) -> None:
+async def start_real_node(
+    workspace: Workspace, daemons: Daemons, crds: Sequence[Json], with_gvisor: bool
+) -> None:
     if sys.platform != "linux":
         raise NodeUnavailable("it needs Linux")
     if os.geteuid() != 0:
@@ -51,6 +53,8 @@ async def start_real_node(workspace: Workspace, daemons: Daemons, crds: Sequence
         return (workspace.state / READY_FILE).exists()
 
     try:
+        if with_gvisor:
+            programs |= await system_programs(gvisor.PACKAGE)
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             await _write_plan(workspace, programs, crds, listener)
             command = [sys.executable, "-m", "envtest.node.init", str(workspace.state)]

@@ -89,6 +89,7 @@ def _build_network(busybox: str) -> None:
     ):
         subprocess.run([busybox, "ip", *command.split()], check=True)
     Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
-    # Absent unless the host has loaded br_netfilter. Only pod-to-pod Services need it.
+    # Absent unless the host has loaded br_netfilter. Between pods, Services and policies need it.
     with contextlib.suppress(FileNotFoundError):
-        Path("/proc/sys/net/bridge/bridge-nf-call-iptables").write_text("1")
+        for family in ("ip", "ip6"):
+            Path(f"/proc/sys/net/bridge/bridge-nf-call-{family}tables").write_text("1")

@@ -13,7 +13,9 @@ from controller import Manager
 from controller.runtime.manager import first_cause
 from envtest.control_plane import ControlPlane
 from envtest.daemons import DaemonFailed, Daemons
+from envtest.node import gvisor
 from envtest.node.components import Components
+from envtest.node.enforcer import Enforcer
 from envtest.node.forwarder import forward
 from envtest.node.images import import_image
 from envtest.node.plan import CONTAINERD_SOCKET, NODE_ADDRESS, PAUSE_IMAGE, READY_FILE, Plan
@@ -31,10 +33,14 @@ async def supervise(plan: Plan) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(_keep_watch(daemons))
             tasks.create_task(forward(listener, control_plane.port))
+            enforcer = Enforcer(Path(plan.programs["nft"]))
+            await enforcer.close_everything()
             await _start(plan, control_plane)
-            tasks.create_task(_provision_volumes(plan, control_plane))
+            tasks.create_task(_serve_pods(plan, control_plane, enforcer))
             async with Client(control_plane.kubeconfig) as client:
                 await apply(client, STORAGE_CLASS)
+                if "runsc" in plan.programs:
+                    await apply(client, gvisor.RUNTIME_CLASS)
                 await _run_a_first_pod(client, daemons)
             outside = f"https://127.0.0.1:{listener.getsockname()[1]}"
             control_plane.authority.write_kubeconfig(Path(plan.kubeconfig), outside, "admin")
@@ -61,9 +67,9 @@ async def _import_images(plan: Plan, daemons: Daemons) -> None:
         await import_image(Path(plan.programs["ctr"]), CONTAINERD_SOCKET, Path(image))
 
 
-async def _provision_volumes(plan: Plan, control_plane: ControlPlane) -> None:
+async def _serve_pods(plan: Plan, control_plane: ControlPlane, enforcer: Enforcer) -> None:
     manager = Manager(control_plane.kubeconfig)
-    for controller in Provisioner(plan.folder / "volumes").controllers():
+    for controller in (*Provisioner(plan.folder / "volumes").controllers(), enforcer.controller()):
         manager.add(controller)
     await manager.run(handle_signals=False)
 

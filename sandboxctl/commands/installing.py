@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import click
 
+from api.sandboxes.runtime import RUNTIME_IMAGE
 from controller.flag_syntax import UsageError, split_arguments
 from dataplane.router.settings import FLAGS, read_settings
 from sandboxctl.connection import Target, asynchronous, cluster_options
@@ -22,6 +23,12 @@ _namespaced_option = click.option(
 @click.command()
 @click.option("--crds", "only_crds", is_flag=True, help="Print only the CRDs.")
 @click.option("--image", default=IMAGE, show_default=True, help="The controller's and router's.")
+@click.option(
+    "--runtime-image", default=RUNTIME_IMAGE, show_default=True, help="For the short form."
+)
+@click.option(
+    "--dedicated-namespaces", is_flag=True, help="Let a short form have its own namespace."
+)
 @click.option(
     "--router-auth",
     type=click.Choice(list(AUTH_FLAGS)),
@@ -40,6 +47,8 @@ def manifests(
     target: Target,
     only_crds: bool,
     image: str,
+    runtime_image: str,
+    dedicated_namespaces: bool,
     router_auth: str,
     router_flags: tuple[str, ...],
     no_router: bool,
@@ -47,14 +56,22 @@ def manifests(
     output: str | None,
 ) -> None:
     """Print the install, for `kubectl apply --server-side -f -`. It needs no cluster."""
-    if not re.fullmatch(r"[^\s]+", image):
-        raise click.UsageError(f"{image!r} cannot be the name of an image.")
+    for name in (image, runtime_image):
+        if not re.fullmatch(r"[^\s]+", name):
+            raise click.UsageError(f"{name!r} cannot be the name of an image.")
+    if namespaced and dedicated_namespaces:
+        raise click.UsageError("Give --namespaced or --dedicated-namespaces, not both.")
     if only_crds:
         objects = crds()
     else:
         auth = None if no_router else router_auth
         _check_router_flags([*AUTH_FLAGS[router_auth], *router_flags])
-        install = replace(_install(target, namespaced), image=image)
+        install = replace(
+            _install(target, namespaced),
+            image=image,
+            runtime_image=runtime_image,
+            dedicated_namespaces=dedicated_namespaces,
+        )
         objects = replace(install, router_auth=auth, router_flags=router_flags).everything()
     if output == "json":
         emit({"apiVersion": "v1", "kind": "List", "items": objects}, output)
@@ -88,6 +105,7 @@ async def uninstall(
         if not finalizers_only:
             await removal.remove_programs()
         await removal.release_policies()
+        await removal.release_short_forms()
         if delete_sandboxes:
             await removal.delete_sandboxes()
         else:

@@ -16,14 +16,21 @@ from api import (
     SandboxClaim,
     SandboxWarmPool,
     SetupError,
+    ShortSandbox,
 )
 from api.client.client import object_path
 from api.clock import utc_now
 from sandboxctl.claiming import claim_spec, create_claim, served_or_withdrawn
 from sandboxctl.connection import Session, Target, asynchronous, cluster_options, names_of
-from sandboxctl.naming import reference, resolve, resolve_sandbox
+from sandboxctl.naming import in_charge_of, reference, resolve, resolve_sandbox
 from sandboxctl.output import emit, output_option
-from sandboxctl.parameters import pair, positive_duration, served_name, timeout_option
+from sandboxctl.parameters import (
+    pair,
+    policy_option,
+    positive_duration,
+    served_name,
+    timeout_option,
+)
 from sandboxctl.waiting import wait_for, wait_until_ready
 
 _EXTEND_ATTEMPTS = 5
@@ -40,6 +47,7 @@ def _waiting_options(command: Callable[..., object]) -> Callable[..., object]:
 @click.option("--ttl", type=positive_duration, metavar="DURATION", help="Delete it after, say, 2h.")
 @click.option("--env", type=pair, multiple=True, metavar="K=V", help="Add a variable; starts cold.")
 @click.option("--pod-label", type=pair, multiple=True, metavar="K=V", help="Label the pod.")
+@policy_option
 @_waiting_options
 @output_option
 @cluster_options
@@ -51,6 +59,7 @@ async def claim(
     ttl: float | None,
     env: list[tuple[str, str]],
     pod_label: list[tuple[str, str]],
+    policy: str | None,
     wait: bool,
     timeout: float,
     output: str | None,
@@ -61,7 +70,7 @@ async def claim(
             env=tuple(EnvVar(name=key, value=value) for key, value in env),
             additional_pod_metadata=PodMetadata(labels=dict(pod_label)),
         )
-        made = await create_claim(session, name or f"claim-{secrets.token_hex(4)}", spec)
+        made = await create_claim(session, name or f"claim-{secrets.token_hex(4)}", spec, policy)
         outcome = "created"
         if wait:
             made = await served_or_withdrawn(session, made, timeout)
@@ -133,20 +142,21 @@ async def extend(target: Target, name: str, extra: float, output: str | None) ->
         await _extend(session, name, timedelta(seconds=extra), output)
 
 
-async def _set_mode(session: Session, name: str, mode: str) -> Sandbox:
-    found = await resolve_sandbox(session, name)
+async def _set_mode(session: Session, name: str, mode: str) -> Sandbox | ShortSandbox:
+    found = await in_charge_of(session, await resolve_sandbox(session, name))
     # With the UID, so that a successor of the same name is left alone.
     patch = {"metadata": {"uid": found.uid}, "spec": {"operatingMode": mode}}
-    return await session.client.patch(Sandbox, found.key, patch)
+    return await session.client.patch(type(found), found.key, patch)
 
 
-def _is_stopped(sandbox: Sandbox) -> bool:
+def _is_stopped(sandbox: Sandbox | ShortSandbox) -> bool:
     return sandbox.status.holds("Suspended") or sandbox.status.reason("Ready") == "SandboxExpired"
 
 
 async def _extend(session: Session, name: str, extra: timedelta, output: str | None) -> None:
-    found = await resolve(session, name, [SandboxClaim, Sandbox])
-    assert isinstance(found, SandboxClaim | Sandbox)
+    named = await resolve(session, name, [SandboxClaim, Sandbox, ShortSandbox])
+    found = await in_charge_of(session, named)
+    assert isinstance(found, SandboxClaim | Sandbox | ShortSandbox)
     holder = found.spec.lifecycle if isinstance(found, SandboxClaim) else found.spec
     if holder.shutdown_time is None:
         claim_key = found.controller_key(SandboxClaim)

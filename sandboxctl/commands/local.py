@@ -53,13 +53,14 @@ async def demo(simulated: bool) -> None:
 @click.command()
 @_dir_option
 @_simulated_option
+@click.option("--gvisor", is_flag=True, help="Also offer the RuntimeClass gvisor.")
 @asynchronous
-async def up(directory: Path | None, simulated: bool) -> None:
+async def up(directory: Path | None, simulated: bool, gvisor: bool) -> None:
     """Run a local cluster with a pool `python`, until interrupted. Its data ends with it."""
     click.echo("Starting a local Kubernetes cluster with the controller and the router", err=True)
     with interruptible():
         async with local_product(
-            "simulated" if simulated else "auto", _folder(directory)
+            "simulated" if simulated else "auto", _folder(directory), gvisor
         ) as cluster:
             click.echo(await _instructions(cluster))
             await asyncio.Event().wait()

@@ -11,15 +11,16 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from api import Client, MalformedObject, Resource, Sandbox
+from api import Client, Forbidden, MalformedObject, Resource, Sandbox, ShortSandbox
 from api.client.apply import discover
+from api.client.client import collection_path
 from api.clock import utc_now
 from api.model import Json
 from api.selectors import EVERYTHING
 from informers import InformerFactory, Scope
 from sandboxctl.connection import Target, asynchronous, cluster_options, names_of
 from sandboxctl.diagnosis import Diagnosis, diagnose
-from sandboxctl.naming import NICKNAMES, resolve
+from sandboxctl.naming import NICKNAMES, in_charge_of, resolve
 from sandboxctl.output import emit, output_option, printable
 from sandboxctl.overview import KINDS, overview
 
@@ -42,6 +43,8 @@ async def status(target: Target, all_namespaces: bool, watch: bool, output: str 
     async with target.connect(Sandbox) as (client, own_namespace):
         namespace = None if all_namespaces else own_namespace
         kinds = [kind for kind in KINDS if kind.info.plural in await _served(client, kind)]
+        if ShortSandbox in kinds and not await _may_list(client, ShortSandbox, namespace):
+            kinds.remove(ShortSandbox)  # roles that were written for the four kinds still work
         listed = [(kind, item) for kind in kinds for item in await _items(client, kind, namespace)]
         if output:
             items = [_manifest(kind, item) for kind, item in listed]
@@ -64,7 +67,10 @@ async def explain(target: Target, name: str, output: str | None) -> None:
     NAME is looked up in that order. To choose, write it as pool/NAME.
     """
     async with target.connect(Sandbox) as session:
-        diagnosis = await diagnose(session.client, await resolve(session, name, list(NICKNAMES)))
+        subject = await resolve(session, name, list(NICKNAMES))
+        with contextlib.suppress(Forbidden):
+            subject = await in_charge_of(session, subject)
+        diagnosis = await diagnose(session.client, subject)
     if output:
         emit(dataclasses.asdict(diagnosis), output)
     else:
@@ -77,6 +83,14 @@ def _console() -> Console:
 
 async def _served(client: Client, kind: type[Resource]) -> set[str]:
     return {info.plural for info in await discover(client, kind.info.api_version)}
+
+
+async def _may_list(client: Client, kind: type[Resource], namespace: str | None) -> bool:
+    try:
+        await client.request("GET", collection_path(kind.info, namespace), params={"limit": "1"})
+    except Forbidden:
+        return False
+    return True
 
 
 async def _items(client: Client, kind: type[Resource], namespace: str | None) -> list[msgspec.Raw]:

@@ -28,7 +28,14 @@ from sandboxctl.connection import (
 )
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.naming import resolve_sandbox
-from sandboxctl.parameters import pair, positive_duration, served_name, timeout_option, unicode_text
+from sandboxctl.parameters import (
+    pair,
+    policy_option,
+    positive_duration,
+    served_name,
+    timeout_option,
+    unicode_text,
+)
 from sandboxctl.remote.copying import Copier
 from sandboxctl.remote.door import Route, door_to
 from sandboxctl.remote.execution import Execution, Invocation
@@ -116,6 +123,7 @@ def _process_options(command: Callable[..., object]) -> Callable[..., object]:
     metavar="DURATION",
     help="When the sandbox goes even if this command was killed.",
 )
+@policy_option
 @timeout_option
 @_route_options
 @cluster_options
@@ -128,6 +136,7 @@ async def run(
     env: list[tuple[str, str]],
     cwd: str,
     ttl: float,
+    policy: str | None,
     timeout: float,
     route: Route,
 ) -> None:
@@ -136,7 +145,7 @@ async def run(
     with ending_on_signals():
         async with target.connect(SandboxClaim) as session:
             claim = await create_claim(
-                session, f"run-{secrets.token_hex(4)}", claim_spec(pool, ttl)
+                session, f"run-{secrets.token_hex(4)}", claim_spec(pool, ttl), policy
             )
             try:
                 served = await served_or_withdrawn(session, claim, timeout)
@@ -233,5 +242,5 @@ def _remote(text: str) -> tuple[str, str] | None:
     """As with scp, a local name that has a colon is written ./a:b."""
     name, colon, path = text.partition(":")
     kind, slash, _ = name.partition("/")
-    is_name = name and (not slash or kind in ("claim", "sandbox"))
+    is_name = name and (not slash or kind in ("claim", "sandbox", "sbx"))
     return (name, path) if colon and is_name else None

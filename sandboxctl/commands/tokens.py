@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import click
 
-from api import Key, Resource, Sandbox, SetupError
+from api import Key, Resource, Sandbox, SetupError, ShortSandbox
 from api.frozen import EMPTY
 from dataplane.router.tokens import Grant, Keys, parse_keys, read_keys
 from sandboxctl.commands.reaching import router_namespace_option
@@ -59,12 +59,15 @@ async def token(
     async with target.connect(Sandbox) as session:
         keys = read_keys(key_file) if key_file else await _routers_keys(session, router_namespace)
         sandbox = await resolve_sandbox(session, name)
+        uid = sandbox.uid
+        if keys.private and isinstance(sandbox, ShortSandbox):
+            uid = (await session.client.get(Sandbox, sandbox.sandbox_key)).uid
     if not (keys.secret or keys.private):
         raise SetupError("a public key cannot issue tokens", "Give the private one as --key-file.")
     expiry = math.ceil(time.time() + ttl)
     if keys.private:
         allowed = tuple(method.upper() for method in methods)
-        grant = Grant(*sandbox.key, expiry, sandbox.uid, port or 0, allowed, path)
+        grant = Grant(*sandbox.key, expiry, uid, port or 0, allowed, path)
     elif port or methods or path:
         raise click.UsageError("--port, --method and --path need an Ed25519 key.")
     else:

@@ -1,10 +1,11 @@
 """The one source of the install. config/ is generated from it; the chart is tested against it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from api import crd_for
 from api.model import Json
-from api.sandboxes import KINDS
+from api.sandboxes import ALL_KINDS
+from api.sandboxes.runtime import RUNTIME_IMAGE
 from api.version import VERSION
 from controller import Manager, Settings, add_sandbox_controllers
 from controller.runtime.manager import LEASE_PERMISSION
@@ -16,25 +17,32 @@ NAME = "agent-sandbox-controller"
 NAMESPACE = "agent-sandbox-system"
 IMAGE = f"localhost/agent-sandbox-py:{VERSION}"
 LABELS = {"app": NAME}
+NAMESPACES_ROLE = "-namespaces"
 
 
 def crds() -> list[Json]:
-    return [crd_for(kind) for kind in KINDS]
+    return [crd_for(kind) for kind in ALL_KINDS]
 
 
 def role_rules() -> dict[str, list[Json]]:
     """By role name suffix, from what the reconcilers declare."""
-    core, everything = _rules(extensions=False), _rules(extensions=True)
+    core, policies = _rules(Settings(extensions=False)), Settings(extensions=False, policies=True)
     return {
         "": core,
-        "-extensions": [rule for rule in everything if rule not in core],
+        "-extensions": _beyond(core, Settings()),
+        "-policies": _beyond(core, policies),
+        NAMESPACES_ROLE: _beyond(_rules(policies), replace(policies, dedicated_namespaces=True)),
         "-leader-election": rbac_rules([LEASE_PERMISSION]),
     }
 
 
-def _rules(extensions: bool) -> list[Json]:
+def _beyond(granted: list[Json], settings: Settings) -> list[Json]:
+    return [rule for rule in _rules(settings) if rule not in granted]
+
+
+def _rules(settings: Settings) -> list[Json]:
     manager = Manager()  # never run, so it reads no kubeconfig
-    add_sandbox_controllers(manager, Settings(extensions=extensions))
+    add_sandbox_controllers(manager, settings)
     return rbac_rules(manager.permissions())
 
 
@@ -47,6 +55,8 @@ class Install:
     router_auth: str | None = "allow-all"
     """None leaves the router out."""
     router_flags: tuple[str, ...] = ()
+    runtime_image: str = RUNTIME_IMAGE
+    dedicated_namespaces: bool = False
 
     def everything(self) -> list[Json]:
         shared = [] if self.namespaced else [*crds(), self.own_namespace()]
@@ -63,6 +73,8 @@ class Install:
     def rbac(self) -> list[Json]:
         objects = [self._component.manifest("v1", "ServiceAccount")]
         for suffix, rules in role_rules().items():
+            if suffix == NAMESPACES_ROLE and not self.dedicated_namespaces:
+                continue
             kind = "Role" if self.namespaced or suffix == "-leader-election" else "ClusterRole"
             objects += self._component.role(kind, suffix, rules)
         return objects
@@ -97,6 +109,10 @@ class Install:
             flags.append(f"--namespace={self.namespace}")
         if self.router_auth and self.namespace != NAMESPACE:
             flags.append(f"--router-namespace={self.namespace}")
+        if self.runtime_image != RUNTIME_IMAGE:
+            flags.append(f"--runtime-image={self.runtime_image}")
+        if self.dedicated_namespaces:
+            flags.append("--dedicated-namespaces")
         return {
             "image": self.image,
             "args": flags,

@@ -5,13 +5,14 @@ import contextlib
 import time
 import types
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from api import (
     AlreadyExists,
     Client,
     Conflict,
     Forbidden,
+    Namespace,
     NamespaceTerminating,
     NetworkPolicy,
     NotFound,
@@ -21,22 +22,34 @@ from api import (
     Resource,
     Sandbox,
     SandboxClaim,
+    SandboxPolicy,
     SandboxTemplate,
     SandboxWarmPool,
     Selector,
     SetupError,
+    ShortSandbox,
 )
 from api.client.apply import delete_manifest, find_manifest
 from api.model import Json
 from api.resource import R
 from api.sandboxes import names
 from controller.blueprint.policy import stand_in_key, template_named_by
+from controller.confinement.network import carried_by, new_carrier
 from sandboxctl.install.manifests import NAME, Install, crds
 from sandboxctl.install.router import OURS, ROUTER, RouterInstall
 
 _PATIENCE_SECONDS = 180
 _POLL_SECONDS = 0.25
 _MOST_ROUNDS = 5
+_OWNERS_FIRST = (
+    ShortSandbox,
+    SandboxClaim,
+    SandboxWarmPool,
+    Sandbox,
+    SandboxTemplate,
+    SandboxPolicy,
+)
+_DEDICATED = Selector.parse(names.SHORT_FORM_UID)
 
 
 @dataclass
@@ -58,7 +71,10 @@ class Removal:
         apps = Selector.parse(f"app in ({NAME},{ROUTER})" if routers_workload else f"app={NAME}")
         await _until_none("our pods", lambda: self.client.list(Pod, install.namespace, apps))
         await self._delete_manifests(
-            [*install.rbac(), *await self._those_of_ours(router.rbac())][::-1]
+            [
+                *replace(install, dedicated_namespaces=not install.namespaced).rbac(),
+                *await self._those_of_ours(router.rbac()),
+            ][::-1]
         )
 
     async def release_policies(self) -> None:
@@ -81,34 +97,47 @@ class Removal:
             await asyncio.sleep(_POLL_SECONDS)
         self.say(f"removed the finalizer from {released} network policies")
 
+    async def release_short_forms(self) -> None:
+        """Deleting one then leaves its dedicated namespace behind."""
+        with contextlib.suppress(Forbidden):
+            for short in await self._list(ShortSandbox):
+                if names.NAMESPACE_FINALIZER in short.metadata.finalizers:
+                    await self._remove_finalizer(short, names.NAMESPACE_FINALIZER)
+                    self.say(
+                        f"namespace {short.sandbox_key.namespace} no longer goes with {short.key}"
+                    )
+
     async def delete_sandboxes(self) -> None:
         """In the foreground, so that pods and volumes have gone before their policies and CRDs."""
-        kinds = [
-            _metadata_only(k) for k in (SandboxClaim, SandboxWarmPool, Sandbox, SandboxTemplate)
-        ]
+        kinds = [_metadata_only(kind) for kind in _OWNERS_FIRST]
         counts = {kind: len(await self._list(kind)) for kind in kinds}
         for kind in kinds:
             await self._delete_all(kind)
-            self.say(f"deleted {counts[kind]} {kind.info.plural}")
+            if kind.info.group != names.OUR_GROUP:
+                self.say(f"deleted {counts[kind]} {kind.info.plural}")
+            elif counts[kind]:
+                self.say(f"deleted {counts[kind]} {kind.info.qualified_name}")
         for policy in await self._list(NetworkPolicy):
             template = template_named_by(policy)
-            if template and policy.key == stand_in_key(template):
+            if carried_by(policy) or (template and policy.key == stand_in_key(template)):
                 await self.client.delete(policy)
         if not self.install.namespaced:
+            for namespace in await self.client.list(Namespace, None, _DEDICATED):
+                await self.client.delete(namespace)
+                self.say(f"deleted namespace/{namespace.name}")
             await self._delete_manifests(crds())
 
     async def _release(self, policy: NetworkPolicy) -> None:
-        template = template_named_by(policy)
-        if policy.deleting and template and policy.key != (key := stand_in_key(template)):
-            # Only the finalizer keeps it, and sandboxes may still depend on it.
-            copy = NetworkPolicy(
-                metadata=ObjectMeta(name=key.name, namespace=key.namespace), spec=policy.spec
-            )
+        # If only the finalizer keeps it, sandboxes may still depend on it.
+        if policy.deleting and (copy := _lasting_copy(policy)):
             with contextlib.suppress(AlreadyExists, NamespaceTerminating):
                 await self.client.create(copy)
-        rest = [name for name in policy.metadata.finalizers if name != names.POLICY_FINALIZER]
-        patch, version = {"metadata": {"finalizers": rest}}, policy.metadata.resource_version
-        await self.client.patch(NetworkPolicy, policy.key, patch, if_version=version)
+        await self._remove_finalizer(policy, names.POLICY_FINALIZER)
+
+    async def _remove_finalizer(self, obj: Resource, finalizer: str) -> None:
+        rest = [name for name in obj.metadata.finalizers if name != finalizer]
+        patch, version = {"metadata": {"finalizers": rest}}, obj.metadata.resource_version
+        await self.client.patch(type(obj), obj.key, patch, if_version=version)
 
     async def _delete_all(self, kind: type[Resource]) -> None:
         for obj in await self._list(kind):
@@ -139,6 +168,18 @@ class Removal:
         for manifest in manifests:
             if await delete_manifest(self.client, manifest):
                 self.say(f"deleted {manifest['kind'].lower()}/{manifest['metadata']['name']}")
+
+
+def _lasting_copy(policy: NetworkPolicy) -> NetworkPolicy | None:
+    if carried := carried_by(policy):
+        successor = new_carrier(carried, policy.spec, predecessor=policy)
+        return successor.replace(metadata=successor.metadata.replace(finalizers=()))
+    template = template_named_by(policy)
+    if template is None or policy.key == (key := stand_in_key(template)):
+        return None
+    return NetworkPolicy(
+        metadata=ObjectMeta(name=key.name, namespace=key.namespace), spec=policy.spec
+    )
 
 
 def _metadata_only(kind: type[Resource]) -> type[Resource]:

@@ -2,14 +2,11 @@
 
 from api import SandboxTemplate, SandboxWarmPool
 from api.model import Json
-from api.version import VERSION
+from api.sandboxes.runtime import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
 from dataplane import ports
 
 POOL = "python"
 POOL_SIZE = 2
-RUNTIME_IMAGE = f"localhost/agent-sandbox-py-runtime:{VERSION}"
-RUNTIME_USER = 1000
-WORKSPACE = "/workspace"
 
 
 def sample_pool() -> list[Json]:

@@ -16,10 +16,14 @@ from api import (
     LocalReference,
     ObjectMeta,
     Sandbox,
+    SandboxPolicySpec,
     SandboxWarmPool,
     SandboxWarmPoolSpec,
     SetupError,
+    ShortSandbox,
+    ShortSandboxSpec,
 )
+from dataplane import ports
 from envtest import Cluster
 from envtest.programs.conda import kubernetes_program
 from sandboxctl.install.sample import POOL, POOL_SIZE
@@ -31,6 +35,14 @@ _NOTE = "remember me"
 _GREETING = (
     "import socket, sys; print(f'Python {sys.version.split()[0]} in {socket.gethostname()}')"
 )
+_CALL = """
+import socket, sys
+try:
+    socket.create_connection((sys.argv[1], sys.argv[2]), timeout=1)
+    print("Connected")
+except TimeoutError:
+    print("Blocked: no answer from {}:{}".format(*sys.argv[1:]))
+"""
 
 
 class Tour:
@@ -47,6 +59,7 @@ class Tour:
                 handle, warm = await _claim(sdk, POOL)
             stack.callback(handle.close_connection)
             await self._use(handle)
+            await self._show_confinement(handle)
             await self._until_full()
             with step("Claiming from an empty pool, to compare"):
                 await self._client.create(_empty_pool())
@@ -76,6 +89,20 @@ class Tour:
         read = await self._show("Reading the note back", lambda: run("cat note").stdout)
         if read not in (_NOTE, None):
             raise SetupError(f"the volume gave back {read!r}", "Please report this as a bug.")
+
+    async def _show_confinement(self, handle: Any) -> None:
+        with step("Declaring a neighbour in the short form, with `network: restricted`"):
+            declared = await self._client.create(_neighbour())
+            neighbour = await wait_until_ready(self._client, declared, _PATIENCE_SECONDS)
+        call = shlex.join(
+            ["python", "-c", _CALL, neighbour.status.pod_ips[0], str(ports.SANDBOXD_HTTP)]
+        )
+        title = "Connecting to it from the first sandbox"
+        outcome = await self._show(title, lambda: handle.commands.run(call).stdout)
+        if outcome and not outcome.startswith("Blocked"):
+            click.echo(
+                "    This machine's kernel filters nothing between pods; it needs br_netfilter."
+            )
 
     async def _sdk(self, stack: contextlib.ExitStack) -> Any:
         # Here, so that no other command waits for these imports.
@@ -135,3 +162,8 @@ async def _claim(sdk: Any, pool: str) -> tuple[Any, float]:
 def _empty_pool() -> SandboxWarmPool:
     spec = SandboxWarmPoolSpec(sandbox_template_ref=LocalReference(name=POOL), replicas=0)
     return SandboxWarmPool(metadata=ObjectMeta(name="empty", namespace=_NAMESPACE), spec=spec)
+
+
+def _neighbour() -> ShortSandbox:
+    spec = ShortSandboxSpec(policy=SandboxPolicySpec(network="restricted"))
+    return ShortSandbox(metadata=ObjectMeta(name="neighbour", namespace=_NAMESPACE), spec=spec)

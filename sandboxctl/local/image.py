@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib import metadata, resources
 from pathlib import Path
 
+from api.sandboxes.runtime import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
 from envtest.node.images import (
     DEFAULT_PATH,
     PYTHON_LIBRARY,
@@ -19,7 +20,6 @@ from envtest.node.images import (
 from sandboxctl.install.components import USER
 from sandboxctl.install.manifests import IMAGE
 from sandboxctl.install.router import ROUTER
-from sandboxctl.install.sample import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
 
 _CONTROL_PACKAGES = ("api", "controller", "dataplane", "informers", "workqueue")
 CONTROL_DEPENDENCIES = (
@@ -34,7 +34,15 @@ CONTROL_DEPENDENCIES = (
     "structlog",
     "uvloop",
 )
-RUNTIME_DEPENDENCIES = ("aiohttp", "asyncinotify", "grpclib", "msgspec", "protobuf", "setproctitle")
+RUNTIME_DEPENDENCIES = (
+    "aiohttp",
+    "asyncinotify",
+    "grpclib",
+    "msgspec",
+    "protobuf",
+    "setproctitle",
+    "wasmtime",
+)
 _UNUSED = re.compile(r"\.\./|kubernetes/aio/|.*\.(c|h|pyi|pyx|pxd|pxi)$")
 
 # Isolated, so that no file in the working folder can stand in for a module.

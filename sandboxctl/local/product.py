@@ -10,7 +10,7 @@ from pathlib import Path
 from api import Client, Key, Lease, Pod, SetupError
 from api.client.apply import apply
 from api.model import Json
-from controller import Manager, add_sandbox_controllers, configure_logging
+from controller import Manager, Settings, add_sandbox_controllers, configure_logging
 from controller.flags import FLAGS
 from controller.runtime.manager import first_cause
 from envtest import Cluster, SimulatedNode
@@ -24,10 +24,12 @@ from sandboxctl.local.image import build_control_image, build_runtime_image
 
 
 @contextlib.asynccontextmanager
-async def local_product(node: NodeChoice, directory: Path | None) -> AsyncIterator[Cluster]:
+async def local_product(
+    node: NodeChoice, directory: Path | None, gvisor: bool = False
+) -> AsyncIterator[Cluster]:
     """On a real node, the shipped image and manifests. On a simulated one, in this process."""
     async with (
-        Cluster(node, controller_manager=True, directory=directory) as cluster,
+        Cluster(node, controller_manager=True, directory=directory, gvisor=gvisor) as cluster,
         contextlib.AsyncExitStack() as stack,
     ):
         try:
@@ -49,7 +51,7 @@ async def local_product(node: NodeChoice, directory: Path | None) -> AsyncIterat
 
 async def deploy(cluster: Cluster) -> None:
     """On a real node that has the CRDs."""
-    install = Install()
+    install = Install(dedicated_namespaces=True)
     await load_control_image(cluster)
     await _apply(
         cluster, [install.own_namespace(), *install.rbac(), *install.workload(), *install.router()]
@@ -100,7 +102,7 @@ def _simulation(cluster: Cluster, stack: contextlib.AsyncExitStack) -> Manager:
     log = stack.enter_context((cluster.logs / "controller.log").open("w"))
     configure_logging(logging.INFO, stream=log)
     manager = Manager(cluster.kubeconfig)
-    add_sandbox_controllers(manager)
+    add_sandbox_controllers(manager, Settings(policies=True, dedicated_namespaces=True))
     node = SimulatedNode(manager.client)
     manager.add(node.controller())
     return manager

@@ -4,7 +4,13 @@ image:
   tag: ""  # the chart's appVersion by default
   pullSecrets: []
 
+# The Dockerfile's other image, for a short form that names none.
+runtimeImage: ""
+
 replicas: 2
+
+# Let a short form have a namespace of its own. The controller may then create and delete any.
+dedicatedNamespaces: false
 
 # Also control claims, pools and templates.
 extensions: true

@@ -33,6 +33,12 @@ spec:
             {{- if and (.Values.router).enabled (ne .Release.Namespace "agent-sandbox-system") }}
             - --router-namespace={{ .Release.Namespace }}
             {{- end }}
+            {{- with .Values.runtimeImage }}
+            - {{ print "--runtime-image=" . | quote }}
+            {{- end }}
+            {{- if .Values.dedicatedNamespaces }}
+            - --dedicated-namespaces
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}

@@ -3,7 +3,7 @@ kind: ServiceAccount
 metadata:
   {{- include "metadata" . | nindent 2 }}
 {{- range $suffix, $rules := .Files.Get "files/rules.yaml" | fromYaml }}
-{{- if or $.Values.extensions (ne $suffix "-extensions") }}
+{{- if and (or $.Values.extensions (ne $suffix "-extensions")) (or $.Values.dedicatedNamespaces (ne $suffix "-namespaces")) }}
 {{- $local := or $.Values.namespaced (eq $suffix "-leader-election") }}
 {{- $kind := ternary "Role" "ClusterRole" $local }}
 {{- $name := print (include "name" $) $suffix }}

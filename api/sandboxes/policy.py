@@ -1,0 +1,169 @@
+"""The SandboxPolicy kind. Its spec is also the short form's `spec.policy`."""
+
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta
+
+from api.conditions import Status
+from api.crd.markers import limits, validation
+from api.model import Model
+from api.resource import Column, Resource
+from api.sandboxes.names import OUR_GROUP, POLICY
+from api.sandboxes.sandbox import AGE_COLUMN, MESSAGE_COLUMN, READY_COLUMN, REASON_COLUMN
+
+# The reasons of Ready for a sandbox that cannot be confined as its policy says.
+POLICY_NOT_FOUND = "PolicyNotFound"
+POLICY_VIOLATED = "PolicyViolated"
+LANDLOCK_UNAVAILABLE = "LandlockUnavailable"
+SANDBOXD_MISSING = "SandboxdMissing"
+POLICY_FAULTS = (POLICY_NOT_FOUND, POLICY_VIOLATED, LANDLOCK_UNAVAILABLE, SANDBOXD_MISSING)
+
+ObjectName: TypeAlias = Annotated[
+    str, limits(maxLength=63, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
+]
+Port: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
+
+_Cidr: TypeAlias = Annotated[
+    str,
+    limits(maxLength=43),
+    validation(
+        "isCIDR(self) && cidr(self) == cidr(self).masked()",
+        "must be a range with no host bits, such as 203.0.113.0/24 or 203.0.113.7/32",
+    ),
+    validation(
+        "!isCIDR(self) || !(cidr('169.254.0.0/16').containsCIDR(self)"
+        " || cidr('fe80::/10').containsCIDR(self))",
+        "link-local addresses, where clouds serve credentials, cannot be listed",
+    ),
+]
+_Path: TypeAlias = Annotated[
+    str,
+    limits(maxLength=256),
+    validation(
+        r"self == '/' || (self.matches('^(/[^/\\x00]+)+$') && !self.matches('/[.][.]?(/|$)'))",
+        "must be an absolute path, with no '.', '..' or '/' at its end",
+    ),
+]
+_Paths: TypeAlias = Annotated[tuple[_Path, ...], limits(maxItems=64)]
+_Profile: TypeAlias = Annotated[str, limits(maxLength=256, pattern=r"^[-\w]+([./][-\w]+)*$")]
+
+
+class Peer(Model):
+    """Give one of cidr, sandbox and policy."""
+
+    cidr: _Cidr = ""
+    """A range of addresses. In allowTo, private ranges inside a wider one stay closed."""
+    sandbox: ObjectName = ""
+    """The Sandbox of this name in the same namespace, if it has a policy."""
+    policy: ObjectName = ""
+    """Every sandbox in the same namespace that is under the policy of this name."""
+    ports: Annotated[tuple[Port, ...], limits(minItems=1, maxItems=64)] = ()
+    """The ports that are connected to; by default all."""
+    protocol: Literal["TCP", "UDP", "SCTP"] | None = None
+    """By default TCP if ports are listed, and otherwise any."""
+
+
+_ONE_TARGET = validation(
+    "[has(self.cidr), has(self.sandbox), has(self.policy)].filter(given, given).size() == 1",
+    "give exactly one of cidr, sandbox and policy",
+)
+_Peers: TypeAlias = Annotated[tuple[Annotated[Peer, _ONE_TARGET], ...], limits(maxItems=64)]
+
+
+class ProcessRules(Model):
+    run_as_user: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+    """Replaces the pod's user."""
+    seccomp_profile: _Profile = ""
+    """A profile on the node, in place of the container runtime's default."""
+    app_armor_profile: _Profile = ""
+    """RuntimeDefault, or the name of a profile on the node. The node must have AppArmor."""
+
+
+class FilesystemRules(Model):
+    read_only: _Paths = ("/",)
+    """What may be read and run, with all below it. Nothing else may, except what is writable."""
+    writable: _Paths = ("/workspace", "/tmp", "/dev/shm")
+    """What may also be changed."""
+    best_effort: bool = False
+    """Run without these rules where Landlock or sandboxd is absent, instead of failing."""
+
+
+_CheckedFilesystemRules: TypeAlias = Annotated[
+    FilesystemRules,
+    validation("!('/' in self.writable)", "/ cannot be writable", ".writable"),
+    validation(
+        "self.readOnly.all(r, self.writable.all(w, r != w && !r.startsWith(w + '/')))",
+        "a path cannot be read-only at or below a writable one",
+        ".readOnly",
+    ),
+]
+
+
+class SandboxPolicySpec(Model):
+    network: Literal["none", "restricted", "internet"] = "restricted"
+    """none: no traffic, not even the router's. restricted: the router in, and what is listed. internet: also out to public addresses."""
+    allow_to: _Peers = ()
+    """What the sandbox may connect to."""
+    allow_from: _Peers = ()
+    """What may connect to it, besides the router."""
+    dns: bool | None = None
+    """Whether it may ask the cluster's DNS. By default only with internet, or with a sandbox or policy in allowTo."""
+    process: ProcessRules = ProcessRules()
+    """Every policy means non-root, seccomp, and no capabilities, escalation, API token or host access. These adjust that."""
+    filesystem: _CheckedFilesystemRules | None = None
+    """Paths, which sandboxd enforces with Landlock. Unset, the container's own permissions apply."""
+
+    @property
+    def may_use_dns(self) -> bool:
+        if self.dns is not None:
+            return self.dns
+        return self.network == "internet" or any(not peer.cidr for peer in self.allow_to)
+
+
+CheckedPolicySpec: TypeAlias = Annotated[
+    SandboxPolicySpec,
+    validation(
+        "self.network != 'none' || (self.?allowTo.orValue([]).size() == 0"
+        " && self.?allowFrom.orValue([]).size() == 0 && !self.?dns.orValue(false))",
+        "none allows nothing, so it cannot go with allowTo, allowFrom or dns; use restricted",
+        ".network",
+    ),
+]
+
+
+class SandboxPolicy(
+    Resource,
+    group=OUR_GROUP,
+    version="v1alpha1",
+    short_names=("sbxp",),
+    columns=(
+        Column("Network", ".spec.network"),
+        READY_COLUMN,
+        REASON_COLUMN,
+        AGE_COLUMN,
+        MESSAGE_COLUMN,
+    ),
+    rules=(
+        {
+            "rule": "size(self.metadata.name) < 64",
+            "message": "metadata.name becomes a label, so it has at most 63 characters",
+        },
+    ),
+):
+    """What confines the sandboxes that name it: their network, their processes and their files."""
+
+    spec: CheckedPolicySpec
+    """The rules."""
+    status: Status = Status()
+    """The observed state. Conditions: Ready."""
+
+
+def policy_named_by(obj: Resource) -> str | None:
+    """Wherever it was written: to overlook it would run the pod unconfined."""
+    places = [obj.labels, obj.annotations]
+    if pod := getattr(getattr(obj, "spec", None), "pod_template", None):
+        places += [pod.metadata.labels, pod.metadata.annotations]
+    for place in places:
+        if POLICY in place:
+            return place[POLICY]
+    return None

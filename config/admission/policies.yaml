@@ -1,0 +1,79 @@
+# What a SandboxPolicy, or a short form's own, may allow; and that every sandbox is under one.
+# In namespaces labelled sandbox.k8s.io/admission=enforce.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: sandbox-policy-limits
+spec:
+  variables:
+    # Settings
+    - {name: networks, expression: "['none', 'restricted', 'internet']"}
+    - {name: allowBestEffort, expression: "false"}
+    - name: unlistable
+      expression: >-
+        ['10.0.0.0/8', '172.16.0.0/12', '192.168.0.0/16', '100.64.0.0/10', '198.18.0.0/15', 'fc00::/7']
+
+    - name: policy
+      expression: >-
+        request.kind.kind == 'Sandbox' ? dyn(object.spec).?policy.orValue({}) : dyn(object.spec)
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [sandbox.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [sandboxes, sandboxpolicies]
+  matchConditions:
+    - name: new-or-edited
+      expression: >-
+        oldObject == null || (request.kind.kind == 'Sandbox'
+        ? dyn(object.spec).?policy != dyn(oldObject.spec).?policy : object.spec != oldObject.spec)
+  validations:
+    - expression: variables.policy.?network.orValue('restricted') in variables.networks
+      messageExpression: "'network must be one of ' + variables.networks.join(', ')"
+    - expression: >-
+        !variables.policy.?allowTo.orValue([]).exists(peer, has(peer.cidr)
+        && variables.unlistable.exists(closed, cidr(closed).containsCIDR(string(peer.cidr))))
+      message: allowTo cannot list private addresses; name a sandbox or a policy instead
+    - expression: variables.allowBestEffort || !variables.policy.?filesystem.?bestEffort.orValue(false)
+      message: filesystem.bestEffort is not allowed
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: sandbox-policy-limits
+spec:
+  policyName: sandbox-policy-limits
+  validationActions: [Deny]
+  matchResources:
+    namespaceSelector:
+      matchLabels: {sandbox.k8s.io/admission: enforce}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: sandbox-policy-required
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [agents.x-k8s.io, extensions.agents.x-k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [sandboxes, sandboxtemplates]
+  validations:
+    - expression: >-
+        'sandbox.k8s.io/policy' in object.metadata.?labels.orValue({})
+        || (oldObject != null && !('sandbox.k8s.io/policy' in oldObject.metadata.?labels.orValue({})))
+      message: name a SandboxPolicy in the label sandbox.k8s.io/policy
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: sandbox-policy-required
+spec:
+  policyName: sandbox-policy-required
+  validationActions: [Deny]
+  matchResources:
+    namespaceSelector:
+      matchLabels: {sandbox.k8s.io/admission: enforce}

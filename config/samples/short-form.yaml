@@ -1,0 +1,9 @@
+apiVersion: sandbox.k8s.io/v1alpha1
+kind: Sandbox
+metadata:
+  name: agent
+spec:
+  runtime: wasm
+  resources: {cpu: "1", memory: 512Mi}
+  policy:
+    network: restricted

@@ -1,0 +1,1 @@
+"""What a SandboxPolicy means for a pod, shared by the reconcilers."""

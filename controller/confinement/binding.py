@@ -1,0 +1,74 @@
+"""Which policy a pod is under, and whether it has been found to meet it."""
+
+import functools
+import hashlib
+from collections.abc import Hashable, Iterable
+
+import msgspec
+
+from api import (
+    FilesystemRules,
+    Key,
+    Pod,
+    ProcessRules,
+    Resource,
+    Sandbox,
+    SandboxPolicy,
+    SandboxPolicySpec,
+)
+from api.sandboxes import names
+from api.sandboxes.policy import policy_named_by
+from controller.runtime.cache import Cache
+
+PENDING = "pending-"
+
+
+def live_policy(cache: Cache, key: Key) -> SandboxPolicy | None:
+    policy = cache.get(SandboxPolicy, key) if cache.tracked(SandboxPolicy) else None
+    return None if policy is None or policy.deleting else policy
+
+
+def by_policy(obj: Resource) -> Iterable[Hashable]:
+    name = policy_named_by(obj)
+    return (Key(obj.namespace, name),) if name else ()
+
+
+def why_missing(cache: Cache, name: str) -> str:
+    if cache.tracked(SandboxPolicy):
+        return f'SandboxPolicy "{name}" not found'
+    return (
+        f'SandboxPolicy "{name}" cannot be applied: the controller runs without policies.'
+        " Install their CRDs and RBAC, and restart it"
+    )
+
+
+def fingerprint(content: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(content, order="sorted")).hexdigest()[:16]
+
+
+def fixed_rules_of(policy: SandboxPolicySpec) -> str:
+    """Stands for the rules that cannot change once a pod has been created."""
+    return _fixed_rules(policy.process, policy.filesystem)
+
+
+@functools.lru_cache(maxsize=256)
+def _fixed_rules(process: ProcessRules, filesystem: FilesystemRules | None) -> str:
+    return fingerprint([rules and msgspec.structs.asdict(rules) for rules in (process, filesystem)])
+
+
+def verified_rules(pod: Pod) -> str:
+    """The fixed rules that the pod was found to meet. Empty until it has been."""
+    recorded = pod.annotations.get(names.CONFINEMENT, "")
+    return "" if recorded.startswith(PENDING) else recorded
+
+
+def is_bound(pod: Pod, policy: str) -> bool:
+    return pod.labels.get(names.POLICY) == policy and bool(verified_rules(pod))
+
+
+def awaits_binding(sandbox: Sandbox, cache: Cache) -> bool:
+    """Whether it is called Ready, though its pod is not yet under the policy that it now names."""
+    name = policy_named_by(sandbox)
+    if name is None or not sandbox.ready:
+        return False
+    return not any(is_bound(pod, name) for pod in cache.owned_by(sandbox, Pod))

@@ -1,0 +1,1 @@
+"""The SandboxPolicy reconciler, and the keeper of its NetworkPolicy."""

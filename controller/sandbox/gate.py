@@ -1,0 +1,198 @@
+"""A pod under a SandboxPolicy is created behind a scheduling gate. This sets it, and lifts it."""
+
+from collections.abc import MutableMapping
+
+from cachetools import TTLCache
+
+from api import (
+    Conflict,
+    Key,
+    NetworkPolicy,
+    Opaque,
+    Pod,
+    Resource,
+    Sandbox,
+    SandboxPolicy,
+    unpack,
+)
+from api.mergepatch import changes, pruned
+from api.model import ABSENT, Json
+from api.sandboxes import names
+from api.sandboxes.policy import (
+    LANDLOCK_UNAVAILABLE,
+    POLICY_NOT_FOUND,
+    POLICY_VIOLATED,
+    SANDBOXD_MISSING,
+    policy_named_by,
+)
+from api.sandboxes.runtime import NO_LANDLOCK, SANDBOXD
+from api.selectors import label_value_fault
+from controller.confinement.binding import (
+    PENDING,
+    fingerprint,
+    fixed_rules_of,
+    is_bound,
+    live_policy,
+    verified_rules,
+    why_missing,
+)
+from controller.confinement.hardening import harden
+from controller.confinement.network import carrier_in_force
+from controller.confinement.violations import alterations, violations
+from controller.runtime.context import Context
+from controller.sandbox.pod_shape import new_pod, pod_spec
+from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
+
+WAITING = "DependenciesNotReady"
+
+_GATE = {"name": names.POLICY}
+
+
+class Unconfined(Exception):
+    """Why the pod is not as its policy says. It becomes the Ready condition."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class _AdmittedPod(Resource, kind="Pod", group="", version="v1"):
+    spec: Opaque = ABSENT
+
+
+class Gate:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        # Or a webhook that strips gates would have us start and delete pods without pause.
+        self._bypassed: MutableMapping[str, Unconfined] = TTLCache(10_000, LONGEST_BACKOFF_SECONDS)
+
+    def plan(self, sandbox: Sandbox, ctx: Context) -> tuple[Pod, Json]:
+        """The pod to create, and its spec. Raises Unconfined if there must be none."""
+        pod = new_pod(sandbox)
+        if (name := policy_named_by(sandbox)) is None:
+            return pod, pod_spec(sandbox)
+        if earlier := self._bypassed.get(sandbox.uid):
+            raise Unconfined(earlier.reason, str(earlier))
+        policy = _require(Key(sandbox.namespace, name), ctx)
+        spec = _wanted_spec(sandbox, policy)
+        faults = violations(spec, pod.annotations, policy.spec)
+        if spec.get("nodeName"):
+            faults.append("nodeName would bypass the scheduling gate")
+        if faults:
+            raise _violated("the pod template", policy, faults)
+        metadata = pod.metadata.replace(
+            labels={**pod.labels, **_labels(sandbox, name)},
+            annotations={**pod.annotations, names.CONFINEMENT: PENDING + fingerprint(spec)},
+        )
+        gates = [*(spec.get("schedulingGates") or ()), _GATE]
+        return pod.replace(metadata=metadata), spec | {"schedulingGates": gates}
+
+    async def review(self, sandbox: Sandbox, pod: Pod, ctx: Context) -> None:
+        """Put the pod under the policy that its Sandbox names. Raises Unconfined until it is."""
+        if (name := policy_named_by(sandbox)) is None:
+            if _is_gated(pod) and _is_pending(pod):
+                await _discard(pod, ctx)
+        elif is_bound(pod, name):
+            _raise_if_sandboxd_failed(pod)
+        else:
+            try:
+                await self._bind(sandbox, pod, _require(Key(sandbox.namespace, name), ctx), ctx)
+            except Unconfined as fault:
+                if _is_pending(pod) and not _is_gated(pod):
+                    self._bypassed[sandbox.uid] = Unconfined(
+                        fault.reason, f"{fault}; something removed its scheduling gate"
+                    )
+                    await ctx.delete(pod)
+                raise
+
+    async def _bind(self, sandbox: Sandbox, pod: Pod, policy: SandboxPolicy, ctx: Context) -> None:
+        wanted, rules = _wanted_spec(sandbox, policy), fixed_rules_of(policy.spec)
+        if _is_gated(pod) and pod.annotations.get(names.CONFINEMENT) != PENDING + fingerprint(
+            wanted
+        ):
+            await _discard(pod, ctx)
+        await self._require_network_rules(policy, ctx)
+        faults = [] if verified_rules(pod) == rules else await _faults(pod, wanted, policy, ctx)
+        if faults and (_is_pending(pod) or _is_gated(pod)):
+            raise _violated("the pod, as admitted,", policy, faults)
+        # A pod that is running already gets the network rules, whatever else it lacks.
+        labels = {**_labels(sandbox, policy.name), names.TEMPLATE_HASH: None}
+        metadata = {
+            "labels": changes(pod.labels, labels),
+            "annotations": changes(pod.annotations, {names.CONFINEMENT: None if faults else rules}),
+        }
+        gates = [gate for gate in pod.spec.scheduling_gates if gate.name != names.POLICY]
+        lifted = {"schedulingGates": gates} if _is_gated(pod) else {}
+        await ctx.patch(pod, pruned({"metadata": metadata, "spec": lifted}))
+        if faults:
+            raise _violated(
+                "the running pod", policy, [*faults, "suspend and resume to replace it"]
+            )
+
+    async def _require_network_rules(self, policy: SandboxPolicy, ctx: Context) -> None:
+        if cached := carrier_in_force(policy, ctx.cache, self._settings):
+            await ctx.fetch(NetworkPolicy, cached.key)  # its keeper may be letting it go
+        if not carrier_in_force(policy, ctx.cache, self._settings):
+            message = f'waiting for the NetworkPolicy of SandboxPolicy "{policy.name}"'
+            raise Unconfined(WAITING, message)
+
+
+def _require(key: Key, ctx: Context) -> SandboxPolicy:
+    if (policy := live_policy(ctx.cache, key)) is None:
+        raise Unconfined(POLICY_NOT_FOUND, why_missing(ctx.cache, key.name))
+    return policy
+
+
+def _wanted_spec(sandbox: Sandbox, policy: SandboxPolicy) -> Json:
+    spec = pod_spec(sandbox)
+    harden(spec, policy.spec)
+    return spec
+
+
+def _labels(sandbox: Sandbox, policy: str) -> dict[str, str]:
+    peer = {} if label_value_fault(sandbox.name) else {names.PEER_NAME: sandbox.name}
+    return {names.POLICY: policy, **peer}
+
+
+def _is_gated(pod: Pod) -> bool:
+    return any(gate.name == names.POLICY for gate in pod.spec.scheduling_gates)
+
+
+def _is_pending(pod: Pod) -> bool:
+    return pod.annotations.get(names.CONFINEMENT, "").startswith(PENDING)
+
+
+async def _discard(pod: Pod, ctx: Context) -> None:
+    """It has never run, so nothing is lost."""
+    await ctx.delete_if_unchanged(pod)
+    raise Unconfined(WAITING, "waiting for a pod that has the latest edit")
+
+
+async def _faults(pod: Pod, wanted: Json, policy: SandboxPolicy, ctx: Context) -> list[str]:
+    admitted = await ctx.fetch(_AdmittedPod, pod.key)
+    if admitted is None or admitted.uid != pod.uid:
+        raise Conflict(f"pod {pod.key} has been replaced", 409)
+    spec = unpack(admitted.spec)
+    return [*violations(spec, admitted.annotations, policy.spec), *alterations(spec, wanted)]
+
+
+def _violated(subject: str, policy: SandboxPolicy, faults: list[str]) -> Unconfined:
+    message = f'{subject} does not meet SandboxPolicy "{policy.name}": {"; ".join(faults)}'
+    return Unconfined(POLICY_VIOLATED, message)
+
+
+def _raise_if_sandboxd_failed(pod: Pod) -> None:
+    for container in () if pod.ready else pod.status.container_statuses:
+        states = (
+            container.state.waiting,
+            container.state.terminated,
+            container.last_state.terminated,
+        )
+        for message in (state.message for state in states if state):
+            if NO_LANDLOCK in message:
+                cause = message.partition(NO_LANDLOCK)[2].partition("\n")[0]
+                raise Unconfined(
+                    LANDLOCK_UNAVAILABLE, f"the filesystem rules cannot be enforced: {cause}"
+                )
+            if SANDBOXD in message and "no such file" in message.lower():
+                raise Unconfined(SANDBOXD_MISSING, f"the image has no {SANDBOXD}")

@@ -1,0 +1,152 @@
+"""One pass over a short form: its namespace, its policy, its Sandbox, then status."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from api import (
+    Condition,
+    Forbidden,
+    Invalid,
+    Key,
+    Namespace,
+    NamespaceTerminating,
+    Resource,
+    Sandbox,
+    SandboxPolicy,
+    SandboxPolicySpec,
+    ShortSandbox,
+)
+from api.sandboxes import names
+from controller.confinement.binding import live_policy
+from controller.runtime.cache import Cache
+from controller.runtime.context import Context
+from controller.runtime.controller import Controller, Watch, same_key
+from controller.runtime.errors import RetryError
+from controller.runtime.permissions import Permission
+from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
+from controller.shortform import namespaces
+from controller.shortform.shape import new_policy, new_sandbox, own_policy_name, policy_name
+from controller.shortform.status import mirrored
+
+
+class ShortFormReconciler:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def controller(self) -> Controller[ShortSandbox]:
+        furnishings = namespaces.KINDS if self._settings.dedicated_namespaces else ()
+        elsewhere: list[type[Resource]] = [Sandbox, SandboxPolicy, *furnishings]
+        watches: list[Watch[Any]] = [
+            *(Watch(kind, _origin) for kind in elsewhere),
+            Watch(Sandbox, same_key),  # it may hold the name
+            Watch(SandboxPolicy, _referring_to),
+        ]
+        return Controller(
+            ShortSandbox,
+            self.reconcile,
+            name="shortsandbox",
+            owns=[Sandbox, SandboxPolicy],
+            watches=watches,
+            permissions=[
+                Permission(ShortSandbox, "patch", "delete"),
+                *(Permission(kind, "create", "patch") for kind in furnishings),
+                *([Permission(Namespace, "delete")] if furnishings else []),
+            ],
+            include_deleting=True,
+            longest_backoff=LONGEST_BACKOFF_SECONDS,
+        )
+
+    async def reconcile(self, short: ShortSandbox, ctx: Context) -> None:
+        if short.deleting:
+            if names.NAMESPACE_FINALIZER in short.metadata.finalizers:
+                await self._remove_namespace(short, ctx)
+            return
+        try:
+            sandbox = await self._expand(short, ctx)
+        except RetryError as error:
+            unready = Condition.false("Ready", error.reason, str(error))
+            await ctx.set_status(
+                short, mirrored(short, _sandbox_of(short, ctx.cache), ctx.now, unready)
+            )
+            raise
+        if not _is_current(sandbox):
+            return  # its status brings us back
+        policy = live_policy(ctx.cache, Key(sandbox.namespace, policy_name(short)))
+        if policy and not _is_current(policy):
+            return
+        status = mirrored(short, sandbox, ctx.now, _policy_trouble(policy))
+        await ctx.set_status(short, status)
+        if (
+            sandbox.status.reason("Ready") == "SandboxExpired"
+            and short.spec.shutdown_policy == "Delete"
+        ):
+            await ctx.delete_if_unchanged(short)
+
+    async def _expand(self, short: ShortSandbox, ctx: Context) -> Sandbox:
+        try:
+            if short.spec.dedicated_namespace:
+                self._require_namespaces()
+                await namespaces.furnish(short, ctx)
+            await _sync_policy(short, ctx)
+            return await ctx.ensure(new_sandbox(short, self._settings))
+        except NamespaceTerminating:
+            raise
+        except (Forbidden, Invalid) as error:
+            raise RetryError("Refused", error.message) from None
+
+    async def _remove_namespace(self, short: ShortSandbox, ctx: Context) -> None:
+        self._require_namespaces()
+        await namespaces.remove(short, ctx)
+
+    def _require_namespaces(self) -> None:
+        if not self._settings.dedicated_namespaces:
+            message = "the controller manages namespaces only with --dedicated-namespaces"
+            raise RetryError("DedicatedNamespacesDisabled", message)
+
+
+async def _sync_policy(short: ShortSandbox, ctx: Context) -> None:
+    spec, namespace = short.spec, short.sandbox_key.namespace
+    if spec.policy_ref is None:
+        await ctx.ensure(new_policy(short, spec.policy or SandboxPolicySpec()))
+    elif spec.dedicated_namespace:
+        if original := live_policy(ctx.cache, Key(short.namespace, spec.policy_ref.name)):
+            await ctx.ensure(new_policy(short, original.spec))
+        elif copy := ctx.cache.get(SandboxPolicy, Key(namespace, spec.policy_ref.name)):
+            await ctx.delete(copy)
+    if policy_name(short) != own_policy_name(short):
+        earlier = ctx.cache.get(SandboxPolicy, Key(namespace, own_policy_name(short)))
+        if earlier and _is_made_for(earlier, short):
+            await ctx.delete(earlier)
+
+
+def _policy_trouble(policy: SandboxPolicy | None) -> Condition | None:
+    """An edit that could not be applied must not look as if it had been."""
+    ready = policy and policy.status.condition("Ready")
+    return ready if ready and ready.status != "True" and ready.reason != "Replacing" else None
+
+
+def _is_current(child: Sandbox | SandboxPolicy) -> bool:
+    ready = child.status.condition("Ready")
+    return ready is not None and ready.observed_generation >= child.metadata.generation
+
+
+def _sandbox_of(short: ShortSandbox, cache: Cache) -> Sandbox | None:
+    sandbox = cache.get(Sandbox, short.sandbox_key)
+    return sandbox if sandbox and _is_made_for(sandbox, short) else None
+
+
+def _is_made_for(child: Resource, short: ShortSandbox) -> bool:
+    return child.namespace != short.namespace or child.controlled_by(short)
+
+
+def _origin(child: Resource, cache: Cache) -> Iterable[Key]:
+    namespace, _, name = child.annotations.get(names.SHORT_FORM, "").partition("/")
+    return (Key(namespace, name),) if name else ()
+
+
+def _by_policy(short: ShortSandbox) -> Iterable[Hashable]:
+    return (Key(short.namespace, policy_name(short)),)
+
+
+def _referring_to(policy: SandboxPolicy, cache: Cache) -> Iterable[Key]:
+    return (short.key for short in cache.lookup(ShortSandbox, _by_policy, policy.key))

@@ -1,0 +1,43 @@
+"""Enforce NetworkPolicy on the real node: one controller, which rewrites one nftables table."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from api import Key, Namespace, NetworkPolicy, Resource
+from controller import Context, Controller, Watch
+from controller.runtime.cache import Cache
+from envtest.commands import run
+from envtest.node.firewall import Firewall, NetworkedPod, endpoints_of
+from envtest.node.plan import NODE_NAME
+
+
+class Node(Resource, group="", version="v1", namespaced=False):
+    pass
+
+
+class Enforcer:
+    def __init__(self, nft: Path) -> None:
+        self._nft = nft
+        self._loaded = ""
+
+    def controller(self) -> Controller[Node]:
+        watches = [Watch(kind, _this_node) for kind in (NetworkedPod, NetworkPolicy, Namespace)]
+        return Controller(Node, self._reconcile, name="enforcer", watches=watches, workers=1)
+
+    async def close_everything(self) -> None:
+        """Before any pod starts."""
+        await self._load(Firewall((), (), {}))
+
+    async def _reconcile(self, node: Node, ctx: Context) -> None:
+        namespaces = {each.name: each.labels for each in ctx.cache.list(Namespace)}
+        endpoints = endpoints_of(ctx.cache.list(NetworkedPod))
+        await self._load(Firewall(endpoints, ctx.cache.list(NetworkPolicy), namespaces))
+
+    async def _load(self, firewall: Firewall) -> None:
+        if (ruleset := firewall.ruleset()) != self._loaded:
+            await run(self._nft, "--file", "/dev/stdin", stdin=ruleset)
+            self._loaded = ruleset
+
+
+def _this_node(obj: Resource, cache: Cache) -> Iterable[Key]:
+    return (Key("", NODE_NAME),)

@@ -1,0 +1,179 @@
+"""NetworkPolicies as an nftables ruleset. No I/O."""
+
+import ipaddress
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from api import Model, NetworkPolicy, Opaque, Resource, unpack
+from api.core import PodStatus
+from api.model import Json
+from envtest.node.plan import BRIDGE, NODE_ADDRESS, POD_RANGE
+
+_TABLE = "inet network-policy"
+_DNS_PORT = 53
+
+
+class _Container(Model):
+    ports: tuple[Opaque, ...] = ()
+
+
+class _PodSpec(Model):
+    host_network: bool = False
+    containers: tuple[_Container, ...] = ()
+
+
+class NetworkedPod(Resource, kind="Pod", group="", version="v1"):
+    spec: _PodSpec = _PodSpec()
+    status: PodStatus = PodStatus()
+
+
+class Endpoint(NamedTuple):
+    address: str
+    namespace: str
+    labels: Mapping[str, str]
+    named_ports: Mapping[tuple[str, str], int] = {}
+    """By name and protocol."""
+
+
+# CoreDNS runs on the node here. Rules for the pods that other clusters run it in apply to it.
+_DNS = Endpoint(
+    NODE_ADDRESS,
+    "kube-system",
+    {"k8s-app": "kube-dns"},
+    {("dns", "UDP"): _DNS_PORT, ("dns-tcp", "TCP"): _DNS_PORT},
+)
+
+
+def endpoints_of(pods: Sequence[NetworkedPod]) -> list[Endpoint]:
+    """Of two pods that report one address, the newer has it."""
+    by_address = {}
+    for pod in sorted(pods, key=lambda pod: (pod.created, pod.uid)):
+        if pod.spec.host_network or pod.status.phase in ("Succeeded", "Failed"):
+            continue
+        ports = [unpack(port) for container in pod.spec.containers for port in container.ports]
+        named = {(p["name"], p["protocol"]): p["containerPort"] for p in ports if "name" in p}
+        for address in (ipaddress.ip_address(each.ip) for each in pod.status.pod_ips):
+            if address in ipaddress.ip_network(POD_RANGE):
+                by_address[address] = Endpoint(str(address), pod.namespace, pod.labels, named)
+    return [by_address[address] for address in sorted(by_address)]
+
+
+class Firewall(NamedTuple):
+    endpoints: Sequence[Endpoint]
+    policies: Sequence[NetworkPolicy]
+    namespaces: Mapping[str, Mapping[str, str]]
+    """Their labels."""
+
+    def ruleset(self) -> str:
+        """Replaces the last one in a single step. Traffic from the node itself always passes."""
+        opening = [
+            f'iifname != "{BRIDGE}" accept',
+            "meta nfproto ipv6 drop",  # pods have link-local addresses, which no policy names
+            "ct state established,related accept",
+            "jump leaving",
+        ]
+        chains = {
+            "between-pods": ["type filter hook forward priority 0", *opening, "jump entering"],
+            "to-the-node": ["type filter hook input priority 0", *opening],
+            "leaving": self._rules("Egress", "saddr"),
+            "entering": self._rules("Ingress", "daddr"),
+        }
+        body = (f"chain {name} {{\n" + "\n".join(rules) + "\n}" for name, rules in chains.items())
+        return (
+            f"table {_TABLE}\ndelete table {_TABLE}\ntable {_TABLE} {{\n"
+            + "\n".join(body)
+            + "\n}\n"
+        )
+
+    def _rules(self, direction: str, own_side: str) -> list[str]:
+        """A pod whose address is not reported yet may be under any policy, so it gets nothing."""
+        rules, isolated = [], set()
+        for policy in sorted(self.policies, key=lambda policy: policy.key):
+            spec = unpack(policy.spec)
+            if direction not in spec["policyTypes"]:
+                continue
+            selected = self._selected(
+                {"podSelector": spec.get("podSelector", {})}, policy.namespace, self.endpoints
+            )
+            isolated |= {endpoint.address for endpoint in selected}
+            for rule in spec.get(direction.lower(), ()) if selected else ():
+                matches = self._inbound if direction == "Ingress" else self._outbound
+                rules += [f"{match} return" for match in matches(rule, policy.namespace, selected)]
+        if free := [each for each in self.endpoints if each.address not in isolated]:
+            rules.append(f"{_among(own_side, free)} return")
+        return [*rules, "drop"]
+
+    def _inbound(self, rule: Json, namespace: str, selected: list[Endpoint]) -> Iterator[str]:
+        for peer in rule.get("from") or [None]:
+            if (source := self._peer(peer, namespace, "saddr")) is not None:
+                for port in rule.get("ports") or [None]:
+                    yield from (
+                        f"{_among('daddr', selected)} {source} {p}" for p in _ports(port, selected)
+                    )
+
+    def _outbound(self, rule: Json, namespace: str, selected: list[Endpoint]) -> Iterator[str]:
+        source = _among("saddr", selected)
+        for peer in rule.get("to") or [None]:
+            targets = [self._peer(peer, namespace, "daddr")]
+            if peer and "ipBlock" not in peer and self._selected(peer, namespace, [_DNS]):
+                targets.append(f"{_among('daddr', [_DNS])} th dport {_DNS_PORT}")
+            for target in (target for target in targets if target is not None):
+                for port in rule.get("ports") or [None]:
+                    yield from (
+                        f"{source} {target} {p}" for p in _ports(port, [*self.endpoints, _DNS])
+                    )
+
+    def _peer(self, peer: Json | None, namespace: str, side: str) -> str | None:
+        """None if it matches nothing."""
+        if peer is None:
+            return ""
+        if block := peer.get("ipBlock"):
+            within, *holes = (
+                ipaddress.ip_network(cidr, strict=False)
+                for cidr in (block["cidr"], *block.get("except", ()))
+            )
+            terms = [f"ip {side} {within}", *(f"ip {side} != {hole}" for hole in holes)]
+            return " ".join(terms) if within.version == 4 else None
+        selected = self._selected(peer, namespace, self.endpoints)
+        return _among(side, selected) if selected else None
+
+    def _selected(self, peer: Json, namespace: str, among: Sequence[Endpoint]) -> list[Endpoint]:
+        def in_scope(name: str) -> bool:
+            if "namespaceSelector" not in peer:
+                return name == namespace
+            return name in self.namespaces and _matches(
+                peer["namespaceSelector"], self.namespaces[name]
+            )
+
+        pods = peer.get("podSelector", {})
+        return [each for each in among if in_scope(each.namespace) and _matches(pods, each.labels)]
+
+
+def _ports(port: Json | None, destinations: Sequence[Endpoint]) -> list[str]:
+    if port is None:
+        return [""]
+    protocol, number = f"meta l4proto {port['protocol'].lower()}", port.get("port")
+    if number is None:
+        return [protocol]
+    if isinstance(number, int):
+        last = port.get("endPort", number)
+        return [f"{protocol} th dport {number}" + (f"-{last}" if last != number else "")]
+    return [
+        f"{_among('daddr', [each])} {protocol} th dport {resolved}"
+        for each in destinations
+        if (resolved := each.named_ports.get((number, port["protocol"])))
+    ]
+
+
+def _among(side: str, endpoints: Sequence[Endpoint]) -> str:
+    return f"ip {side} {{ {', '.join(endpoint.address for endpoint in endpoints)} }}"
+
+
+def _matches(selector: Json, labels: Mapping[str, str]) -> bool:
+    def holds(term: Json) -> bool:
+        key, operator = term["key"], term["operator"]
+        found = labels.get(key) in term["values"] if operator.endswith("In") else key in labels
+        return bool(found == (operator in ("In", "Exists")))
+
+    exact = selector.get("matchLabels", {}).items() <= labels.items()
+    return exact and all(map(holds, selector.get("matchExpressions", ())))

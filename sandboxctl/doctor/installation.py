@@ -1,0 +1,150 @@
+"""Checks that only read: CRDs, the two Deployments, their RBAC, and RuntimeClasses."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from typing import get_args
+
+from api import Client, Key, Model, Opaque, Resource, SetupError, unpack
+from api.model import Json
+from api.sandboxes import ADDED_KINDS, KINDS
+from api.sandboxes.short_form import Runtime
+from controller.builtin import MISSING_CRD_REMEDY
+from controller.flag_syntax import UsageError, split_arguments
+from controller.flags import FLAGS
+from controller.runtime.preflight import check_kinds
+from controller.settings import Settings
+from dataplane.router import settings as router_settings
+from sandboxctl.doctor.finding import Finding
+from sandboxctl.install.manifests import NAME, NAMESPACES_ROLE, role_rules
+from sandboxctl.install.router import ROUTER, router_rules
+
+_REINSTALL = "Apply the output of `sandboxctl manifests`, and restart it."
+_MOST_NAMED = 4
+_REVIEWS_AT_ONCE = 4
+
+
+class _DeploymentStatus(Model):
+    ready_replicas: int = 0
+
+
+class Deployment(Resource, group="apps", version="v1"):
+    spec: Opaque
+    status: _DeploymentStatus = _DeploymentStatus()
+
+    @property
+    def pod(self) -> Json:
+        pod: Json = unpack(self.spec)["template"]["spec"]
+        return pod
+
+    @property
+    def flags(self) -> Mapping[str, str]:
+        known = router_settings.FLAGS if self.name == ROUTER else FLAGS
+        try:
+            return split_arguments(self.pod["containers"][0].get("args", ()), known)
+        except UsageError as error:
+            raise SetupError(f"cannot read the flags of {self.name}: {error}", _REINSTALL) from None
+
+
+class RuntimeClass(Resource, group="node.k8s.io", version="v1", namespaced=False):
+    pass
+
+
+async def check_crds(client: Client) -> AsyncIterator[Finding]:
+    for check, kinds in (("CRDs", KINDS), ("Policy CRDs", ADDED_KINDS)):
+        try:
+            await check_kinds(client, kinds, MISSING_CRD_REMEDY)
+            yield Finding(check, "ok", ", ".join(kind.info.plural for kind in kinds))
+        except SetupError as error:
+            yield Finding(check, "failed", error.cause, MISSING_CRD_REMEDY)
+
+
+async def check_program(client: Client, key: Key) -> AsyncIterator[Finding]:
+    title = "Controller" if key.name == NAME else "Router"
+    if (deployment := await client.find(Deployment, key)) is None:
+        yield Finding(
+            title,
+            "failed" if key.name == NAME else "note",
+            f"there is no deployment/{key.name} in namespace {key.namespace}",
+            "Install it, or name its namespace with --install-namespace.",
+        )
+        return
+    if ready := deployment.status.ready_replicas:
+        yield Finding(title, "ok", f"{ready} ready")
+    else:
+        remedy = f"See why: kubectl -n {key.namespace} describe pods -l app={key.name}"
+        yield Finding(title, "failed", "no replica is ready", remedy)
+    if lacking := await _lacking(client, deployment):
+        more = f"; and {len(lacking) - _MOST_NAMED} more" if len(lacking) > _MOST_NAMED else ""
+        detail = f"it may not {'; '.join(lacking[:_MOST_NAMED])}{more}"
+        yield Finding(f"{title}'s RBAC", "failed", detail, _REINSTALL)
+    else:
+        yield Finding(f"{title}'s RBAC", "ok", "it has every permission that it needs")
+
+
+async def check_runtimes(client: Client, controller: Key) -> AsyncIterator[Finding]:
+    deployment = await client.find(Deployment, controller)
+    renamed = FLAGS["runtime-classes"].checked(
+        deployment.flags.get("runtime-classes", "") if deployment else ""
+    )
+    present = {each.name for each in await client.list(RuntimeClass)}
+    for runtime in get_args(Runtime):
+        check = f"Runtime {runtime}"
+        if not (name := Settings(runtime_classes=renamed).runtime_class(runtime)):
+            yield Finding(check, "ok", "needs no RuntimeClass")
+        elif name in present:
+            yield Finding(check, "ok", f'RuntimeClass "{name}" exists')
+        else:
+            yield Finding(check, "note", f'there is no RuntimeClass "{name}", so it cannot be used')
+
+
+def _needs(deployment: Deployment) -> list[tuple[str, Json]]:
+    """Each rule, and the namespace that it is needed in."""
+    flags = deployment.flags
+    scope = flags.get("namespace", "")
+    if deployment.name == ROUTER:
+        return [(scope, rule) for rule in router_rules()]
+
+    def is_on(flag: str) -> bool:
+        return bool(FLAGS[flag].checked(flags.get(flag, FLAGS[flag].default)))
+
+    lease = flags.get("leader-election-namespace") or deployment.namespace
+    where = {
+        "": scope,
+        "-extensions": scope if is_on("extensions") else None,
+        "-policies": scope if flags.get("policies") != "false" else None,
+        NAMESPACES_ROLE: "" if is_on("dedicated-namespaces") else None,
+        "-leader-election": lease if is_on("leader-elect") else None,
+    }
+    return [
+        (namespace, rule)
+        for suffix, rules in role_rules().items()
+        if (namespace := where[suffix]) is not None
+        for rule in rules
+    ]
+
+
+async def _lacking(client: Client, deployment: Deployment) -> list[str]:
+    account = f"{deployment.namespace}:{deployment.pod.get('serviceAccountName', 'default')}"
+    groups = ["system:serviceaccounts", f"system:serviceaccounts:{deployment.namespace}"]
+    subject = {
+        "user": f"system:serviceaccount:{account}",
+        "groups": [*groups, "system:authenticated"],
+    }
+    slots = asyncio.Semaphore(_REVIEWS_AT_ONCE)
+
+    async def refusal(namespace: str, group: str, path: str, verb: str) -> str:
+        resource, _, subresource = path.partition("/")
+        asked = {"group": group, "resource": resource, "subresource": subresource, "verb": verb}
+        spec = {**subject, "resourceAttributes": {**asked, "namespace": namespace}}
+        async with slots:
+            review = await client.request(
+                "POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", {"spec": spec}
+            )
+        return "" if review["status"]["allowed"] else f"{verb} {path} ({group or 'core'})"
+
+    accesses = {
+        (namespace, *rule["apiGroups"], *rule["resources"], verb)
+        for namespace, rule in _needs(deployment)
+        for verb in rule["verbs"]
+    }
+    return sorted(filter(None, await asyncio.gather(*(refusal(*each) for each in accesses))))
