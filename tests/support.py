@@ -20,16 +20,21 @@ from api import (
     Sandbox,
     SandboxClaim,
     SandboxClaimSpec,
+    SandboxPolicy,
+    SandboxPolicySpec,
     SandboxSpec,
     SandboxTemplate,
     SandboxTemplateSpec,
     SandboxWarmPool,
     SandboxWarmPoolSpec,
+    ShortSandbox,
+    ShortSandboxSpec,
     VolumeClaimTemplate,
     VolumeMetadata,
 )
 from api.client.client import object_path
 from api.clock import utc_now
+from api.sandboxes import names
 from envtest import PYTHON_IMAGE, commands
 from envtest.programs.conda import conda_prefix
 
@@ -54,9 +59,11 @@ def sandbox(name="box", meta=None, **spec):
     return Sandbox(metadata=ObjectMeta(name=name, **(meta or {})), spec=SandboxSpec(**spec))
 
 
-def template(name="tpl", **spec):
+def template(name="tpl", meta=None, **spec):
     spec.setdefault("pod_template", pod_template())
-    return SandboxTemplate(metadata=ObjectMeta(name=name), spec=SandboxTemplateSpec(**spec))
+    return SandboxTemplate(
+        metadata=ObjectMeta(name=name, **(meta or {})), spec=SandboxTemplateSpec(**spec)
+    )
 
 
 def pool(name="pool", template="tpl", **spec):
@@ -67,6 +74,20 @@ def pool(name="pool", template="tpl", **spec):
 def claim(name="claim", pool="pool", meta=None, **spec):
     spec = SandboxClaimSpec(warm_pool_ref=LocalReference(name=pool), **spec)
     return SandboxClaim(metadata=ObjectMeta(name=name, **(meta or {})), spec=spec)
+
+
+def policy(name="tight", **spec):
+    return SandboxPolicy(metadata=ObjectMeta(name=name), spec=SandboxPolicySpec(**spec))
+
+
+def under(name="tight", allowed=None):
+    """Metadata that names a policy and, for a template, the others that a claim may choose."""
+    choices = {names.ALLOWED_POLICIES: allowed} if allowed else {}
+    return {"labels": {names.POLICY: name}, "annotations": choices}
+
+
+def short_form(name="agent", **spec):
+    return ShortSandbox(metadata=ObjectMeta(name=name), spec=ShortSandboxSpec(**spec))
 
 
 def in_seconds(seconds):
@@ -89,6 +110,10 @@ async def until_message(env, obj, text):
 async def ready(env, obj):
     """Create a Sandbox or claim, and wait for it."""
     return await env.until(await env.create(obj), lambda o: o.ready)
+
+
+async def ready_policy(env, made):
+    return await env.until(await env.create(made), lambda p: p.status.holds("Ready"))
 
 
 async def ready_pool(env, replicas=1, tpl=None, **spec):
@@ -172,13 +197,25 @@ async def http_get(url, **options):
     return None, ""
 
 
-async def restricted_kubeconfig(env, folder, account):
+async def restricted_kubeconfig(env, folder, account, namespace=None):
     """Logs in as a ServiceAccount of the test's namespace."""
-    token = await env.cluster.kubectl("create", "token", account, "-n", env.namespace)
+    token = await env.cluster.kubectl("create", "token", account, "-n", namespace or env.namespace)
     config = yaml.safe_load(env.cluster.kubeconfig.read_text())
     config["users"][0]["user"] = {"token": token.strip()}
     (folder / account).write_text(yaml.safe_dump(config))
     return folder / account
+
+
+@contextlib.contextmanager
+def own_cluster(cluster, set_up):
+    """For a fixture that outlasts each test's event loop."""
+    with asyncio.Runner() as runner:
+        runner.run(cluster.__aenter__())
+        try:
+            runner.run(set_up(cluster))
+            yield cluster
+        finally:
+            runner.run(cluster.__aexit__())
 
 
 async def helm(cluster, *arguments):

@@ -54,6 +54,11 @@ kind: ValidatingAdmissionPolicy
 metadata:
   name: sandbox-policy-required
 spec:
+  variables:
+    - name: names  # whether it names one now, and whether it did
+      expression: >-
+        [object, oldObject].map(o, o != null && has(o.metadata.labels) && o.metadata.labels != null
+        && 'sandbox.k8s.io/policy' in o.metadata.labels)
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
@@ -62,9 +67,7 @@ spec:
         operations: [CREATE, UPDATE]
         resources: [sandboxes, sandboxtemplates]
   validations:
-    - expression: >-
-        'sandbox.k8s.io/policy' in object.metadata.?labels.orValue({})
-        || (oldObject != null && !('sandbox.k8s.io/policy' in oldObject.metadata.?labels.orValue({})))
+    - expression: variables.names[0] || (oldObject != null && !variables.names[1])
       message: name a SandboxPolicy in the label sandbox.k8s.io/policy
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -69,6 +69,10 @@ async def call(port, method, path, *, scheme="http", **options):
         return Answer(response.status, response.headers, await response.read())
 
 
+async def execute(daemon, command, **more):
+    return (await call(daemon.http, "POST", "/execute", json={"command": command, **more})).json
+
+
 @contextlib.asynccontextmanager
 async def raw(port, request=b""):
     reader, writer = await asyncio.open_connection("127.0.0.1", port)

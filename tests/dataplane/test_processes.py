@@ -12,15 +12,19 @@ from google.protobuf.duration_pb2 import Duration
 from k8s_agent_sandbox.commands._process_stubs import process_pb2 as pb
 from k8s_agent_sandbox.commands._process_stubs import process_pb2_grpc
 
-from tests.dataplane.daemon import call, channel_to, pids_in, running_sandboxd, shell, until
+from tests.dataplane.daemon import (
+    call,
+    channel_to,
+    execute,
+    pids_in,
+    running_sandboxd,
+    shell,
+    until,
+)
 from tests.support import is_alive, run
 
 # A child, and a grandchild in a process group of its own.
 FAMILY = "sleep 600 & echo $! >> pids; timeout 600 sh -c 'echo $$ >> pids; exec sleep 600'; true"
-
-
-async def execute(daemon, command, **more):
-    return (await call(daemon.http, "POST", "/execute", json={"command": command, **more})).json
 
 
 async def start(processes, config, **more):

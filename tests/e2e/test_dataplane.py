@@ -26,7 +26,7 @@ from sandboxctl.local.product import deploy
 from sandboxctl.waiting import wait_for
 from tests.dataplane.daemon import until
 from tests.e2e import sdk_driver
-from tests.support import BIN, ROOT, assert_one_line, run
+from tests.support import BIN, ROOT, assert_one_line, own_cluster, run
 
 GATEWAY_GROUP = "gateway.networking.k8s.io"
 GATEWAY_CRD = {
@@ -60,13 +60,8 @@ GATEWAY_CRD = {
 @pytest.fixture(scope="module")
 def product(real_cluster):
     """A cluster of its own, as `sandboxctl up` leaves it. `real_cluster` may skip it."""
-    with asyncio.Runner() as runner:
-        cluster = runner.run(Cluster("real").__aenter__())
-        try:
-            runner.run(deploy(cluster))
-            yield cluster
-        finally:
-            runner.run(cluster.__aexit__())
+    with own_cluster(Cluster("real"), deploy) as cluster:
+        yield cluster
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from sandboxctl.install.manifests import NAME, NAMESPACE
 from sandboxctl.install.router import ROUTER
 from sandboxctl.local.product import load_control_image
 from sandboxctl.remote.tunnel import ready_router
-from tests.support import CHART, ROOT, claim, helm, pool, ready, run, template, volume
+from tests.support import CHART, ROOT, claim, helm, pool, ready, run, sandbox, template, volume
 
 DEPLOYMENT = ("-n", NAMESPACE, f"deployment/{NAME}")
 
@@ -53,7 +53,8 @@ async def through_the_router(env, name):
     headers = {"ID": name, "Namespace": env.namespace, "Port": 8000}
     flags = [f"--header=X-Sandbox-{header}: {value}" for header, value in headers.items()]
     address = (await env.client.get(Pod, router)).status.pod_ips[0].ip
-    return await env.exec(name, "wget", "-qO-", *flags, f"http://{address}:8080/page")
+    await ready(env, sandbox("caller"))  # a template's own pods may not call the router
+    return await env.exec("caller", "wget", "-qO-", *flags, f"http://{address}:8080/page")
 
 
 async def serve_a_claim(env):

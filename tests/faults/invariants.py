@@ -90,8 +90,17 @@ def no_pod_runs_without_its_policy(history):
         pods = world.list(Pod) if isinstance(step.obj, NetworkPolicy) else filter(None, [step.new])
         for pod in pods:
             labels = pod.labels.items()
-            if CONFINED.items() <= labels and not any(s <= labels for s in selectors):
+            may_run = CONFINED.items() <= labels and not pod.spec.scheduling_gates
+            if may_run and not any(s <= labels for s in selectors):
                 yield f"no NetworkPolicy selects pod {pod.name}: {step}"
+
+
+def no_claim_is_ready_before_its_choice_is_bound(history):
+    for step, world in history.replay(SandboxClaim):
+        chosen = step.new and step.new.ready and step.new.labels.get(names.POLICY)
+        pod = chosen and world.get(Pod, step.new.sandbox_key)
+        if pod and pod.labels.get(names.POLICY) != chosen:
+            yield f"a claim is Ready with its pod under another policy than {chosen}: {step}"
 
 
 def ready_claims_end_up_annotated(history):
@@ -121,5 +130,6 @@ INVARIANTS = (
     no_volume_in_use_is_deleted,
     no_pool_creates_past_its_target,
     no_pod_runs_without_its_policy,
+    no_claim_is_ready_before_its_choice_is_bound,
     ready_claims_end_up_annotated,
 )

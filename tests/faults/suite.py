@@ -3,13 +3,13 @@
 import sys
 
 from api import NetworkPolicy, PersistentVolumeClaim, Pod, Service
-from api.sandboxes import KINDS, names
+from api.sandboxes import ALL_KINDS, names
 from envtest import Campaign, run_campaign
 from tests.faults.invariants import INVARIANTS
 from tests.faults.workloads import WORKLOADS
 from tests.support import ROOT
 
-OBSERVED = (*KINDS, Pod, Service, PersistentVolumeClaim, NetworkPolicy)
+OBSERVED = (*ALL_KINDS, Pod, Service, PersistentVolumeClaim, NetworkPolicy)
 
 
 def controller_command(launch, program=("tests.faults.launcher",)):

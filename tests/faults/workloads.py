@@ -5,10 +5,12 @@ import random
 
 from api import (
     Lifecycle,
+    NetworkPolicy,
     PersistentVolumeClaim,
     Pod,
     Sandbox,
     SandboxClaim,
+    SandboxPolicy,
     SandboxTemplate,
     SandboxWarmPool,
     UpdateStrategy,
@@ -16,7 +18,19 @@ from api import (
 )
 from envtest import Workload
 from tests.faults.invariants import CONFINED, KEPT
-from tests.support import claim, in_seconds, pod_template, pool, ready, sandbox, template, volume
+from tests.support import (
+    claim,
+    in_seconds,
+    pod_template,
+    policy,
+    pool,
+    ready,
+    ready_policy,
+    sandbox,
+    template,
+    under,
+    volume,
+)
 
 
 def confined_template(image="first", **spec):
@@ -141,8 +155,8 @@ def retaining_sandbox(**spec):
 async def with_things_to_expire(env):
     await stocked(0)(env)
     await ready(env, retaining_sandbox(shutdown_policy="Delete", service=True))
-    for policy in ("Retain", "Delete"):
-        await ready(env, claim(policy.lower(), lifecycle=Lifecycle(shutdown_policy=policy)))
+    for fate in ("Retain", "Delete"):
+        await ready(env, claim(fate.lower(), lifecycle=Lifecycle(shutdown_policy=fate)))
 
 
 async def expiry(env):
@@ -184,6 +198,31 @@ async def lost_sandbox(env):
     await lose_sandbox(env, await ready(env, claim()))
 
 
+async def with_policies(env):
+    for name in ("tight", "loose"):
+        await ready_policy(env, policy(name))
+    await stocked(1, meta=under("tight", allowed="loose"))(env)
+
+
+async def policy_choice(env):
+    await ready(env, claim(meta=under("loose")))
+
+
+async def with_a_confined_sandbox(env):
+    await ready_policy(env, policy())
+    await ready(env, sandbox(meta=under(), pod_template=pod_template(CONFINED)))
+
+
+async def policy_removal(env):
+    """Its NetworkPolicy, then the policy, and at last the sandbox that they confine."""
+    [carrier] = await env.list(NetworkPolicy)
+    await env.delete(carrier)
+    await env.delete(await named(env, SandboxPolicy, "tight"))
+    await env.until_gone(carrier)
+    await env.delete(await named(env, Sandbox, "box"))
+    await env.eventually(lambda: env.list(NetworkPolicy), lambda left: not left)
+
+
 def churn(number):
     """A fixed random sequence of edits, each made as soon as the last one shows."""
 
@@ -223,6 +262,8 @@ WORKLOADS = (
     Workload("recreate", recreate, with_names_to_reuse),
     Workload("recreate-template", recreate_template, with_a_cold_claim),
     Workload("lost-sandbox", lost_sandbox, stocked(3)),
+    Workload("policy-choice", policy_choice, with_policies),
+    Workload("policy-removal", policy_removal, with_a_confined_sandbox),
     Workload("burst", burst, stocked(4), systematic=False),
     *map(churn, range(1, 7)),
 )

@@ -1,5 +1,7 @@
 """The three ways to install give the same objects."""
 
+from dataclasses import replace
+
 import pytest
 import yaml
 
@@ -29,10 +31,13 @@ async def test_kustomize_equals_sandboxctl(cluster):
 async def test_helm_equals_sandboxctl(cluster, namespace, namespaced, auth):
     values = f"namespaced={str(namespaced).lower()},image.repository=example.com/c,image.tag=7"
     values += f",router.auth={auth}" if auth else ",router.enabled=false"
+    install = Install(namespace, "example.com/c:7", namespaced, auth)
+    if auth == "scoped-token":
+        values += ",runtimeImage=example.com/r:7,dedicatedNamespaces=true"
+        install = replace(install, runtime_image="example.com/r:7", dedicated_namespaces=True)
     rendered = await helm(
         cluster, "template", "x", CHART, "-n", namespace, "--include-crds", "--set", values
     )
-    install = Install(namespace, "example.com/c:7", namespaced, auth)
     assert by_identity(yaml.safe_load_all(rendered)) == by_identity(
         [*crds(), *install.rbac(), *install.workload(), *install.router()]
     )

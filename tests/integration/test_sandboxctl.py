@@ -17,6 +17,8 @@ from api import (
     SandboxClaim,
     SandboxTemplate,
 )
+from api.client.apply import apply
+from api.mergepatch import merge
 from sandboxctl.install.manifests import Install
 from sandboxctl.output import to_yaml
 from tests.support import (
@@ -248,3 +250,25 @@ async def test_uninstall_keeps_sandboxes_confined_and_deletes_them_only_when_tol
     )
     for kind in (SandboxClaim, Sandbox, Pod, PersistentVolumeClaim, NetworkPolicy):
         assert await env.list(kind) == []
+
+
+async def test_the_doctor_names_what_an_install_lacks(env):
+    async def checks():
+        flags = ("--no-canaries", f"--install-namespace={env.namespace}", "-o", "json")
+        ran = await run("sandboxctl", "doctor", f"--kubeconfig={env.cluster.kubeconfig}", *flags)
+        assert ran.code == 1
+        return {
+            check["check"]: (check["verdict"], check["detail"])
+            for check in json.loads(ran.out)["checks"]
+        }
+
+    found = await checks()
+    assert [found[name][0] for name in ("CRDs", "Controller", "Router")] == ["ok", "failed", "note"]
+    install = Install(env.namespace, namespaced=True)
+    deployment = merge(install.workload()[0], {"spec": {"replicas": 0}})
+    for manifest in (*install.rbac(), deployment):
+        if not manifest["metadata"]["name"].endswith("-policies"):
+            await apply(env.client, manifest)
+    found = await checks()
+    assert found["Controller"] == ("failed", "no replica is ready")
+    assert "create sandboxpolicies (sandbox.k8s.io)" in found["Controller's RBAC"][1]

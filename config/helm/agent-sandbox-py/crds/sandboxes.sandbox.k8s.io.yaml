@@ -350,6 +350,9 @@ spec:
                     description: By default the cluster's default class.
                 required:
                 - size
+                x-kubernetes-validations:
+                - rule: self == oldSelf
+                  message: cannot be changed; create another sandbox
                 description: A volume at /workspace that outlives the pod. It cannot be changed.
               operatingMode:
                 type: string
@@ -377,7 +380,7 @@ spec:
             - rule: self.runtime == oldSelf.runtime
               message: cannot be changed; create another sandbox
               fieldPath: .runtime
-            - rule: self.?storage == oldSelf.?storage
+            - rule: has(self.storage) == has(oldSelf.storage)
               message: cannot be changed; create another sandbox
               fieldPath: .storage
             - rule: self.?dedicatedNamespace.orValue(false) == oldSelf.?dedicatedNamespace.orValue(false)
@@ -386,8 +389,9 @@ spec:
             - rule: '!(has(self.policy) && has(self.policyRef))'
               message: give policy or policyRef, not both
               fieldPath: .policyRef
-            - rule: '!self.?dedicatedNamespace.orValue(false) || !has(self.policy) || (self.policy.?allowTo.orValue([])
-                + self.policy.?allowFrom.orValue([])).all(peer, has(peer.cidr))'
+            - rule: '!self.?dedicatedNamespace.orValue(false) || !has(self.policy) || ((!has(self.policy.allowTo)
+                || self.policy.allowTo.all(peer, has(peer.cidr))) && (!has(self.policy.allowFrom) || self.policy.allowFrom.all(peer,
+                has(peer.cidr))))'
               message: peers must share a namespace, so a sandbox in a dedicated one can list only CIDRs
               fieldPath: .policy
             description: The desired state.
