@@ -88,40 +88,38 @@ def settings_from(options: Options) -> Settings:
 
 async def _run(options: Options) -> None:
     settings, manager = settings_from(options), _manager(options)
-    add_sandbox_controllers(
-        manager, replace(settings, policies=await _has_policies(options, settings))
-    )
+    lack = await _why_no_policies(options, settings)
+    add_sandbox_controllers(manager, replace(settings, policies=not lack))
     if not options["enable-rest-client-metrics"]:
         manager.metrics.registry.unregister(manager.metrics.requests)
-    sparing = asyncio.create_task(_spare_the_collector(manager))
+    settling = asyncio.create_task(_settle_in(manager, lack))
     try:
         await manager.run()
     finally:
-        sparing.cancel()
+        settling.cancel()
         settings.tracer.flush()
 
 
-async def _has_policies(options: Options, settings: Settings) -> bool:
+async def _why_no_policies(options: Options, settings: Settings) -> str:
     if settings.dedicated_namespaces and options["namespace"]:
         raise SetupError(
             "a controller for one namespace cannot manage others",
             "Drop --namespace or --dedicated-namespaces.",
         )
     if options["policies"] != "auto":
-        return bool(options["policies"] == "true")
+        return "" if options["policies"] == "true" else "--policies is false"
     async with Client(options["kubeconfig"] or None) as client:
         await check_connection(client)
-        lack = await why_no_policies(client, settings, options["namespace"] or None)
-    if lack:
-        structlog.get_logger().info("running without policies and the short form", cause=lack)
-    return not lack
+        return await why_no_policies(client, settings, options["namespace"] or None)
 
 
-async def _spare_the_collector(manager: Manager) -> None:
-    """Cached objects hold no cycles, and searching them all for some would stall the loop."""
+async def _settle_in(manager: Manager, lack: str) -> None:
+    # Cached objects hold no cycles, and searching them all for some would stall the loop.
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     await manager.working.wait()
     gc.freeze()
+    if lack:  # only now, so that a start that fails says one thing
+        structlog.get_logger().info("running without policies and the short form", cause=lack)
 
 
 def _manager(options: Options) -> Manager:

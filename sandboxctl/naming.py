@@ -7,7 +7,6 @@ import click
 
 from api import (
     Forbidden,
-    Key,
     NotFound,
     NotServed,
     Resource,
@@ -19,7 +18,7 @@ from api import (
     ShortSandbox,
 )
 from api.resource import R
-from api.sandboxes import names
+from api.sandboxes.short_form import short_form_of
 from sandboxctl.connection import Session
 from sandboxctl.waiting import explain_hint
 
@@ -73,10 +72,9 @@ async def resolve_sandbox(session: Session, name: str) -> Sandbox | ShortSandbox
 
 async def in_charge_of(session: Session, obj: R) -> R | ShortSandbox:
     """A short form would undo any edit to the Sandbox that it has made."""
-    namespace, _, name = obj.annotations.get(names.SHORT_FORM, "").partition("/")
-    key = obj.controller_key(ShortSandbox) or (name and Key(namespace, name))
+    key = short_form_of(obj)
     short = await session.client.find(ShortSandbox, key) if key else None
-    return short if short and short.sandbox_key == obj.key else obj
+    return short if short and (short.sandbox_key == obj.key or obj.controlled_by(short)) else obj
 
 
 def reference(obj: Resource) -> str:

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from api import Key, Resource, Sandbox, SandboxClaim, SandboxWarmPool, ShortSandbox
+from api.sandboxes import names
 from controller.claim.expiry import deadline_of
 from sandboxctl.naming import NICKNAMES
 from sandboxctl.output import printable, short_duration
@@ -29,8 +30,9 @@ _PLAIN_STATES = {
 def overview(objects: Sequence[Resource], namespace: str | None, now: datetime) -> RenderableType:
     tables: list[RenderableType] = []
     sandboxes: Sandboxes = {obj.key: obj for obj in objects if isinstance(obj, Sandbox)}
+    shown = [obj for obj in objects if names.RUNS_IN not in obj.annotations]
     for kind in KINDS:
-        listed = sorted((obj for obj in objects if type(obj) is kind), key=lambda obj: obj.key)
+        listed = sorted((obj for obj in shown if type(obj) is kind), key=lambda obj: obj.key)
         rows = [_row(obj, namespace is None, sandboxes, now) for obj in listed]
         if rows:
             tables += [Text(), _table(rows)]

@@ -40,6 +40,7 @@ ALLOWED_POLICIES = f"{OUR_GROUP}/allowed-policies"
 CONFINEMENT = f"{OUR_GROUP}/confinement"
 ENFORCES = f"{OUR_GROUP}/enforces"
 NETWORK_POLICY = f"{OUR_GROUP}/network-policy"  # "required" or "unmanaged"
+RUNS_IN = f"{OUR_GROUP}/runs-in"
 SHORT_FORM = f"{OUR_GROUP}/short-form"
 
 NAMESPACE_FINALIZER = f"{OUR_GROUP}/dedicated-namespace"

@@ -52,7 +52,7 @@ class Peer(Model):
     """Give one of cidr, sandbox and policy."""
 
     cidr: _Cidr = ""
-    """A range of addresses. In allowTo, private ranges inside a wider one stay closed."""
+    """A range of addresses. Private ranges inside a wider one stay closed."""
     sandbox: ObjectName = ""
     """The Sandbox of this name in the same namespace, if it has a policy."""
     policy: ObjectName = ""
@@ -105,7 +105,7 @@ class SandboxPolicySpec(Model):
     allow_to: _Peers = ()
     """What the sandbox may connect to."""
     allow_from: _Peers = ()
-    """What may connect to it, besides the router."""
+    """What may connect to it, besides the router. List ports, or that includes running commands."""
     dns: bool | None = None
     """Whether it may ask the cluster's DNS. By default only with internet, or with a sandbox or policy in allowTo."""
     process: ProcessRules = ProcessRules()

@@ -8,7 +8,7 @@ from msgspec import Meta
 from api.crd.markers import limits, validation
 from api.model import Model
 from api.resource import Column, Key, Resource
-from api.sandboxes.names import OUR_GROUP
+from api.sandboxes.names import OUR_GROUP, SHORT_FORM
 from api.sandboxes.policy import CheckedPolicySpec, ObjectName, Port
 from api.sandboxes.sandbox import (
     AGE_COLUMN,
@@ -170,3 +170,9 @@ class ShortSandbox(
             return self.key
         unique = self.uid.replace("-", "")[:12]
         return Key(f"sandbox-{self.name[:40].rstrip('-')}-{unique}", self.name)
+
+
+def short_form_of(child: Resource) -> Key | None:
+    """What it says that it was made for. In a dedicated namespace, an annotation says that."""
+    namespace, _, name = child.annotations.get(SHORT_FORM, "").partition("/")
+    return child.controller_key(ShortSandbox) or (Key(namespace, name) if name else None)

@@ -32,9 +32,9 @@ spec:
     - expression: variables.policy.?network.orValue('restricted') in variables.networks
       messageExpression: "'network must be one of ' + variables.networks.join(', ')"
     - expression: >-
-        !variables.policy.?allowTo.orValue([]).exists(peer, has(peer.cidr)
+        !(variables.policy.?allowTo.orValue([]) + variables.policy.?allowFrom.orValue([])).exists(peer, has(peer.cidr)
         && variables.unlistable.exists(closed, cidr(closed).containsCIDR(string(peer.cidr))))
-      message: allowTo cannot list private addresses; name a sandbox or a policy instead
+      message: allowTo and allowFrom cannot list private addresses; name a sandbox or a policy instead
     - expression: variables.allowBestEffort || !variables.policy.?filesystem.?bestEffort.orValue(false)
       message: filesystem.bestEffort is not allowed
 ---

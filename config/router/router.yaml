@@ -32,12 +32,6 @@ rules:
   - get
   - list
   - watch
-- apiGroups:
-  - sandbox.k8s.io
-  resources:
-  - sandboxes
-  verbs:
-  - get
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -68,6 +68,6 @@ def stamp(
     }
     labels = {**labels, names.TEMPLATE_HASH: names.name_hash(template.name)}
     if (policy := policy_named_by(template)) is not None:
-        labels.setdefault(names.POLICY, policy)
+        labels[names.POLICY] = policy
     metadata = child_of(owner, name, labels=labels, annotations={**annotations, **origin})
     return Sandbox(metadata=metadata, spec=spec)

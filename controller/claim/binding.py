@@ -20,12 +20,13 @@ from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from controller.blueprint.lookup import live_template, template_key_of
 from controller.blueprint.staleness import Revisions
-from controller.claim.choice import awaited_binding, can_serve, check_variables, policy_for
+from controller.claim.choice import can_serve, check_variables, policy_for
 from controller.claim.rejection import Rejection
 from controller.claim.shape import cold_sandbox, take_patch
 from controller.claim.status import mirrored
 from controller.claim.stock import Stock
 from controller.claim.timeline import Timeline
+from controller.confinement.binding import awaited_binding
 from controller.runtime.context import Context
 from controller.runtime.errors import RetryError
 from controller.settings import Settings

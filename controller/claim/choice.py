@@ -1,11 +1,10 @@
 """The SandboxPolicy that a claim's sandbox runs under: its template's, or one that it allows."""
 
-from api import Condition, Key, Pod, Sandbox, SandboxClaim, SandboxPolicy, SandboxTemplate
+from api import Key, Pod, Sandbox, SandboxClaim, SandboxPolicy, SandboxTemplate
 from api.sandboxes import names
 from api.sandboxes.policy import POLICY_NOT_FOUND, policy_named_by
 from controller.claim.rejection import Rejection
 from controller.confinement.binding import (
-    awaits_binding,
     fixed_rules_of,
     live_policy,
     verified_rules,
@@ -15,7 +14,10 @@ from controller.flag_syntax import items
 from controller.runtime.cache import Cache
 
 # These make a program load code, or change its settings, before sandboxd has confined itself.
-_LOADER_PREFIXES = ("LD_", "GCONV_", "GLIBC_", "LOCPATH", "OPENSSL_", "SANDBOX_", "SSLKEYLOG")
+_LOADER_PREFIXES = (
+    *("LD_", "GCONV_", "GLIBC_", "LOCPATH", "OPENSSL_", "SSLKEYLOG"),
+    *("SANDBOX_", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONWARNINGS"),
+)
 
 
 def policy_for(
@@ -53,12 +55,21 @@ def can_serve(member: Sandbox, policy: SandboxPolicy | None, cache: Cache) -> bo
     return [verified_rules(pod) for pod in pods] == [fixed_rules_of(policy.spec)]
 
 
-def awaited_binding(sandbox: Sandbox, cache: Cache) -> Condition | None:
-    """A Sandbox's own Ready may predate the claim's choice, so the pod is asked."""
-    if not awaits_binding(sandbox, cache):
+def changed_choice(
+    claim: SandboxClaim, sandbox: Sandbox, template: SandboxTemplate | None, cache: Cache
+) -> str | None:
+    """For a bound claim. Raises Rejection unless its pod could be put wholly under the new one."""
+    if policy_named_by(claim) in (None, policy_named_by(sandbox)):
         return None
-    message = f'SandboxPolicy "{policy_named_by(sandbox)}" is being applied'
-    return Condition.false("Ready", "SandboxNotReady", message)
+    policy = policy_for(claim, template, cache)
+    assert policy is not None
+    if not can_serve(sandbox, policy, cache):
+        raise Rejection(
+            "InvalidMetadata",
+            f'a bound claim cannot move to SandboxPolicy "{policy.name}": that needs a running pod'
+            " with the same process and filesystem rules",
+        )
+    return policy.name
 
 
 def _allowed_by(template: SandboxTemplate | None) -> list[str]:

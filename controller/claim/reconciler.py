@@ -14,12 +14,11 @@ from api import (
 )
 from api.sandboxes import names
 from api.sandboxes.claim import FATAL_REASONS, SandboxClaimStatus
-from api.sandboxes.policy import policy_named_by
 from controller.blueprint.isolation import is_in_force
 from controller.blueprint.lookup import live_template, template_key_of
 from controller.blueprint.stamping import is_managed
 from controller.claim.binding import Binder, delete_surplus
-from controller.claim.choice import awaited_binding, policy_for
+from controller.claim.choice import changed_choice
 from controller.claim.expiry import deadline_of, expire
 from controller.claim.pod_metadata import check_requested
 from controller.claim.rejection import Rejection
@@ -28,6 +27,7 @@ from controller.claim.status import mirrored, unbound, unready
 from controller.claim.stock import Stock
 from controller.claim.timeline import Timeline
 from controller.claim.watches import watches
+from controller.confinement.binding import awaited_binding
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller
@@ -119,11 +119,8 @@ class ClaimReconciler:
     async def _keep_in_step(self, claim: SandboxClaim, sandbox: Sandbox, ctx: Context) -> None:
         template = live_template(ctx.cache, template_key_of(sandbox, ctx.cache))
         patch = {} if sandbox.deleting else bound_patch(claim, sandbox, template)
-        if policy_named_by(claim) not in (None, policy_named_by(sandbox)):
-            chosen = policy_for(claim, template, ctx.cache)
-            await ctx.patch(
-                sandbox, {"metadata": {"labels": {names.POLICY: chosen and chosen.name}}}
-            )
+        if chosen := changed_choice(claim, sandbox, template, ctx.cache):
+            await ctx.patch(sandbox, {"metadata": {"labels": {names.POLICY: chosen}}})
         try:
             await ctx.patch(sandbox, patch)
         finally:

@@ -13,6 +13,10 @@ from controller.settings import Settings
 
 
 def cold_sandbox(claim: SandboxClaim, template: SandboxTemplate, settings: Settings) -> Sandbox:
+    if (chosen := policy_named_by(claim)) is not None:
+        template = template.replace(
+            metadata=template.metadata.replace(labels={names.POLICY: chosen})
+        )
     spec, rules, digest = (
         stamped_spec(template, settings),
         template.spec,
@@ -33,8 +37,6 @@ def cold_sandbox(claim: SandboxClaim, template: SandboxTemplate, settings: Setti
     labels = {k: v for k, v in identity_labels(claim, digest).items() if v} | {
         names.LAUNCH_TYPE: "cold"
     }
-    if (chosen := policy_named_by(claim)) is not None:
-        labels[names.POLICY] = chosen
     trace = settings.tracer.context_for(claim)
     return stamp(
         template, spec, claim, claim.name, labels, {names.TRACE_CONTEXT: trace} if trace else {}

@@ -13,14 +13,12 @@ from api import (
     SandboxTemplate,
     SandboxWarmPool,
 )
-from api.sandboxes import names
 from api.sandboxes.policy import POLICY_NOT_FOUND
 from controller.blueprint.lookup import pools_of
 from controller.claim.stock import became_available
-from controller.confinement.binding import is_bound
+from controller.confinement.binding import became_bound, sandbox_of
 from controller.runtime.cache import Cache
 from controller.runtime.controller import Watch, generation_changed, same_key
-from informers import Change
 
 
 def watches(policies: bool) -> list[Watch[Any]]:
@@ -30,7 +28,7 @@ def watches(policies: bool) -> list[Watch[Any]]:
         Watch(Sandbox, _waiting_for_member, when=became_available),
         Watch(SandboxWarmPool, _waiting_for_pool, when=generation_changed),
         Watch(SandboxTemplate, _waiting_for_template),
-        Watch(Pod, _served_by, when=_changed_policy),
+        Watch(Pod, _served_by, when=became_bound),
         Watch(NetworkPolicy),
     ]
 
@@ -66,13 +64,6 @@ def _waiting_for_policy(policy: SandboxPolicy, cache: Cache) -> Iterable[Key]:
     return (claim.key for claim in waiting)
 
 
-def _changed_policy(change: Change[Pod]) -> bool:
-    old, new = change.old, change.new
-    name = new and new.labels.get(names.POLICY)
-    return bool(new and name and is_bound(new, name) and not (old and is_bound(old, name)))
-
-
 def _served_by(pod: Pod, cache: Cache) -> Iterable[Key]:
-    key = pod.controller_key(Sandbox)
-    sandbox = key and cache.track(Sandbox).store.get(key)
+    sandbox = sandbox_of(pod, cache)
     return filter(None, [sandbox.controller_key(SandboxClaim)]) if sandbox else ()

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable
 import msgspec
 
 from api import (
+    Condition,
     FilesystemRules,
     Key,
     Pod,
@@ -19,6 +20,7 @@ from api import (
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from controller.runtime.cache import Cache
+from informers import Change
 
 PENDING = "pending-"
 
@@ -66,9 +68,22 @@ def is_bound(pod: Pod, policy: str) -> bool:
     return pod.labels.get(names.POLICY) == policy and bool(verified_rules(pod))
 
 
-def awaits_binding(sandbox: Sandbox, cache: Cache) -> bool:
-    """Whether it is called Ready, though its pod is not yet under the policy that it now names."""
+def awaited_binding(sandbox: Sandbox, cache: Cache) -> Condition | None:
+    """In place of a Ready that predates the policy which the Sandbox now names."""
     name = policy_named_by(sandbox)
     if name is None or not sandbox.ready:
-        return False
-    return not any(is_bound(pod, name) for pod in cache.owned_by(sandbox, Pod))
+        return None
+    if any(is_bound(pod, name) for pod in cache.owned_by(sandbox, Pod)):
+        return None
+    return Condition.false("Ready", "SandboxNotReady", f'SandboxPolicy "{name}" is being applied')
+
+
+def became_bound(change: Change[Pod]) -> bool:
+    old, new = change.old, change.new
+    name = new and new.labels.get(names.POLICY)
+    return bool(new and name and is_bound(new, name) and not (old and is_bound(old, name)))
+
+
+def sandbox_of(pod: Pod, cache: Cache) -> Sandbox | None:
+    key = pod.controller_key(Sandbox)
+    return cache.track(Sandbox).store.get(key) if key else None

@@ -89,7 +89,11 @@ def _rules(policy: SandboxPolicy, settings: Settings) -> Json:
         egress.append(
             {"to": servers, "ports": [{"protocol": p, "port": 53} for p in ("UDP", "TCP")]}
         )
-    listed = [{"from": [_peer(peer, ())], **_ports(peer)} for peer in spec.allow_from]
+    listed = [
+        {"from": [_peer(peer, closed)], **_ports(peer)}
+        for peer in spec.allow_from
+        if not is_blocked(peer, settings)
+    ]
     return {"ingress": [{"from": [router_peer(settings)]}, *listed], "egress": egress}
 
 

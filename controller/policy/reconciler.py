@@ -72,7 +72,8 @@ class PolicyReconciler:
         if carrier is None:
             return Condition.false("Ready", "Replacing", "its NetworkPolicy is being replaced")
         message = f'NetworkPolicy "{carrier.name}" has its network rules'
-        if blocked := [p.cidr for p in policy.spec.allow_to if is_blocked(p, self._settings)]:
+        peers = (*policy.spec.allow_to, *policy.spec.allow_from)
+        if blocked := [p.cidr for p in peers if is_blocked(p, self._settings)]:
             note = f"{message}, without {', '.join(blocked)}, which the operator has closed"
             return Condition.true("Ready", "RangesLeftClosed", note)
         return Condition.true("Ready", "InForce", message)

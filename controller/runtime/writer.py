@@ -90,7 +90,8 @@ class Writer:
                 remaining = await self._client.delete(
                     obj, if_unchanged=if_unchanged, propagation=propagation
                 )
-        if remaining is None:
+        # With no version, someone else's delete overtook this one.
+        if remaining is None or not remaining.metadata.resource_version:
             self._gone(obj)
             return None
         return self._stored(remaining)

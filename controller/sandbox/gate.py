@@ -27,6 +27,7 @@ from api.sandboxes.policy import (
 )
 from api.sandboxes.runtime import NO_LANDLOCK, SANDBOXD
 from api.selectors import label_value_fault
+from controller.blueprint.isolation import comes_from_template
 from controller.confinement.binding import (
     PENDING,
     fingerprint,
@@ -93,7 +94,7 @@ class Gate:
             if _is_gated(pod) and _is_pending(pod):
                 await _discard(pod, ctx)
         elif is_bound(pod, name):
-            _raise_if_sandboxd_failed(pod)
+            _raise_if_sandboxd_failed(sandbox, pod, ctx)
         else:
             try:
                 await self._bind(sandbox, pod, _require(Key(sandbox.namespace, name), ctx), ctx)
@@ -107,9 +108,8 @@ class Gate:
 
     async def _bind(self, sandbox: Sandbox, pod: Pod, policy: SandboxPolicy, ctx: Context) -> None:
         wanted, rules = _wanted_spec(sandbox, policy), fixed_rules_of(policy.spec)
-        if _is_gated(pod) and pod.annotations.get(names.CONFINEMENT) != PENDING + fingerprint(
-            wanted
-        ):
+        built_for = pod.annotations[names.CONFINEMENT] if _is_pending(pod) else None
+        if _is_gated(pod) and built_for not in (None, PENDING + fingerprint(wanted)):
             await _discard(pod, ctx)
         await self._require_network_rules(policy, ctx)
         faults = [] if verified_rules(pod) == rules else await _faults(pod, wanted, policy, ctx)
@@ -150,7 +150,9 @@ def _wanted_spec(sandbox: Sandbox, policy: SandboxPolicy) -> Json:
 
 
 def _labels(sandbox: Sandbox, policy: str) -> dict[str, str]:
-    peer = {} if label_value_fault(sandbox.name) else {names.PEER_NAME: sandbox.name}
+    # A claim chooses the name of a Sandbox that starts cold, and could pose as any peer.
+    nameless = comes_from_template(sandbox) or label_value_fault(sandbox.name)
+    peer = {} if nameless else {names.PEER_NAME: sandbox.name}
     return {names.POLICY: policy, **peer}
 
 
@@ -181,18 +183,20 @@ def _violated(subject: str, policy: SandboxPolicy, faults: list[str]) -> Unconfi
     return Unconfined(POLICY_VIOLATED, message)
 
 
-def _raise_if_sandboxd_failed(pod: Pod) -> None:
-    for container in () if pod.ready else pod.status.container_statuses:
-        states = (
-            container.state.waiting,
-            container.state.terminated,
-            container.last_state.terminated,
-        )
-        for message in (state.message for state in states if state):
-            if NO_LANDLOCK in message:
-                cause = message.partition(NO_LANDLOCK)[2].partition("\n")[0]
-                raise Unconfined(
-                    LANDLOCK_UNAVAILABLE, f"the filesystem rules cannot be enforced: {cause}"
-                )
-            if SANDBOXD in message and "no such file" in message.lower():
-                raise Unconfined(SANDBOXD_MISSING, f"the image has no {SANDBOXD}")
+def _raise_if_sandboxd_failed(sandbox: Sandbox, pod: Pod, ctx: Context) -> None:
+    if pod.ready or not pod.status.container_statuses:
+        return
+    policy = live_policy(ctx.cache, Key(pod.namespace, pod.labels[names.POLICY]))
+    rules = policy and policy.spec.filesystem
+    [main, *_] = unpack(sandbox.spec.pod_template.spec)["containers"]
+    for container in pod.status.container_statuses:
+        ended = container.state.terminated or container.last_state.terminated
+        if ended is None or container.name != main["name"]:
+            continue
+        if ended.reason == "StartError" and SANDBOXD in ended.message:  # the runtime's own words
+            raise Unconfined(SANDBOXD_MISSING, f"the image has no {SANDBOXD}")
+        if rules and not rules.best_effort and ended.message.startswith(NO_LANDLOCK):
+            cause = ended.message.removeprefix(NO_LANDLOCK).partition("\n")[0]
+            raise Unconfined(
+                LANDLOCK_UNAVAILABLE, f"the filesystem rules cannot be enforced: {cause}"
+            )

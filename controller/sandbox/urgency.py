@@ -2,7 +2,7 @@
 
 from api import Pod, Sandbox, SandboxWarmPool
 from api.sandboxes.sandbox import SandboxStatus
-from controller.confinement.binding import awaits_binding
+from controller.confinement.binding import awaited_binding
 from controller.runtime.cache import Cache
 from workqueue import Priority
 
@@ -15,7 +15,7 @@ def priority_of(sandbox: Sandbox, cache: Cache) -> Priority:
         # Finishing a member is worth more than starting the next.
         return Priority.NORMAL if cache.owned_by(sandbox, Pod) else Priority.LOW
     starting = sandbox.status.reason("Ready") in ("", "DependenciesNotReady", "SandboxSuspended")
-    awaited = (starting and not sandbox.suspended) or awaits_binding(sandbox, cache)
+    awaited = (starting and not sandbox.suspended) or awaited_binding(sandbox, cache)
     return Priority.HIGH if awaited else Priority.NORMAL
 
 

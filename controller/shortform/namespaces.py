@@ -56,10 +56,10 @@ def _is_ours(namespace: Namespace, short: ShortSandbox) -> bool:
 
 
 def _quota(short: ShortSandbox) -> Json:
-    limits, storage = resources(short.spec)["limits"], short.spec.storage
+    """The LimitRange bounds its one pod. A quota on that would count the runtime's overhead too."""
+    storage = short.spec.storage
     return {
         "hard": {
-            **{f"limits.{name}": amount for name, amount in limits.items()},
             "pods": 1,
             "services": 1,
             "persistentvolumeclaims": int(storage is not None),

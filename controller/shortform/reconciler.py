@@ -10,6 +10,7 @@ from api import (
     Key,
     Namespace,
     NamespaceTerminating,
+    Pod,
     Resource,
     Sandbox,
     SandboxPolicy,
@@ -17,7 +18,8 @@ from api import (
     ShortSandbox,
 )
 from api.sandboxes import names
-from controller.confinement.binding import live_policy
+from api.sandboxes.short_form import short_form_of
+from controller.confinement.binding import awaited_binding, became_bound, live_policy, sandbox_of
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch, same_key
@@ -25,7 +27,7 @@ from controller.runtime.errors import RetryError
 from controller.runtime.permissions import Permission
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from controller.shortform import namespaces
-from controller.shortform.shape import new_policy, new_sandbox, own_policy_name, policy_name
+from controller.shortform.shape import new_policy, new_sandbox, new_signpost, policy_name
 from controller.shortform.status import mirrored
 
 
@@ -40,6 +42,7 @@ class ShortFormReconciler:
             *(Watch(kind, _origin) for kind in elsewhere),
             Watch(Sandbox, same_key),  # it may hold the name
             Watch(SandboxPolicy, _referring_to),
+            Watch(Pod, _running_for, when=became_bound),
         ]
         return Controller(
             ShortSandbox,
@@ -74,7 +77,9 @@ class ShortFormReconciler:
         policy = live_policy(ctx.cache, Key(sandbox.namespace, policy_name(short)))
         if policy and not _is_current(policy):
             return
-        status = mirrored(short, sandbox, ctx.now, _policy_trouble(policy))
+        status = mirrored(
+            short, sandbox, ctx.now, _policy_trouble(policy) or awaited_binding(sandbox, ctx.cache)
+        )
         await ctx.set_status(short, status)
         if (
             sandbox.status.reason("Ready") == "SandboxExpired"
@@ -86,6 +91,7 @@ class ShortFormReconciler:
         try:
             if short.spec.dedicated_namespace:
                 self._require_namespaces()
+                await ctx.ensure(new_signpost(short))
                 await namespaces.furnish(short, ctx)
             await _sync_policy(short, ctx)
             return await ctx.ensure(new_sandbox(short, self._settings))
@@ -113,9 +119,13 @@ async def _sync_policy(short: ShortSandbox, ctx: Context) -> None:
             await ctx.ensure(new_policy(short, original.spec))
         elif copy := ctx.cache.get(SandboxPolicy, Key(namespace, spec.policy_ref.name)):
             await ctx.delete(copy)
-    if policy_name(short) != own_policy_name(short):
-        earlier = ctx.cache.get(SandboxPolicy, Key(namespace, own_policy_name(short)))
-        if earlier and _is_made_for(earlier, short):
+    nearby = (
+        ctx.cache.list(SandboxPolicy, namespace)
+        if spec.dedicated_namespace
+        else ctx.cache.owned_by(short, SandboxPolicy)
+    )
+    for earlier in nearby:
+        if earlier.name != policy_name(short) and short_form_of(earlier) == short.key:
             await ctx.delete(earlier)
 
 
@@ -132,16 +142,17 @@ def _is_current(child: Sandbox | SandboxPolicy) -> bool:
 
 def _sandbox_of(short: ShortSandbox, cache: Cache) -> Sandbox | None:
     sandbox = cache.get(Sandbox, short.sandbox_key)
-    return sandbox if sandbox and _is_made_for(sandbox, short) else None
-
-
-def _is_made_for(child: Resource, short: ShortSandbox) -> bool:
-    return child.namespace != short.namespace or child.controlled_by(short)
+    ours = sandbox and (short.spec.dedicated_namespace or sandbox.controlled_by(short))
+    return sandbox if ours else None
 
 
 def _origin(child: Resource, cache: Cache) -> Iterable[Key]:
-    namespace, _, name = child.annotations.get(names.SHORT_FORM, "").partition("/")
-    return (Key(namespace, name),) if name else ()
+    return filter(None, [short_form_of(child)])
+
+
+def _running_for(pod: Pod, cache: Cache) -> Iterable[Key]:
+    sandbox = sandbox_of(pod, cache)
+    return _origin(sandbox, cache) if sandbox else ()
 
 
 def _by_policy(short: ShortSandbox) -> Iterable[Hashable]:

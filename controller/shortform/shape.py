@@ -41,7 +41,8 @@ def policy_name(short: ShortSandbox) -> str:
 
 
 def own_policy_name(short: ShortSandbox) -> str:
-    return f"sandbox-{short.name}"
+    """With the UID, so that it never takes the name of a policy that other pods are under."""
+    return f"{short.name[:54].rstrip('-')}-{short.uid[:8]}"
 
 
 def new_policy(short: ShortSandbox, rules: SandboxPolicySpec) -> SandboxPolicy:
@@ -60,6 +61,17 @@ def new_sandbox(short: ShortSandbox, settings: Settings) -> Sandbox:
             operating_mode=spec.operating_mode,
             shutdown_time=spec.shutdown_time,
         ),
+    )
+
+
+def new_signpost(short: ShortSandbox) -> Sandbox:
+    """Holds the name at home, so that nothing else answers to it, and sends the router on."""
+    never_run = PodTemplate(spec={"containers": [{"name": "none", "image": "none"}]})
+    metadata = child_of(
+        short, labels={names.POLICY: ""}, annotations={names.RUNS_IN: short.sandbox_key.namespace}
+    )
+    return Sandbox(
+        metadata=metadata, spec=SandboxSpec(pod_template=never_run, operating_mode="Suspended")
     )
 
 

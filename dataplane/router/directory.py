@@ -10,22 +10,13 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Hashable, Iterable
 
-from cachetools import LRUCache, TTLCache
+from cachetools import TTLCache
 
-from api import (
-    ApiError,
-    Client,
-    Forbidden,
-    Key,
-    MalformedObject,
-    NotServed,
-    Pod,
-    Selector,
-    ShortSandbox,
-)
+from api import ApiError, Client, Key, MalformedObject, Pod, Selector
 from api.resource import R
 from api.sandboxes import names
 from api.sandboxes.sandbox import tracked_key
+from api.sandboxes.short_form import short_form_of
 from controller import Permission
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.refusal import Moved, Refusal, missing, unsure
@@ -35,7 +26,6 @@ from informers import Informer, InformerFactory, Scope
 from workqueue import TokenBucket
 
 PERMISSIONS = [Permission(kind, "get", "list", "watch") for kind in (RoutedSandbox, Pod)]
-OPTIONAL_PERMISSIONS = [Permission(ShortSandbox, "get")]
 
 _READ_SECONDS = 5
 # No address passes from a serving pod to another this fast.
@@ -57,7 +47,6 @@ class Directory:
         self._pods.store.add_index(_by_uid)
         self._rechecks = TokenBucket(_RECHECKS_A_SECOND, 2 * _RECHECKS_A_SECOND)
         self._confirmed: TTLCache[str, bool] = TTLCache(100_000, _CONFIRMATION_SECONDS)
-        self._elsewhere: LRUCache[Key, Key] = LRUCache(100_000)
         self._confirming = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
     async def find(self, key: Key, *, afresh: bool = False) -> Backend:
@@ -78,19 +67,11 @@ class Directory:
 
     async def _reread(self, key: Key) -> None:
         async with _asking():
-            if not await self._read(self._sandboxes, key) and (there := await self._follow(key)):
+            await self._read(self._sandboxes, key)
+            if (there := self._signposted(key)) and not self._settings.namespace:
                 await self._read(self._sandboxes, key := there)
             if sandbox := self._sandboxes.get(key):
                 await self._read_pod(tracked_key(sandbox))
-
-    async def _follow(self, key: Key) -> Key | None:
-        """A short form in a dedicated namespace is addressed, and authorized, by its own name."""
-        self._elsewhere.pop(key, None)
-        with contextlib.suppress(Forbidden, NotServed):
-            short = await self._client.find(ShortSandbox, key)
-            if short and short.spec.dedicated_namespace and not self._settings.namespace:
-                self._elsewhere[key] = short.sandbox_key
-        return self._elsewhere.get(key)
 
     async def address_to_dial(self, pod_uid: str) -> str:
         """Raises Moved unless the pod still serves."""
@@ -106,12 +87,20 @@ class Directory:
         self._confirmed.pop(backend.pod_uid, None)
 
     def _cached(self, key: Key) -> Backend:
-        store = self._sandboxes.store
-        sandbox = store.get(key) or store.get(self._elsewhere.get(key, key))
+        there = self._signposted(key)
+        sandbox = self._sandboxes.store.get(there or key)
+        if there and sandbox and short_form_of(sandbox) != key:  # anyone can put up a signpost
+            sandbox = None
         owned = (
             self._pods.store.lookup(_by_owner, (sandbox.namespace, sandbox.uid)) if sandbox else []
         )
         return backend_of(key.name, sandbox, owned)
+
+    def _signposted(self, key: Key) -> Key | None:
+        """A short form in a dedicated namespace is addressed, and authorized, at home."""
+        sandbox = self._sandboxes.store.get(key)
+        namespace = sandbox and sandbox.annotations.get(names.RUNS_IN)
+        return Key(namespace, key.name) if namespace else None
 
     def _pod(self, uid: str) -> Pod | None:
         return next(iter(self._pods.store.lookup(_by_uid, uid)), None)

@@ -118,8 +118,10 @@ async def _run_own(arguments: list[str], processes: Processes, stop: asyncio.Eve
 def _confine(rules: Rules) -> None:
     try:
         confine(rules)
-    except (NoLandlock, Unenforceable, OSError) as error:
-        if not (rules.best_effort and isinstance(error, NoLandlock)):
+    except (Unenforceable, OSError) as error:
+        raise CannotStart(f"the filesystem rules do not fit this image: {error}") from None
+    except NoLandlock as error:
+        if not rules.best_effort:  # the controller looks for these words
             raise CannotStart(f"cannot enforce the filesystem rules: {error}") from None
         print(f"sandboxd: running without the filesystem rules: {error}", file=sys.stderr)
 

@@ -73,7 +73,11 @@ class Firewall(NamedTuple):
             "jump leaving",
         ]
         chains = {
-            "between-pods": ["type filter hook forward priority 0", *opening, "jump entering"],
+            "between-pods": [
+                "type filter hook forward priority 0",
+                *opening,
+                f"ip daddr {POD_RANGE} jump entering",
+            ],
             "to-the-node": ["type filter hook input priority 0", *opening],
             "leaving": self._rules("Egress", "saddr"),
             "entering": self._rules("Ingress", "daddr"),

@@ -12,7 +12,7 @@ from dataplane.router.tokens import Grant, Keys, parse_keys, read_keys
 from sandboxctl.commands.reaching import router_namespace_option
 from sandboxctl.connection import Session, Target, asynchronous, cluster_options
 from sandboxctl.install.router import ROUTER, SECRET_KEY
-from sandboxctl.naming import resolve_sandbox
+from sandboxctl.naming import in_charge_of, resolve_sandbox
 from sandboxctl.parameters import positive_duration, served_name, unicode_text
 
 
@@ -60,8 +60,8 @@ async def token(
         keys = read_keys(key_file) if key_file else await _routers_keys(session, router_namespace)
         sandbox = await resolve_sandbox(session, name)
         uid = sandbox.uid
-        if keys.private and isinstance(sandbox, ShortSandbox):
-            uid = (await session.client.get(Sandbox, sandbox.sandbox_key)).uid
+        if keys.private and isinstance(short := await in_charge_of(session, sandbox), ShortSandbox):
+            uid = (await session.client.get(Sandbox, short.sandbox_key)).uid
     if not (keys.secret or keys.private):
         raise SetupError("a public key cannot issue tokens", "Give the private one as --key-file.")
     expiry = math.ceil(time.time() + ttl)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from api.model import Json
 from controller.runtime.permissions import rbac_rules
 from dataplane import ports
-from dataplane.router.directory import OPTIONAL_PERMISSIONS, PERMISSIONS
+from dataplane.router.directory import PERMISSIONS
 from sandboxctl.install.components import Component
 
 ROUTER = "sandbox-router"
@@ -26,7 +26,7 @@ AUTH_FLAGS = {
 
 
 def router_rules() -> list[Json]:
-    return rbac_rules([*PERMISSIONS, *OPTIONAL_PERMISSIONS])
+    return rbac_rules(PERMISSIONS)
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ async def test_a_link_left_by_earlier_code_opens_nothing(tmp_path):
         assert (await execute(daemon, "touch mine && ! touch out/theirs"))["exit_code"] == 0
     (tmp_path / "alias").symlink_to(root)
     refused = await sandboxd(root, rules([root], [tmp_path / "alias/src"]))
-    assert_one_line(refused, 1, "cannot enforce the filesystem rules", "cannot be read-only")
+    assert_one_line(refused, 1, "do not fit this image", "cannot be read-only")
 
 
 async def test_rules_that_cannot_be_read_or_are_given_twice_are_refused(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from api import Namespace, ObjectMeta, Pod, Sandbox
 from api.sandboxes import names
 from controller import child_of
-from envtest import faults
+from envtest import Env, faults
 from tests.dataplane.daemon import call
 from tests.dataplane.stage import mirror
 from tests.support import claim, pool, sandbox
@@ -176,3 +176,14 @@ async def test_a_flood_of_unknown_names_does_not_reach_the_api_server(stage):
     answers = await asyncio.gather(*(stage.ask(name=f"none-{n}") for n in range(400)))
     assert {answer.status for answer in answers} == {404}
     assert len(stage.env.proxy.calls) - before <= 100 + 50 * (loop.time() - began)
+
+
+async def test_a_signpost_leads_only_to_a_sandbox_that_names_it(stage):
+    await stage.start("--namespace=")
+    async with Env(stage.env.cluster) as elsewhere:
+        await elsewhere.create(sandbox(meta={"annotations": {names.RUNS_IN: stage.env.namespace}}))
+        asking = {"x_sandbox_namespace": elsewhere.namespace}
+        assert (await stage.ask(**asking)).status == 404
+        back = {names.SHORT_FORM: f"{elsewhere.namespace}/box"}
+        await stage.env.patch(stage.box, {"metadata": {"annotations": back}})
+        assert (await stage.ask(**asking)).status == 200

@@ -326,3 +326,17 @@ async def test_the_operators_closed_ranges_cannot_be_opened(env):
     assert egress_of(carrier) == [
         {"to": [{"ipBlock": {"cidr": "192.0.2.0/24", "except": ["192.0.2.0/25"]}}]}
     ]
+
+
+async def test_a_wide_range_lets_in_no_private_address(sandboxes):
+    await ready_policy(sandboxes, policy(allow_from=(Peer(cidr="0.0.0.0/0"),)))
+    [carrier] = await sandboxes.list(NetworkPolicy)
+    assert "10.0.0.0/8" in unpack(carrier.spec)["ingress"][1]["from"][0]["ipBlock"]["except"]
+
+
+async def test_a_webhook_that_replaces_annotations_costs_no_pod(sandboxes, tmp_path, confined):
+    await sandboxes.create(policy())
+    replacing = {"op": "add", "path": "/metadata/annotations", "value": {"a": "b"}}
+    async with mutating_pods(sandboxes, tmp_path, replacing):
+        await ready(sandboxes, confined)
+    assert writes(sandboxes).count("POST pods") == 1

@@ -93,9 +93,10 @@ async def test_any_other_choice_is_refused(env, stocked, chosen):
 
 async def test_a_bound_claim_may_change_its_choice_but_only_within_the_list(env, stocked):
     pod = await pod_serving(env, bound := await ready(env, claim()))
-    await env.patch(bound, {"metadata": under("unlisted")})
-    await until_reason(env, bound, "InvalidMetadata")
-    assert (await env.get(pod)).labels[names.POLICY] == "tight"
+    for chosen, why in (("unlisted", "allows only"), ("files", "same process and filesystem")):
+        await env.patch(bound, {"metadata": under(chosen)})
+        await until_message(env, bound, why)
+        assert (await env.get(pod)).labels[names.POLICY] == "tight"
     await env.patch(bound, {"metadata": under("loose")})
     await env.until(bound, lambda c: c.ready)
     assert (await env.get(pod)).labels[names.POLICY] == "loose"
@@ -153,3 +154,12 @@ async def test_a_template_that_gains_a_policy_gets_new_members(sandboxes):
         lambda found: [m.ready and m.labels.get(names.POLICY) for m in found] == ["tight"] * 2,
     )
     assert names.TEMPLATE_HASH in (await env.get(earlier)).labels
+
+
+async def test_a_cold_claim_has_cluster_dns_and_cannot_pose_as_a_peer(sandboxes):
+    env = sandboxes
+    await env.create(policy())
+    await ready_pool(env, 0, template(meta={"annotations": {names.ALLOWED_POLICIES: "tight"}}))
+    pod = await pod_serving(env, await ready(env, claim("database", meta=under())))
+    assert (pod.name, names.PEER_NAME in pod.labels) == ("database", False)
+    assert (await whole(env, pod))["spec"]["dnsPolicy"] == "ClusterFirst"

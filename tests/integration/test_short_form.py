@@ -1,8 +1,11 @@
 """The short form, as far as the objects that it becomes."""
 
+import math
+
 import pytest
 
 from api import (
+    AlreadyExists,
     Invalid,
     Key,
     Namespace,
@@ -22,19 +25,21 @@ from api.client.apply import apply, delete_manifest
 from api.sandboxes import names
 from controller import Manager, Settings, add_sandbox_controllers
 from controller.shortform.namespaces import LimitRange, ResourceQuota
-from envtest import Cluster, Env, SimulatedNode
+from envtest import Cluster, Env, SimulatedNode, faults
 from tests.support import (
     ROOT,
     in_seconds,
     pod_of,
     policy,
     ready,
+    ready_policy,
     run,
     sandbox,
     says,
     short_form,
     until_reason,
     whole,
+    write_to,
     writes,
 )
 
@@ -170,13 +175,25 @@ async def test_it_can_move_between_its_own_policy_and_a_shared_one(sandboxes):
     await env.patch(short, {"spec": {"policyRef": PolicyReference(name="shared")}})
     await until_reason(env, short, "PolicyNotFound")
     assert "Create that SandboxPolicy" in await ctl(env, "explain", "agent")
-    assert [carrier.name for carrier in await env.list(NetworkPolicy)] == [
-        "sandbox-agent-sandbox-policy"
-    ]
+    [kept] = await env.list(NetworkPolicy)
+    assert kept.name == f"agent-{short.uid[:8]}-sandbox-policy"
     await env.create(policy("shared"))
     await env.until(short, lambda s: s.ready)
     assert (await env.get(pod)).labels[names.POLICY] == "shared"
     await env.eventually(lambda: env.list(NetworkPolicy), lambda left: len(left) == 1)
+
+
+async def test_it_is_not_ready_under_a_new_policy_before_its_pod_is(sandboxes):
+    env = sandboxes
+    await ready_policy(env, policy("shared"))
+    short = await ready(env, short_form())
+    rule = env.proxy.inject(write_to(Pod, "PATCH"), faults.refuse(500), math.inf)
+    async with env.history(ShortSandbox) as versions:
+        await env.patch(short, {"spec": {"policyRef": {"name": "shared"}}})
+        await until_reason(env, short, "ReconcilerError")
+    assert not any(v.ready and v.status.conditions[0].observed_generation == 2 for v in versions)
+    rule.cancel()
+    await env.until(short, lambda s: s.ready)
 
 
 async def test_it_takes_over_nothing(sandboxes):
@@ -226,9 +243,11 @@ async def test_dedicated_namespaces(everywhere):
     namespace = await env.client.get(Namespace, Key("", there))
     assert namespace.labels["pod-security.kubernetes.io/enforce"] == "restricted"
     [quota], [limits] = [await env.client.list(kind, there) for kind in (ResourceQuota, LimitRange)]
-    assert unpack(quota.spec)["hard"].items() >= {"pods": "1", "limits.memory": "512Mi"}.items()
+    assert unpack(quota.spec)["hard"].items() >= {"pods": "1", "requests.storage": "0"}.items()
     assert unpack(limits.spec)["limits"][0]["max"]["cpu"] == "1"
     assert await env.list(Pod) == []
+    with pytest.raises(AlreadyExists):
+        await env.create(sandbox("agent"))
 
     await env.patch(shared, {"spec": {"network": "none"}})
     [copy] = await env.client.list(SandboxPolicy, there)

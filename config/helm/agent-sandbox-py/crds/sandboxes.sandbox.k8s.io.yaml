@@ -119,8 +119,7 @@ spec:
                             message: must be a range with no host bits, such as 203.0.113.0/24 or 203.0.113.7/32
                           - rule: '!isCIDR(self) || !(cidr(''169.254.0.0/16'').containsCIDR(self) || cidr(''fe80::/10'').containsCIDR(self))'
                             message: link-local addresses, where clouds serve credentials, cannot be listed
-                          description: A range of addresses. In allowTo, private ranges inside a wider
-                            one stay closed.
+                          description: A range of addresses. Private ranges inside a wider one stay closed.
                         sandbox:
                           type: string
                           maxLength: 63
@@ -169,8 +168,7 @@ spec:
                             message: must be a range with no host bits, such as 203.0.113.0/24 or 203.0.113.7/32
                           - rule: '!isCIDR(self) || !(cidr(''169.254.0.0/16'').containsCIDR(self) || cidr(''fe80::/10'').containsCIDR(self))'
                             message: link-local addresses, where clouds serve credentials, cannot be listed
-                          description: A range of addresses. In allowTo, private ranges inside a wider
-                            one stay closed.
+                          description: A range of addresses. Private ranges inside a wider one stay closed.
                         sandbox:
                           type: string
                           maxLength: 63
@@ -205,7 +203,8 @@ spec:
                           == 1'
                         message: give exactly one of cidr, sandbox and policy
                     maxItems: 64
-                    description: What may connect to it, besides the router.
+                    description: What may connect to it, besides the router. List ports, or that includes
+                      running commands.
                   dns:
                     type: boolean
                     description: Whether it may ask the cluster's DNS. By default only with internet,

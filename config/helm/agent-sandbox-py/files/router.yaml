@@ -16,12 +16,6 @@ rules:
   - get
   - list
   - watch
-- apiGroups:
-  - sandbox.k8s.io
-  resources:
-  - sandboxes
-  verbs:
-  - get
 authFlags:
   allow-all: []
   tokenreview:
