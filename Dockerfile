@@ -1,4 +1,4 @@
-# Two images: the controller and router by default, and the sandbox's own with `--target runtime`.
+# Two images: the controller, router and gateway by default, and the sandbox's with `--target runtime`.
 FROM python:3.12-slim AS build
 COPY . /src
 # Neither needs what only sandboxctl and the local cluster depend on.

@@ -10,6 +10,7 @@ from api.core import (
     NetworkPolicy,
     PersistentVolumeClaim,
     Pod,
+    Secret,
     Service,
     ServicePort,
     ServiceSpec,
@@ -34,6 +35,7 @@ from api.errors import (
 from api.model import Model, Opaque, unpack
 from api.resource import Column, Key, ObjectMeta, OwnerReference, Resource
 from api.sandboxes.claim import EnvVar, Lifecycle, SandboxClaim, SandboxClaimSpec
+from api.sandboxes.egress import Credential, Egress, EgressRule
 from api.sandboxes.policy import (
     FilesystemRules,
     Peer,
@@ -75,6 +77,9 @@ __all__ = [
     "Condition",
     "ConfigMap",
     "Conflict",
+    "Credential",
+    "Egress",
+    "EgressRule",
     "EnvVar",
     "Event",
     "Expired",
@@ -116,6 +121,7 @@ __all__ = [
     "SandboxTemplateSpec",
     "SandboxWarmPool",
     "SandboxWarmPoolSpec",
+    "Secret",
     "Selector",
     "Service",
     "ServicePort",

@@ -21,6 +21,10 @@ class ConfigMap(Resource, group="", version="v1"):
     data: Mapping[str, str] = EMPTY
 
 
+class Secret(Resource, group="", version="v1"):
+    data: Mapping[str, bytes] = EMPTY
+
+
 class SchedulingGate(Model):
     name: str
 

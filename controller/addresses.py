@@ -32,11 +32,13 @@ def blocked_ranges(settings: Settings) -> list[Network]:
 
 
 def router_peer(settings: Settings) -> Json:
+    return pods_in(settings.router_namespace, {"app": "sandbox-router"})
+
+
+def pods_in(namespace: str, labels: dict[str, str]) -> Json:
     return {
-        "namespaceSelector": {
-            "matchLabels": {"kubernetes.io/metadata.name": settings.router_namespace}
-        },
-        "podSelector": {"matchLabels": {"app": "sandbox-router"}},
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+        "podSelector": {"matchLabels": labels},
     }
 
 

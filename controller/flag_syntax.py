@@ -1,6 +1,7 @@
 """Flags as Go programs take them, so that existing manifests work unchanged."""
 
 import difflib
+import ipaddress
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -53,6 +54,10 @@ def number(text: str) -> float:
 
 def items(text: str) -> list[str]:
     return re.findall(r"[^,\s]+", text)
+
+
+def networks(text: str) -> tuple[str, ...]:
+    return tuple(str(ipaddress.ip_network(item)) for item in items(text))
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from controller.flag_syntax import (
     duration,
     integer,
     items,
+    networks,
     number,
     one_of,
 )
@@ -49,10 +50,6 @@ def _tls_version(text: str) -> ssl.TLSVersion:
 
 def _addresses(text: str) -> tuple[str, ...]:
     return tuple(str(ipaddress.ip_address(item)) for item in items(text))
-
-
-def _networks(text: str) -> tuple[str, ...]:
-    return tuple(str(ipaddress.ip_network(item)) for item in items(text))
 
 
 def _runtime_classes(text: str) -> dict[str, str]:
@@ -116,10 +113,10 @@ SANDBOXES = (
          NOT_NEGATIVE, "warm_candidate_grace_seconds"),
     Flag("sandbox-template-concurrent-workers", integer, "1", "Templates handled at once"),
     Flag("router-namespace", str, "agent-sandbox-system",
-         "Where the default policy expects the router", NAMESPACE, "router_namespace"),
+         "Where policies expect the router and the egress gateway", NAMESPACE, "router_namespace"),
     Flag("sandbox-dns-servers", _addresses, "8.8.8.8,1.1.1.1",
          "Resolvers for pods under the default policy", _RESOLVERS, "dns_servers"),
-    Flag("sandbox-blocked-cidrs", _networks, "",
+    Flag("sandbox-blocked-cidrs", networks, "",
          "More ranges to close, such as public node addresses. No SandboxPolicy can open them",
          _NOT_EVERYTHING, "blocked_cidrs"),
 )
@@ -135,7 +132,7 @@ POLICIES = (
     Flag("dedicated-namespaces", boolean, "false",
          "Let a short form have a namespace of its own, outside its creator's quota",
          setting="dedicated_namespaces"),
-    Flag("cluster-dns-cidrs", _networks, "",
+    Flag("cluster-dns-cidrs", networks, "",
          "Cluster DNS servers besides the kube-dns pods, such as a node-local cache",
          _NOT_EVERYTHING, "cluster_dns_cidrs"),
 )

@@ -6,6 +6,8 @@ from pathlib import Path
 from api.version import VERSION
 from hack.dashboard import dashboard
 from hack.reference import api_page, flags_page, metrics_page
+from sandboxctl.install.credential_guard import credential_guard
+from sandboxctl.install.egress import egress_rules
 from sandboxctl.install.manifests import IMAGE, Install, crds, role_rules
 from sandboxctl.install.router import AUTH_FLAGS, router_rules
 from sandboxctl.install.sample import sample_pool
@@ -25,6 +27,7 @@ def generated_files() -> dict[str, str]:
         "deployment.yaml": _yaml(*install.workload()),
     }
     router = {"router.yaml": _yaml(*install.router())}
+    egress = {"egress.yaml": _yaml(*Install(egress_flags=()).egress())}
     repository, _, tag = IMAGE.rpartition(":")
     image = {"name": repository, "newName": repository, "newTag": tag}
     chart = {
@@ -38,12 +41,16 @@ def generated_files() -> dict[str, str]:
         **_folder("config/crd", definitions | _kustomization(list(definitions))),
         **_folder("config/manager", manager | _kustomization(list(manager))),
         **_folder("config/router", router | _kustomization(list(router))),
+        **_folder("config/egress", egress | _kustomization(list(egress), images=[image])),
         "config/samples/python-pool.yaml": _yaml(*sample_pool()),
         **_folder("config", _kustomization(["crd", "manager", "router"], images=[image])),
         **_folder(f"{_CHART}/crds", definitions),
         f"{_CHART}/Chart.yaml": _yaml(chart),
         f"{_CHART}/files/rules.yaml": _yaml(role_rules()),
         f"{_CHART}/files/router.yaml": _yaml({"rules": router_rules(), "authFlags": AUTH_FLAGS}),
+        f"{_CHART}/files/egress.yaml": _yaml(
+            {"rules": egress_rules(), "guard": credential_guard()}
+        ),
         "config/monitoring/dashboard.json": json.dumps(dashboard(), indent=1) + "\n",
         "docs/api.md": api_page(),
         "docs/flags.md": flags_page(),

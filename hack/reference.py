@@ -9,6 +9,8 @@ from controller import Manager, add_sandbox_controllers
 from controller.flag_syntax import Flag
 from controller.flags import IGNORED, SECTIONS
 from controller.runtime.metrics import Series
+from dataplane.egress import settings as egress_settings
+from dataplane.egress.metrics import EgressMetrics
 from dataplane.router import settings as router_settings
 from dataplane.router.metrics import RouterMetrics
 from dataplane.sandboxd.options import OPTIONS
@@ -31,7 +33,7 @@ with these fields, and each condition's reasons, is in [sandboxes.md](sandboxes.
 [policies.md](policies.md).
 """
 _FLAGS_INTRO = """\
-The controller and the router take flags as Go programs do: one or two dashes, `--flag=value` or
+All but `sandboxd` take flags as Go programs do: one or two dashes, `--flag=value` or
 `--flag value`, and booleans only as `--flag` or `--flag=false`. Durations look like `250ms` or
 `1h30m`. An unknown or unreadable flag exits 2; a value out of bounds or a failed start exits 1.
 """
@@ -81,6 +83,8 @@ def flags_page() -> str:
         f"### Accepted and ignored\n\nWith one log line: {ignored}.\n",
         "## sandbox-router\n",
         *_flag_tables(router_settings.SECTIONS),
+        "## sandbox-egress\n",
+        *_flag_tables(egress_settings.SECTIONS),
         f"## sandboxd\n\n{_SANDBOXD_FLAGS_INTRO}",
         _table(("Flag", "Default", "Meaning", "Variable"), options),
     )
@@ -95,6 +99,8 @@ def metrics_page() -> str:
         _series_table(manager.metrics),
         f"## The router\n\n{_ROUTER_METRICS_INTRO}",
         _series_table(RouterMetrics()),
+        "## The egress gateway\n\nEach replica serves its own, on port 9090.\n",
+        _series_table(EgressMetrics()),
     )
 
 

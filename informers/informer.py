@@ -49,6 +49,7 @@ class Change(Generic[R]):
 
 class Informer(Generic[R]):
     def __init__(self, client: Client, kind: type[R], scope: Scope) -> None:
+        self._client = client
         self.kind = kind
         self.scope = scope
         self.store: Store[R] = Store()
@@ -78,6 +79,15 @@ class Informer(Generic[R]):
         return self.store.get(key)
 
     # What this process learned from its own requests.
+
+    async def refresh(self, key: Key) -> R | None:
+        """Read it live. The answer goes into the store, where the newer version wins."""
+        cached = self.store.get(key)
+        if live := await self._client.find(self.kind, key):
+            self.note_stored(live)
+        elif cached:
+            self.note_gone(cached)
+        return live
 
     def note_stored(self, obj: R) -> None:
         version = version_of(obj)

@@ -65,6 +65,7 @@ _BY_TEXT = (
         ("Unschedulable", "unschedulable"),
         "No node fits. Add capacity, or lower the pod's requests.",
     ),
+    (("egress gateway",), "Install it with `sandboxctl manifests --egress`, or see its log."),
     (("NetworkPolicy of SandboxPolicy",), "See why: kubectl -n {namespace} get sbxp -o wide"),
     (("SchedulingGated",), "The pod waits for whoever set its scheduling gate."),
     (

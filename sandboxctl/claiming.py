@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from api import (
     AlreadyExists,
+    ApiError,
     Forbidden,
     Lifecycle,
     LocalReference,
@@ -32,9 +33,11 @@ def claim_spec(pool: str, ttl: float | None) -> SandboxClaimSpec:
 
 
 async def create_claim(
-    session: Session, name: str, spec: SandboxClaimSpec, policy: str | None = None
+    session: Session, name: str, spec: SandboxClaimSpec, policy: str | None, secret: str | None
 ) -> SandboxClaim:
     requested = {names.CLIENT_REQUESTED_AT: micro_time(utc_now())}
+    given = {names.SECRET: secret, names.USER: await _own_name(session)}
+    requested |= {key: value for key, value in given.items() if value}
     labels = {} if policy is None else {names.POLICY: policy}
     metadata = ObjectMeta(
         name=name, namespace=session.namespace, labels=labels, annotations=requested
@@ -59,3 +62,13 @@ async def served_or_withdrawn(session: Session, made: SandboxClaim, timeout: flo
         ready = latest.status.condition("Ready")
         advice = advice_for(ready.reason, ready.message, latest) if ready else ""
         raise SetupError(f"{error.cause}; it was withdrawn", advice) from None
+
+
+async def _own_name(session: Session) -> str:
+    """For the egress gateway's log. Admission checks it."""
+    with contextlib.suppress(ApiError):
+        review = await session.client.request(
+            "POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {}
+        )
+        return str(review["status"]["userInfo"]["username"])
+    return ""

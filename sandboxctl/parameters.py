@@ -32,6 +32,9 @@ served_name = click.argument("name", shell_complete=names_of(SandboxClaim, Sandb
 policy_option = click.option(
     "--policy", metavar="NAME", help="A SandboxPolicy that the template allows."
 )
+secret_option = click.option(
+    "--secret", metavar="NAME", help="For its policy's fromClaim credentials."
+)
 timeout_option = click.option(
     "--timeout",
     type=positive_duration,

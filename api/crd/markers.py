@@ -15,6 +15,13 @@ def limits(**keywords: int | str) -> Meta:
     return Meta(extra_json_schema=keywords)
 
 
+def keyed_by(field: str) -> Meta:
+    """No two items of the list may have the same value in this field."""
+    return Meta(
+        extra_json_schema={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [field]}
+    )
+
+
 def validation(rule: str, message: str, field_path: str = "") -> Meta:
     """Have the API server refuse a value for which this CEL rule is false."""
     blamed = {"fieldPath": field_path} if field_path else {}

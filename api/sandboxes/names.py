@@ -31,8 +31,10 @@ TEMPLATE_NAME = f"{GROUP}/sandbox-template-ref"
 TRACE_CONTEXT = "opentelemetry.io/trace-context"
 
 # Labels that only this implementation knows
+CREDENTIAL = f"{OUR_GROUP}/credential"
 PEER_NAME = f"{OUR_GROUP}/name"
 POLICY = f"{OUR_GROUP}/policy"  # also read as an annotation, and the name of the scheduling gate
+SECRET = f"{OUR_GROUP}/secret"  # also read as an annotation
 SHORT_FORM_UID = f"{OUR_GROUP}/short-form-uid"
 
 # Annotations that only this implementation knows
@@ -40,8 +42,10 @@ ALLOWED_POLICIES = f"{OUR_GROUP}/allowed-policies"
 CONFINEMENT = f"{OUR_GROUP}/confinement"
 ENFORCES = f"{OUR_GROUP}/enforces"
 NETWORK_POLICY = f"{OUR_GROUP}/network-policy"  # "required" or "unmanaged"
+PUBLISHED = f"{OUR_GROUP}/published"
 RUNS_IN = f"{OUR_GROUP}/runs-in"
 SHORT_FORM = f"{OUR_GROUP}/short-form"
+USER = f"{OUR_GROUP}/user"
 
 NAMESPACE_FINALIZER = f"{OUR_GROUP}/dedicated-namespace"
 POLICY_FINALIZER = f"{OUR_GROUP}/confines-sandboxes"

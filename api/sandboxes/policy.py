@@ -8,6 +8,7 @@ from api.conditions import Status
 from api.crd.markers import limits, validation
 from api.model import Model
 from api.resource import Column, Resource
+from api.sandboxes.egress import Egress, Port
 from api.sandboxes.names import OUR_GROUP, POLICY
 from api.sandboxes.sandbox import AGE_COLUMN, MESSAGE_COLUMN, READY_COLUMN, REASON_COLUMN
 
@@ -21,7 +22,6 @@ POLICY_FAULTS = (POLICY_NOT_FOUND, POLICY_VIOLATED, LANDLOCK_UNAVAILABLE, SANDBO
 ObjectName: TypeAlias = Annotated[
     str, limits(maxLength=63, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
 ]
-Port: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
 
 _Cidr: TypeAlias = Annotated[
     str,
@@ -112,6 +112,8 @@ class SandboxPolicySpec(Model):
     """Every policy means non-root, seccomp, and no capabilities, escalation, API token or host access. These adjust that."""
     filesystem: _CheckedFilesystemRules | None = None
     """Paths, which sandboxd enforces with Landlock. Unset, the container's own permissions apply."""
+    egress: Egress | None = None
+    """HTTP rules and credentials. The sandbox can then reach the egress gateway, and nothing else."""
 
     @property
     def may_use_dns(self) -> bool:
@@ -128,6 +130,12 @@ CheckedPolicySpec: TypeAlias = Annotated[
         "none allows nothing, so it cannot go with allowTo, allowFrom or dns; use restricted",
         ".network",
     ),
+    validation(
+        "!has(self.egress) || (self.network == 'restricted' && self.?allowTo.orValue([]).size() == 0"
+        " && !self.?dns.orValue(false))",
+        "the gateway must be the only way out: use network restricted, with no allowTo or dns",
+        ".egress",
+    ),
 ]
 
 
@@ -141,6 +149,7 @@ class SandboxPolicy(
         READY_COLUMN,
         REASON_COLUMN,
         AGE_COLUMN,
+        Column("Credentials", ".status.conditions[?(@.type=='Credentials')].message", wide=True),
         MESSAGE_COLUMN,
     ),
     rules=(
@@ -155,7 +164,7 @@ class SandboxPolicy(
     spec: CheckedPolicySpec
     """The rules."""
     status: Status = Status()
-    """The observed state. Conditions: Ready."""
+    """The observed state. Conditions: Ready and, from the egress gateway, Gateway and Credentials."""
 
 
 def policy_named_by(obj: Resource) -> str | None:

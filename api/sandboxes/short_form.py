@@ -8,8 +8,9 @@ from msgspec import Meta
 from api.crd.markers import limits, validation
 from api.model import Model
 from api.resource import Column, Key, Resource
+from api.sandboxes.egress import Port
 from api.sandboxes.names import OUR_GROUP, SHORT_FORM
-from api.sandboxes.policy import CheckedPolicySpec, ObjectName, Port
+from api.sandboxes.policy import CheckedPolicySpec, ObjectName
 from api.sandboxes.sandbox import (
     AGE_COLUMN,
     MESSAGE_COLUMN,

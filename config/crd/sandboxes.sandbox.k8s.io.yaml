@@ -274,11 +274,187 @@ spec:
                       fieldPath: .readOnly
                     description: Paths, which sandboxd enforces with Landlock. Unset, the container's
                       own permissions apply.
+                  egress:
+                    type: object
+                    properties:
+                      mode:
+                        type: string
+                        enum:
+                        - audit
+                        - enforce
+                        description: With audit, what the rules would refuse is logged and let through.
+                        default: enforce
+                      rules:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              maxLength: 63
+                              pattern: ^[A-Za-z0-9][-\w.]*$
+                              description: What refusals and the log call it.
+                            hosts:
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 253
+                                pattern: ^(\*|(\*\.)?[a-z0-9_]([-a-z0-9_]*[a-z0-9])?(\.[a-z0-9_]([-a-z0-9_]*[a-z0-9])?)*)$
+                              minItems: 1
+                              maxItems: 64
+                              description: Names in lower case, or IPv4 addresses. `*.example.com` is
+                                any name below it, and `*` any at all.
+                            action:
+                              type: string
+                              enum:
+                              - allow
+                              - deny
+                              description: A denial wins, wherever it stands.
+                              default: allow
+                            ports:
+                              type: array
+                              items:
+                                type: integer
+                                format: int64
+                                minimum: 1
+                                maximum: 65535
+                              minItems: 1
+                              maxItems: 64
+                              description: By default 443 to allow, and all to deny.
+                            methods:
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 32
+                                pattern: ^[A-Z]+$
+                              minItems: 1
+                              maxItems: 16
+                              description: By default all. Opening a WebSocket counts as the method WEBSOCKET.
+                            paths:
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 256
+                                x-kubernetes-validations:
+                                - rule: self.matches('^(/[^/*?#%;]*[*]?[^/*?#%;]*)*(/[*][*])?$') && self.startsWith('/')
+                                    && !self.contains('//')
+                                  message: must start with /, and have at most one * in each part, **
+                                    only as the last part, and no query or % escape
+                              minItems: 1
+                              maxItems: 32
+                              description: By default all. `*` stays within one part of a path, and `/**`
+                                at the end is anything or nothing.
+                            inspect:
+                              type: boolean
+                              description: Open TLS even where no method, path or credential needs that,
+                                to check the Host header and log each request.
+                          required:
+                          - name
+                          - hosts
+                        maxItems: 128
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - name
+                        description: What no rule allows is refused.
+                      credentials:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            variable:
+                              type: string
+                              maxLength: 63
+                              pattern: ^[A-Za-z_]\w*$
+                              description: The environment variable that holds the placeholder.
+                            hosts:
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 253
+                                pattern: ^(\*\.)?[a-z0-9_]([-a-z0-9_]*[a-z0-9])?(\.[a-z0-9_]([-a-z0-9_]*[a-z0-9])?)*$
+                              minItems: 1
+                              maxItems: 16
+                              description: Where the real value may go.
+                            secret:
+                              type: string
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              description: A Secret in this namespace, labelled sandbox.k8s.io/credential=true.
+                                You must be allowed to read it.
+                            fromClaim:
+                              type: boolean
+                              description: Use the Secret that the sandbox's claim names. You must be
+                                allowed to read every Secret here.
+                            key:
+                              type: string
+                              maxLength: 253
+                              pattern: ^[-\w.]+$
+                              description: The entry of that Secret.
+                              default: token
+                            port:
+                              type: integer
+                              format: int64
+                              minimum: 1
+                              maximum: 65535
+                              description: The port of those hosts.
+                              default: 443
+                            paths:
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 256
+                                x-kubernetes-validations:
+                                - rule: self.matches('^(/[^/*?#%;]*[*]?[^/*?#%;]*)*(/[*][*])?$') && self.startsWith('/')
+                                    && !self.contains('//')
+                                  message: must start with /, and have at most one * in each part, **
+                                    only as the last part, and no query or % escape
+                              minItems: 1
+                              maxItems: 32
+                              description: By default all.
+                            header:
+                              type: string
+                              maxLength: 63
+                              pattern: ^[A-Za-z][-A-Za-z0-9_]*$
+                              description: The one header in which the placeholder is replaced.
+                              default: Authorization
+                          description: Give one of secret and fromClaim.
+                          required:
+                          - variable
+                          - hosts
+                          x-kubernetes-validations:
+                          - rule: has(self.secret) != (has(self.fromClaim) && self.fromClaim)
+                            message: give exactly one of secret and fromClaim
+                        maxItems: 16
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - variable
+                        description: Values that the gateway adds to requests. A rule must still allow
+                          each request.
+                      requestsPerSecond:
+                        type: integer
+                        format: int64
+                        minimum: 1
+                        maximum: 100000
+                        description: For each sandbox, in each replica of the gateway. Twice as many may
+                          come at once.
+                        default: 100
+                      caBundle:
+                        type: string
+                        maxLength: 65536
+                        pattern: '-----BEGIN CERTIFICATE-----'
+                        description: More authorities, in PEM, for the gateway to trust in origins.
+                    description: HTTP rules and credentials. The sandbox can then reach the egress gateway,
+                      and nothing else.
                 x-kubernetes-validations:
                 - rule: self.network != 'none' || (self.?allowTo.orValue([]).size() == 0 && self.?allowFrom.orValue([]).size()
                     == 0 && !self.?dns.orValue(false))
                   message: none allows nothing, so it cannot go with allowTo, allowFrom or dns; use restricted
                   fieldPath: .network
+                - rule: '!has(self.egress) || (self.network == ''restricted'' && self.?allowTo.orValue([]).size()
+                    == 0 && !self.?dns.orValue(false))'
+                  message: 'the gateway must be the only way out: use network restricted, with no allowTo
+                    or dns'
+                  fieldPath: .egress
                 description: 'What confines it; by default `network: restricted`. The fields are a SandboxPolicy''s.'
               policyRef:
                 type: object

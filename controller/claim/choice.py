@@ -67,7 +67,7 @@ def changed_choice(
         raise Rejection(
             "InvalidMetadata",
             f'a bound claim cannot move to SandboxPolicy "{policy.name}": that needs a running pod'
-            " with the same process and filesystem rules",
+            " with the same process and filesystem rules, and the same credentials' variables",
         )
     return policy.name
 

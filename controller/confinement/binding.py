@@ -50,12 +50,16 @@ def fingerprint(content: object) -> str:
 
 def fixed_rules_of(policy: SandboxPolicySpec) -> str:
     """Stands for the rules that cannot change once a pod has been created."""
-    return _fixed_rules(policy.process, policy.filesystem)
+    placeholders = policy.egress and frozenset(each.variable for each in policy.egress.credentials)
+    return _fixed_rules(policy.process, policy.filesystem, placeholders)
 
 
 @functools.lru_cache(maxsize=256)
-def _fixed_rules(process: ProcessRules, filesystem: FilesystemRules | None) -> str:
-    return fingerprint([rules and msgspec.structs.asdict(rules) for rules in (process, filesystem)])
+def _fixed_rules(
+    process: ProcessRules, filesystem: FilesystemRules | None, placeholders: frozenset[str] | None
+) -> str:
+    parts = [rules and msgspec.structs.asdict(rules) for rules in (process, filesystem)]
+    return fingerprint([*parts, placeholders])
 
 
 def verified_rules(pod: Pod) -> str:

@@ -10,6 +10,7 @@ import msgspec
 from api import FilesystemRules, SandboxPolicySpec
 from api.model import Json
 from api.sandboxes.runtime import FILESYSTEM_VARIABLE, SANDBOXD
+from controller.confinement.proxying import BUNDLE_FOLDER, use_gateway
 
 
 def harden(spec: Json, policy: SandboxPolicySpec) -> None:
@@ -25,8 +26,13 @@ def harden(spec: Json, policy: SandboxPolicySpec) -> None:
         own = container.setdefault("securityContext", {})
         own.setdefault("allowPrivilegeEscalation", False)
         own.setdefault("capabilities", {})["drop"] = ["ALL"]
-    if policy.filesystem and spec.get("containers"):
-        _pass_to_sandboxd(spec["containers"][0], policy.filesystem)
+    if policy.egress:
+        use_gateway(spec, containers_of(spec), policy.egress)
+    if (rules := policy.filesystem) and spec.get("containers"):
+        needed = (BUNDLE_FOLDER,) if policy.egress else ()
+        _pass_to_sandboxd(
+            spec["containers"][0], rules.replace(read_only=(*rules.read_only, *needed))
+        )
 
 
 def required_context(policy: SandboxPolicySpec) -> Json:

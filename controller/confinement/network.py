@@ -10,15 +10,13 @@ from collections.abc import Hashable, Iterable
 from api import Key, NetworkPolicy, ObjectMeta, Opaque, Peer, SandboxPolicy, unpack
 from api.model import Json
 from api.sandboxes import names
-from controller.addresses import Network, blocked_ranges, closed_ranges, router_peer
+from api.sandboxes.egress import GATEWAY, GATEWAY_PORT
+from controller.addresses import Network, blocked_ranges, closed_ranges, pods_in, router_peer
 from controller.runtime.cache import Cache
 from controller.settings import Settings
 
 _WORLD = ("0.0.0.0/0", "::/0")
-_CLUSTER_DNS = {
-    "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "kube-system"}},
-    "podSelector": {"matchLabels": {"k8s-app": "kube-dns"}},
-}
+_CLUSTER_DNS = pods_in("kube-system", {"k8s-app": "kube-dns"})
 
 
 def new_carrier(
@@ -84,6 +82,9 @@ def _rules(policy: SandboxPolicy, settings: Settings) -> Json:
         for peer in (*public, *spec.allow_to)
         if not is_blocked(peer, settings)
     ]
+    if spec.egress:
+        gateway = pods_in(settings.router_namespace, {"app": GATEWAY})
+        egress.append({"to": [gateway], "ports": [{"protocol": "TCP", "port": GATEWAY_PORT}]})
     if spec.may_use_dns:
         servers = [_CLUSTER_DNS, *({"ipBlock": {"cidr": c}} for c in settings.cluster_dns_cidrs)]
         egress.append(

@@ -6,6 +6,7 @@ from api import SandboxPolicySpec
 from api.model import Json
 from api.sandboxes.runtime import FILESYSTEM_VARIABLE
 from controller.confinement.hardening import containers_of, required_context
+from controller.confinement.proxying import is_for_gateway
 
 # Those of the `restricted` Pod Security level. The others reach the node or the network past it.
 _VOLUME_TYPES = frozenset(
@@ -43,7 +44,11 @@ def alterations(admitted: Json, wanted: Json) -> list[str]:
 def _launch(container: Json) -> object:
     """Mutations of any other command are no business of ours."""
     command = container.get("command") or []
-    rules = [v for v in container.get("env") or () if v["name"] == FILESYSTEM_VARIABLE]
+    rules = [
+        v
+        for v in container.get("env") or ()
+        if v["name"] == FILESYSTEM_VARIABLE or is_for_gateway(v)
+    ]
     return rules, command if command and command[0].endswith("/sandboxd") else None
 
 

@@ -111,6 +111,8 @@ class Gate:
         built_for = pod.annotations[names.CONFINEMENT] if _is_pending(pod) else None
         if _is_gated(pod) and built_for not in (None, PENDING + fingerprint(wanted)):
             await _discard(pod, ctx)
+        if _is_gated(pod):
+            _require_gateway(policy)
         await self._require_network_rules(policy, ctx)
         faults = [] if verified_rules(pod) == rules else await _faults(pod, wanted, policy, ctx)
         if faults and (_is_pending(pod) or _is_gated(pod)):
@@ -141,6 +143,14 @@ def _require(key: Key, ctx: Context) -> SandboxPolicy:
     if (policy := live_policy(ctx.cache, key)) is None:
         raise Unconfined(POLICY_NOT_FOUND, why_missing(ctx.cache, key.name))
     return policy
+
+
+def _require_gateway(policy: SandboxPolicy) -> None:
+    """Or the pod would hang on a ConfigMap that is missing, and not say why."""
+    if policy.spec.egress and not policy.status.holds("Gateway"):
+        said = policy.status.condition("Gateway")
+        cause = said.message if said else "it has not taken up this policy"
+        raise Unconfined(WAITING, f"waiting for the egress gateway: {cause}")
 
 
 def _wanted_spec(sandbox: Sandbox, policy: SandboxPolicy) -> Json:

@@ -38,7 +38,7 @@ _POLL_SECONDS = 0.02
 
 class Directory:
     def __init__(self, client: Client, settings: Settings, metrics: RouterMetrics) -> None:
-        self._client, self._settings, self._metrics = client, settings, metrics
+        self._settings, self._metrics = settings, metrics
         namespace = settings.namespace or None
         self.informers = InformerFactory(client)
         self._sandboxes = self.informers.informer(RoutedSandbox, Scope(namespace))
@@ -110,14 +110,8 @@ class Directory:
             self._confirmed[pod.uid] = True
 
     async def _read(self, informer: Informer[R], key: Key) -> R | None:
-        """The answer goes into the cache, where the newer version wins."""
-        cached = informer.store.get(key)
         self._metrics.reads.inc()
-        if live := await self._client.find(informer.kind, key):
-            informer.note_stored(live)
-        elif cached:
-            informer.note_gone(cached)
-        return live
+        return await informer.refresh(key)
 
 
 @contextlib.asynccontextmanager

@@ -8,9 +8,10 @@ import structlog
 
 from api import Client, Sandbox
 from controller.builtin import MISSING_CRD_REMEDY
-from controller.runtime.endpoints import listen, metrics_routes, probe_routes, serving
+from controller.runtime.endpoints import listen
 from controller.runtime.manager import first_cause
 from controller.runtime.preflight import check_connection, check_kinds, check_permissions
+from dataplane.program import Server
 from dataplane.router.auth import REVIEW_PERMISSIONS, authorizer_for
 from dataplane.router.directory import PERMISSIONS, Directory
 from dataplane.router.front import Front
@@ -27,48 +28,29 @@ _BACKLOG = 1024
 _LONGEST_STALL_MILLISECONDS = 2**31 - 1
 
 
-class Router:
+class Router(Server):
     def __init__(self, settings: Settings) -> None:
+        super().__init__()
         self._settings = settings
         self._tls = server_tls(settings)
         self._client = Client(settings.kubeconfig or None, timeout=30)
         self._authorizer = authorizer_for(settings, self._client)
         self._metrics = RouterMetrics()
         self._directory = Directory(self._client, settings, self._metrics)
-        self._stopping = asyncio.Event()
         self._log = structlog.get_logger()
-        self.accepting = asyncio.Event()
-
-    def stop(self) -> None:
-        self._stopping.set()
 
     async def run(self) -> None:
         try:
             async with self._client, contextlib.AsyncExitStack() as stack:
-                await self._serve_endpoints(stack)
+                await self.serve_endpoints(stack, self._settings, self._metrics)
                 await self._check_cluster()
                 async with asyncio.TaskGroup() as tasks:
                     watching = tasks.create_task(self._directory.informers.run())
-                    if await self._synced_before_stopped():
+                    if await self.unless_stopped(self._directory.informers.wait_until_synced()):
                         await self._serve_sandboxes()
                     watching.cancel()
         except ExceptionGroup as group:
             raise first_cause(group) from None
-
-    async def _serve_endpoints(self, stack: contextlib.AsyncExitStack) -> None:
-        def ready() -> bool:
-            return self.accepting.is_set() and not self._stopping.is_set()
-
-        for purpose, address, routes in (
-            ("probes", self._settings.health_probe_bind_address, probe_routes(ready)),
-            (
-                "metrics",
-                self._settings.metrics_bind_address,
-                metrics_routes(self._metrics.registry),
-            ),
-        ):
-            if address not in ("", "0"):
-                await stack.enter_async_context(serving(purpose, address, routes))
 
     async def _check_cluster(self) -> None:
         settings, reviewing = self._settings, self._settings.authz_mode == "tokenreview"
@@ -80,23 +62,11 @@ class Router:
         if reviewing and not settings.authz_tokenreview_require_token:
             self._log.warning("calls with no token pass; see --authz-tokenreview-require-token")
 
-    async def _synced_before_stopped(self) -> bool:
-        waits = [
-            asyncio.create_task(self._directory.informers.wait_until_synced()),
-            asyncio.create_task(self._stopping.wait()),
-        ]
-        try:
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for wait in waits:
-                wait.cancel()
-        return not self._stopping.is_set()
-
     async def _serve_sandboxes(self) -> None:
         settings, links = self._settings, LinkPool(self._directory)
         gate = Gate(settings, self._authorizer, self._directory, self._metrics)
         async with new_session(self._directory) as session, contextlib.AsyncExitStack() as stack:
-            http = HttpProxy(settings, gate, session, self._stopping, draining=asyncio.Event())
+            http = HttpProxy(settings, gate, session, self.stopping, draining=asyncio.Event())
             front = Front(settings, http, GrpcProxy(settings, gate, links), self._metrics)
             listener = await self._listen(front)
             sweeping = asyncio.create_task(front.sweep())
@@ -104,7 +74,7 @@ class Router:
                 stack.callback(clean_up)
             self.accepting.set()
             self._log.info("started", address=settings.bind_address)
-            await self._stopping.wait()
+            await self.stopping.wait()
             await asyncio.sleep(settings.shutdown_delay)
             listener.close()
             await front.drain(settings.drain_timeout)

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from api import SetupError
 from controller.flag_syntax import (
-    NAMESPACE,
-    NOT_NEGATIVE,
     POSITIVE,
     Bound,
     Flag,
@@ -18,6 +16,7 @@ from controller.flag_syntax import (
     one_of,
 )
 from dataplane import ports
+from dataplane.program import process_flags, values_of
 
 STATIC_TOKEN_VARIABLE = "ROUTER_AUTH_TOKEN"
 
@@ -30,18 +29,8 @@ _WORD = Bound(lambda text: bool(re.fullmatch(r"[\w.-]*", text, re.ASCII)), "one 
 # fmt: off
 SECTIONS = {
     "Process": (
-        Flag("version", boolean, "false", "Print the version and exit"),
-        Flag("kubeconfig", str, "", "Else $KUBECONFIG, the pod's account, or ~/.kube/config"),
-        Flag("namespace", str, "", "Serve only this namespace; a Role is then enough", NAMESPACE),
-        Flag("bind-address", str, f":{ports.ROUTER}", "Where to serve sandboxes"),
-        Flag("health-probe-bind-address", str, f":{ports.ROUTER_PROBES}",
-             "Where to serve /healthz and /readyz, or 0"),
-        Flag("metrics-bind-address", str, f":{ports.ROUTER_METRICS}",
-             "Where to serve /metrics, or 0"),
+        *process_flags(ports.ROUTER),
         Flag("access-log", boolean, "true", "Log each request, without its path"),
-        Flag("shutdown-delay", duration, "5s",
-             "How long to accept after SIGTERM, while the Service catches up", NOT_NEGATIVE),
-        Flag("drain-timeout", duration, "30s", "How long requests then get to end", NOT_NEGATIVE),
     ),
     "Routing": (
         Flag("path-routing-prefix", str, "", "Also route PREFIX/NAMESPACE/NAME/PORT/...", _PREFIX),
@@ -144,11 +133,7 @@ def read_settings(given: Mapping[str, str], environment: Mapping[str, str]) -> S
             f"${STATIC_TOKEN_VARIABLE} is empty, or goes with --authz-mode",
             "Give one or the other.",
         )
-    values = {
-        name.replace("-", "_"): flag.checked(given.get(name, flag.default))
-        for name, flag in FLAGS.items()
-    }
-    settings = Settings(**values, static_token=(static_token or "").strip())
+    settings = Settings(**values_of(FLAGS, given), static_token=(static_token or "").strip())
     _require_companions(settings)
     return settings
 

@@ -12,7 +12,7 @@ from api import SetupError
 from controller.runtime.manager import first_cause
 from envtest import CommandFailed, NodeUnavailable
 from envtest.daemons import DaemonFailed
-from hack.bench import claims, dataplane, report
+from hack.bench import claims, dataplane, egress, report
 from hack.bench.figures import Results
 from hack.bench.rig import POOL, Rig
 from hack.bench.scale import scale
@@ -24,7 +24,7 @@ _ON_A_SMALL_CLUSTER = {
     "rest": claims.at_rest,
     "sustained": claims.sustained,
 }
-_PARTS = (*_ON_A_SMALL_CLUSTER, "scale", "real", "dataplane")
+_PARTS = (*_ON_A_SMALL_CLUSTER, "scale", "real", "dataplane", "egress")
 _WARM_UP_CLAIMS = 10
 
 
@@ -86,9 +86,10 @@ async def _measure(options: argparse.Namespace, results: Results) -> None:
         if "real" in options.only:
             _announce("real")
             await _measure_real_pods(options, results)
-        if "dataplane" in options.only:
-            _announce("dataplane")
-            await dataplane.measure(results, options.runs)
+        for name, measure in (("dataplane", dataplane.measure), ("egress", egress.measure)):
+            if name in options.only:
+                _announce(name)
+                await measure(results, options.runs)
     except NodeUnavailable as error:
         print(f"Skipped the real node: {error.why}.", file=sys.stderr)
 

@@ -10,9 +10,14 @@ from api import ApiError, Forbidden, Key, SetupError
 from sandboxctl.connection import Session, Target, asynchronous, cluster_options, ending_on_signals
 from sandboxctl.doctor import canaries
 from sandboxctl.doctor.finding import Finding
-from sandboxctl.doctor.installation import Deployment, check_crds, check_program, check_runtimes
+from sandboxctl.doctor.installation import (
+    PROGRAMS,
+    Deployment,
+    check_crds,
+    check_program,
+    check_runtimes,
+)
 from sandboxctl.install.manifests import IMAGE, NAME, NAMESPACE
-from sandboxctl.install.router import ROUTER
 from sandboxctl.output import emit, output_option, printable
 from sandboxctl.parameters import positive_duration
 
@@ -64,8 +69,10 @@ async def doctor(
         async with target.connect() as session:
             checks = {
                 "CRDs": check_crds(session.client),
-                "Controller": check_program(session.client, controller),
-                "Router": check_program(session.client, Key(install_namespace, ROUTER)),
+                **{
+                    title: check_program(session.client, Key(install_namespace, name))
+                    for name, title in PROGRAMS.items()
+                },
                 "Runtimes": check_runtimes(session.client, controller),
             }
             if with_canaries:

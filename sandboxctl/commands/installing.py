@@ -1,13 +1,16 @@
 """`manifests` and `uninstall`."""
 
+import contextlib
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 
 import click
 
 from api.sandboxes.runtime import RUNTIME_IMAGE
 from controller.flag_syntax import UsageError, split_arguments
+from dataplane.egress import settings as gateway_settings
 from dataplane.router.settings import FLAGS, read_settings
 from sandboxctl.connection import Target, asynchronous, cluster_options
 from sandboxctl.install.manifests import IMAGE, NAMESPACE, Install, crds
@@ -22,7 +25,7 @@ _namespaced_option = click.option(
 
 @click.command()
 @click.option("--crds", "only_crds", is_flag=True, help="Print only the CRDs.")
-@click.option("--image", default=IMAGE, show_default=True, help="The controller's and router's.")
+@click.option("--image", default=IMAGE, show_default=True, help="Of our own programs.")
 @click.option(
     "--runtime-image", default=RUNTIME_IMAGE, show_default=True, help="For the short form."
 )
@@ -40,6 +43,10 @@ _namespaced_option = click.option(
     "--router-flag", "router_flags", multiple=True, metavar="--NAME=VALUE", help="Pass it on."
 )
 @click.option("--no-router", is_flag=True, help="Leave the router out.")
+@click.option("--egress", is_flag=True, help="Add the egress gateway, which may read Secrets.")
+@click.option(
+    "--egress-flag", "egress_flags", multiple=True, metavar="--NAME=VALUE", help="Pass it on."
+)
 @_namespaced_option
 @output_option
 @cluster_options
@@ -52,6 +59,8 @@ def manifests(
     router_auth: str,
     router_flags: tuple[str, ...],
     no_router: bool,
+    egress: bool,
+    egress_flags: tuple[str, ...],
     namespaced: bool,
     output: str | None,
 ) -> None:
@@ -61,16 +70,22 @@ def manifests(
             raise click.UsageError(f"{name!r} cannot be the name of an image.")
     if namespaced and dedicated_namespaces:
         raise click.UsageError("Give --namespaced or --dedicated-namespaces, not both.")
+    if egress_flags and not egress:
+        raise click.UsageError("--egress-flag needs --egress.")
     if only_crds:
         objects = crds()
     else:
         auth = None if no_router else router_auth
-        _check_router_flags([*AUTH_FLAGS[router_auth], *router_flags])
+        with _checking("router"):
+            read_settings(split_arguments([*AUTH_FLAGS[router_auth], *router_flags], FLAGS), {})
+        with _checking("gateway"):
+            gateway_settings.read_settings(split_arguments(egress_flags, gateway_settings.FLAGS))
         install = replace(
             _install(target, namespaced),
             image=image,
             runtime_image=runtime_image,
             dedicated_namespaces=dedicated_namespaces,
+            egress_flags=egress_flags if egress else None,
         )
         objects = replace(install, router_auth=auth, router_flags=router_flags).everything()
     if output == "json":
@@ -93,7 +108,7 @@ def manifests(
 async def uninstall(
     target: Target, namespaced: bool, finalizers_only: bool, delete_sandboxes: bool, yes: bool
 ) -> None:
-    """Remove the controller, the router and our finalizers. Sandboxes and volumes stay."""
+    """Remove our programs and our finalizers. Sandboxes and volumes stay."""
     if finalizers_only and delete_sandboxes:
         raise click.UsageError("Give --finalizers-only or --delete-sandboxes, not both.")
     install = _install(target, namespaced)
@@ -120,12 +135,13 @@ def _install(target: Target, namespaced: bool) -> Install:
     return Install(target.namespace or NAMESPACE, namespaced=namespaced)
 
 
-def _check_router_flags(flags: list[str]) -> None:
-    """Now, rather than in a pod that cannot start."""
+@contextlib.contextmanager
+def _checking(program: str) -> Iterator[None]:
+    """Its flags: now, rather than in a pod that cannot start."""
     try:
-        read_settings(split_arguments(flags, FLAGS), {})
+        yield
     except UsageError as error:
-        raise click.UsageError(f"For the router: {error}") from None
+        raise click.UsageError(f"For the {program}: {error}") from None
 
 
 def _confirm(where: str) -> None:

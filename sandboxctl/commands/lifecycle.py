@@ -28,6 +28,7 @@ from sandboxctl.parameters import (
     pair,
     policy_option,
     positive_duration,
+    secret_option,
     served_name,
     timeout_option,
 )
@@ -48,6 +49,7 @@ def _waiting_options(command: Callable[..., object]) -> Callable[..., object]:
 @click.option("--env", type=pair, multiple=True, metavar="K=V", help="Add a variable; starts cold.")
 @click.option("--pod-label", type=pair, multiple=True, metavar="K=V", help="Label the pod.")
 @policy_option
+@secret_option
 @_waiting_options
 @output_option
 @cluster_options
@@ -60,6 +62,7 @@ async def claim(
     env: list[tuple[str, str]],
     pod_label: list[tuple[str, str]],
     policy: str | None,
+    secret: str | None,
     wait: bool,
     timeout: float,
     output: str | None,
@@ -70,7 +73,9 @@ async def claim(
             env=tuple(EnvVar(name=key, value=value) for key, value in env),
             additional_pod_metadata=PodMetadata(labels=dict(pod_label)),
         )
-        made = await create_claim(session, name or f"claim-{secrets.token_hex(4)}", spec, policy)
+        made = await create_claim(
+            session, name or f"claim-{secrets.token_hex(4)}", spec, policy, secret
+        )
         outcome = "created"
         if wait:
             made = await served_or_withdrawn(session, made, timeout)

@@ -16,6 +16,7 @@ from sandboxctl.connection import asynchronous, interruptible
 from sandboxctl.install.manifests import NAME, NAMESPACE
 from sandboxctl.install.sample import POOL
 from sandboxctl.local.demo import Tour
+from sandboxctl.local.egress_demo import EgressTour
 from sandboxctl.local.product import local_product
 
 _simulated_option = click.option(
@@ -32,19 +33,27 @@ _dir_option = click.option(
 
 
 @click.command()
+@click.argument("topic", type=click.Choice(["egress"]), required=False)
 @_simulated_option
 @asynchronous
-async def demo(simulated: bool) -> None:
-    """Start a local cluster, show a sandbox's life on it, and clean up."""
+async def demo(topic: str | None, simulated: bool) -> None:
+    """Start a local cluster, show a sandbox's life on it, and clean up.
+
+    With `egress`, show a sandbox that calls an API without holding its key.
+    """
+    if topic and simulated:
+        raise click.UsageError(f"The {topic} demo needs real pods.")
     started = time.monotonic()
     click.echo("Starting a local Kubernetes cluster with the controller and the router")
     with interruptible():
         async with (
-            local_product("simulated" if simulated else "auto", None) as cluster,
+            local_product(
+                "simulated" if simulated else "auto", None, egress=bool(topic)
+            ) as cluster,
             Client(cluster.kubeconfig) as client,
         ):
             click.echo(f"The cluster is up after {time.monotonic() - started:.0f} s\n")
-            await Tour(cluster, client).give()
+            await (EgressTour if topic else Tour)(cluster, client).give()
         click.echo("Cleaned up. For a cluster that stays, run `sandboxctl up`.")
         return
     raise click.Abort
@@ -60,7 +69,7 @@ async def up(directory: Path | None, simulated: bool, gvisor: bool) -> None:
     click.echo("Starting a local Kubernetes cluster with the controller and the router", err=True)
     with interruptible():
         async with local_product(
-            "simulated" if simulated else "auto", _folder(directory), gvisor
+            "simulated" if simulated else "auto", _folder(directory), gvisor, egress=True
         ) as cluster:
             click.echo(await _instructions(cluster))
             await asyncio.Event().wait()

@@ -32,6 +32,7 @@ from sandboxctl.parameters import (
     pair,
     policy_option,
     positive_duration,
+    secret_option,
     served_name,
     timeout_option,
     unicode_text,
@@ -124,6 +125,7 @@ def _process_options(command: Callable[..., object]) -> Callable[..., object]:
     help="When the sandbox goes even if this command was killed.",
 )
 @policy_option
+@secret_option
 @timeout_option
 @_route_options
 @cluster_options
@@ -137,6 +139,7 @@ async def run(
     cwd: str,
     ttl: float,
     policy: str | None,
+    secret: str | None,
     timeout: float,
     route: Route,
 ) -> None:
@@ -145,7 +148,7 @@ async def run(
     with ending_on_signals():
         async with target.connect(SandboxClaim) as session:
             claim = await create_claim(
-                session, f"run-{secrets.token_hex(4)}", claim_spec(pool, ttl), policy
+                session, f"run-{secrets.token_hex(4)}", claim_spec(pool, ttl), policy, secret
             )
             try:
                 served = await served_or_withdrawn(session, claim, timeout)

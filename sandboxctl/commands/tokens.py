@@ -2,22 +2,16 @@
 
 import math
 import time
-from collections.abc import Mapping
 
 import click
 
-from api import Key, Resource, Sandbox, SetupError, ShortSandbox
-from api.frozen import EMPTY
+from api import Key, Sandbox, Secret, SetupError, ShortSandbox
 from dataplane.router.tokens import Grant, Keys, parse_keys, read_keys
 from sandboxctl.commands.reaching import router_namespace_option
 from sandboxctl.connection import Session, Target, asynchronous, cluster_options
 from sandboxctl.install.router import ROUTER, SECRET_KEY
 from sandboxctl.naming import in_charge_of, resolve_sandbox
 from sandboxctl.parameters import positive_duration, served_name, unicode_text
-
-
-class Secret(Resource, group="", version="v1"):
-    data: Mapping[str, bytes] = EMPTY
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""Checks that only read: CRDs, the two Deployments, their RBAC, and RuntimeClasses."""
+"""Checks that only read: CRDs, the Deployments, their RBAC, and RuntimeClasses."""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
@@ -7,16 +7,21 @@ from typing import get_args
 from api import Client, Key, Model, Opaque, Resource, SetupError, unpack
 from api.model import Json
 from api.sandboxes import ADDED_KINDS, KINDS
+from api.sandboxes.egress import GATEWAY
 from api.sandboxes.short_form import Runtime
 from controller.builtin import MISSING_CRD_REMEDY
 from controller.flag_syntax import UsageError, split_arguments
 from controller.flags import FLAGS
 from controller.runtime.preflight import check_kinds
 from controller.settings import Settings
+from dataplane.egress import settings as egress_settings
 from dataplane.router import settings as router_settings
 from sandboxctl.doctor.finding import Finding
+from sandboxctl.install.egress import egress_rules
 from sandboxctl.install.manifests import NAME, NAMESPACES_ROLE, role_rules
 from sandboxctl.install.router import ROUTER, router_rules
+
+PROGRAMS = {NAME: "Controller", ROUTER: "Router", GATEWAY: "Gateway"}
 
 _REINSTALL = "Apply the output of `sandboxctl manifests`, and restart it."
 _MOST_NAMED = 4
@@ -38,7 +43,9 @@ class Deployment(Resource, group="apps", version="v1"):
 
     @property
     def flags(self) -> Mapping[str, str]:
-        known = router_settings.FLAGS if self.name == ROUTER else FLAGS
+        known = {ROUTER: router_settings.FLAGS, GATEWAY: egress_settings.FLAGS}.get(
+            self.name, FLAGS
+        )
         try:
             return split_arguments(self.pod["containers"][0].get("args", ()), known)
         except UsageError as error:
@@ -59,7 +66,7 @@ async def check_crds(client: Client) -> AsyncIterator[Finding]:
 
 
 async def check_program(client: Client, key: Key) -> AsyncIterator[Finding]:
-    title = "Controller" if key.name == NAME else "Router"
+    title = PROGRAMS[key.name]
     if (deployment := await client.find(Deployment, key)) is None:
         yield Finding(
             title,
@@ -103,6 +110,14 @@ def _needs(deployment: Deployment) -> list[tuple[str, Json]]:
     scope = flags.get("namespace", "")
     if deployment.name == ROUTER:
         return [(scope, rule) for rule in router_rules()]
+    if deployment.name == GATEWAY:
+        homes = {"watching": scope, "home": deployment.namespace, "guard": ""}
+        return [
+            (homes[part], rule)
+            for part, rules in egress_rules().items()
+            if part in homes
+            for rule in rules
+        ]
 
     def is_on(flag: str) -> bool:
         return bool(FLAGS[flag].checked(flags.get(flag, FLAGS[flag].default)))

@@ -1,9 +1,10 @@
-"""What the controller's and the router's objects have in common."""
+"""What the objects of the controller, the router and the gateway have in common."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from api.model import Json
+from dataplane import ports
 
 USER = 65532
 RBAC = "rbac.authorization.k8s.io"
@@ -38,14 +39,14 @@ class Component:
             f"{RBAC}/v1", f"{kind}Binding", suffix, roleRef=reference, subjects=[account]
         )
 
-    def deployment(self, container: Json, volume: Json) -> Json:
+    def deployment(self, container: Json, *volumes: Json) -> Json:
         spec = {
             "replicas": 2,
             "selector": {"matchLabels": self.selector},
             "strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
             "template": {
                 "metadata": {"labels": self.selector},
-                "spec": self._pod(container, volume),
+                "spec": self._pod(container, *volumes),
             },
         }
         return self.manifest("apps/v1", "Deployment", spec=spec)
@@ -54,7 +55,7 @@ class Component:
         spec = {"selector": {"matchLabels": self.selector}, "maxUnavailable": 1}
         return self.manifest("policy/v1", "PodDisruptionBudget", spec=spec)
 
-    def _pod(self, container: Json, volume: Json) -> Json:
+    def _pod(self, container: Json, *volumes: Json) -> Json:
         spread = {
             "maxSkew": 1,
             "topologyKey": "kubernetes.io/hostname",
@@ -84,8 +85,19 @@ class Component:
             },
             "topologySpreadConstraints": [spread],
             "containers": [hardened],
-            "volumes": [volume],
+            **({"volumes": list(volumes)} if volumes else {}),
         }
+
+
+def proxy_container(command: str, image: str, flags: list[str], port: int) -> Json:
+    named = {"proxy": port, "healthz": ports.PROBES, "metrics": ports.METRICS}
+    return {
+        "image": image,
+        "command": [command],
+        "args": flags,
+        "ports": [{"name": name, "containerPort": number} for name, number in named.items()],
+        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "1Gi"}},
+    }
 
 
 def _probe(path: str, **timing: int) -> Json:

@@ -11,6 +11,8 @@ from controller import Manager, Settings, add_sandbox_controllers
 from controller.runtime.manager import LEASE_PERMISSION
 from controller.runtime.permissions import rbac_rules
 from sandboxctl.install.components import Component
+from sandboxctl.install.credential_guard import credential_guard
+from sandboxctl.install.egress import EgressInstall
 from sandboxctl.install.router import RouterInstall
 
 NAME = "agent-sandbox-controller"
@@ -57,10 +59,12 @@ class Install:
     router_flags: tuple[str, ...] = ()
     runtime_image: str = RUNTIME_IMAGE
     dedicated_namespaces: bool = False
+    egress_flags: tuple[str, ...] | None = None
+    """None leaves the egress gateway out."""
 
     def everything(self) -> list[Json]:
         shared = [] if self.namespaced else [*crds(), self.own_namespace()]
-        return [*shared, *self.rbac(), *self.workload(), *self.router()]
+        return [*shared, *self.rbac(), *self.workload(), *self.router(), *self.egress()]
 
     def own_namespace(self) -> Json:
         level = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
@@ -99,6 +103,15 @@ class Install:
         )
         return [*router.rbac(), *router.workload()]
 
+    def egress(self) -> list[Json]:
+        if self.egress_flags is None:
+            return []
+        return [*credential_guard(), *self.gateway.rbac(), *self.gateway.workload()]
+
+    @property
+    def gateway(self) -> EgressInstall:
+        return EgressInstall(self._component, self.image, self.namespaced, self.egress_flags or ())
+
     @property
     def _component(self) -> Component:
         return Component(NAME, self.namespace)
@@ -107,7 +120,7 @@ class Install:
         flags = ["--leader-elect=true", "--extensions"]
         if self.namespaced:
             flags.append(f"--namespace={self.namespace}")
-        if self.router_auth and self.namespace != NAMESPACE:
+        if (self.router_auth or self.egress_flags is not None) and self.namespace != NAMESPACE:
             flags.append(f"--router-namespace={self.namespace}")
         if self.runtime_image != RUNTIME_IMAGE:
             flags.append(f"--runtime-image={self.runtime_image}")

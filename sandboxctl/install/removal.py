@@ -12,6 +12,7 @@ from api import (
     Client,
     Conflict,
     Forbidden,
+    Key,
     Namespace,
     NamespaceTerminating,
     NetworkPolicy,
@@ -25,6 +26,7 @@ from api import (
     SandboxPolicy,
     SandboxTemplate,
     SandboxWarmPool,
+    Secret,
     Selector,
     SetupError,
     ShortSandbox,
@@ -33,10 +35,13 @@ from api.client.apply import delete_manifest, find_manifest
 from api.model import Json
 from api.resource import R
 from api.sandboxes import names
+from api.selectors import EVERYTHING
 from controller.blueprint.policy import stand_in_key, template_named_by
 from controller.confinement.network import carried_by, new_carrier
-from sandboxctl.install.manifests import NAME, Install, crds
-from sandboxctl.install.router import OURS, ROUTER, RouterInstall
+from dataplane.egress import keyring, publisher
+from sandboxctl.install.credential_guard import credential_guard
+from sandboxctl.install.manifests import Install, crds
+from sandboxctl.install.router import OURS, RouterInstall
 
 _PATIENCE_SECONDS = 180
 _POLL_SECONDS = 0.25
@@ -67,15 +72,22 @@ class Removal:
         install = self.install
         router = RouterInstall(install.namespace, install.image, install.namespaced, "tokenreview")
         routers_workload = await self._those_of_ours(router.workload())
-        await self._delete_manifests([*install.workload(), *routers_workload])
-        apps = Selector.parse(f"app in ({NAME},{ROUTER})" if routers_workload else f"app={NAME}")
-        await _until_none("our pods", lambda: self.client.list(Pod, install.namespace, apps))
-        await self._delete_manifests(
-            [
-                *replace(install, dedicated_namespaces=not install.namespaced).rbac(),
-                *await self._those_of_ours(router.rbac()),
-            ][::-1]
+        workloads = [
+            *install.workload(),
+            *routers_workload,
+            *await self._existing(install.gateway.workload()),
+        ]
+        await self._delete_manifests(workloads)
+        apps = Selector.parse(
+            f"app in ({','.join({m['metadata']['labels']['app'] for m in workloads})})"
         )
+        await _until_none("our pods", lambda: self.client.list(Pod, install.namespace, apps))
+        own = replace(install, dedicated_namespaces=not install.namespaced).rbac()
+        others = [
+            *await self._those_of_ours(router.rbac()),
+            *await self._existing(install.gateway.rbac()),
+        ]
+        await self._delete_manifests([*own, *others][::-1])
 
     async def release_policies(self) -> None:
         """Take our finalizer off every NetworkPolicy. The policies stay in force."""
@@ -121,11 +133,24 @@ class Removal:
             template = template_named_by(policy)
             if carried_by(policy) or (template and policy.key == stand_in_key(template)):
                 await self.client.delete(policy)
+        await self._delete_what_the_gateway_made()
         if not self.install.namespaced:
             for namespace in await self.client.list(Namespace, None, _DEDICATED):
                 await self.client.delete(namespace)
                 self.say(f"deleted namespace/{namespace.name}")
-            await self._delete_manifests(crds())
+            await self._delete_manifests([*crds(), *credential_guard()])
+
+    async def _delete_what_the_gateway_made(self) -> None:
+        published = await self.client.list(
+            publisher.Published, self._scope, Selector.of(publisher.OURS)
+        )
+        authorities = await self.client.find(Secret, Key(self.install.namespace, keyring.SECRET))
+        for made in (
+            *(each for each in published if names.PUBLISHED in each.annotations),
+            authorities,
+        ):
+            if made:
+                await self.client.delete(made)
 
     async def _release(self, policy: NetworkPolicy) -> None:
         # If only the finalizer keeps it, sandboxes may still depend on it.
@@ -152,6 +177,9 @@ class Removal:
             return []
 
     async def _those_of_ours(self, manifests: list[Json]) -> list[Json]:
+        return await self._existing(manifests, Selector.of(OURS))
+
+    async def _existing(self, manifests: list[Json], labelled: Selector = EVERYTHING) -> list[Json]:
         ours = []
         for manifest in manifests:
             try:
@@ -160,7 +188,7 @@ class Removal:
                 if self.install.namespaced and "namespace" not in manifest["metadata"]:
                     continue  # beyond the reach of a namespace's administrator
                 raise
-            if stored and Selector.of(OURS).matches(stored["metadata"].get("labels", {})):
+            if stored and labelled.matches(stored["metadata"].get("labels", {})):
                 ours.append(manifest)
         return ours
 

@@ -6,7 +6,7 @@ from api.model import Json
 from controller.runtime.permissions import rbac_rules
 from dataplane import ports
 from dataplane.router.directory import PERMISSIONS
-from sandboxctl.install.components import Component
+from sandboxctl.install.components import Component, proxy_container
 
 ROUTER = "sandbox-router"
 SECRET_KEY = "key"  # in the Secret that is named like the router
@@ -68,18 +68,6 @@ class RouterInstall:
 
     def _container(self) -> Json:
         scope = [f"--namespace={self.namespace}"] if self.namespaced else []
-        return {
-            "image": self.image,
-            "command": [ROUTER],
-            "args": ["--proxy-timeout=1h", *scope, *AUTH_FLAGS[self.auth], *self.more_flags],
-            "ports": [
-                {"name": "proxy", "containerPort": ports.ROUTER},
-                {"name": "healthz", "containerPort": ports.ROUTER_PROBES},
-                {"name": "metrics", "containerPort": ports.ROUTER_METRICS},
-            ],
-            "resources": {
-                "requests": {"cpu": "100m", "memory": "128Mi"},
-                "limits": {"memory": "1Gi"},
-            },
-            "volumeMounts": [{"name": "secret", "mountPath": _SECRET_FOLDER, "readOnly": True}],
-        }
+        flags = ["--proxy-timeout=1h", *scope, *AUTH_FLAGS[self.auth], *self.more_flags]
+        mount = {"name": "secret", "mountPath": _SECRET_FOLDER, "readOnly": True}
+        return proxy_container(ROUTER, self.image, flags, ports.ROUTER) | {"volumeMounts": [mount]}

@@ -6,6 +6,7 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import click
@@ -29,8 +30,8 @@ from envtest.programs.conda import kubernetes_program
 from sandboxctl.install.sample import POOL, POOL_SIZE
 from sandboxctl.waiting import wait_for, wait_until_ready
 
-_NAMESPACE = "default"
-_PATIENCE_SECONDS = 90
+HOME = "default"
+PATIENCE_SECONDS = 90
 _NOTE = "remember me"
 _GREETING = (
     "import socket, sys; print(f'Python {sys.version.split()[0]} in {socket.gethostname()}')"
@@ -45,11 +46,16 @@ except TimeoutError:
 """
 
 
-class Tour:
-    def __init__(self, cluster: Cluster, client: Client) -> None:
-        self._cluster = cluster
-        self._client = client
+@dataclass
+class Guide:
+    cluster: Cluster
+    client: Client
 
+    def connecting_to(self, address: str, port: int) -> str:
+        return shlex.join(["python", "-c", _CALL, address, str(port)])
+
+
+class Tour(Guide):
     async def give(self) -> None:
         with contextlib.ExitStack() as stack:
             sdk = await self._sdk(stack)
@@ -62,29 +68,29 @@ class Tour:
             await self._show_confinement(handle)
             await self._until_full()
             with step("Claiming from an empty pool, to compare"):
-                await self._client.create(_empty_pool())
+                await self.client.create(_empty_pool())
                 _, cold = await _claim(sdk, "empty")
-        caveat = "" if self._cluster.real else " (simulated pods start instantly)"
+        caveat = "" if self.cluster.real else " (simulated pods start instantly)"
         click.echo(
             f"\n  Claim to Ready: warm {warm * 1000:.0f} ms, cold {cold * 1000:.0f} ms{caveat}\n"
         )
 
     async def _use(self, handle: Any) -> None:
-        sandbox, run = Key(_NAMESPACE, handle.sandbox_id), handle.commands.run
+        sandbox, run = Key(HOME, handle.sandbox_id), handle.commands.run
         greet = shlex.join(["python", "-c", _GREETING])
         await self._show("Running Python in it, through the router", lambda: run(greet).stdout)
         await self._show("Uploading a note", lambda: handle.files.write("note", _NOTE))
         with step("Suspending it: the pod goes, the volume stays"):
             await wait_for(
-                self._client,
+                self.client,
                 await self._set_mode(sandbox, "Suspended"),
                 lambda s: s.status.holds("Suspended"),
-                _PATIENCE_SECONDS,
+                PATIENCE_SECONDS,
                 "suspended",
             )
         with step("Resuming it in a new pod"):
             await wait_until_ready(
-                self._client, await self._set_mode(sandbox, "Running"), _PATIENCE_SECONDS
+                self.client, await self._set_mode(sandbox, "Running"), PATIENCE_SECONDS
             )
         read = await self._show("Reading the note back", lambda: run("cat note").stdout)
         if read not in (_NOTE, None):
@@ -92,11 +98,9 @@ class Tour:
 
     async def _show_confinement(self, handle: Any) -> None:
         with step("Declaring a neighbour in the short form, with `network: restricted`"):
-            declared = await self._client.create(_neighbour())
-            neighbour = await wait_until_ready(self._client, declared, _PATIENCE_SECONDS)
-        call = shlex.join(
-            ["python", "-c", _CALL, neighbour.status.pod_ips[0], str(ports.SANDBOXD_HTTP)]
-        )
+            declared = await self.client.create(_neighbour())
+            neighbour = await wait_until_ready(self.client, declared, PATIENCE_SECONDS)
+        call = self.connecting_to(neighbour.status.pod_ips[0], ports.SANDBOXD_HTTP)
         title = "Connecting to it from the first sandbox"
         outcome = await self._show(title, lambda: handle.commands.run(call).stdout)
         if outcome and not outcome.startswith("Blocked"):
@@ -113,27 +117,27 @@ class Tour:
         kubectl = await kubernetes_program("kubectl")
         os.environ.update(
             PATH=f"{kubectl.parent}{os.pathsep}{os.defpath}",
-            HOME=str(self._cluster.scratch),
-            KUBECONFIG=str(self._cluster.kubeconfig),
+            HOME=str(self.cluster.scratch),
+            KUBECONFIG=str(self.cluster.kubeconfig),
             no_proxy="*",
         )
-        api = new_client_from_config(str(self._cluster.kubeconfig), persist_config=False)  # type: ignore[no-untyped-call]
+        api = new_client_from_config(str(self.cluster.kubeconfig), persist_config=False)  # type: ignore[no-untyped-call]
         return SandboxClient(api_client=stack.enter_context(api))
 
     async def _until_full(self) -> None:
         await wait_for(
-            self._client,
-            await self._client.get(SandboxWarmPool, Key(_NAMESPACE, POOL)),
+            self.client,
+            await self.client.get(SandboxWarmPool, Key(HOME, POOL)),
             lambda p: p.status.ready_replicas == POOL_SIZE,
-            _PATIENCE_SECONDS,
+            PATIENCE_SECONDS,
             "full",
         )
 
     async def _set_mode(self, sandbox: Key, mode: str) -> Sandbox:
-        return await self._client.patch(Sandbox, sandbox, {"spec": {"operatingMode": mode}})
+        return await self.client.patch(Sandbox, sandbox, {"spec": {"operatingMode": mode}})
 
     async def _show(self, title: str, action: Callable[[], str | None]) -> str | None:
-        if not self._cluster.real:
+        if not self.cluster.real:
             click.echo(f"{title}: skipped, because the simulated node runs no code")
             return None
         with step(title):
@@ -155,15 +159,15 @@ def step(title: str) -> Iterator[None]:
 
 async def _claim(sdk: Any, pool: str) -> tuple[Any, float]:
     started = time.monotonic()
-    handle = await asyncio.to_thread(sdk.create_sandbox, pool, _NAMESPACE, _PATIENCE_SECONDS)
+    handle = await asyncio.to_thread(sdk.create_sandbox, pool, HOME, PATIENCE_SECONDS)
     return handle, time.monotonic() - started
 
 
 def _empty_pool() -> SandboxWarmPool:
     spec = SandboxWarmPoolSpec(sandbox_template_ref=LocalReference(name=POOL), replicas=0)
-    return SandboxWarmPool(metadata=ObjectMeta(name="empty", namespace=_NAMESPACE), spec=spec)
+    return SandboxWarmPool(metadata=ObjectMeta(name="empty", namespace=HOME), spec=spec)
 
 
 def _neighbour() -> ShortSandbox:
     spec = ShortSandboxSpec(policy=SandboxPolicySpec(network="restricted"))
-    return ShortSandbox(metadata=ObjectMeta(name="neighbour", namespace=_NAMESPACE), spec=spec)
+    return ShortSandbox(metadata=ObjectMeta(name="neighbour", namespace=HOME), spec=spec)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib import metadata, resources
 from pathlib import Path
 
+from api.sandboxes.egress import GATEWAY
 from api.sandboxes.runtime import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
 from envtest.node.images import (
     DEFAULT_PATH,
@@ -25,7 +26,9 @@ _CONTROL_PACKAGES = ("api", "controller", "dataplane", "informers", "workqueue")
 CONTROL_DEPENDENCIES = (
     "aiohttp",
     "cachetools",
+    "certifi",
     "cryptography",
+    "h11",
     "h2",
     "kubernetes",
     "msgspec",
@@ -33,6 +36,7 @@ CONTROL_DEPENDENCIES = (
     "pyyaml",
     "structlog",
     "uvloop",
+    "wsproto",
 )
 RUNTIME_DEPENDENCIES = (
     "aiohttp",
@@ -55,7 +59,7 @@ sys.exit(main())
 
 
 def build_control_image(archive: Path) -> None:
-    """The controller and the router. Like the Dockerfile's, but it lacks tracing."""
+    """The controller, router and gateway. Like the Dockerfile's, but it lacks tracing."""
     site = f"{PYTHON_LIBRARY}/site-packages"
     config = {
         "Entrypoint": ["python3", "-m", "controller.main"],
@@ -65,9 +69,10 @@ def build_control_image(archive: Path) -> None:
     ours = {
         **_our_files(_CONTROL_PACKAGES, site),
         **_command(ROUTER, "dataplane.router.main", site),
+        **_command(GATEWAY, "dataplane.egress.main", site),
     }
     write_image(
-        archive, IMAGE, [python_files(), _libraries(CONTROL_DEPENDENCIES, site), ours], config
+        archive, IMAGE, [python_files(), library_files(CONTROL_DEPENDENCIES, site), ours], config
     )
 
 
@@ -90,7 +95,7 @@ def build_runtime_image(archive: Path, busybox: Path) -> None:
         "etc/group": f"root:x:0:\nagent:x:{user}:\n".encode(),
         "usr/bin/env": "/bin/busybox",
     }
-    layers = [shell_files(busybox), python_files(), _libraries(RUNTIME_DEPENDENCIES, site), ours]
+    layers = [shell_files(busybox), python_files(), library_files(RUNTIME_DEPENDENCIES, site), ours]
     write_image(archive, RUNTIME_IMAGE, layers, config)
 
 
@@ -106,7 +111,7 @@ def _our_files(packages: Sequence[str], site: str) -> Files:
     return files
 
 
-def _libraries(names: Sequence[str], site: str) -> Files:
+def library_files(names: Sequence[str], site: str) -> Files:
     files: dict[str, Path] = {}
     pending, seen = list(names), set()
     while pending:

@@ -10,6 +10,7 @@ from pathlib import Path
 from api import Client, Key, Lease, Pod, SetupError
 from api.client.apply import apply
 from api.model import Json
+from api.sandboxes.egress import GATEWAY
 from controller import Manager, Settings, add_sandbox_controllers, configure_logging
 from controller.flags import FLAGS
 from controller.runtime.manager import first_cause
@@ -21,11 +22,14 @@ from sandboxctl.install.manifests import NAME, NAMESPACE, Install
 from sandboxctl.install.router import ROUTER
 from sandboxctl.install.sample import sample_pool
 from sandboxctl.local.image import build_control_image, build_runtime_image
+from sandboxctl.local.origins import ORIGIN_RANGE
+
+_EGRESS_FLAGS = (f"--private-cidrs={ORIGIN_RANGE}", "--max-requests-per-second=100000")
 
 
 @contextlib.asynccontextmanager
 async def local_product(
-    node: NodeChoice, directory: Path | None, gvisor: bool = False
+    node: NodeChoice, directory: Path | None, gvisor: bool = False, egress: bool = False
 ) -> AsyncIterator[Cluster]:
     """On a real node, the shipped image and manifests. On a simulated one, in this process."""
     async with (
@@ -36,7 +40,7 @@ async def local_product(
             async with asyncio.TaskGroup() as tasks:
                 background = [tasks.create_task(cluster.keep_watch())]
                 if cluster.real:
-                    await deploy(cluster)
+                    await deploy(cluster, egress)
                 else:
                     manager = _simulation(cluster, stack)
                     background.append(tasks.create_task(manager.run(handle_signals=False)))
@@ -49,16 +53,23 @@ async def local_product(
             raise first_cause(group) from None
 
 
-async def deploy(cluster: Cluster) -> None:
+async def deploy(cluster: Cluster, egress: bool = False) -> None:
     """On a real node that has the CRDs."""
-    install = Install(dedicated_namespaces=True)
+    install = Install(dedicated_namespaces=True, egress_flags=_EGRESS_FLAGS if egress else None)
     await load_control_image(cluster)
     await _apply(
-        cluster, [install.own_namespace(), *install.rbac(), *install.workload(), *install.router()]
+        cluster,
+        [
+            install.own_namespace(),
+            *install.rbac(),
+            *install.workload(),
+            *install.router(),
+            *install.egress(),
+        ],
     )
     await load_runtime_image(cluster)
     await _apply(cluster, sample_pool())
-    await _until_working(cluster)
+    await _until_working(cluster, {NAME, ROUTER, *([GATEWAY] if egress else [])})
 
 
 async def load_control_image(cluster: Cluster) -> None:
@@ -82,14 +93,16 @@ async def _apply(cluster: Cluster, manifests: list[Json]) -> None:
             await apply(client, manifest)
 
 
-async def _until_working(cluster: Cluster) -> None:
+async def _until_working(cluster: Cluster, apps: set[str]) -> None:
     lease_key = Key(NAMESPACE, FLAGS["leader-election-id"].default)
     async with Client(cluster.kubeconfig) as client:
 
         async def working() -> bool:
             pods = await client.list(Pod, NAMESPACE)
-            both = {pod.labels["app"] for pod in pods} == {NAME, ROUTER}
-            return both and all(p.ready for p in pods) and bool(await client.find(Lease, lease_key))
+            there = {pod.labels["app"] for pod in pods} == apps
+            return (
+                there and all(p.ready for p in pods) and bool(await client.find(Lease, lease_key))
+            )
 
         try:
             await cluster.wait_for("the controller and the router", working)

@@ -291,6 +291,7 @@ async def test_the_doctor_tells_an_enforcing_cluster_from_one_that_is_not(env):
     verdicts = {check["check"]: check["verdict"] for check in json.loads(ran.out)["checks"]}
     assert ran.code == 0
     assert {name for name, verdict in verdicts.items() if verdict != "ok"} == {
+        "Gateway",
         "Runtime kata",
         "Runtime firecracker",
     }

@@ -35,11 +35,15 @@ async def test_helm_equals_sandboxctl(cluster, namespace, namespaced, auth):
     if auth == "scoped-token":
         values += ",runtimeImage=example.com/r:7,dedicatedNamespaces=true"
         install = replace(install, runtime_image="example.com/r:7", dedicated_namespaces=True)
+    if auth != "allow-all":
+        flags = () if auth else ("--idle-timeout=1m",)
+        values += ",egress.enabled=true" + "".join(f",egress.extraArgs={{{f}}}" for f in flags)
+        install = replace(install, egress_flags=flags)
     rendered = await helm(
         cluster, "template", "x", CHART, "-n", namespace, "--include-crds", "--set", values
     )
     assert by_identity(yaml.safe_load_all(rendered)) == by_identity(
-        [*crds(), *install.rbac(), *install.workload(), *install.router()]
+        [*crds(), *install.rbac(), *install.workload(), *install.router(), *install.egress()]
     )
 
 

@@ -48,7 +48,21 @@ router:
     limits:
       memory: 1Gi
 
-# For the controller's pods and the router's.
+# The egress gateway. It may read Secrets, so it is off by default: see docs/egress.md.
+egress:
+  enabled: false
+  replicas: 2
+  # The cluster-wide admission policy that it needs. False in a second release on one cluster.
+  guard: true
+  extraArgs: []
+  resources:
+    requests:
+      cpu: 100m
+      memory: 128Mi
+    limits:
+      memory: 1Gi
+
+# For all of these pods.
 nodeSelector: {}
 tolerations: []
 priorityClassName: ""

@@ -30,7 +30,7 @@ spec:
             {{- if .Values.namespaced }}
             - --namespace={{ .Release.Namespace }}
             {{- end }}
-            {{- if and (.Values.router).enabled (ne .Release.Namespace "agent-sandbox-system") }}
+            {{- if and (or (.Values.router).enabled (.Values.egress).enabled) (ne .Release.Namespace "agent-sandbox-system") }}
             - --router-namespace={{ .Release.Namespace }}
             {{- end }}
             {{- with .Values.runtimeImage }}

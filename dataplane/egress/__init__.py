@@ -1,0 +1,1 @@
+"""`sandbox-egress`: the gateway between sandboxes and the outside."""

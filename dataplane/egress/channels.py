@@ -1,0 +1,144 @@
+"""Streams of bytes, plain or under TLS. Bytes can be put back, so TLS can begin after a look."""
+
+import asyncio
+import contextlib
+import ssl
+import time
+
+from dataplane.egress.refusal import bad_request
+
+BUFFER_BYTES = 256 * 1024
+
+_TLS_HANDSHAKE = 0x16
+_LONGEST_HELLO_BYTES = 64 * 1024
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        self._put_back = b""
+        self.last_active = time.monotonic()
+
+    async def read(self) -> bytes:
+        """Empty at the end."""
+        data, self._put_back = self._put_back, b""
+        data = data or await self._reader.read(BUFFER_BYTES)
+        self.last_active = time.monotonic()
+        return data
+
+    def put_back(self, data: bytes) -> None:
+        self._put_back = data + self._put_back
+
+    async def write(self, data: bytes) -> None:
+        if self._writer.is_closing():
+            raise ConnectionResetError
+        self._writer.write(data)
+        await self._writer.drain()
+        self.last_active = time.monotonic()
+
+    async def finish(self) -> None:
+        """Say that nothing more will come."""
+        if self._writer.can_write_eof() and not self._writer.is_closing():
+            self._writer.write_eof()
+
+    async def flush_and_close(self) -> None:
+        self._writer.close()
+        await self._writer.wait_closed()
+
+    def abort(self) -> None:
+        self._writer.transport.abort()
+
+
+class TlsChannel:
+    """The server's end."""
+
+    def __init__(self, under: Channel, context: ssl.SSLContext) -> None:
+        self._under = under
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
+
+    async def shake_hands(self) -> None:
+        while True:
+            try:
+                return self._tls.do_handshake()
+            except ssl.SSLWantReadError:
+                await self._flush()
+                if not await self._fill():
+                    raise ConnectionResetError from None
+            finally:
+                await self._flush()
+
+    async def read(self) -> bytes:
+        while True:
+            records = []
+            try:
+                while record := self._tls.read(BUFFER_BYTES):
+                    records.append(record)
+            except ssl.SSLWantReadError:
+                if not records and await self._fill():
+                    continue
+            except ssl.SSLZeroReturnError:
+                pass
+            return b"".join(records)
+
+    async def write(self, data: bytes) -> None:
+        self._tls.write(data)
+        await self._flush()
+
+    async def finish(self) -> None:
+        with contextlib.suppress(ssl.SSLError):
+            self._tls.unwrap()
+        await self._flush()
+
+    async def _fill(self) -> bool:
+        self._incoming.write(data := await self._under.read())
+        return bool(data)
+
+    async def _flush(self) -> None:
+        if data := self._outgoing.read():
+            await self._under.write(data)
+
+
+class _Listener:
+    """Lets OpenSSL read a ClientHello, and stops it once it has the name."""
+
+    def __init__(self) -> None:
+        self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._context.sni_callback = self._note
+        self._heard: dict[ssl.SSLObject | ssl.SSLSocket, str] = {}
+
+    async def name_in_hello(self, channel: Channel) -> str | None:
+        """None if what comes is not TLS. All that it reads is put back."""
+        seen = data = await channel.read()
+        try:
+            if not data or data[0] != _TLS_HANDSHAKE:
+                return None
+            tls = self._context.wrap_bio(
+                incoming := ssl.MemoryBIO(), ssl.MemoryBIO(), server_side=True
+            )
+            while data and len(seen) <= _LONGEST_HELLO_BYTES:
+                incoming.write(data)
+                try:
+                    tls.do_handshake()
+                except ssl.SSLWantReadError:
+                    seen += (data := await channel.read())
+                except ssl.SSLError:
+                    break
+            if tls not in self._heard:
+                raise bad_request("the TLS handshake cannot be read")
+            return self._heard.pop(tls)
+        finally:
+            channel.put_back(seen)
+
+    def _note(self, tls: ssl.SSLObject | ssl.SSLSocket, name: str | None, _: object) -> int:
+        self._heard[tls] = name or ""
+        return ssl.ALERT_DESCRIPTION_ACCESS_DENIED
+
+
+name_in_hello = _Listener().name_in_hello
+
+
+async def pour(source: Channel | TlsChannel, sink: Channel | TlsChannel) -> None:
+    while data := await source.read():
+        await sink.write(data)
+    await sink.finish()

@@ -1,0 +1,86 @@
+"""One line in the log, and one count, for each decision."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import structlog
+
+from api import Resource
+from api.sandboxes import names
+from dataplane.egress.identity import Caller
+from dataplane.egress.metrics import EgressMetrics
+from dataplane.egress.refusal import Refusal
+from dataplane.egress.targets import Target
+
+_LONGEST_PATH = 256
+
+
+@dataclass
+class Decision:
+    """What has been found out so far. It holds no header, query or body."""
+
+    peer: str
+    method: str = ""
+    caller: Caller | None = None
+    target: Target | None = None
+    path: str = ""
+    rule: str = ""
+    only_audited: bool = False
+    inspected: bool = True
+    credentials: set[str] = field(default_factory=set)
+    is_recorded: bool = False
+
+
+class Journal:
+    def __init__(self, metrics: EgressMetrics, was_guarded: Callable[[Resource], bool]) -> None:
+        self._metrics, self._was_guarded = metrics, was_guarded
+        self._log = structlog.get_logger().bind()
+
+    @contextlib.contextmanager
+    def deciding(self, decision: Decision) -> Iterator[Decision]:
+        """Records it at the end, unless that was done when the answer began."""
+        try:
+            yield decision
+        except Refusal as refusal:
+            self.record(decision, refusal.status, refusal)
+            raise
+        finally:
+            self.record(decision, 0)
+
+    def record(self, decision: Decision, status: int, refusal: Refusal | None = None) -> None:
+        if decision.is_recorded or not (refusal or decision.rule):
+            return
+        decision.is_recorded = True
+        passed = refusal is None or refusal.status == 502
+        outcome = "refused" if not passed else "audited" if decision.only_audited else "allowed"
+        reason = refusal.reason if refusal else ""
+        self._metrics.decisions.labels(outcome, reason).inc()
+        facts = {
+            **self._identities(decision.caller),
+            "peer": decision.peer,
+            "method": decision.method[:32],
+            "host": decision.target and decision.target.host,
+            "port": decision.target and decision.target.port,
+            "path": decision.path.partition("?")[0][:_LONGEST_PATH],
+            "rule": decision.rule,
+            "tunnel": not decision.inspected,
+            "credentials": passed and sorted(decision.credentials),
+            "status": status,
+            "reason": reason,
+        }
+        self._log.info(
+            "request", decision=outcome, **{name: fact for name, fact in facts.items() if fact}
+        )
+
+    def _identities(self, caller: Caller | None) -> dict[str, str | None]:
+        if caller is None:
+            return {}
+        claim = caller.claim
+        user = claim and claim.annotations.get(names.USER)
+        return {
+            "sandbox": str(caller.sandbox.key),
+            "claim": claim.name if claim else None,
+            "user": user if claim and user and self._was_guarded(claim) else None,
+            "policy": caller.policy.name,
+        }

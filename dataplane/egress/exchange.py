@@ -1,0 +1,163 @@
+"""Carries one allowed request to its origin, and the answer back. Nothing is stored on the way."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import h11
+
+from dataplane.egress.channels import pour
+from dataplane.egress.headers import UPGRADING, Headers, passing, value_of
+from dataplane.egress.inflating import Inflater
+from dataplane.egress.masking import Mask
+from dataplane.egress.origins import Origin
+from dataplane.egress.parties import Party
+from dataplane.egress.refusal import bad_origin
+from dataplane.egress.websocket import pour_masked
+
+_MOST_INTERIM_ANSWERS = 10
+
+
+class Exchange:
+    def __init__(
+        self, sandbox: Party, origin: Origin, mask: Mask, answered: Callable[[int], None]
+    ) -> None:
+        self._sandbox, self._origin, self._mask, self._answered = sandbox, origin, mask, answered
+
+    async def run(self, request: h11.Request) -> None:
+        try:
+            head = await until_first_ends(self._answer(), self._ask(request))
+            if isinstance(head, h11.InformationalResponse):
+                await self._relay_websocket()
+        except h11.LocalProtocolError:  # its text may quote the origin
+            raise bad_origin("the origin's answer cannot be passed on") from None
+
+    async def _ask(self, request: h11.Request) -> None:
+        """Ends only if the sandbox goes."""
+        events: list[h11.Event] = [request]
+        with contextlib.suppress(_OriginStoppedReading):
+            while not isinstance(events[-1] if events else None, h11.EndOfMessage):
+                if (event := self._sandbox.poll()) is None:
+                    await self._pass_on(events)
+                    events, event = [], await self._sandbox.next()
+                events.append(event if isinstance(event, h11.Data) else h11.EndOfMessage())
+            await self._pass_on(events)
+            if await self._sandbox.has_gone():
+                raise ConnectionResetError
+        await asyncio.Event().wait()
+
+    async def _pass_on(self, events: list[h11.Event]) -> None:
+        try:
+            await self._origin.send(events)
+        except OSError:
+            raise _OriginStoppedReading from None
+
+    async def _answer(self) -> h11.Response | h11.InformationalResponse:
+        for _ in range(_MOST_INTERIM_ANSWERS):
+            head = await self._next()
+            if isinstance(head, h11.Response):
+                await self._pass_back(head)
+                return head
+            if not isinstance(head, h11.InformationalResponse):
+                break
+            upgraded = head.status_code == 101
+            if upgraded and (
+                value_of(head, b"upgrade").lower() != b"websocket"
+                or (self._mask and value_of(head, b"sec-websocket-extensions"))
+            ):
+                break
+            headers = [*self._masked(passing(head)), *(UPGRADING if upgraded else ())]
+            if self._sandbox.state.their_http_version == b"1.1":
+                await self._sandbox.send(
+                    [h11.InformationalResponse(status_code=head.status_code, headers=headers)]
+                )
+            if upgraded:
+                self._answered(head.status_code)
+                return head
+        raise bad_origin("the origin gave no proper answer")
+
+    async def _pass_back(self, head: h11.Response) -> None:
+        encoding = value_of(head, b"content-encoding").lower().strip()
+        inflater = Inflater(encoding) if self._mask and encoding not in (b"", b"identity") else None
+        headers = passing(head, *((b"content-encoding", b"content-length") if inflater else ()))
+        reason = self._mask.whole(head.reason)
+        events: list[h11.Event] = [
+            h11.Response(status_code=head.status_code, reason=reason, headers=self._masked(headers))
+        ]
+        self._answered(head.status_code)
+        while True:
+            if (event := self._poll()) is None:
+                await self._sandbox.send(events)
+                events, event = [], await self._next()
+            if not isinstance(event, h11.Data):
+                break
+            if inflater is None:
+                events += _data(self._mask.feed(bytes(event.data)))
+                continue
+            for piece in inflater.feed(bytes(event.data)):
+                await self._sandbox.send([*events, *_data(self._mask.feed(piece))])
+                events = []
+                await asyncio.sleep(0)  # a few bytes can inflate to very many
+        if inflater:
+            inflater.finish()
+        await self._sandbox.send([*events, *_data(self._mask.finish()), h11.EndOfMessage()])
+
+    async def _relay_websocket(self) -> None:
+        sandbox, origin = self._sandbox.channel, self._origin.channel
+        early = self._origin.state.trailing_data[0]
+
+        async def outward() -> None:
+            await origin.write(self._sandbox.state.trailing_data[0])
+            await pour(sandbox, origin)
+
+        async def inward() -> None:
+            if self._mask:
+                await pour_masked(origin, early, sandbox, self._mask)
+            else:
+                await sandbox.write(early)
+                await pour(origin, sandbox)
+
+        await until_first_ends(inward(), outward())
+
+    def _masked(self, headers: Headers) -> Headers:
+        whole = self._mask.whole
+        return [(whole(name), whole(value)) for name, value in headers] if self._mask else headers
+
+    def _poll(self) -> h11.Event | None:
+        try:
+            return self._origin.poll()
+        except h11.RemoteProtocolError:
+            raise bad_origin("the origin's answer is malformed") from None
+
+    async def _next(self) -> h11.Event:
+        state = self._origin.state
+        unanswered = self._origin.is_reused and state.their_state is h11.SEND_RESPONSE
+        try:
+            return await self._origin.next()
+        except (h11.RemoteProtocolError, OSError):
+            if unanswered and not state.trailing_data[0]:
+                # It closed a kept connection just then. Clients know what to do if we do the same.
+                raise ConnectionResetError from None
+            raise bad_origin("the origin's answer broke off, or is malformed") from None
+
+
+class _OriginStoppedReading(Exception):
+    """It may still have answered."""
+
+
+async def until_first_ends(main: Coroutine[Any, Any, Any], other: Coroutine[Any, Any, None]) -> Any:
+    """The outcome of `main`, unless `other` ends first. Neither is left running."""
+    tasks = [asyncio.create_task(other), asyncio.create_task(main)]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return (tasks[1] if tasks[1] in done else tasks[0]).result()
+
+
+def _data(data: bytes) -> list[h11.Event]:
+    """An empty chunk would end the body."""
+    return [h11.Data(data=data)] if data else []

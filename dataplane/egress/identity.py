@@ -1,0 +1,180 @@
+"""Which sandbox is calling.
+
+A pod gives its name and UID as its proxy login, and must call from the address that the API server
+shows for it. Another sandbox lacks the address, and the address's next holder lacks the UID.
+"""
+
+import asyncio
+import base64
+import contextlib
+import hmac
+import time
+import weakref
+from typing import NamedTuple
+
+from cachetools import TTLCache
+
+from api import (
+    ApiError,
+    Client,
+    Egress,
+    Key,
+    MalformedObject,
+    Pod,
+    Resource,
+    Sandbox,
+    SandboxClaim,
+    SandboxPolicy,
+    SandboxWarmPool,
+)
+from api.resource import R
+from api.sandboxes import names
+from api.sandboxes.claim import SandboxClaimStatus
+from api.sandboxes.sandbox import tracked_key
+from controller.confinement.binding import live_policy
+from controller.runtime.cache import Cache
+from dataplane.egress.refusal import Refusal, unsure
+from workqueue import TokenBucket
+
+NEW_CONNECTION_SECONDS = 1  # no address passes from one running pod to another this fast
+NEXT_REQUEST_SECONDS = 10
+
+_READ_SECONDS = 5
+_ADDRESS_POLLS, _POLL_SECONDS = 20, 0.25
+_READS_A_SECOND = 10
+
+
+class OwnedSandbox(
+    Resource, kind=Sandbox.info.kind, group=Sandbox.info.group, version=Sandbox.info.version
+):
+    pass
+
+
+class BoundClaim(
+    Resource,
+    kind=SandboxClaim.info.kind,
+    group=SandboxClaim.info.group,
+    version=SandboxClaim.info.version,
+):
+    status: SandboxClaimStatus = SandboxClaimStatus()
+
+
+class Login(NamedTuple):
+    pod: Key
+    uid: str
+    address: str
+
+
+class Caller(NamedTuple):
+    pod: Pod
+    sandbox: OwnedSandbox
+    claim: BoundClaim | None
+    policy: SandboxPolicy
+    egress: Egress
+
+
+def login_of(header: bytes, address: str) -> Login:
+    scheme, _, encoded = header.partition(b" ")
+    with contextlib.suppress(ValueError):
+        user, _, uid = base64.b64decode(encoded).decode("ascii").partition(":")
+        namespace, _, name = user.partition(".")
+        if scheme.lower() == b"basic" and namespace and name and uid:
+            return Login(Key(namespace, name), uid, address)
+    raise Refusal(407, "Unauthenticated", "log in to the proxy as $HTTPS_PROXY says")
+
+
+class Identities:
+    def __init__(self, client: Client, cache: Cache) -> None:
+        self._client, self._cache = client, cache
+        self._confirmed_at: TTLCache[Login, float] = TTLCache(100_000, NEXT_REQUEST_SECONDS)
+        self._confirming = weakref.WeakValueDictionary[Login, asyncio.Lock]()
+        self._budgets: TTLCache[str, TokenBucket] = TTLCache(100_000, 60)
+
+    async def identify(self, login: Login, at_most_seconds_old: float) -> Caller:
+        """The cache is believed only for so long after the API server last agreed with it."""
+        if self._age(login) >= at_most_seconds_old:
+            asked = time.monotonic()
+            async with self._confirming.setdefault(login, asyncio.Lock()):
+                if self._age(login) >= at_most_seconds_old + time.monotonic() - asked:
+                    await self._confirm(login)
+        return self.cached(login)
+
+    def cached(self, login: Login) -> Caller:
+        pod = self._pod(login)
+        if pod is None or login.address not in (each.ip for each in pod.status.pod_ips):
+            raise _stranger()
+        key = pod.controller_key(Sandbox)
+        sandbox = key and self._cache.get(OwnedSandbox, key)
+        if not (sandbox and pod.controlled_by(sandbox) and tracked_key(sandbox) == pod.key):
+            raise _stranger()
+        name = pod.labels.get(names.POLICY, "")
+        policy = live_policy(self._cache, Key(pod.namespace, name))
+        if policy is None or policy.spec.egress is None:
+            raise Refusal(
+                403, "NoPolicy", f'SandboxPolicy "{name}" is missing, or has no egress rules'
+            )
+        return Caller(pod, sandbox, self._claim_of(sandbox), policy, policy.spec.egress)
+
+    def _age(self, login: Login) -> float:
+        return time.monotonic() - self._confirmed_at.get(login, -float("inf"))
+
+    def _pod(self, login: Login) -> Pod | None:
+        pod = self._cache.get(Pod, login.pod)
+        running = (
+            pod and not (pod.deleting or pod.ended) and hmac.compare_digest(pod.uid, login.uid)
+        )
+        return pod if running else None
+
+    def _claim_of(self, sandbox: OwnedSandbox) -> BoundClaim | None:
+        """Both must name the other, since anyone can write an owner reference."""
+        key = sandbox.controller_key(SandboxClaim)
+        claim = key and self._cache.get(BoundClaim, key)
+        bound = claim and sandbox.controlled_by(claim) and claim.status.sandbox.name == sandbox.name
+        return claim if claim and bound else None
+
+    async def _confirm(self, login: Login) -> None:
+        budget = self._budgets.setdefault(
+            login.address, TokenBucket(_READS_A_SECOND, 5 * _READS_A_SECOND)
+        )
+        if not budget.take(1):
+            raise Refusal(429, "TooManyRequests", "too many logins from this address")
+        for _ in range(_ADDRESS_POLLS):  # a pod runs for a moment before its address is reported
+            await self._read(Pod, login.pod)
+            if (pod := self._pod(login)) is None:
+                raise _stranger()
+            if pod.status.pod_ips:
+                await self._catch_up(pod)
+                self._confirmed_at[login] = time.monotonic()
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+        raise unsure("the address of this sandbox")
+
+    async def _catch_up(self, pod: Pod) -> None:
+        """Its claim may have been served a moment ago."""
+        if (key := pod.controller_key(Sandbox)) is None:
+            return
+        sandbox = self._cache.get(OwnedSandbox, key)
+        if sandbox is None or sandbox.controller_key(SandboxWarmPool):
+            sandbox = await self._read(OwnedSandbox, key)
+        if (
+            sandbox
+            and (claim := sandbox.controller_key(SandboxClaim))
+            and not self._claim_of(sandbox)
+        ):
+            await self._read(BoundClaim, claim)
+
+    async def _read(self, kind: type[R], key: Key) -> R | None:
+        informer = self._cache.track(kind)
+        if informer.scope.namespace not in (None, key.namespace):
+            return None
+        try:
+            async with asyncio.timeout(_READ_SECONDS):
+                return await informer.refresh(key)
+        except (ApiError, MalformedObject, TimeoutError):
+            raise unsure("who is calling") from None
+
+
+def _stranger() -> Refusal:
+    return Refusal(
+        403, "UnknownSandbox", "this login is not that of a running sandbox at this address"
+    )

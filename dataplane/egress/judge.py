@@ -1,0 +1,148 @@
+"""Decide on a connection or a request, and make the request that the origin gets. No I/O."""
+
+import contextlib
+from typing import NamedTuple
+from urllib.parse import parse_qs
+
+import h11
+from cachetools import LRUCache
+
+from dataplane.egress.credentials import Vault, swapped
+from dataplane.egress.decisions import Decision
+from dataplane.egress.headers import OVERRIDES, UPGRADING, passing, value_of
+from dataplane.egress.identity import Caller
+from dataplane.egress.masking import Mask
+from dataplane.egress.refusal import Refusal, ambiguous, bad_request, mismatch
+from dataplane.egress.rules import DEFAULT_DENY, WEBSOCKET, HostRules, Verdict, is_bound_to
+from dataplane.egress.targets import Target, plain_path, target_of
+from workqueue import TokenBucket
+
+_LONGEST_HINT = 1000
+
+
+class Asked(NamedTuple):
+    target: Target
+    secure: bool
+    path: str
+    """With the query."""
+    request: h11.Request
+
+    @property
+    def method(self) -> str:
+        upgrading = (
+            self.request.method == b"GET"
+            and value_of(self.request, b"upgrade").lower() == b"websocket"
+        )
+        return WEBSOCKET if upgrading else self.request.method.decode()
+
+
+class Judge:
+    def __init__(self, vault: Vault, most_a_second: int) -> None:
+        self._vault, self._most_a_second = vault, most_a_second
+        self._budgets: LRUCache[tuple[str, int], TokenBucket] = LRUCache(100_000)
+
+    def count(self, caller: Caller) -> None:
+        rate = min(caller.egress.requests_per_second, self._most_a_second)
+        if (budget := self._budgets.get((caller.sandbox.uid, rate))) is None:
+            budget = self._budgets[caller.sandbox.uid, rate] = TokenBucket(rate, 2 * rate)
+        if not budget.take(1):
+            raise Refusal(429, "TooManyRequests", f"this sandbox may make {rate} requests a second")
+
+    def connection(self, caller: Caller, target: Target, decision: Decision) -> bool:
+        """Whether it must be inspected. Raises Refusal."""
+        rules = HostRules(caller.egress, target)
+        _obey(rules.judge_connection(), caller, f"a connection to {target}", "", decision)
+        return rules.needs_inspection
+
+    def request(self, caller: Caller, asked: Asked, decision: Decision) -> tuple[h11.Request, Mask]:
+        """What to send, and what to hide in the answer. Raises Refusal."""
+        rules, method = HostRules(caller.egress, asked.target), asked.method
+        _check_form(asked)
+        path = _unambiguous_path(asked) if rules.is_fine_grained else asked.path.partition("?")[0]
+        verdict = rules.judge_request(method, path)
+        hint = rules.hint()[:_LONGEST_HINT] if verdict.rule == DEFAULT_DENY else ""
+        _obey(verdict, caller, f"{method} {path[:200]} on {asked.target}", hint, decision)
+
+        def value_for(variable: str, header: bytes) -> bytes:
+            value = self._value(caller, variable, header, asked, path)
+            decision.credentials.add(variable)
+            return value
+
+        # An answer that may hold a secret must be readable, and so must its WebSocket.
+        negotiating = (b"accept-encoding", b"sec-websocket-extensions") if rules.echoable else ()
+        headers, encoded = swapped(passing(asked.request, *negotiating), value_for)
+        headers += [(b"Accept-Encoding", b"identity")] if rules.echoable else []
+        headers += (
+            [(b"Transfer-Encoding", b"chunked")]
+            if value_of(asked.request, b"transfer-encoding")
+            else []
+        )
+        headers += UPGRADING if method == WEBSOCKET else []
+        secrets = [
+            v
+            for each in rules.echoable
+            for v in self._vault.to_hide(each, caller.policy, caller.claim)
+        ]
+        outgoing = h11.Request(method=asked.request.method, target=asked.path, headers=headers)
+        return outgoing, Mask(secrets, exactly=encoded)
+
+    def _value(
+        self, caller: Caller, variable: str, header: bytes, asked: Asked, path: str
+    ) -> bytes:
+        credential = next(
+            (each for each in caller.egress.credentials if each.variable == variable), None
+        )
+        if credential is None:
+            fault = "is not a credential of this sandbox's policy"
+        elif not asked.secure:
+            fault = "is sent only over https"
+        elif not is_bound_to(credential, asked.target, path):
+            where = f"{' '.join(credential.hosts)}, port {credential.port}"
+            fault = f"is sent only to {where}, {' '.join(credential.paths) or 'any path'}"
+        elif header.decode().lower() != credential.header.lower():
+            fault = f"is sent only in the header {credential.header}"
+        else:
+            return self._vault.value(credential, caller.policy, caller.claim)
+        raise Refusal(403, "CredentialRefused", f"{variable[:63]} {fault}")
+
+
+def _obey(verdict: Verdict, caller: Caller, what: str, hint: str, decision: Decision) -> None:
+    decision.rule, decision.only_audited = verdict.rule, not verdict.allowed
+    if verdict.allowed or caller.egress.mode == "audit":
+        return
+    policy = f'SandboxPolicy "{caller.policy.name}"'
+    if verdict.rule == DEFAULT_DENY:
+        detail = f"no rule of {policy} allows {what}" + (f"; {hint}" if hint else "")
+    else:
+        detail = f'the rule "{verdict.rule}" of {policy} denies {what}'
+    raise Refusal(403, "Denied", detail, verdict.rule)
+
+
+def _check_form(asked: Asked) -> None:
+    request, said = asked.request, value_of(asked.request, b"host").decode("latin-1")
+    named = None
+    with contextlib.suppress(Refusal):
+        named = target_of(said, asked.target.port)
+    if named != asked.target:
+        raise mismatch("the Host header", said[:80], str(asked.target))
+    if not asked.path.startswith("/") or request.method in (b"CONNECT", WEBSOCKET.encode()):
+        raise bad_request("a request here is for a path, with an ordinary method")
+    if not request.method.isupper():
+        raise ambiguous("the method is not in capitals")
+    if value_of(request, b"transfer-encoding") and value_of(request, b"content-length"):
+        raise ambiguous("the request has both Transfer-Encoding and Content-Length")
+    for name, _ in request.headers:
+        if name.replace(b"_", b"-") in OVERRIDES:
+            raise ambiguous(f"the request has the header {name.decode()}")
+
+
+def _unambiguous_path(asked: Asked) -> str:
+    request = asked.request
+    has_body = value_of(request, b"transfer-encoding") or value_of(
+        request, b"content-length"
+    ).strip(b"0")
+    if has_body and request.method in (b"GET", b"HEAD"):
+        raise ambiguous(f"the {request.method.decode()} has a body")
+    if "_method" in parse_qs(asked.path.partition("?")[2].replace(";", "&")):
+        raise ambiguous("the query has _method")
+    return plain_path(asked.path)

@@ -1,0 +1,103 @@
+"""Connections to origins. Each belongs to one connection of one sandbox, and is never shared."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import re
+import ssl
+from typing import NamedTuple
+
+import h11
+
+from dataplane.egress.addresses import Addresses
+from dataplane.egress.channels import BUFFER_BYTES, Channel
+from dataplane.egress.parties import Party
+from dataplane.egress.refusal import Refusal
+from dataplane.egress.targets import Target
+
+_DIAL_SECONDS = 5
+_MOST_ADDRESSES_TRIED = 3
+_CERTIFICATE = re.compile(
+    r"-----BEGIN CERTIFICATE-----[\s\w+/=]+-----END CERTIFICATE-----", re.ASCII
+)
+
+
+class Route(NamedTuple):
+    target: Target
+    secure: bool = False
+    ca_bundle: str = ""
+
+
+class Origin(Party):
+    def __init__(self, route: Route, channel: Channel) -> None:
+        super().__init__(h11.CLIENT, channel)
+        self.route, self.abort = route, channel.abort
+        self.is_reused = False
+        self._watching: asyncio.Task[None] | None = None
+
+    def rest(self) -> bool:
+        """Keep it for another request, unless it hangs up or speaks unasked meanwhile."""
+        if self.start_over():
+            self._watching = asyncio.create_task(self._drop_if_disturbed())
+        return self._watching is not None
+
+    async def wake(self) -> bool:
+        watching, self._watching, self.is_reused = self._watching, None, True
+        if watching is None or not watching.cancel():
+            return False
+        await asyncio.wait([watching])
+        return watching.cancelled() and self.state.trailing_data == (b"", False)
+
+    async def _drop_if_disturbed(self) -> None:
+        with contextlib.suppress(OSError):
+            await self.has_gone()
+        self.abort()
+
+
+async def dial(route: Route, addresses: Addresses) -> Channel:
+    target, failure = route.target, "no answer"
+    tls = _verifying(route.ca_bundle) if route.secure else None
+    for address in _by_turns(await addresses.of(target))[:_MOST_ADDRESSES_TRIED]:
+        try:
+            async with asyncio.timeout(_DIAL_SECONDS):
+                streams = await asyncio.open_connection(
+                    address,
+                    target.port,
+                    ssl=tls,
+                    server_hostname=tls and target.host,
+                    limit=BUFFER_BYTES,
+                )
+            return Channel(*streams)
+        except ssl.SSLCertVerificationError as error:
+            detail = f"the certificate of {target} is not trusted: {error.verify_message}"
+            raise Refusal(502, "UntrustedOrigin", detail) from None
+        except ssl.SSLError:
+            failure = "it does not speak TLS"
+        except OSError as error:
+            failure = "connection refused" if isinstance(error, ConnectionRefusedError) else failure
+    raise Refusal(502, "Unreachable", f"cannot connect to {target}: {failure}")
+
+
+def certificates_in(text: str) -> str:
+    """Without the comments around them, which need not be ASCII."""
+    return "".join(f"{block}\n" for block in _CERTIFICATE.findall(text))
+
+
+def _by_turns(addresses: list[str]) -> list[str]:
+    """So that a family that has no route does not use up every try."""
+    families = (
+        [each for each in addresses if (":" in each) == six]
+        for six in (":" in addresses[0], ":" not in addresses[0])
+    )
+    return [each for pair in itertools.zip_longest(*families) for each in pair if each]
+
+
+@functools.lru_cache(maxsize=64)
+def _verifying(ca_bundle: str) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    context.set_alpn_protocols(["http/1.1"])
+    if ca_bundle:
+        with contextlib.suppress(ssl.SSLError, ValueError):  # the policy's status says so
+            context.load_verify_locations(cadata=certificates_in(ca_bundle))
+    return context

@@ -1,0 +1,118 @@
+"""For each policy with egress rules: give its namespace our address and authorities, and say in
+its status whether its credentials can be served. Every replica does so, to the same effect."""
+
+import ssl
+from collections.abc import Iterable
+from pathlib import Path
+
+import certifi
+
+from api import (
+    AlreadyExists,
+    Condition,
+    Egress,
+    Forbidden,
+    Key,
+    NamespaceTerminating,
+    ObjectMeta,
+    Resource,
+    SandboxPolicy,
+    Secret,
+)
+from api.sandboxes import names
+from api.sandboxes.egress import ADDRESS_KEY, BUNDLE_KEY, GATEWAY
+from controller import Context, Controller, Permission, RequeueAfter, Watch
+from controller.confinement.binding import fingerprint
+from controller.runtime.cache import Cache
+from dataplane.egress.credentials import GUARD_KINDS, Unavailable, Vault
+from dataplane.egress.keyring import Keyring
+from dataplane.egress.origins import certificates_in
+
+OURS = {"app": GATEWAY}
+
+_CONDITIONS = ("Gateway", "Credentials")
+
+
+class Published(Resource, kind="ConfigMap", group="", version="v1"):
+    """Without its data, which is large."""
+
+
+class Publisher:
+    def __init__(self, keyring: Keyring, vault: Vault) -> None:
+        self._keyring, self._vault = keyring, vault
+        self.address = ""
+
+    def controller(self, also_cached: Iterable[type[Resource]]) -> Controller[SandboxPolicy]:
+        sources: list[type[Resource]] = [Published, Secret, *GUARD_KINDS]
+        watches = [Watch(kind, _policies_near) for kind in sources]
+        return Controller(
+            SandboxPolicy,
+            self._reconcile,
+            name="egress",
+            watches=[*watches, *map(Watch, also_cached)],
+            permissions=[Permission(Published, "create", "patch")],
+            workers=1,
+            longest_backoff=60,
+        )
+
+    async def _reconcile(self, policy: SandboxPolicy, ctx: Context) -> RequeueAfter | None:
+        if (egress := policy.spec.egress) is None:
+            others = tuple(c for c in policy.status.conditions if c.type not in _CONDITIONS)
+            await ctx.set_status(policy, policy.status.replace(conditions=others))
+            return None
+        conditions = [await self._publish(policy.namespace, ctx), self._credentials(policy, egress)]
+        await ctx.set_status(
+            policy, policy.status.with_conditions(conditions, policy.metadata.generation, ctx.now)
+        )
+        return RequeueAfter(self._keyring.pause_seconds)
+
+    async def _publish(self, namespace: str, ctx: Context) -> Condition:
+        key, ours = Key(namespace, GATEWAY), self._keyring.bundle
+        # Not of the public roots, or two releases would keep undoing each other during a roll.
+        mark = {names.PUBLISHED: fingerprint([self.address, ours])}
+        current = ctx.cache.get(Published, key)
+        if current is None or not mark.items() <= current.annotations.items():
+            roots = Path(certifi.where()).read_text(encoding="utf-8")
+            data = {"data": {ADDRESS_KEY: self.address, BUNDLE_KEY: ours + certificates_in(roots)}}
+            metadata = ObjectMeta(name=GATEWAY, namespace=namespace, labels=OURS, annotations=mark)
+            try:
+                if current:
+                    await ctx.patch(current, {"metadata": {"annotations": mark}, **data})
+                else:
+                    await ctx.create(Published(metadata=metadata), data)
+            except AlreadyExists:
+                if ctx.cache.get(Published, key):
+                    raise
+                return Condition.false(
+                    "Gateway", "NameTaken", f'ConfigMap "{GATEWAY}" is someone else\'s'
+                )
+            except NamespaceTerminating:
+                raise
+            except Forbidden as error:
+                return Condition.false("Gateway", "Refused", error.message)
+        return Condition.true("Gateway", "Serving", "the egress gateway serves this policy")
+
+    def _credentials(self, policy: SandboxPolicy, egress: Egress) -> Condition:
+        faults = []
+        for credential in egress.credentials:
+            try:
+                if not (credential.from_claim and self._vault.was_guarded(policy)):
+                    self._vault.value(credential, policy, None)
+            except Unavailable as error:
+                faults.append(error.detail)
+        try:
+            if egress.ca_bundle:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(
+                    cadata=certificates_in(egress.ca_bundle)
+                )
+        except (ssl.SSLError, ValueError):
+            faults.append("caBundle is not certificates in PEM")
+        if faults:
+            return Condition.false("Credentials", "Unavailable", "; ".join(faults))
+        return Condition.true("Credentials", "Available", "every Secret that it names can be used")
+
+
+def _policies_near(obj: Resource, cache: Cache) -> Iterable[Key]:
+    return (
+        each.key for each in cache.list(SandboxPolicy, obj.namespace or None) if each.spec.egress
+    )

@@ -1,0 +1,144 @@
+"""Puts the gateway together, runs it, and drains it."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+import structlog
+
+from api import ApiError, Key, Pod, Resource, SandboxPolicy, Secret, Selector, Service, SetupError
+from api.client.kubeconfig import own_namespace
+from api.sandboxes import names
+from api.sandboxes.egress import GATEWAY
+from controller import Manager, Permission
+from controller.builtin import MISSING_CRD_REMEDY
+from controller.runtime.endpoints import listen
+from controller.runtime.manager import first_cause
+from controller.runtime.preflight import check_connection, check_permissions
+from dataplane.egress.addresses import Addresses
+from dataplane.egress.channels import BUFFER_BYTES
+from dataplane.egress.credentials import GUARD_KINDS, Vault
+from dataplane.egress.decisions import Journal
+from dataplane.egress.front import Front
+from dataplane.egress.identity import BoundClaim, Identities, OwnedSandbox
+from dataplane.egress.judge import Judge
+from dataplane.egress.keyring import Keyring
+from dataplane.egress.metrics import EgressMetrics
+from dataplane.egress.publisher import OURS, Published, Publisher
+from dataplane.egress.session import Services
+from dataplane.egress.settings import Settings
+from dataplane.egress.targets import Target
+from dataplane.program import Server
+from informers import Change
+
+AT_HOME = [Permission(Secret, "get", "create", "patch"), Permission(Service, "get")]
+
+_CALLERS: tuple[type[Resource], ...] = (Pod, OwnedSandbox, BoundClaim)
+_DECIDING: tuple[type[Resource], ...] = (Pod, SandboxPolicy, Secret, *GUARD_KINDS)
+_BACKLOG = 1024
+
+
+class Gateway(Server):
+    def __init__(self, settings: Settings, addresses: Addresses | None = None) -> None:
+        super().__init__()
+        self._settings, self._metrics = settings, EgressMetrics()
+        self._home = settings.home_namespace or own_namespace() or settings.namespace
+        self._manager = manager = Manager(
+            settings.kubeconfig or None,
+            namespace=settings.namespace or None,
+            selectors={
+                Pod: Selector.parse(names.POLICY),
+                Secret: Selector.of({names.CREDENTIAL: "true"}),
+                **dict.fromkeys((Published, *GUARD_KINDS), Selector.of(OURS)),
+            },
+            drain_seconds=2,
+            missing_crd_remedy=MISSING_CRD_REMEDY,
+        )
+        vault = Vault(manager.cache)
+        self._keyring = Keyring(manager.client, self._home, settings.ca_lifetime)
+        self._publisher = Publisher(self._keyring, vault)
+        manager.add(self._publisher.controller(also_cached=_CALLERS))
+        services = Services(
+            settings,
+            Identities(manager.client, manager.cache),
+            Judge(vault, settings.max_requests_per_second),
+            Journal(self._metrics, vault.was_guarded),
+            self._keyring,
+            addresses or Addresses(settings.private_cidrs, settings.blocked_cidrs),
+        )
+        self._front = Front(services)
+        for kind in _DECIDING:
+            manager.cache.track(kind).subscribe(self._note_edit)
+        self._metrics.connections.set_function(lambda: len(self._front.sessions))
+        self._metrics.authority_expiry.set_function(lambda: self._keyring.expires_at)
+
+    def permissions(self) -> list[Permission]:
+        """Where it watches. It also needs AT_HOME."""
+        return self._manager.permissions()
+
+    async def run(self) -> None:
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                await self.serve_endpoints(stack, self._settings, self._metrics)
+                await stack.enter_async_context(self._manager.client)
+                await self._prepare()
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._manager.run(handle_signals=False))
+                    chores = [
+                        tasks.create_task(self._keyring.keep_renewing()),
+                        tasks.create_task(self._front.sweep()),
+                    ]
+                    if await self.unless_stopped(self._manager.working.wait()):
+                        await self._serve_sandboxes()
+                    self._manager.stop()
+                    for chore in chores:
+                        chore.cancel()
+        except ExceptionGroup as group:
+            raise first_cause(group) from None
+
+    async def _prepare(self) -> None:
+        client = self._manager.client
+        if not self._home:
+            raise SetupError(
+                "outside a cluster it has no namespace of its own", "Pass --home-namespace."
+            )
+        await check_connection(client)
+        try:
+            await check_permissions(client, AT_HOME, self._home)
+            service = await client.find(Service, Key(self._home, GATEWAY))
+            await self._keyring.sync()
+        except ApiError as error:
+            raise SetupError(
+                f"the cluster failed a start-up check: {error}", "Try again."
+            ) from None
+        if service is None or service.spec.cluster_ip in ("", "None") or not service.spec.ports:
+            raise SetupError(
+                f"there is no service/{GATEWAY} with a cluster IP in namespace {self._home}",
+                "Apply `sandboxctl manifests --egress`.",
+            )
+        # By address, because its sandboxes have no DNS.
+        self._publisher.address = str(Target(service.spec.cluster_ip, service.spec.ports[0].port))
+
+    async def _serve_sandboxes(self) -> None:
+        settings, log = self._settings, structlog.get_logger()
+        listener = await asyncio.start_server(
+            self._front.serve,
+            sock=listen("sandboxes", settings.bind_address),
+            backlog=_BACKLOG,
+            limit=BUFFER_BYTES,
+        )
+        try:
+            self.accepting.set()
+            log.info("started", address=settings.bind_address)
+            await self.stopping.wait()
+            await asyncio.sleep(settings.shutdown_delay)
+            listener.close()
+            await self._front.drain(settings.drain_timeout)
+            log.info("stopped", connections_cut=len(self._front.sessions))
+        finally:
+            listener.close()
+            await self._front.cut_all()
+
+    def _note_edit(self, change: Change[Any]) -> None:
+        if change.old:
+            self._front.note_edit(change.old.namespace)

@@ -1,0 +1,41 @@
+"""Carry an origin's WebSocket messages to the sandbox, masked, as their parts arrive."""
+
+from wsproto import ConnectionType
+from wsproto.connection import Connection
+from wsproto.events import BytesMessage, CloseConnection, Event, Ping, Pong, TextMessage
+
+from dataplane.egress.channels import Channel, TlsChannel
+from dataplane.egress.masking import Mask
+
+
+async def pour_masked(
+    origin: Channel | TlsChannel, first: bytes, sandbox: Channel | TlsChannel, mask: Mask
+) -> None:
+    reading, writing = Connection(ConnectionType.CLIENT), Connection(ConnectionType.SERVER)
+    data = first or await origin.read()
+    while data:
+        reading.receive_data(data)
+        for event in reading.events():
+            await sandbox.write(writing.send(_masked(event, mask)))
+            if isinstance(event, CloseConnection):
+                return
+        data = await origin.read()
+
+
+def _masked(event: Event, mask: Mask) -> Event:
+    match event:
+        case TextMessage():
+            text = _part(event.data.encode(), event.message_finished, mask).decode()
+            return TextMessage(text, message_finished=event.message_finished)
+        case BytesMessage():
+            data = _part(bytes(event.data), event.message_finished, mask)
+            return BytesMessage(data, message_finished=event.message_finished)
+        case Ping() | Pong():
+            return type(event)(mask.whole(bytes(event.payload)))
+        case CloseConnection(code=code, reason=reason):
+            return CloseConnection(code, reason and mask.whole(reason.encode()).decode())
+    return event
+
+
+def _part(data: bytes, is_last: bool, mask: Mask) -> bytes:
+    return mask.feed(data) + (mask.finish() if is_last else b"")

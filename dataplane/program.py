@@ -1,0 +1,142 @@
+"""What the router and the gateway share as programs: flags, probes, signals and exit codes."""
+
+import abc
+import asyncio
+import contextlib
+import gc
+import resource
+import signal
+import sys
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+import uvloop
+
+from api import SetupError
+from api.version import VERSION, revision
+from controller import configure_logging
+from controller.flag_syntax import (
+    NAMESPACE,
+    NOT_NEGATIVE,
+    Flag,
+    UsageError,
+    asks_for_help,
+    boolean,
+    duration,
+    split_arguments,
+    usage,
+)
+from controller.runtime.endpoints import metrics_routes, probe_routes, serving
+from controller.runtime.metrics import Series
+from dataplane import ports
+
+
+class ProcessSettings(Protocol):
+    @property
+    def version(self) -> bool: ...
+    @property
+    def health_probe_bind_address(self) -> str: ...
+    @property
+    def metrics_bind_address(self) -> str: ...
+
+
+S = TypeVar("S", bound=ProcessSettings)
+
+
+class Server(abc.ABC):
+    def __init__(self) -> None:
+        self.accepting, self.stopping = asyncio.Event(), asyncio.Event()
+
+    @abc.abstractmethod
+    async def run(self) -> None: ...
+
+    def stop(self) -> None:
+        self.stopping.set()
+
+    async def serve_endpoints(
+        self, stack: contextlib.AsyncExitStack, settings: ProcessSettings, metrics: Series
+    ) -> None:
+        probes = probe_routes(lambda: self.accepting.is_set() and not self.stopping.is_set())
+        for purpose, address, routes in (
+            ("probes", settings.health_probe_bind_address, probes),
+            ("metrics", settings.metrics_bind_address, metrics_routes(metrics.registry)),
+        ):
+            if address not in ("", "0"):
+                await stack.enter_async_context(serving(purpose, address, routes))
+
+    async def unless_stopped(self, wait: Coroutine[Any, Any, object]) -> bool:
+        waits = [asyncio.create_task(wait), asyncio.create_task(self.stopping.wait())]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for each in waits:
+                each.cancel()
+        return not self.stopping.is_set()
+
+
+def process_flags(port: int) -> tuple[Flag, ...]:
+    # fmt: off
+    return (
+        Flag("version", boolean, "false", "Print the version and exit"),
+        Flag("kubeconfig", str, "", "Else $KUBECONFIG, the pod's account, or ~/.kube/config"),
+        Flag("namespace", str, "", "Serve only this namespace; a Role is then enough", NAMESPACE),
+        Flag("bind-address", str, f":{port}", "Where to serve sandboxes"),
+        Flag("health-probe-bind-address", str, f":{ports.PROBES}",
+             "Where to serve /healthz and /readyz, or 0"),
+        Flag("metrics-bind-address", str, f":{ports.METRICS}", "Where to serve /metrics, or 0"),
+        Flag("shutdown-delay", duration, "5s",
+             "How long to accept after SIGTERM, while the Service catches up", NOT_NEGATIVE),
+        Flag("drain-timeout", duration, "30s", "How long requests then get to end", NOT_NEGATIVE),
+    )
+    # fmt: on
+
+
+def values_of(flags: Mapping[str, Flag], given: Mapping[str, str]) -> dict[str, Any]:
+    """Under the names of a Settings' fields."""
+    return {
+        name.replace("-", "_"): flag.checked(given.get(name, flag.default))
+        for name, flag in flags.items()
+    }
+
+
+def run_program(
+    name: str,
+    sections: Mapping[str, Sequence[Flag]],
+    read_settings: Callable[[Mapping[str, str]], S],
+    build: Callable[[S], Server],
+    arguments: Sequence[str] | None,
+) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        if asks_for_help(arguments):
+            print(usage(name, sections))
+            return 0
+        flags = {flag.name: flag for section in sections.values() for flag in section}
+        settings = read_settings(split_arguments(arguments, flags))
+        if settings.version:
+            print(f"{name}, version v{VERSION} (revision: {revision()})")
+            return 0
+        configure_logging()
+        _allow_many_connections()
+        uvloop.run(_run(lambda: build(settings)))
+    except UsageError as error:
+        print(f"{name}: {error}. See --help.", file=sys.stderr)
+        return 2
+    except SetupError as error:
+        print(f"{name}: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+async def _run(build: Callable[[], Server]) -> None:
+    server = build()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, server.stop)
+    gc.freeze()  # or each full collection would search all the modules, in the middle of a request
+    await server.run()
+
+
+def _allow_many_connections() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,0 +1,124 @@
+"""The tour that `sandboxctl demo egress` gives."""
+
+import contextlib
+import json
+import secrets
+import shlex
+import textwrap
+
+import click
+
+from api import (
+    Credential,
+    Egress,
+    EgressRule,
+    Key,
+    ObjectMeta,
+    SandboxPolicySpec,
+    Secret,
+    SetupError,
+    ShortSandbox,
+    ShortSandboxSpec,
+)
+from api.model import to_json
+from api.sandboxes import names
+from api.sandboxes.egress import GATEWAY
+from sandboxctl.install.manifests import NAMESPACE
+from sandboxctl.local.demo import HOME, PATIENCE_SECONDS, Guide, step
+from sandboxctl.local.origins import LocalOrigin, start_origin
+from sandboxctl.output import to_yaml
+from sandboxctl.waiting import wait_until_ready
+
+_TRACKER = """
+import http.server, os
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        given = self.headers["Authorization"]
+        known = given == "Bearer " + os.environ["TOKEN"]
+        self.send_response(200 if known else 401)
+        self.end_headers()
+        self.wfile.write(f"3 open issues. You sent the real token: {given}".encode())
+"""
+_CALL = """
+import json, os, sys, urllib.request as http
+token = {"Authorization": "Bearer " + os.environ["TOKEN"]}
+try:
+    answer = http.urlopen(http.Request(sys.argv[2], headers=token, method=sys.argv[1]))
+    print(answer.status, answer.read().decode())
+except http.HTTPError as refusal:
+    print(refusal.status, json.load(refusal)["detail"])
+except OSError as error:
+    print(str(error.reason).removeprefix("Tunnel connection failed: "))
+"""
+
+
+class EgressTour(Guide):
+    async def give(self) -> None:
+        if not self.cluster.real:
+            raise SetupError(
+                "this demo sends real requests, which needs the real node",
+                "Run it on Linux, as root.",
+            )
+        token = f"tok_{secrets.token_hex(8)}"
+        with step("Starting an issue tracker that wants a token, over HTTPS"):
+            tracker = await start_origin(
+                self.cluster, Key(HOME, "tracker"), _TRACKER, {"TOKEN": token}
+            )
+        with step(f"Storing its token, {token}, in a Secret"):
+            metadata = ObjectMeta(name="tracker", namespace=HOME, labels={names.CREDENTIAL: "true"})
+            await self.client.create(Secret(metadata=metadata, data={"token": token.encode()}))
+        rules = _egress(tracker)
+        with step("Declaring a sandbox that may read its issues, but create none"):
+            spec = ShortSandboxSpec(
+                policy=SandboxPolicySpec(egress=rules.replace(ca_bundle=tracker.ca_bundle))
+            )
+            made = await self.client.create(
+                ShortSandbox(metadata=ObjectMeta(name="agent", namespace=HOME), spec=spec)
+            )
+            await wait_until_ready(self.client, made, PATIENCE_SECONDS)
+        click.echo(
+            textwrap.indent(to_yaml([{"egress": to_json(rules)}]).removeprefix("---\n"), "    ")
+        )
+        await self._try_things(tracker)
+        await self._show_the_log()
+
+    async def _try_things(self, tracker: LocalOrigin) -> None:
+        issues = f"https://{tracker.host}/issues"
+        attempts = {
+            "Looking for the token in the sandbox": "echo TOKEN=$TOKEN",
+            "Reading the issues; the tracker echoes the token": _calling("GET", issues),
+            "Creating an issue": _calling("POST", issues),
+            "Calling a host that is not listed": _calling("GET", "https://elsewhere.test/"),
+            "Going around the gateway": self.connecting_to(tracker.address, 8443),
+        }
+        for title, command in attempts.items():
+            with step(title):
+                output = await self.cluster.kubectl(
+                    "exec", "-n", HOME, "agent", "--", "sh", "-c", command
+                )
+            click.echo(f"    > {output.strip()}")
+
+    async def _show_the_log(self) -> None:
+        log = await self.cluster.kubectl(
+            "logs", "-n", NAMESPACE, "-l", f"app={GATEWAY}", "--tail=-1"
+        )
+        click.echo("The gateway's log:")
+        for entry in sorted(map(json.loads, log.splitlines()), key=lambda entry: entry["ts"]):
+            with contextlib.suppress(KeyError):
+                click.echo("    {sandbox}: {decision} {method} {host}, by {rule}".format(**entry))
+        click.echo()
+
+
+def _egress(tracker: LocalOrigin) -> Egress:
+    hosts = (tracker.host,)
+    return Egress(
+        rules=(
+            EgressRule(name="read-issues", hosts=hosts, methods=("GET",), paths=("/issues/**",)),
+        ),
+        credentials=(Credential(variable="TOKEN", hosts=hosts, secret="tracker"),),
+    )
+
+
+def _calling(method: str, url: str) -> str:
+    return shlex.join(["python", "-c", _CALL, method, url])

@@ -1,0 +1,250 @@
+"""The gateway's pure parts, as tables. Nothing here opens a socket."""
+
+import base64
+import gzip
+import json
+import zlib
+from datetime import UTC, datetime, timedelta
+from urllib.parse import quote
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from api import Credential, Egress, EgressRule
+from dataplane.egress.addresses import Addresses
+from dataplane.egress.authority import renewed, signer_among
+from dataplane.egress.inflating import Inflater
+from dataplane.egress.masking import Mask
+from dataplane.egress.refusal import Refusal
+from dataplane.egress.rules import HostRules
+from dataplane.egress.targets import Target, plain_path, target_of
+
+SECRET = b's3cret/"token"+~~>>??'
+RULES = Egress(
+    rules=(
+        EgressRule(name="issues", hosts=("api.test",), methods=("GET",), paths=("/r/*/issues/**",)),
+        EgressRule(name="files", hosts=("api.test",), paths=("/f/*.txt",)),
+        EgressRule(name="hidden", hosts=("api.test",), action="deny", paths=("/r/secret/**",)),
+        EgressRule(name="cdn", hosts=("*.cdn.test",)),
+        EgressRule(name="bad", hosts=("bad.cdn.test",), action="deny"),
+        EgressRule(
+            name="no-reads",
+            hosts=("drop.cdn.test",),
+            action="deny",
+            methods=("GET",),
+            paths=("/a",),
+        ),
+    ),
+    credentials=(Credential(variable="T", hosts=("keyed.cdn.test",), secret="s"),),
+)
+DEFAULT = "(default deny)"
+
+
+@pytest.mark.parametrize(
+    ("asked", "allowed", "rule"),
+    [
+        ("GET api.test:443 /r/app/issues", True, "issues"),
+        ("GET api.test:443 /r/app/issues/7/comments", True, "issues"),
+        ("POST api.test:443 /r/app/issues", False, DEFAULT),
+        ("WEBSOCKET api.test:443 /r/app/issues", False, DEFAULT),
+        ("GET api.test:443 /r/app/issues-old", False, DEFAULT),
+        ("GET api.test:443 /r/a/b/issues", False, DEFAULT),
+        ("GET api.test:443 /R/app/issues", False, DEFAULT),
+        ("GET api.test:8443 /r/app/issues", False, DEFAULT),
+        ("GET api.test:443 /r/secret/issues", False, "hidden"),
+        ("GET api.test:443 /r/SECRET/issues", False, "hidden"),
+        ("PUT api.test:443 /f/a.txt", True, "files"),
+        ("PUT api.test:443 /f/a/b.txt", False, DEFAULT),
+        ("GET a.b.cdn.test:443 /", True, "cdn"),
+        ("GET cdn.test:443 /", False, DEFAULT),
+        ("GET evilcdn.test:443 /", False, DEFAULT),
+        ("GET BAD.cdn.test.:443 /", False, "bad"),
+        ("HEAD drop.cdn.test:443 /a/", False, "no-reads"),
+        ("PUT drop.cdn.test:443 /a", True, "cdn"),
+    ],
+)
+def test_rules(asked, allowed, rule):
+    method, authority, path = asked.split()
+    assert HostRules(RULES, target_of(authority, None)).judge_request(method, path) == (
+        allowed,
+        rule,
+    )
+
+
+def test_tls_is_opened_only_where_a_rule_or_a_credential_needs_it():
+    hosts = ("a.cdn.test", "api.test", "drop.cdn.test", "keyed.cdn.test")
+    assert [HostRules(RULES, Target(host, 443)).needs_inspection for host in hosts] == [
+        False,
+        True,
+        True,
+        True,
+    ]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/a/../b",
+        "/a/%2e%2E/b",
+        "/a/.",
+        "/a//b",
+        "/a%2Fb",
+        "/a%5cb",
+        "/a\\b",
+        "/a%252e",
+        "/a;x/b",
+        "/a%00",
+        "/a%",
+        "/a%c0%ae",
+        "/a#b",
+        "/a%3Fb",
+        "/a./b",
+        "/a%20",
+    ],
+)
+def test_an_ambiguous_path_is_refused(path):
+    with pytest.raises(Refusal, match="the path has"):
+        plain_path(path)
+
+
+def test_a_plain_path_is_decoded_and_loses_its_query():
+    assert plain_path("/.well-known/%61%20b/c%2Bd/?x=//../%2F") == "/.well-known/a b/c+d/"
+
+
+@pytest.mark.parametrize(
+    "authority",
+    [
+        "a.test",
+        "a.test:0",
+        "a.test:65536",
+        "u@a.test:1",
+        "a..test:1",
+        "2130706433:1",
+        "0x7f.1:1",
+        "010.0.0.1:1",
+        "é.test:1",
+        "[zz]:1",
+        "[fe80::1%eth0]:1",
+    ],
+)
+def test_a_host_that_could_be_read_in_two_ways_is_refused(authority):
+    with pytest.raises(Refusal):
+        target_of(authority, None)
+
+
+@pytest.mark.parametrize(
+    ("address", "by_default", "with_everything_listed"),
+    [
+        *((each, True, True) for each in ("93.184.216.34", "2606:4700::1", "64:ff9b::5db8:d822")),
+        *(
+            (each, False, True)
+            for each in ("10.1.2.3", "172.16.0.1", "192.168.0.1", "100.64.0.1", "fd12::1")
+        ),
+        *(
+            (each, False, False)
+            for each in (
+                "127.0.0.1",
+                "0.0.0.0",
+                "169.254.169.254",
+                "224.0.0.1",
+                "::1",
+                "::",
+                "fe80::1",
+            )
+        ),
+        *(
+            (each, False, False)
+            for each in (
+                "::ffff:127.0.0.1",
+                "64:ff9b::a9fe:a9fe",
+                "2002:7f00:1::",
+                "100.100.100.200",
+                "fd00:ec2::254",
+            )
+        ),
+        ("::ffff:10.0.0.1", False, True),
+    ],
+)
+def test_addresses(address, by_default, with_everything_listed):
+    assert Addresses((), ()).permits(address) is by_default
+    assert Addresses(("0.0.0.0/0", "::/0"), ()).permits(address) is with_everything_listed
+
+
+async def test_a_name_yields_only_its_permitted_addresses():
+    class Fixed(Addresses):
+        async def resolve(self, name):
+            return {
+                "mixed.test": ["127.0.0.1", "93.184.216.34", "93.184.217.1"],
+                "inner.test": ["10.0.0.1"],
+            }[name]
+
+    addresses = Fixed((), ("93.184.217.0/24",))
+    assert await addresses.of(Target("mixed.test", 443)) == ["93.184.216.34"]
+    for host in ("inner.test", "169.254.169.254"):
+        with pytest.raises(Refusal, match="only private"):
+            await addresses.of(Target(host, 443))
+
+
+@given(st.lists(st.sampled_from([SECRET, SECRET[:9], b"a", b" ", b"\n", b"\xff"])), st.data())
+def test_a_mask_hides_the_same_however_the_body_is_cut(pieces, data):
+    body, mask = b"".join(pieces), Mask([SECRET])
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(body)))))
+    chunks = [body[start:end] for start, end in zip([0, *cuts], [*cuts, len(body)], strict=True)]
+    assert b"".join(map(mask.feed, chunks)) + mask.finish() == body.replace(
+        SECRET, b"*" * len(SECRET)
+    )
+
+
+def test_a_mask_knows_the_usual_encodings_and_delays_no_line():
+    forms = [quote(SECRET, "").encode(), json.dumps(SECRET.decode()).encode()]
+    forms += [
+        encode(lead + SECRET + b"x")
+        for lead in (b"", b"u", b"u:")
+        for encode in (base64.b64encode, base64.urlsafe_b64encode)
+    ]
+    for form in forms:
+        assert Mask([SECRET]).whole(form).count(b"*") >= len(SECRET)
+    assert Mask([SECRET]).feed(b"data: s3cret\n\n") == b"data: s3cret\n\n"
+    assert Mask([SECRET]).feed(b"guess s3c") == Mask([SECRET]).feed(b"guess abc") == b"guess "
+
+
+def test_inflating_goes_in_small_pieces_and_refuses_what_it_cannot_read():
+    body = bytes(3_000_000)
+    cases = [
+        (b"gzip", gzip.compress(body[:5]) + gzip.compress(body[5:])),
+        (b"deflate", zlib.compress(body)),
+        (b"deflate", zlib.compress(body, wbits=-15)),
+    ]
+    for encoding, packed in cases:
+        inflater = Inflater(encoding)
+        pieces = [*inflater.feed(packed[:1]), *inflater.feed(packed[1:])]
+        inflater.finish()
+        assert (b"".join(pieces), max(map(len, pieces))) == (body, 256 * 1024)
+    list((cut := Inflater(b"gzip")).feed(gzip.compress(body)[:-9]))
+    for attempt in (
+        cut.finish,
+        lambda: Inflater(b"br"),
+        lambda: list(Inflater(b"gzip").feed(b"plain text")),
+    ):
+        with pytest.raises(Refusal):
+            attempt()
+
+
+def test_an_authority_is_published_for_a_third_of_its_life_before_it_signs():
+    start, lifetime, authorities, published = (
+        datetime(2030, 1, 1, tzinfo=UTC),
+        timedelta(days=90),
+        [],
+        {},
+    )
+    for day in range(0, 300, 3):
+        authorities = renewed(authorities, now := start + timedelta(days=day), lifetime)
+        for each in authorities:
+            published.setdefault(each.public_pem, day)
+        signer = signer_among(authorities, now)
+        assert published[signer.public_pem] in (0, *range(day - 29))
+        assert signer.share_lived(now) < 0.7
+        assert len(authorities) <= 3
+    [fresh] = renewed(authorities, later := now + 2 * lifetime, lifetime)
+    assert signer_among([fresh], later) == fresh
