@@ -2,6 +2,7 @@
 
 from api import Resource, Sandbox, SandboxClaim, SandboxWarmPool
 from api.sandboxes import names
+from api.sandboxes.short_form import short_form_of
 
 NO_CONTROLLER = (
     "If this lasts, check that the controller is running, with --extensions for claims, pools and"
@@ -43,7 +44,7 @@ _BY_TEXT = (
     (("OOMKilled",), "Raise the container's memory limit."),
     (
         ("CrashLoopBackOff", "exited with"),
-        "The container keeps exiting. Read why: kubectl -n {namespace} logs -p {name}",
+        "The container keeps exiting. Read why: `kubectl -n {namespace} logs -p {name}`.",
     ),
     (
         ("CreateContainerConfigError", "FailedMount"),
@@ -59,7 +60,7 @@ _BY_TEXT = (
     ),
     (
         ("PersistentVolumeClaim",),
-        "Its volume is not bound. Check the storage class: kubectl -n {namespace} describe pvc",
+        "Its volume is not bound. Check the class: `kubectl -n {namespace} describe pvc`.",
     ),
     (
         ("Unschedulable", "unschedulable"),
@@ -85,6 +86,8 @@ def advice_for(reason: str, text: str, obj: Resource) -> str:
     matches = (advice for clues, advice in _BY_TEXT if any(clue in text for clue in clues))
     if reason == "InvalidMetadata" and text.startswith(names.POLICY):
         return f"Choose one of those, or add it to the template's {names.ALLOWED_POLICIES}."
+    if reason == "InvalidMetadata" and "SandboxPolicy" in text:
+        return "Put its label back, or make a new claim with that policy."
     advice = _BY_REASON.get(reason) or next(matches, "It is still starting; look again shortly.")
     return advice.format(namespace=obj.namespace, name=obj.name)
 
@@ -95,4 +98,6 @@ def how_a_fix_applies(sandbox: Sandbox) -> str:
         return "Once the template is edited, the pool replaces this member."
     if sandbox.controller_key(SandboxClaim):
         return "An edit to the template does not reach this sandbox: release it and claim again."
+    if short_form_of(sandbox):
+        return "After editing the short form, suspend and resume it; for storage, create another."
     return "After editing the Sandbox, delete its pod to apply the edit."

@@ -13,6 +13,7 @@ from api import (
     Resource,
     Sandbox,
     SandboxClaim,
+    SandboxPolicy,
     SandboxTemplate,
     SandboxWarmPool,
     ShortSandbox,
@@ -22,11 +23,13 @@ from api.sandboxes.policy import POLICY_FAULTS, policy_named_by
 from api.sandboxes.sandbox import tracked_key
 from controller.blueprint.policy import policy_key
 from controller.blueprint.stamping import is_managed
+from controller.confinement.binding import fixed_rules_of, verified_rules
 from controller.warmpool.members import member_selector
 from sandboxctl.advice import NO_CONTROLLER, advice_for, how_a_fix_applies
 from sandboxctl.naming import NICKNAMES, reference
 
 _MOST_WARNINGS = 2
+_DELETED = "has been deleted"
 
 
 @dataclass
@@ -54,7 +57,7 @@ async def diagnose(client: Client, subject: Resource) -> Diagnosis:
     await walk.visit(subject)
     first = walk.chain[0]
     if first.healthy:
-        return Diagnosis(True, first.advice, walk.chain)
+        return Diagnosis(True, first.advice or walk.caveat, walk.chain)
     # Something missing or broken upstream explains the rest. Otherwise the deepest fault does.
     causes = [link.advice for link in walk.chain if link.advice and not link.healthy]
     return Diagnosis(False, walk.root_cause or causes[-1], walk.chain)
@@ -67,6 +70,8 @@ class _Walk:
     events: list[Event] = field(default_factory=list)
     chain: list[Link] = field(default_factory=list)
     root_cause: str = ""
+    caveat: str = ""
+    """Worth knowing even if it is Ready."""
 
     async def visit(self, obj: Resource) -> None:
         if isinstance(obj, SandboxClaim):
@@ -112,6 +117,8 @@ class _Walk:
 
     async def _short_form(self, short: ShortSandbox) -> None:
         self._add_by_condition(short)
+        if short.spec.dedicated_namespace:
+            self.chain[0].state += f"; in namespace {short.sandbox_key.namespace}"
         if short.status.reason("Ready") not in ("DependenciesReady", "DependenciesNotReady"):
             self.root_cause = self.chain[0].advice
         if short.status.namespace and (
@@ -149,6 +156,7 @@ class _Walk:
             pod = await self.client.find(Pod, tracked_key(sandbox))
         if pod is None or not pod.controlled_by(sandbox):
             return
+        await self._policy_of(sandbox, pod)
         scheduled = pod.status.condition("PodScheduled")
         unplaced = (
             f"{scheduled.reason}: {scheduled.message}"
@@ -167,8 +175,32 @@ class _Walk:
             for each in self.chain:  # they would only say the same again
                 each.warnings.clear()
 
+    async def _policy_of(self, sandbox: Sandbox, pod: Pod) -> None:
+        name = policy_named_by(sandbox)
+        if name is None or not (
+            policy := await self._follow(SandboxPolicy, Key(pod.namespace, name), False)
+        ):
+            if name and self.chain[-1].state == _DELETED:
+                self.caveat = (
+                    f"It runs on as it was, but could not start another pod without {name}."
+                )
+            return
+        faults = [c.message for c in policy.status.conditions if c.status != "True"]
+        state = f"network {policy.spec.network}" + (
+            ", through the gateway" if policy.spec.egress else ""
+        )
+        self._add(policy, not faults, "; ".join([state, *faults]))
+        if faults:
+            self.caveat = f"Its policy has a fault: {faults[0]}."
+        elif verified_rules(pod) not in ("", fixed_rules_of(policy.spec)):
+            self.caveat = (
+                "Its pod started under earlier rules. Suspend and resume it to apply the edit."
+            )
+        elif policy.spec.network == "none":
+            self.caveat = "It has network none, which shuts out the router too: use kubectl exec."
+
     async def _follow(self, kind: type[R], key: Key, needed: bool = True) -> R | None:
-        name = f"{NICKNAMES[kind]}/{key.name}"
+        name = f"{NICKNAMES.get(kind, kind.info.kind.lower())}/{key.name}"
         try:
             found = await self.client.find(kind, key)
         except Forbidden:
@@ -176,7 +208,7 @@ class _Walk:
             return None
         if found is None:
             advice = f"Create {name} in namespace {self.namespace}, or correct the name."
-            state = "not found" if needed else "has been deleted"
+            state = "not found" if needed else _DELETED
             self.chain.append(Link(name, not needed, state, advice if needed else ""))
             self.root_cause = self.root_cause or self.chain[-1].advice
         return found

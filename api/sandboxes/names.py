@@ -45,6 +45,7 @@ NETWORK_POLICY = f"{OUR_GROUP}/network-policy"  # "required" or "unmanaged"
 PUBLISHED = f"{OUR_GROUP}/published"
 RUNS_IN = f"{OUR_GROUP}/runs-in"
 SHORT_FORM = f"{OUR_GROUP}/short-form"
+SOURCE_CREATED_AT = f"{OUR_GROUP}/source-created-at"
 USER = f"{OUR_GROUP}/user"
 
 NAMESPACE_FINALIZER = f"{OUR_GROUP}/dedicated-namespace"

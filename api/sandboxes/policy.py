@@ -1,5 +1,6 @@
 """The SandboxPolicy kind. Its spec is also the short form's `spec.policy`."""
 
+from datetime import datetime
 from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta
@@ -9,7 +10,7 @@ from api.crd.markers import limits, validation
 from api.model import Model
 from api.resource import Column, Resource
 from api.sandboxes.egress import Egress, Port
-from api.sandboxes.names import OUR_GROUP, POLICY
+from api.sandboxes.names import OUR_GROUP, POLICY, SOURCE_CREATED_AT
 from api.sandboxes.sandbox import AGE_COLUMN, MESSAGE_COLUMN, READY_COLUMN, REASON_COLUMN
 
 # The reasons of Ready for a sandbox that cannot be confined as its policy says.
@@ -40,8 +41,8 @@ _Path: TypeAlias = Annotated[
     str,
     limits(maxLength=256),
     validation(
-        r"self == '/' || (self.matches('^(/[^/\\x00]+)+$') && !self.matches('/[.][.]?(/|$)'))",
-        "must be an absolute path, with no '.', '..' or '/' at its end",
+        r"self == '/' || (self.matches('^(/[^/*\\x00]+)+$') && !self.matches('/[.][.]?(/|$)'))",
+        "must be an absolute path, with no '*', '.' or '..', and no '/' at its end",
     ),
 ]
 _Paths: TypeAlias = Annotated[tuple[_Path, ...], limits(maxItems=64)]
@@ -83,7 +84,7 @@ class FilesystemRules(Model):
     read_only: _Paths = ("/",)
     """What may be read and run, with all below it. Nothing else may, except what is writable."""
     writable: _Paths = ("/workspace", "/tmp", "/dev/shm")
-    """What may also be changed."""
+    """What may also be changed. A list replaces the default."""
     best_effort: bool = False
     """Run without these rules where Landlock or sandboxd is absent, instead of failing."""
 
@@ -176,3 +177,11 @@ def policy_named_by(obj: Resource) -> str | None:
         if POLICY in place:
             return place[POLICY]
     return None
+
+
+def first_written(obj: Resource) -> datetime:
+    """When it was created, or else what the controller copied it from."""
+    try:
+        return min(obj.created, datetime.fromisoformat(obj.annotations[SOURCE_CREATED_AT]))
+    except (KeyError, TypeError, ValueError):
+        return obj.created

@@ -32,13 +32,14 @@ def _at_least(least: str, example: str) -> Meta:
 
 
 _Cpu: TypeAlias = Annotated[int | str, limits(maxLength=32), _at_least("1m", '"1" or 500m')]
+_Memory: TypeAlias = Annotated[int | str, limits(maxLength=32), _at_least("64Mi", "512Mi or 2Gi")]
 _Bytes: TypeAlias = Annotated[int | str, limits(maxLength=32), _at_least("16Mi", "512Mi or 2Gi")]
 
 
 class SandboxResources(Model):
     cpu: _Cpu = "1"
-    """The limit. At most 100m of it is reserved, because agents are mostly idle."""
-    memory: _Bytes = "512Mi"
+    """The limit, as in 2 or 500m. At most 100m of it is reserved, because agents are mostly idle."""
+    memory: _Memory = "512Mi"
     """The limit, all of it reserved."""
     ephemeral_storage: _Bytes = "10Gi"
     """The limit on files outside `storage`. Past it, the pod is replaced."""

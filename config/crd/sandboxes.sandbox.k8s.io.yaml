@@ -74,15 +74,15 @@ spec:
                     x-kubernetes-validations:
                     - rule: isQuantity(string(self)) && !quantity(string(self)).isLessThan(quantity('1m'))
                       message: must be a quantity of at least 1m, such as "1" or 500m
-                    description: The limit. At most 100m of it is reserved, because agents are mostly
-                      idle.
+                    description: The limit, as in 2 or 500m. At most 100m of it is reserved, because agents
+                      are mostly idle.
                     default: '1'
                   memory:
                     x-kubernetes-int-or-string: true
                     maxLength: 32
                     x-kubernetes-validations:
-                    - rule: isQuantity(string(self)) && !quantity(string(self)).isLessThan(quantity('16Mi'))
-                      message: must be a quantity of at least 16Mi, such as 512Mi or 2Gi
+                    - rule: isQuantity(string(self)) && !quantity(string(self)).isLessThan(quantity('64Mi'))
+                      message: must be a quantity of at least 64Mi, such as 512Mi or 2Gi
                     description: The limit, all of it reserved.
                     default: 512Mi
                   ephemeralStorage:
@@ -240,8 +240,9 @@ spec:
                           type: string
                           maxLength: 256
                           x-kubernetes-validations:
-                          - rule: self == '/' || (self.matches('^(/[^/\\x00]+)+$') && !self.matches('/[.][.]?(/|$)'))
-                            message: must be an absolute path, with no '.', '..' or '/' at its end
+                          - rule: self == '/' || (self.matches('^(/[^/*\\x00]+)+$') && !self.matches('/[.][.]?(/|$)'))
+                            message: must be an absolute path, with no '*', '.' or '..', and no '/' at
+                              its end
                         maxItems: 64
                         description: What may be read and run, with all below it. Nothing else may, except
                           what is writable.
@@ -253,10 +254,11 @@ spec:
                           type: string
                           maxLength: 256
                           x-kubernetes-validations:
-                          - rule: self == '/' || (self.matches('^(/[^/\\x00]+)+$') && !self.matches('/[.][.]?(/|$)'))
-                            message: must be an absolute path, with no '.', '..' or '/' at its end
+                          - rule: self == '/' || (self.matches('^(/[^/*\\x00]+)+$') && !self.matches('/[.][.]?(/|$)'))
+                            message: must be an absolute path, with no '*', '.' or '..', and no '/' at
+                              its end
                         maxItems: 64
-                        description: What may also be changed.
+                        description: What may also be changed. A list replaces the default.
                         default:
                         - /workspace
                         - /tmp

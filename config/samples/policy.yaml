@@ -6,4 +6,4 @@ metadata:
 spec:
   network: internet
   filesystem:
-    writable: [/workspace, /tmp]
+    writable: [/workspace, /tmp, /dev/shm]

@@ -1,3 +1,5 @@
+# This runtime runs only WASI modules: try `sandboxctl exec agent -- echo hello`.
+# For Python and a shell, make it `container`.
 apiVersion: sandbox.k8s.io/v1alpha1
 kind: Sandbox
 metadata:

@@ -14,10 +14,10 @@ from api import (
     Resource,
     Sandbox,
     SandboxPolicy,
-    SandboxPolicySpec,
     ShortSandbox,
 )
 from api.sandboxes import names
+from api.sandboxes.policy import policy_named_by
 from api.sandboxes.short_form import short_form_of
 from controller.confinement.binding import awaited_binding, became_bound, live_policy, sandbox_of
 from controller.runtime.cache import Cache
@@ -27,7 +27,13 @@ from controller.runtime.errors import RetryError
 from controller.runtime.permissions import Permission
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from controller.shortform import namespaces
-from controller.shortform.shape import new_policy, new_sandbox, new_signpost, policy_name
+from controller.shortform.shape import (
+    new_policy,
+    new_sandbox,
+    new_signpost,
+    policy_name,
+    shared_policy_of,
+)
 from controller.shortform.status import mirrored
 
 
@@ -88,6 +94,7 @@ class ShortFormReconciler:
             await ctx.delete_if_unchanged(short)
 
     async def _expand(self, short: ShortSandbox, ctx: Context) -> Sandbox:
+        _require_one_policy(short)
         try:
             if short.spec.dedicated_namespace:
                 self._require_namespaces()
@@ -110,14 +117,21 @@ class ShortFormReconciler:
             raise RetryError("DedicatedNamespacesDisabled", message)
 
 
+def _require_one_policy(short: ShortSandbox) -> None:
+    labelled = policy_named_by(short)
+    if labelled is not None and (short.spec.policy or shared_policy_of(short) != labelled):
+        message = f"its label {names.POLICY} and its spec give different policies; remove one"
+        raise RetryError("InvalidConfiguration", message)
+
+
 async def _sync_policy(short: ShortSandbox, ctx: Context) -> None:
     spec, namespace = short.spec, short.sandbox_key.namespace
-    if spec.policy_ref is None:
-        await ctx.ensure(new_policy(short, spec.policy or SandboxPolicySpec()))
+    if (shared := shared_policy_of(short)) is None:
+        await ctx.ensure(new_policy(short, short))
     elif spec.dedicated_namespace:
-        if original := live_policy(ctx.cache, Key(short.namespace, spec.policy_ref.name)):
-            await ctx.ensure(new_policy(short, original.spec))
-        elif copy := ctx.cache.get(SandboxPolicy, Key(namespace, spec.policy_ref.name)):
+        if original := live_policy(ctx.cache, Key(short.namespace, shared)):
+            await ctx.ensure(new_policy(short, original))
+        elif copy := ctx.cache.get(SandboxPolicy, Key(namespace, shared)):
             await ctx.delete(copy)
     nearby = (
         ctx.cache.list(SandboxPolicy, namespace)

@@ -15,6 +15,7 @@ from api import (
 from api.model import Json
 from api.quantities import parse_quantity
 from api.sandboxes import names
+from api.sandboxes.policy import first_written, policy_named_by
 from api.sandboxes.runtime import RUNTIME_USER, SANDBOXD, SANDBOXD_LAST_PORT, WORKSPACE
 from controller.confinement.hardening import literal
 from controller.runtime.ownership import child_of
@@ -36,17 +37,28 @@ def metadata_for(short: ShortSandbox, name: str) -> ObjectMeta:
     return ObjectMeta(name=name, namespace=short.sandbox_key.namespace, annotations=origin)
 
 
+def shared_policy_of(short: ShortSandbox) -> str | None:
+    """The label counts here as on any other kind."""
+    return short.spec.policy_ref.name if short.spec.policy_ref else policy_named_by(short)
+
+
 def policy_name(short: ShortSandbox) -> str:
-    return short.spec.policy_ref.name if short.spec.policy_ref else own_policy_name(short)
+    """Its own has its UID, so as never to take the name of a policy that other pods are under."""
+    shared = shared_policy_of(short)
+    return f"{short.name[:54].rstrip('-')}-{short.uid[:8]}" if shared is None else shared
 
 
-def own_policy_name(short: ShortSandbox) -> str:
-    """With the UID, so that it never takes the name of a policy that other pods are under."""
-    return f"{short.name[:54].rstrip('-')}-{short.uid[:8]}"
-
-
-def new_policy(short: ShortSandbox, rules: SandboxPolicySpec) -> SandboxPolicy:
-    return SandboxPolicy(metadata=metadata_for(short, policy_name(short)), spec=rules)
+def new_policy(short: ShortSandbox, source: ShortSandbox | SandboxPolicy) -> SandboxPolicy:
+    """With its source's age: admission takes our word for a copy, and may not have seen that."""
+    rules = source.spec if isinstance(source, SandboxPolicy) else source.spec.policy
+    metadata = metadata_for(short, policy_name(short))
+    annotations = {
+        **metadata.annotations,
+        names.SOURCE_CREATED_AT: first_written(source).isoformat(),
+    }
+    return SandboxPolicy(
+        metadata=metadata.replace(annotations=annotations), spec=rules or SandboxPolicySpec()
+    )
 
 
 def new_sandbox(short: ShortSandbox, settings: Settings) -> Sandbox:

@@ -12,6 +12,7 @@ from cachetools import TTLCache
 from api import Credential, Key, Resource, SandboxPolicy, Secret
 from api.sandboxes import names
 from api.sandboxes.egress import PLACEHOLDER_PREFIX
+from api.sandboxes.policy import first_written
 from controller.runtime.cache import Cache
 from dataplane.egress.headers import Headers
 from dataplane.egress.refusal import Refusal
@@ -60,7 +61,7 @@ class Vault:
     def was_guarded(self, obj: Resource) -> bool:
         """Whether admission has checked each write of it, and so who may use what it names."""
         since = self._guarded_since()
-        return since is not None and obj.created >= since
+        return since is not None and first_written(obj) >= since
 
     def value(self, credential: Credential, policy: SandboxPolicy, claim: Resource | None) -> bytes:
         key = _secret_key(credential, policy, claim)

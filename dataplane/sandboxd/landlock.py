@@ -89,8 +89,14 @@ def _trusted(writable: Sequence[str]) -> list[str]:
     real = [os.path.realpath(path) for path in writable]
     outermost = [path for path in writable if not set(_folders_passed(path)) & (set(real) - {"/"})]
     for path in outermost:
-        with contextlib.suppress(OSError):
-            os.makedirs(path)
+        try:
+            with contextlib.suppress(FileExistsError):
+                os.makedirs(path)
+        except OSError as error:
+            print(
+                f"sandboxd: cannot make the writable folder {path}: {error.strerror}",
+                file=sys.stderr,
+            )
     return [os.path.realpath(path) for path in outermost]
 
 

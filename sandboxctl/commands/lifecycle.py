@@ -93,7 +93,9 @@ async def release(target: Target, claims: list[str]) -> None:
         try:
             found = [await resolve(session, name, [SandboxClaim]) for name in claims]
         except SetupError as error:
-            raise SetupError(error.cause, "Nothing was released.") from None
+            raise SetupError(
+                error.cause, "Nothing was released. Delete other kinds with kubectl."
+            ) from None
         for each in {each.uid: each for each in found}.values():
             await session.client.delete(each)
             click.echo(f"{reference(each)} released")

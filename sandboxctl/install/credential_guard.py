@@ -11,6 +11,7 @@ DELEGATE_RULE = {"apiGroups": [""], "resources": ["secrets/sandbox-credential"],
 
 _API_VERSION = "admissionregistration.k8s.io/v1"
 _SECRETS = "authorizer.group('').resource('secrets').namespace(request.namespace)"
+_AGE = ("annotations", names.SOURCE_CREATED_AT)
 _UNMARKED = "['', '', '']"
 _IS_CLAIM = "request.kind.kind == 'SandboxClaim'"
 
@@ -27,6 +28,7 @@ def credential_guard() -> list[Json]:
     edited = (
         f"{_IS_CLAIM} ? {_marks('object')} != ({earlier})"
         f" : oldObject == null || {_egress('object')} != {_egress('oldObject')}"
+        f" || {_entry('object', *_AGE)} != {_entry('oldObject', *_AGE)}"
     )
     variables = {
         "credentials": f"{_IS_CLAIM} ? dyn([]) : {_egress('object')}.?credentials.orValue([])",
@@ -71,11 +73,13 @@ def _egress(obj: str) -> str:
 def _marks(obj: str) -> str:
     """A claim's Secret, as a label and as an annotation, and its user."""
     places = (("labels", names.SECRET), ("annotations", names.SECRET), ("annotations", names.USER))
-    reads = (
-        f"(has({m}) && {m} != null && '{key}' in {m} ? string({m}['{key}']) : '')"
-        for m, key in ((f"{obj}.metadata.{place}", key) for place, key in places)
-    )
-    return f"[{', '.join(reads)}]"
+    return f"[{', '.join(_entry(obj, *place) for place in places)}]"
+
+
+def _entry(obj: str, place: str, key: str) -> str:
+    entries = f"{obj}.metadata.{place}"
+    present = f"has({entries}) && {entries} != null && '{key}' in {entries}"
+    return f"({present} ? string({entries}['{key}']) : '')"
 
 
 def _may_use(index: int) -> Json:

@@ -76,6 +76,9 @@ async def test_it_has_no_sockets(daemon):
 async def test_memory_and_time_are_limited_and_a_trap_is_reported(daemon):
     assert (await outcome(daemon, modules.growing(60)))["exit_code"] == 0
     assert (await outcome(daemon, modules.growing(64)))["exit_code"] == 1
+    assert (await outcome(daemon, modules.module("(call $exit (i32.const 200))")))[
+        "exit_code"
+    ] == 200
     trapped = await outcome(daemon, modules.TRAPPING)
     assert (trapped["exit_code"], "unreachable" in trapped["stderr"]) == (134, True)
     (daemon.root / "spin.wat").write_text(modules.SPINNING)

@@ -1,19 +1,18 @@
-"""The shipped gateway on the real node, with real curl, git and pip against origins in the cluster."""
+"""The shipped gateway on the real node, with real curl, git and pip, and origins in the cluster."""
 
 import asyncio
 import base64
 import json
 import secrets
 import shutil
-import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
-from api import Credential, Egress, EgressRule, Key, Pod, SandboxPolicySpec, SandboxWarmPool
+from api import Client, Credential, Egress, EgressRule, Key, Pod, SandboxPolicySpec, SandboxWarmPool
 from api.client.apply import apply
-from envtest import Cluster, Env
+from envtest import Cluster, Env, commands
 from envtest.node.images import (
     DEFAULT_PATH,
     PYTHON_LIBRARY,
@@ -27,6 +26,7 @@ from hack.bench import egress as bench
 from hack.bench.figures import Results
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.install.sample import sample_pool
+from sandboxctl.local.egress_demo import EgressTour
 from sandboxctl.local.image import library_files
 from sandboxctl.local.origins import LocalOrigin, start_origin
 from sandboxctl.local.product import deploy
@@ -47,11 +47,7 @@ class Scene(NamedTuple):
 async def load_tools(cluster):
     """This machine's own curl, git and pip."""
     programs = {f"usr/local/bin/{name}": Path(shutil.which(name)) for name in ("curl", "git")}
-    helpers = Path(
-        subprocess.run(
-            ["git", "--exec-path"], capture_output=True, text=True, check=True
-        ).stdout.strip()
-    )
+    helpers = Path((await commands.run("git", "--exec-path")).strip())
     programs["usr/local/bin/git-remote-https"] = (helpers / "git-remote-https").resolve()
     pip = library_files(["pip"], f"{PYTHON_LIBRARY}/site-packages")
     layers = [shell_files((await system_programs())["busybox"]), python_files(), pip]
@@ -73,7 +69,7 @@ def scene(real_cluster):
         await deploy(cluster, egress=True)
         await load_tools(cluster)
         source = Path(forge.__file__).read_text()
-        for number, (name, token) in enumerate({"forge": TOKEN, "public": ""}.items()):
+        for number, (name, token) in enumerate({"forge": TOKEN, "public": ""}.items(), 1):
             origins.append(
                 await start_origin(
                     cluster, Key("default", name), source, {"TOKEN": token}, number, TOOLS
@@ -145,13 +141,16 @@ async def test_real_tools_use_a_token_that_the_sandbox_never_has(scene, env):
         for name, script in {
             "read": f"{curl} -i --compressed https://{host}/issues | tee reply",
             "clone": f"git clone -q https://x:$TOKEN@{host}/app.git && git -C app log --format=%s",
-            "pip": f"python -m pip -q install --target . -i https://x:$TOKEN@{host}/simple greeting && python -m greeting",
+            "pip": f"python -m pip -q install --target . -i https://x:$TOKEN@{host}/simple"
+            " greeting && python -m greeting",
             "create": f"{curl} -d title=x https://{host}/issues",
-            "push": "cd app && git -c user.name=a -c user.email=a@example.com commit -qm x --allow-empty && git push",
+            "push": "cd app && git -c user.name=a -c user.email=a@example.com"
+            " commit -qm x --allow-empty && git push",
             "unlisted": f"{curl} https://kubernetes.default.svc/",
             "direct": f"curl -sSk -m 2 --noproxy '*' https://{scene.forge.address}:8443/issues",
             "dns": f"timeout 2 nslookup {host}",
-            "search": "env; cat /proc/[0-9]*/environ; find /workspace /tmp /etc /dev/shm -type f | xargs cat",
+            "search": "env; cat /proc/[0-9]*/environ;"
+            " find /workspace /tmp /etc /dev/shm -type f | xargs cat",
         }.items()
     }
     assert f"issues for Bearer {'*' * len(TOKEN)} exit 0" in said["read"]
@@ -179,7 +178,7 @@ async def test_real_tools_use_a_token_that_the_sandbox_never_has(scene, env):
     }
 
     # The second sandbox, with the first's placeholder, and then with its proxy login too.
-    login = (await env.exec("agent", "printenv", "https_proxy")).strip()
+    login = (await env.exec("agent", "sh", "-c", "echo $https_proxy")).strip()
     borrowing = f"TOKEN=sandbox-placeholder-TOKEN; {curl} https://{host}/issues"
     assert "TOKEN is not a credential" in await sh(env, "second", borrowing)
     assert "response 403" in await sh(env, "second", f"{borrowing} --proxy {login}")
@@ -196,9 +195,7 @@ async def test_real_tools_use_a_token_that_the_sandbox_never_has(scene, env):
     assert {line["sandbox"] for line in lines if line.get("tunnel")} == {f"{env.namespace}/second"}
 
 
-async def test_a_claim_brings_its_secret_to_a_warm_pod_and_nothing_gets_out_with_the_gateway_down(
-    scene, env
-):
+async def test_a_claim_brings_its_secret_to_a_warm_pod_and_needs_the_gateway(scene, env):
     await env.create(policy(egress=egress(scene, from_claim=True)))
     template, pool = sample_pool()
     template["metadata"] |= under()
@@ -216,7 +213,8 @@ async def test_a_claim_brings_its_secret_to_a_warm_pod_and_nothing_gets_out_with
 
     call = (
         "import os, urllib.request as u; h = {'Authorization': 'Bearer ' + os.environ['TOKEN']};"
-        f" print(u.urlopen(u.Request('https://{scene.forge.host}/issues', headers=h), timeout=3).read())"
+        f" r = u.Request('https://{scene.forge.host}/issues', headers=h);"
+        " print(u.urlopen(r, timeout=3).read())"
     )
     claimed = await ctl("claim", "python", "--name=mine", "--secret=forge", "-o", "json")
     assert json.loads(claimed.out)["status"]["sandbox"]["name"] in warm
@@ -249,6 +247,20 @@ async def test_the_example_is_served(scene, env):
     said = await env.exec("triage", "python", "-c", script)
     assert "cannot resolve api.github.com" in said  # allowed, on a node with no route out
     assert "no rule of SandboxPolicy" in said
+
+
+async def test_the_demos_tour(scene, capsys):
+    async with Client(scene.cluster.kubeconfig) as client:
+        await EgressTour(scene.cluster, client).give()
+    shown = capsys.readouterr().out
+    for outcome in (
+        "> 200 3 open issues",
+        "Bearer ****",
+        "allows POST /issues",
+        "> Blocked",
+        "refused CONNECT",
+    ):
+        assert outcome in shown
 
 
 async def test_the_benchmark_runs(scene, monkeypatch):

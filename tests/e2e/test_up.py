@@ -158,6 +158,7 @@ async def test_the_demo():
     ran = await run("sandboxctl", "demo")
     assert ran.code == 0, ran
     assert "> remember me" in ran.out
+    assert "> Blocked: no answer" in ran.out
     assert "Claim to Ready: warm" in ran.out
 
 

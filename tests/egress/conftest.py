@@ -5,9 +5,7 @@ import pytest
 from api import Client
 from api.client.apply import apply, delete_manifest
 from sandboxctl.install.credential_guard import credential_guard
-from tests.egress.rig import Rig
-
-GUARD_WARM_UP_SECONDS = 3
+from tests.egress.rig import GUARD_WARM_UP_SECONDS, Rig
 
 
 async def for_the_guard(cluster, action):

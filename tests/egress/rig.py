@@ -30,6 +30,7 @@ from envtest.pki import Authority
 from tests.dataplane.daemon import Answer
 from tests.support import pod_of, policy, sandbox, under
 
+GUARD_WARM_UP_SECONDS = 3
 API, OTHER = "api.example.test", "other.example.test"
 TOKEN = "real-t0ken/with+odd=signs"
 PLACEHOLDER = "sandbox-placeholder-TOKEN"

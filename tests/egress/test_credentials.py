@@ -9,11 +9,29 @@ import pytest
 from aiohttp import web
 from structlog.testing import capture_logs
 
-from api import Client, Egress, Forbidden, Sandbox, SandboxClaim, SandboxPolicySpec, Secret
+from api import (
+    Client,
+    Egress,
+    Forbidden,
+    Sandbox,
+    SandboxClaim,
+    SandboxPolicy,
+    SandboxPolicySpec,
+    Secret,
+)
 from api.client.apply import apply, delete_manifest
 from api.sandboxes import names
 from sandboxctl.install.credential_guard import credential_guard
-from tests.egress.rig import API, BEARER, OTHER, PLACEHOLDER, TOKEN, refused_as, secret
+from tests.egress.rig import (
+    API,
+    BEARER,
+    GUARD_WARM_UP_SECONDS,
+    OTHER,
+    PLACEHOLDER,
+    TOKEN,
+    refused_as,
+    secret,
+)
 from tests.support import (
     claim,
     policy,
@@ -258,6 +276,10 @@ async def test_nobody_can_name_a_secret_that_they_may_not_read_or_a_user_that_th
         for obj, patch in (
             (existing, {"spec": {"egress": {"credentials": [theirs.replace(hosts=(OTHER,))]}}}),
             (existing, {"spec": {"egress": {"caBundle": rig.origin_ca}}}),
+            (
+                existing,
+                {"metadata": {"annotations": {names.SOURCE_CREATED_AT: "2999-01-01T00:00Z"}}},
+            ),
             (mine, {"metadata": {"annotations": {names.SECRET: "api"}}}),
         ):
             with pytest.raises(Forbidden, match="may not read"):
@@ -268,6 +290,8 @@ async def test_nobody_can_name_a_secret_that_they_may_not_read_or_a_user_that_th
 async def test_no_credential_is_served_unless_admission_has_always_checked_the_policy(rig):
     """Last, because it leaves a new guard behind."""
     await rig.start_with_a_credential()
+    inline = SandboxPolicySpec(egress=Egress(credentials=(rig.credential(),)))
+    short = await rig.env.create(short_form(policy=inline))
     binding = credential_guard()[1]
     await delete_manifest(rig.env.client, binding)
     await rig.env.eventually(lambda: sent(rig), lambda said: "is not installed" in said)
@@ -275,3 +299,10 @@ async def test_no_credential_is_served_unless_admission_has_always_checked_the_p
     await rig.env.eventually(
         lambda: sent(rig), lambda said: "predates the admission policy" in said
     )
+
+    # Nor does it help to have the controller make a short form's policy again.
+    await asyncio.sleep(GUARD_WARM_UP_SECONDS)
+    await rig.env.delete(*await rig.env.owned_by(short, SandboxPolicy))
+    [again] = await rig.env.eventually(lambda: rig.env.owned_by(short, SandboxPolicy))
+    judged = await rig.env.until(again, lambda p: says(p, "Credentials"))
+    assert "predates" in says(judged, "Credentials")[2]

@@ -64,6 +64,7 @@ def egress_of(carrier):
         ("{filesystem: {writable: [/]}}", "spec.filesystem.writable"),
         ("{filesystem: {writable: [tmp]}}", "spec.filesystem.writable[0]"),
         ("{filesystem: {writable: [/tmp/..]}}", "spec.filesystem.writable[0]"),
+        ("{filesystem: {writable: ['/a/*']}}", "spec.filesystem.writable[0]"),
         ("{filesystem: {writable: [//]}}", "spec.filesystem.writable[0]"),
         ("{filesystem: {readOnly: [/workspace/src]}}", "spec.filesystem.readOnly"),
     ],

@@ -37,6 +37,7 @@ from tests.support import (
     sandbox,
     says,
     short_form,
+    under,
     until_reason,
     whole,
     write_to,
@@ -194,6 +195,27 @@ async def test_it_is_not_ready_under_a_new_policy_before_its_pod_is(sandboxes):
     assert not any(v.ready and v.status.conditions[0].observed_generation == 2 for v in versions)
     rule.cancel()
     await env.until(short, lambda s: s.ready)
+
+
+async def test_the_policy_label_is_never_overlooked(sandboxes):
+    env = sandboxes
+    await env.create(policy(network="none"))
+    labelled = await env.until(
+        await env.create(short_form(), {"metadata": under()}), lambda s: s.ready
+    )
+    assert (await pod_of(env, labelled)).labels[names.POLICY] == "tight"
+    assert "network none, which shuts out the router" in await ctl(env, "explain", "agent")
+    both = await env.create(
+        short_form("both"), {"metadata": under(), "spec": {"policy": {"network": "internet"}}}
+    )
+    await until_reason(env, both, "InvalidConfiguration")
+    assert await env.find(Pod, "both") is None
+
+    made = await env.find(SandboxPolicy, "tight")
+    await env.patch(made, {"spec": {"network": "restricted", "process": {"runAsUser": 7}}})
+    assert "started under earlier" in await ctl(env, "explain", "agent")
+    await env.delete(made)
+    assert "could not start another" in await ctl(env, "explain", "agent")
 
 
 async def test_it_takes_over_nothing(sandboxes):

@@ -48,9 +48,7 @@ def _without_shell(arguments: list[str]) -> list[str]:
         return arguments
     line = arguments[2].strip()
     if symbol := _first_shell_syntax(line):
-        message = (
-            f"a wasm sandbox has no shell, so {symbol!r} must be quoted; run one module at a time"
-        )
+        message = f"a wasm sandbox has no shell, and runs one module at a time ({symbol!r})"
         raise Refused(Code.INVALID_ARGUMENT, message)
     try:
         words = shlex.split(line)

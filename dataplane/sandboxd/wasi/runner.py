@@ -7,6 +7,7 @@ import re
 import signal
 import stat
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,8 @@ _SUFFIXES = ("", ".wasm", ".wat")
 _LARGEST_MODULE_BYTES = 256 * 2**20
 _MOST_TABLE_ENTRIES = 1_000_000
 _STDERR = 2
+_QUIET_COMPILE_SECONDS = 10
+_COMPILING = "still compiling, for this first run only; if it is killed now, it needs more memory"
 
 
 class _Failure(Exception):
@@ -42,9 +45,7 @@ class Job:
 
     def run(self) -> int:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler cannot stop a module
-        timer = threading.Timer(min(self.seconds, threading.TIMEOUT_MAX), self._time_out)
-        timer.daemon = True
-        timer.start()
+        _after(min(self.seconds, threading.TIMEOUT_MAX), self._time_out)
         try:
             return self._run(Root(self.root))
         except Refused as refusal:
@@ -57,25 +58,26 @@ class Job:
     def _run(self, root: Root) -> int:
         try:
             store, start = self._instantiate(root)
-            try:
-                start(store)
-            except (wasmtime.Trap, wasmtime.WasmtimeError) as trap:
-                if isinstance(trap, wasmtime.ExitTrap):
-                    raise
-                raise _Failure(_TRAPPED, str(trap)) from None
-        except wasmtime.ExitTrap as ending:
-            return ending.code
         except (wasmtime.Trap, wasmtime.WasmtimeError, UnicodeError) as error:
             raise _Failure(_CANNOT_RUN, f"cannot run it as a WASI module: {error}") from None
+        try:
+            start(store)
+        except (wasmtime.Trap, wasmtime.WasmtimeError) as trap:
+            raise _Failure(_TRAPPED, str(trap)) from None
         return 0
 
     def _instantiate(self, root: Root) -> tuple[wasmtime.Store, wasmtime.Func]:
-        engine = self._engine()
-        module = wasmtime.Module(engine, self._source(root))
+        engine, source = self._engine(), self._source(root)
+        notice = _after(_QUIET_COMPILE_SECONDS, lambda: self._say(_COMPILING))
+        module = wasmtime.Module(engine, source)
+        notice.cancel()
         store, linker = wasmtime.Store(engine), wasmtime.Linker(engine)
         store.set_limits(self.memory_bytes, _MOST_TABLE_ENTRIES, instances=1, tables=4, memories=1)
         store.set_wasi(self._view(root))
         linker.define_wasi()
+        linker.allow_shadowing = True  # Wasmtime's own traps on an exit code above 125
+        takes_a_code = wasmtime.FuncType([wasmtime.ValType.i32()], [])
+        linker.define_func("wasi_snapshot_preview1", "proc_exit", takes_a_code, os._exit)
         start = linker.instantiate(store, module).exports(store).get("_start")
         if not isinstance(start, wasmtime.Func):
             raise _Failure(_CANNOT_RUN, "the module exports no function _start")
@@ -93,7 +95,7 @@ class Job:
     def _view(self, root: Root) -> wasmtime.WasiConfig:
         view = wasmtime.WasiConfig()
         view.argv = self.arguments
-        view.env = list({**self.env, "PWD": self.cwd}.items())
+        view.env = list({"TMPDIR": root.path, **self.env, "PWD": self.cwd}.items())
         view.inherit_stdin()
         view.inherit_stdout()
         view.inherit_stderr()
@@ -125,6 +127,13 @@ class Job:
 
     def _say(self, message: str) -> None:
         os.write(_STDERR, f"{self.arguments[0]}: {message}\n".encode(errors="replace"))
+
+
+def _after(seconds: float, action: Callable[[], None]) -> threading.Timer:
+    timer = threading.Timer(seconds, action)
+    timer.daemon = True
+    timer.start()
+    return timer
 
 
 def _read(root: Root, path: str) -> bytes | None:

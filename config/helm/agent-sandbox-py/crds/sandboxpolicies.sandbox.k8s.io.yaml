@@ -198,8 +198,9 @@ spec:
                       type: string
                       maxLength: 256
                       x-kubernetes-validations:
-                      - rule: self == '/' || (self.matches('^(/[^/\\x00]+)+$') && !self.matches('/[.][.]?(/|$)'))
-                        message: must be an absolute path, with no '.', '..' or '/' at its end
+                      - rule: self == '/' || (self.matches('^(/[^/*\\x00]+)+$') && !self.matches('/[.][.]?(/|$)'))
+                        message: must be an absolute path, with no '*', '.' or '..', and no '/' at its
+                          end
                     maxItems: 64
                     description: What may be read and run, with all below it. Nothing else may, except
                       what is writable.
@@ -211,10 +212,11 @@ spec:
                       type: string
                       maxLength: 256
                       x-kubernetes-validations:
-                      - rule: self == '/' || (self.matches('^(/[^/\\x00]+)+$') && !self.matches('/[.][.]?(/|$)'))
-                        message: must be an absolute path, with no '.', '..' or '/' at its end
+                      - rule: self == '/' || (self.matches('^(/[^/*\\x00]+)+$') && !self.matches('/[.][.]?(/|$)'))
+                        message: must be an absolute path, with no '*', '.' or '..', and no '/' at its
+                          end
                     maxItems: 64
-                    description: What may also be changed.
+                    description: What may also be changed. A list replaces the default.
                     default:
                     - /workspace
                     - /tmp

@@ -142,7 +142,11 @@ guard:
         in oldObject.metadata.annotations ? string(oldObject.metadata.annotations[''sandbox.k8s.io/user''])
         : '''')]) : oldObject == null || (request.kind.kind == ''Sandbox'' ? dyn(object.spec).?policy.?egress
         : dyn(object.spec).?egress).orValue({}) != (request.kind.kind == ''Sandbox'' ? dyn(oldObject.spec).?policy.?egress
-        : dyn(oldObject.spec).?egress).orValue({})'
+        : dyn(oldObject.spec).?egress).orValue({}) || (has(object.metadata.annotations) && object.metadata.annotations
+        != null && ''sandbox.k8s.io/source-created-at'' in object.metadata.annotations ? string(object.metadata.annotations[''sandbox.k8s.io/source-created-at''])
+        : '''') != (has(oldObject.metadata.annotations) && oldObject.metadata.annotations != null && ''sandbox.k8s.io/source-created-at''
+        in oldObject.metadata.annotations ? string(oldObject.metadata.annotations[''sandbox.k8s.io/source-created-at''])
+        : '''')'
     variables:
     - name: credentials
       expression: 'request.kind.kind == ''SandboxClaim'' ? dyn([]) : (request.kind.kind == ''Sandbox''
