@@ -129,6 +129,11 @@ _CheckedSpec: TypeAlias = Annotated[
         "peers must share a namespace, so a sandbox in a dedicated one can list only CIDRs",
         ".policy",
     ),
+    validation(
+        "!self.?dedicatedNamespace.orValue(false) || !self.?policy.?egress.?credentials.hasValue()",
+        "Secrets stay in their namespace, so a sandbox in a dedicated one has no credentials",
+        ".policy",
+    ),
 ]
 
 

@@ -571,6 +571,9 @@ spec:
                 has(peer.cidr))))'
               message: peers must share a namespace, so a sandbox in a dedicated one can list only CIDRs
               fieldPath: .policy
+            - rule: '!self.?dedicatedNamespace.orValue(false) || !self.?policy.?egress.?credentials.hasValue()'
+              message: Secrets stay in their namespace, so a sandbox in a dedicated one has no credentials
+              fieldPath: .policy
             description: The desired state.
           status:
             type: object

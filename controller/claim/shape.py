@@ -15,7 +15,7 @@ from controller.settings import Settings
 def cold_sandbox(claim: SandboxClaim, template: SandboxTemplate, settings: Settings) -> Sandbox:
     if (chosen := policy_named_by(claim)) is not None:
         template = template.replace(
-            metadata=template.metadata.replace(labels={names.POLICY: chosen})
+            metadata=template.metadata.replace(labels={**template.labels, names.POLICY: chosen})
         )
     spec, rules, digest = (
         stamped_spec(template, settings),

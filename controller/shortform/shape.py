@@ -51,6 +51,8 @@ def policy_name(short: ShortSandbox) -> str:
 def new_policy(short: ShortSandbox, source: ShortSandbox | SandboxPolicy) -> SandboxPolicy:
     """With its source's age: admission takes our word for a copy, and may not have seen that."""
     rules = source.spec if isinstance(source, SandboxPolicy) else source.spec.policy
+    if rules and rules.egress and short.spec.dedicated_namespace:  # they would name other Secrets
+        rules = rules.replace(egress=rules.egress.replace(credentials=()))
     metadata = metadata_for(short, policy_name(short))
     annotations = {
         **metadata.annotations,

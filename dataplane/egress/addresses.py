@@ -1,9 +1,13 @@
 """Resolve a name once, and keep only the addresses that the gateway may dial."""
 
 import asyncio
-import socket
+import functools
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+
+from dns.asyncresolver import Resolver
+from dns.exception import DNSException
+from dns.resolver import LRUCache
 
 from dataplane.egress.refusal import Refusal
 from dataplane.egress.targets import Target
@@ -22,6 +26,8 @@ _NEVER = (
 )
 # Some releases of Python take these for public.
 _NOT_PUBLIC = tuple(map(ip_network, ("192.0.0.0/24", "64:ff9b:1::/48", "fec0::/10")))
+_RESOLVE_SECONDS = 5
+_ANSWERS_KEPT = 10_000
 _NAT64 = ip_network("64:ff9b::/96")
 
 
@@ -38,13 +44,24 @@ class Addresses:
         raise Refusal(403, "AddressRefused", f"{detail}; the operator can list a private range")
 
     async def resolve(self, name: str) -> list[str]:
-        try:  # with the last dot, or the cluster's search domains would be tried first
-            found = await asyncio.get_running_loop().getaddrinfo(
-                f"{name}.", 0, type=socket.SOCK_STREAM
-            )
-        except OSError:
-            raise Refusal(502, "Unresolved", f"cannot resolve {name}") from None
-        return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+        """Not by getaddrinfo, whose few threads one slow zone could take from everyone."""
+        found = await asyncio.gather(*(self._look_up(name, type_) for type_ in ("A", "AAAA")))
+        if not any(found):
+            raise Refusal(502, "Unresolved", f"cannot resolve {name}")
+        return [address for family in found for address in family]
+
+    @functools.cached_property
+    def resolver(self) -> Resolver:
+        resolver = Resolver()
+        resolver.cache = LRUCache(_ANSWERS_KEPT)
+        return resolver
+
+    async def _look_up(self, name: str, type_: str) -> list[str]:
+        try:  # with the last dot, or the cluster's search domains would be tried too
+            answer = await self.resolver.resolve(f"{name}.", type_, lifetime=_RESOLVE_SECONDS)
+        except (DNSException, OSError):
+            return []
+        return [record.to_text() for record in answer]
 
     def permits(self, text: str) -> bool:
         written = ip_address(text)

@@ -7,8 +7,10 @@ import time
 
 from dataplane.egress.refusal import bad_request
 
-BUFFER_BYTES = 256 * 1024
+BUFFER_BYTES = 64 * 1024
 
+# OpenSSL's buffers never shrink, so they get one record at a time.
+_RECORD_BYTES = 16 * 1024
 _TLS_HANDSHAKE = 0x16
 _LONGEST_HELLO_BYTES = 64 * 1024
 
@@ -17,6 +19,8 @@ class Channel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._put_back = b""
+        self.is_stalled = False
+        """The far end is not reading, so our buffers are full."""
         self.last_active = time.monotonic()
 
     async def read(self) -> bytes:
@@ -33,7 +37,11 @@ class Channel:
         if self._writer.is_closing():
             raise ConnectionResetError
         self._writer.write(data)
-        await self._writer.drain()
+        self.is_stalled = True
+        try:
+            await self._writer.drain()
+        finally:
+            self.is_stalled = False
         self.last_active = time.monotonic()
 
     async def finish(self) -> None:
@@ -41,8 +49,11 @@ class Channel:
         if self._writer.can_write_eof() and not self._writer.is_closing():
             self._writer.write_eof()
 
-    async def flush_and_close(self) -> None:
+    def close(self) -> None:
+        """Once all has been sent."""
         self._writer.close()
+
+    async def wait_closed(self) -> None:
         await self._writer.wait_closed()
 
     def abort(self) -> None:
@@ -50,12 +61,15 @@ class Channel:
 
 
 class TlsChannel:
-    """The server's end."""
+    """With `server_name`, the client's end."""
 
-    def __init__(self, under: Channel, context: ssl.SSLContext) -> None:
+    def __init__(
+        self, under: Channel, context: ssl.SSLContext, server_name: str | None = None
+    ) -> None:
         self._under = under
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, not server_name, server_name)
+        self._unfed = memoryview(b"")
 
     async def shake_hands(self) -> None:
         while True:
@@ -69,21 +83,24 @@ class TlsChannel:
                 await self._flush()
 
     async def read(self) -> bytes:
+        records: list[bytes] = []
         while True:
-            records = []
             try:
-                while record := self._tls.read(BUFFER_BYTES):
+                while record := self._tls.read(_RECORD_BYTES):
                     records.append(record)
             except ssl.SSLWantReadError:
-                if not records and await self._fill():
+                if (self._unfed or not records) and await self._fill():
                     continue
             except ssl.SSLZeroReturnError:
                 pass
             return b"".join(records)
 
     async def write(self, data: bytes) -> None:
-        self._tls.write(data)
-        await self._flush()
+        records = []
+        for start in range(0, len(data), _RECORD_BYTES):
+            self._tls.write(memoryview(data)[start : start + _RECORD_BYTES])
+            records.append(self._outgoing.read())
+        await self._under.write(b"".join(records))
 
     async def finish(self) -> None:
         with contextlib.suppress(ssl.SSLError):
@@ -91,7 +108,9 @@ class TlsChannel:
         await self._flush()
 
     async def _fill(self) -> bool:
-        self._incoming.write(data := await self._under.read())
+        data = self._unfed or memoryview(await self._under.read())
+        self._incoming.write(data[:_RECORD_BYTES])
+        self._unfed = data[_RECORD_BYTES:] or memoryview(b"")
         return bool(data)
 
     async def _flush(self) -> None:
@@ -99,7 +118,7 @@ class TlsChannel:
             await self._under.write(data)
 
 
-class _Listener:
+class _HelloReader:
     """Lets OpenSSL read a ClientHello, and stops it once it has the name."""
 
     def __init__(self) -> None:
@@ -135,7 +154,7 @@ class _Listener:
         return ssl.ALERT_DESCRIPTION_ACCESS_DENIED
 
 
-name_in_hello = _Listener().name_in_hello
+name_in_hello = _HelloReader().name_in_hello
 
 
 async def pour(source: Channel | TlsChannel, sink: Channel | TlsChannel) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import structlog
+from cachetools import LRUCache
 
 from api import Resource
 from api.sandboxes import names
@@ -12,8 +13,11 @@ from dataplane.egress.identity import Caller
 from dataplane.egress.metrics import EgressMetrics
 from dataplane.egress.refusal import Refusal
 from dataplane.egress.targets import Target
+from workqueue import TokenBucket
 
 _LONGEST_PATH = 256
+_AFTER_SENDING = ("BadOrigin", "Unmaskable")
+_UNJUDGED_A_SECOND = 10
 
 
 @dataclass
@@ -35,6 +39,7 @@ class Decision:
 class Journal:
     def __init__(self, metrics: EgressMetrics, was_guarded: Callable[[Resource], bool]) -> None:
         self._metrics, self._was_guarded = metrics, was_guarded
+        self._budgets: LRUCache[str, TokenBucket] = LRUCache(100_000)
         self._log = structlog.get_logger().bind()
 
     @contextlib.contextmanager
@@ -56,6 +61,8 @@ class Journal:
         outcome = "refused" if not passed else "audited" if decision.only_audited else "allowed"
         reason = refusal.reason if refusal else ""
         self._metrics.decisions.labels(outcome, reason).inc()
+        if not (decision.rule or self._may_log(decision.peer)):
+            return
         facts = {
             **self._identities(decision.caller),
             "peer": decision.peer,
@@ -65,13 +72,18 @@ class Journal:
             "path": decision.path.partition("?")[0][:_LONGEST_PATH],
             "rule": decision.rule,
             "tunnel": not decision.inspected,
-            "credentials": passed and sorted(decision.credentials),
+            "credentials": reason in ("", *_AFTER_SENDING) and sorted(decision.credentials),
             "status": status,
             "reason": reason,
         }
         self._log.info(
             "request", decision=outcome, **{name: fact for name, fact in facts.items() if fact}
         )
+
+    def _may_log(self, peer: str) -> bool:
+        """No rate limits what is refused before the rules are reached, so its lines need one."""
+        fresh = TokenBucket(_UNJUDGED_A_SECOND, _UNJUDGED_A_SECOND)
+        return bool(self._budgets.setdefault(peer, fresh).take(1))
 
     def _identities(self, caller: Caller | None) -> dict[str, str | None]:
         if caller is None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any
 
 import h11
@@ -19,15 +20,17 @@ from dataplane.egress.websocket import pour_masked
 _MOST_INTERIM_ANSWERS = 10
 
 
+@dataclass
 class Exchange:
-    def __init__(
-        self, sandbox: Party, origin: Origin, mask: Mask, answered: Callable[[int], None]
-    ) -> None:
-        self._sandbox, self._origin, self._mask, self._answered = sandbox, origin, mask, answered
+    _sandbox: Party
+    _origin: Origin
+    _mask: Mask
+    _answered: Callable[[int], None]
+    _is_last: Callable[[], bool]
 
     async def run(self, request: h11.Request) -> None:
         try:
-            head = await until_first_ends(self._answer(), self._ask(request))
+            head = await until_first_ends(self._answer(request.method), self._ask(request))
             if isinstance(head, h11.InformationalResponse):
                 await self._relay_websocket()
         except h11.LocalProtocolError:  # its text may quote the origin
@@ -53,11 +56,13 @@ class Exchange:
         except OSError:
             raise _OriginStoppedReading from None
 
-    async def _answer(self) -> h11.Response | h11.InformationalResponse:
+    async def _answer(self, method: bytes) -> h11.Response | h11.InformationalResponse:
         for _ in range(_MOST_INTERIM_ANSWERS):
             head = await self._next()
             if isinstance(head, h11.Response):
-                await self._pass_back(head)
+                await self._pass_back(
+                    head, method != b"HEAD" and head.status_code not in (204, 304)
+                )
                 return head
             if not isinstance(head, h11.InformationalResponse):
                 break
@@ -77,10 +82,16 @@ class Exchange:
                 return head
         raise bad_origin("the origin gave no proper answer")
 
-    async def _pass_back(self, head: h11.Response) -> None:
+    async def _pass_back(self, head: h11.Response, has_body: bool) -> None:
         encoding = value_of(head, b"content-encoding").lower().strip()
-        inflater = Inflater(encoding) if self._mask and encoding not in (b"", b"identity") else None
+        inflater = (
+            Inflater(encoding)
+            if has_body and self._mask and encoding not in (b"", b"identity")
+            else None
+        )
         headers = passing(head, *((b"content-encoding", b"content-length") if inflater else ()))
+        if self._is_last() or self._sandbox.state.their_state is h11.SEND_BODY:
+            headers.append((b"Connection", b"close"))
         reason = self._mask.whole(head.reason)
         events: list[h11.Event] = [
             h11.Response(status_code=head.status_code, reason=reason, headers=self._masked(headers))

@@ -61,18 +61,30 @@ class Front:
                 in_doubt = session.login and ("" in edited or session.login.pod.namespace in edited)
                 if session.deadline < now or (in_doubt and not session.is_still_allowed()):
                     task.cancel()
+            self._shed()
 
     async def drain(self, seconds: float) -> None:
-        for session, task in list(self.sessions.items()):
-            if session.wind_down():
-                task.cancel()
-        if self.sessions:
-            await asyncio.wait(self.sessions.values(), timeout=seconds)
+        deadline = time.monotonic() + seconds
+        while self.sessions and time.monotonic() < deadline:
+            for session in self.sessions:
+                session.wind_down()
+            await asyncio.sleep(_SWEEP_SECONDS)
 
     async def cut_all(self) -> None:
         for task in (tasks := list(self.sessions.values())):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _shed(self) -> None:
+        """A stalled connection holds full buffers. Past the limit, who has the most loses some."""
+        stalled = collections.defaultdict(list)
+        for session, task in self.sessions.items():
+            if session.is_stalled:
+                stalled[session.peer].append(task)
+        for _ in range(sum(map(len, stalled.values())) - self._settings.max_stalled_connections):
+            peer = max(stalled, key=lambda each: len(stalled[each]))
+            stalled[peer].pop().cancel()
+            self._services.journal.record(Decision(peer), 0, Refusal(503, "Stalled", ""))
 
     def _excess(self, peer: str) -> Refusal | None:
         if self._by_peer[peer] >= (most := self._settings.max_connections_per_sandbox):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dataplane.egress.refusal import Refusal, bad_origin
 
-_PIECE_BYTES = 256 * 1024
+_PIECE_BYTES = 64 * 1024
 _GZIP_OR_ZLIB, _BARE = 32 + zlib.MAX_WBITS, -zlib.MAX_WBITS
 
 

@@ -58,7 +58,9 @@ class Judge:
         """What to send, and what to hide in the answer. Raises Refusal."""
         rules, method = HostRules(caller.egress, asked.target), asked.method
         _check_form(asked)
-        path = _unambiguous_path(asked) if rules.is_fine_grained else asked.path.partition("?")[0]
+        if rules.is_fine_grained:
+            _check_method(asked)
+        path = plain_path(asked.path) if rules.looks_at_paths else asked.path.partition("?")[0]
         verdict = rules.judge_request(method, path)
         hint = rules.hint()[:_LONGEST_HINT] if verdict.rule == DEFAULT_DENY else ""
         _obey(verdict, caller, f"{method} {path[:200]} on {asked.target}", hint, decision)
@@ -77,6 +79,11 @@ class Judge:
             if value_of(asked.request, b"transfer-encoding")
             else []
         )
+        if not value_of(asked.request, b"host"):
+            headers = [
+                (b"Host", str(asked.target).encode()),
+                *(h for h in headers if h[0].lower() != b"host"),
+            ]
         headers += UPGRADING if method == WEBSOCKET else []
         secrets = [
             v
@@ -120,7 +127,7 @@ def _obey(verdict: Verdict, caller: Caller, what: str, hint: str, decision: Deci
 
 def _check_form(asked: Asked) -> None:
     request, said = asked.request, value_of(asked.request, b"host").decode("latin-1")
-    named = None
+    named = asked.target if request.http_version == b"1.0" and not said else None
     with contextlib.suppress(Refusal):
         named = target_of(said, asked.target.port)
     if named != asked.target:
@@ -136,7 +143,7 @@ def _check_form(asked: Asked) -> None:
             raise ambiguous(f"the request has the header {name.decode()}")
 
 
-def _unambiguous_path(asked: Asked) -> str:
+def _check_method(asked: Asked) -> None:
     request = asked.request
     has_body = value_of(request, b"transfer-encoding") or value_of(
         request, b"content-length"
@@ -145,4 +152,3 @@ def _unambiguous_path(asked: Asked) -> str:
         raise ambiguous(f"the {request.method.decode()} has a body")
     if "_method" in parse_qs(asked.path.partition("?")[2].replace(";", "&")):
         raise ambiguous("the query has _method")
-    return plain_path(asked.path)

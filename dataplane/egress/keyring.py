@@ -1,15 +1,13 @@
 """Keeps the authorities in a Secret that all replicas share, and renews them."""
 
-import asyncio
 import base64
 import contextlib
 import ssl
 from datetime import timedelta
 
-import structlog
 from cachetools import TTLCache
 
-from api import AlreadyExists, ApiError, Client, Conflict, Key, ObjectMeta, Secret, SetupError
+from api import AlreadyExists, Client, Conflict, Key, ObjectMeta, Secret, SetupError
 from api.clock import utc_now
 from api.mergepatch import diff
 from api.sandboxes.egress import GATEWAY
@@ -48,14 +46,6 @@ class Keyring:
         if (context := self._leaves.get(key)) is None:
             context = self._leaves[key] = signer.server_context(target, now)
         return context
-
-    async def keep_renewing(self) -> None:
-        while True:
-            await asyncio.sleep(self.pause_seconds)
-            try:
-                await self.sync()
-            except (ApiError, SetupError) as error:
-                structlog.get_logger().error("cannot check the authorities", error=str(error))
 
     async def sync(self) -> None:
         for _ in range(_ATTEMPTS - 1):

@@ -1,20 +1,29 @@
 """Hide secrets in what comes back. A mask is as long as what it hides, so lengths stay right."""
 
 import base64
+import bisect
 import functools
-import json
+import re
 from collections.abc import Iterable
-from urllib.parse import quote, quote_plus
 
 _SHORTEST_FORM = 8
 _PRINTABLE = bytes(range(0x20, 0x7F))
-_PUNCTUATION = b' "<>[]{},;'
+_PUNCTUATION = b' "<>[]{},'
+_ENTITIES = {b"amp": b"&", b"lt": b"<", b"gt": b">", b"quot": b'"', b"apos": b"'"}
+# One ASCII character, as JSON, URLs and HTML may spell it.
+_ESCAPE = re.compile(
+    rb"(?:\\u00|%(?:25)?)(?P<hex>[2-7][0-9a-f])|&#x(?P<entity_hex>[2-7][0-9a-f]);"
+    rb"|&#0?(?P<decimal>[3-9]\d|1[0-2]\d);|&(?P<name>amp|lt|gt|quot|apos);|\\(?P<itself>[^\w\s])",
+    re.IGNORECASE,
+)
+_LONGEST_ESCAPE = 7
 
 
 class Mask:
     def __init__(self, secrets: Iterable[bytes], exactly: Iterable[bytes] = ()) -> None:
         forms = {*exactly, *(form for secret in secrets for form in _forms_of(secret))}
         self._forms = sorted(forms, key=len, reverse=True)
+        self._escapable = [(form, run) for form in self._forms if (run := _plain_run(form)) != form]
         ends = set(_PUNCTUATION) - set(b"".join(forms))
         self._could_be_part = bytes(set(_PRINTABLE) - ends)
         self._held = b""
@@ -25,7 +34,8 @@ class Mask:
     def whole(self, data: bytes) -> bytes:
         for form in self._forms:
             data = data.replace(form, b"*" * len(form))
-        return data
+        suspects = [form for form, run in self._escapable if run in data]
+        return _without_escaped(suspects, data) if suspects else data
 
     def feed(self, chunk: bytes) -> bytes:
         """Keeps back a last unfinished word, which the next chunk might make a secret.
@@ -35,7 +45,7 @@ class Mask:
         if not self._forms:
             return chunk
         data = self.whole(self._held + chunk)
-        tail = data[1 - len(self._forms[0]) :]
+        tail = data[-_LONGEST_ESCAPE * len(self._forms[0]) :]
         cut = len(data) - len(tail) + len(tail.rstrip(self._could_be_part))
         self._held = data[cut:]
         return data[:cut]
@@ -47,18 +57,42 @@ class Mask:
 
 @functools.lru_cache(maxsize=1024)
 def _forms_of(secret: bytes) -> frozenset[bytes]:
-    """As it is, and as URLs, JSON and base64 would show it."""
-    in_json = json.dumps(secret.decode())[1:-1]
-    texts = (
-        quote(secret),
-        quote(secret, ""),
-        quote_plus(secret),
-        in_json,
-        in_json.replace("/", r"\/"),
-    )
-    forms = {secret, *(text.encode() for text in texts)}
+    """As it is, in a form's body, and within base64."""
+    forms = {secret, secret.replace(b" ", b"+")}
     for offset, shared in enumerate((0, 2, 3)):  # leave out the letters that neighbours affect
         padded = bytes(offset) + secret
         for encode in (base64.b64encode, base64.urlsafe_b64encode):
             forms.add(encode(padded)[shared : len(padded) * 4 // 3])
     return frozenset(form for form in forms if len(form) >= _SHORTEST_FORM)
+
+
+@functools.lru_cache(maxsize=8192)
+def _plain_run(form: bytes) -> bytes:
+    """Its longest part that no usual encoder escapes."""
+    return max(re.split(rb"[^A-Za-z0-9]", form), key=len)
+
+
+def _without_escaped(forms: list[bytes], data: bytes) -> bytes:
+    """Search with the escapes undone, and mask the same places in what came."""
+    places: list[int] = []  # of each escape, once undone
+    saved = [0]  # how many bytes undoing the first N has saved
+
+    def undo(escape: re.Match[bytes]) -> bytes:
+        places.append(escape.start() - saved[-1])
+        saved.append(saved[-1] + len(escape[0]) - 1)
+        if digits := escape["hex"] or escape["entity_hex"]:
+            return bytes([int(digits, 16)])
+        if escape["decimal"]:
+            return bytes([int(escape["decimal"])])
+        return escape["itself"] or _ENTITIES[escape["name"].lower()]
+
+    plain, masked = _ESCAPE.sub(undo, data), bytearray(data)
+    for form in forms:
+        found = plain.find(form)
+        while found >= 0:
+            start, end = (
+                at + saved[bisect.bisect_left(places, at)] for at in (found, found + len(form))
+            )
+            masked[start:end] = b"*" * (end - start)
+            found = plain.find(form, found + len(form))
+    return bytes(masked)

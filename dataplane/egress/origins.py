@@ -11,7 +11,7 @@ from typing import NamedTuple
 import h11
 
 from dataplane.egress.addresses import Addresses
-from dataplane.egress.channels import BUFFER_BYTES, Channel
+from dataplane.egress.channels import BUFFER_BYTES, Channel, TlsChannel
 from dataplane.egress.parties import Party
 from dataplane.egress.refusal import Refusal
 from dataplane.egress.targets import Target
@@ -30,9 +30,9 @@ class Route(NamedTuple):
 
 
 class Origin(Party):
-    def __init__(self, route: Route, channel: Channel) -> None:
-        super().__init__(h11.CLIENT, channel)
-        self.route, self.abort = route, channel.abort
+    def __init__(self, route: Route, socket: Channel, tls: TlsChannel | None) -> None:
+        super().__init__(h11.CLIENT, tls or socket)
+        self.route, self.socket = route, socket
         self.is_reused = False
         self._watching: asyncio.Task[None] | None = None
 
@@ -52,23 +52,15 @@ class Origin(Party):
     async def _drop_if_disturbed(self) -> None:
         with contextlib.suppress(OSError):
             await self.has_gone()
-        self.abort()
+        self.socket.abort()
 
 
-async def dial(route: Route, addresses: Addresses) -> Channel:
+async def dial(route: Route, addresses: Addresses) -> Origin:
     target, failure = route.target, "no answer"
-    tls = _verifying(route.ca_bundle) if route.secure else None
     for address in _by_turns(await addresses.of(target))[:_MOST_ADDRESSES_TRIED]:
         try:
             async with asyncio.timeout(_DIAL_SECONDS):
-                streams = await asyncio.open_connection(
-                    address,
-                    target.port,
-                    ssl=tls,
-                    server_hostname=tls and target.host,
-                    limit=BUFFER_BYTES,
-                )
-            return Channel(*streams)
+                return await _connect(address, route)
         except ssl.SSLCertVerificationError as error:
             detail = f"the certificate of {target} is not trusted: {error.verify_message}"
             raise Refusal(502, "UntrustedOrigin", detail) from None
@@ -77,6 +69,18 @@ async def dial(route: Route, addresses: Addresses) -> Channel:
         except OSError as error:
             failure = "connection refused" if isinstance(error, ConnectionRefusedError) else failure
     raise Refusal(502, "Unreachable", f"cannot connect to {target}: {failure}")
+
+
+async def _connect(address: str, route: Route) -> Origin:
+    socket = Channel(*await asyncio.open_connection(address, route.target.port, limit=BUFFER_BYTES))
+    if not route.secure:
+        return Origin(route, socket, None)
+    with contextlib.ExitStack() as unless_shaken:
+        unless_shaken.callback(socket.abort)
+        tls = TlsChannel(socket, _verifying(route.ca_bundle), route.target.host)
+        await tls.shake_hands()
+        unless_shaken.pop_all()
+    return Origin(route, socket, tls)
 
 
 def certificates_in(text: str) -> str:

@@ -1,13 +1,16 @@
 """One end of an HTTP/1.1 conversation, on the h11 library."""
 
+import asyncio
 from collections.abc import Iterable
 
 import h11
 
 from dataplane.egress.channels import Channel, TlsChannel
+from dataplane.egress.refusal import Refusal, bad_request
 
 LARGEST_HEAD_BYTES = 64 * 1024
 MOST_HEADERS = 100
+EVENTS_IN_A_TURN = 32  # reading what has arrived never gives way to other connections
 
 
 class Party:
@@ -16,16 +19,38 @@ class Party:
     ) -> None:
         self.channel = channel
         self.state = h11.Connection(we_are, max_incomplete_event_size=LARGEST_HEAD_BYTES)
+        self._events_this_turn = 0
 
     def poll(self) -> h11.Event | None:
-        """What has arrived already."""
-        event = self.state.next_event()
-        return event if isinstance(event, h11.Event) else None
+        """What has arrived already, unless it is time to give way."""
+        if self._events_this_turn >= EVENTS_IN_A_TURN:
+            return None
+        if not isinstance(event := self.state.next_event(), h11.Event):
+            return None
+        self._events_this_turn += 1
+        return event
 
     async def next(self) -> h11.Event:
+        if self._events_this_turn >= EVENTS_IN_A_TURN:
+            self._events_this_turn = 0
+            await asyncio.sleep(0)
         while (event := self.poll()) is None:
             self.state.receive_data(await self.channel.read())
         return event
+
+    async def next_request(self) -> h11.Request | None:
+        """Raises Refusal for one that is malformed or too large."""
+        try:
+            request = await self.next()
+        except h11.RemoteProtocolError as error:
+            too_large = error.error_status_hint == 431
+            raise (_too_large() if too_large else bad_request("this is not HTTP/1.1")) from None
+        if not isinstance(request, h11.Request):
+            return None
+        size = len(request.target) + sum(len(name) + len(value) for name, value in request.headers)
+        if size > LARGEST_HEAD_BYTES or len(request.headers) > MOST_HEADERS:
+            raise _too_large()
+        return request
 
     async def send(self, events: Iterable[h11.Event]) -> None:
         """In one packet, if they fit."""
@@ -45,3 +70,8 @@ class Party:
             return False
         self.state.start_next_cycle()
         return True
+
+
+def _too_large() -> Refusal:
+    detail = f"a request may have {MOST_HEADERS} headers, and {LARGEST_HEAD_BYTES} bytes of them"
+    return Refusal(431, "HeadersTooLarge", detail)

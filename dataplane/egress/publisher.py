@@ -1,14 +1,18 @@
 """For each policy with egress rules: give its namespace our address and authorities, and say in
 its status whether its credentials can be served. Every replica does so, to the same effect."""
 
+import asyncio
 import ssl
 from collections.abc import Iterable
 from pathlib import Path
 
 import certifi
+import structlog
 
 from api import (
     AlreadyExists,
+    ApiError,
+    Client,
     Condition,
     Egress,
     Forbidden,
@@ -18,6 +22,8 @@ from api import (
     Resource,
     SandboxPolicy,
     Secret,
+    Service,
+    SetupError,
 )
 from api.sandboxes import names
 from api.sandboxes.egress import ADDRESS_KEY, BUNDLE_KEY, GATEWAY
@@ -27,6 +33,7 @@ from controller.runtime.cache import Cache
 from dataplane.egress.credentials import GUARD_KINDS, Unavailable, Vault
 from dataplane.egress.keyring import Keyring
 from dataplane.egress.origins import certificates_in
+from dataplane.egress.targets import Target
 
 OURS = {"app": GATEWAY}
 
@@ -38,9 +45,29 @@ class Published(Resource, kind="ConfigMap", group="", version="v1"):
 
 
 class Publisher:
-    def __init__(self, keyring: Keyring, vault: Vault) -> None:
-        self._keyring, self._vault = keyring, vault
-        self.address = ""
+    def __init__(self, client: Client, home: str, keyring: Keyring, vault: Vault) -> None:
+        self._client, self._home, self._keyring, self._vault = client, home, keyring, vault
+        self._address = ""
+
+    async def refresh(self) -> None:
+        """Read our Service and our authorities again, and renew those if it is time."""
+        service = await self._client.find(Service, Key(self._home, GATEWAY))
+        if service is None or service.spec.cluster_ip in ("", "None") or not service.spec.ports:
+            raise SetupError(
+                f"there is no service/{GATEWAY} with a cluster IP in namespace {self._home}",
+                "Apply `sandboxctl manifests --egress`.",
+            )
+        # By address, because its sandboxes have no DNS.
+        self._address = str(Target(service.spec.cluster_ip, service.spec.ports[0].port))
+        await self._keyring.sync()
+
+    async def keep_fresh(self) -> None:
+        while True:
+            await asyncio.sleep(self._keyring.pause_seconds)
+            try:
+                await self.refresh()
+            except (ApiError, SetupError) as error:
+                structlog.get_logger().error("cannot refresh what we publish", error=str(error))
 
     def controller(self, also_cached: Iterable[type[Resource]]) -> Controller[SandboxPolicy]:
         sources: list[type[Resource]] = [Published, Secret, *GUARD_KINDS]
@@ -67,13 +94,14 @@ class Publisher:
         return RequeueAfter(self._keyring.pause_seconds)
 
     async def _publish(self, namespace: str, ctx: Context) -> Condition:
-        key, ours = Key(namespace, GATEWAY), self._keyring.bundle
-        # Not of the public roots, or two releases would keep undoing each other during a roll.
-        mark = {names.PUBLISHED: fingerprint([self.address, ours])}
+        key = Key(namespace, GATEWAY)
         current = ctx.cache.get(Published, key)
-        if current is None or not mark.items() <= current.annotations.items():
+        if current and current.annotations.get(names.PUBLISHED) != self._mark():
+            await self.refresh()  # another replica may know better
+        if current is None or current.annotations.get(names.PUBLISHED) != self._mark():
+            mark, ours = {names.PUBLISHED: self._mark()}, self._keyring.bundle
             roots = Path(certifi.where()).read_text(encoding="utf-8")
-            data = {"data": {ADDRESS_KEY: self.address, BUNDLE_KEY: ours + certificates_in(roots)}}
+            data = {"data": {ADDRESS_KEY: self._address, BUNDLE_KEY: ours + certificates_in(roots)}}
             metadata = ObjectMeta(name=GATEWAY, namespace=namespace, labels=OURS, annotations=mark)
             try:
                 if current:
@@ -91,6 +119,10 @@ class Publisher:
             except Forbidden as error:
                 return Condition.false("Gateway", "Refused", error.message)
         return Condition.true("Gateway", "Serving", "the egress gateway serves this policy")
+
+    def _mark(self) -> str:
+        """Not of the public roots, or two releases would keep undoing each other during a roll."""
+        return fingerprint([self._address, self._keyring.bundle])
 
     def _credentials(self, policy: SandboxPolicy, egress: Egress) -> Condition:
         faults = []

@@ -35,6 +35,11 @@ class HostRules:
         return limited or narrow or any(credential.paths for credential in self.echoable)
 
     @property
+    def looks_at_paths(self) -> bool:
+        parts: list[EgressRule | Credential] = [*self._allowing, *self._denying, *self.echoable]
+        return self.is_fine_grained and any(part.paths for part in parts)
+
+    @property
     def needs_inspection(self) -> bool:
         asked = any(rule.inspect for rule in self._allowing)
         return asked or self.is_fine_grained or bool(self.echoable)

@@ -6,10 +6,9 @@ from typing import Any
 
 import structlog
 
-from api import ApiError, Key, Pod, Resource, SandboxPolicy, Secret, Selector, Service, SetupError
+from api import ApiError, Pod, Resource, SandboxPolicy, Secret, Selector, Service, SetupError
 from api.client.kubeconfig import own_namespace
 from api.sandboxes import names
-from api.sandboxes.egress import GATEWAY
 from controller import Manager, Permission
 from controller.builtin import MISSING_CRD_REMEDY
 from controller.runtime.endpoints import listen
@@ -27,14 +26,13 @@ from dataplane.egress.metrics import EgressMetrics
 from dataplane.egress.publisher import OURS, Published, Publisher
 from dataplane.egress.session import Services
 from dataplane.egress.settings import Settings
-from dataplane.egress.targets import Target
 from dataplane.program import Server
 from informers import Change
 
 AT_HOME = [Permission(Secret, "get", "create", "patch"), Permission(Service, "get")]
 
 _CALLERS: tuple[type[Resource], ...] = (Pod, OwnedSandbox, BoundClaim)
-_DECIDING: tuple[type[Resource], ...] = (Pod, SandboxPolicy, Secret, *GUARD_KINDS)
+_DECIDING: tuple[type[Resource], ...] = (Pod, BoundClaim, SandboxPolicy, Secret, *GUARD_KINDS)
 _BACKLOG = 1024
 
 
@@ -56,7 +54,7 @@ class Gateway(Server):
         )
         vault = Vault(manager.cache)
         self._keyring = Keyring(manager.client, self._home, settings.ca_lifetime)
-        self._publisher = Publisher(self._keyring, vault)
+        self._publisher = Publisher(manager.client, self._home, self._keyring, vault)
         manager.add(self._publisher.controller(also_cached=_CALLERS))
         services = Services(
             settings,
@@ -85,7 +83,7 @@ class Gateway(Server):
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._manager.run(handle_signals=False))
                     chores = [
-                        tasks.create_task(self._keyring.keep_renewing()),
+                        tasks.create_task(self._publisher.keep_fresh()),
                         tasks.create_task(self._front.sweep()),
                     ]
                     if await self.unless_stopped(self._manager.working.wait()):
@@ -105,19 +103,11 @@ class Gateway(Server):
         await check_connection(client)
         try:
             await check_permissions(client, AT_HOME, self._home)
-            service = await client.find(Service, Key(self._home, GATEWAY))
-            await self._keyring.sync()
+            await self._publisher.refresh()
         except ApiError as error:
             raise SetupError(
                 f"the cluster failed a start-up check: {error}", "Try again."
             ) from None
-        if service is None or service.spec.cluster_ip in ("", "None") or not service.spec.ports:
-            raise SetupError(
-                f"there is no service/{GATEWAY} with a cluster IP in namespace {self._home}",
-                "Apply `sandboxctl manifests --egress`.",
-            )
-        # By address, because its sandboxes have no DNS.
-        self._publisher.address = str(Target(service.spec.cluster_ip, service.spec.ports[0].port))
 
     async def _serve_sandboxes(self) -> None:
         settings, log = self._settings, structlog.get_logger()

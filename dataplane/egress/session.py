@@ -27,12 +27,13 @@ from dataplane.egress.judge import Asked, Judge
 from dataplane.egress.keyring import Keyring
 from dataplane.egress.masking import Mask
 from dataplane.egress.origins import Origin, Route, dial
-from dataplane.egress.parties import LARGEST_HEAD_BYTES, MOST_HEADERS, Party
+from dataplane.egress.parties import Party
 from dataplane.egress.refusal import Refusal, bad_request, mismatch
 from dataplane.egress.settings import Settings
 from dataplane.egress.targets import Target, split_url, target_of
 
 _PARTING_SECONDS = 1
+_PAUSE_SECONDS = 0.05
 _MOST_DISCARDED_BYTES = 2**20
 
 
@@ -49,12 +50,13 @@ class Services:
 class Session:
     def __init__(self, services: Services, channel: Channel, peer: str) -> None:
         self._services, self._settings = services, services.settings
-        self._channel, self._peer = channel, peer
+        self._channel, self.peer = channel, peer
         self._sandbox = Party(h11.SERVER, channel)
         self._connected_to: Target | None = None
         self._origin: Origin | None = None
         self._judge_again: Callable[[Caller], object] | None = None
         self._head_due: float | None = time.monotonic() + self._settings.header_timeout
+        self._decision = Decision(peer)
         self._is_last = False
         self.login: Login | None = None
 
@@ -75,23 +77,31 @@ class Session:
         )
         return self._head_due or self._channel.last_active + patience
 
-    def wind_down(self) -> bool:
-        """Take no further request. True if it is between requests, and can be closed now."""
+    @property
+    def is_stalled(self) -> bool:
+        return self._channel.is_stalled or bool(self._origin and self._origin.socket.is_stalled)
+
+    def wind_down(self) -> None:
+        """Have its next answer be the last. If it has been idle for a moment, close it."""
         self._is_last = True
-        return not (self._judge_again or self._head_due)
+        idle = not (self._judge_again or self._head_due)
+        if idle and time.monotonic() - self._channel.last_active > _PARTING_SECONDS:
+            self._channel.close()
 
     def is_still_allowed(self) -> bool:
         """After an edit. What is between requests will be judged at its next."""
         if not (self._judge_again and self.login):
             return True
-        with contextlib.suppress(Refusal):
+        try:
             self._judge_again(self._services.identities.cached(self.login))
-            return True
-        return False
+        except Refusal as refusal:
+            self._services.journal.record(replace(self._decision, is_recorded=False), 0, refusal)
+            return False
+        return True
 
     async def _serve_one(self) -> bool:
         """Whether another request may follow."""
-        decision, request = Decision(self._peer, target=self._connected_to), None
+        decision, request = Decision(self.peer, target=self._connected_to), None
         try:
             with self._services.journal.deciding(decision):
                 if (request := await self._next_request()) is None:
@@ -104,37 +114,24 @@ class Session:
                 await self._forward(request, caller, decision)
         except Refusal as refusal:
             await self._refuse(refusal, request)
+            if not decision.rule:  # it was not counted toward any rate
+                await asyncio.sleep(_PAUSE_SECONDS)
         except h11.RemoteProtocolError:  # in the middle of a body
             return False
-        return self._sandbox.start_over() and not self._is_last
+        return self._sandbox.start_over()
 
     async def _next_request(self) -> h11.Request | None:
         if await self._sandbox.has_gone():
             return None
         self._head_due = self._head_due or time.monotonic() + self._settings.header_timeout
-        too_large = Refusal(
-            431,
-            "HeadersTooLarge",
-            f"a request may have {MOST_HEADERS} headers and {LARGEST_HEAD_BYTES} bytes of them",
-        )
-        try:
-            request = await self._sandbox.next()
-        except h11.RemoteProtocolError as error:
-            raise (
-                too_large if error.error_status_hint == 431 else bad_request("this is not HTTP/1.1")
-            ) from None
-        if not isinstance(request, h11.Request):
-            return None
-        size = len(request.target) + sum(len(name) + len(value) for name, value in request.headers)
-        if size > LARGEST_HEAD_BYTES or len(request.headers) > MOST_HEADERS:
-            raise too_large
+        request = await self._sandbox.next_request()
         self._head_due = time.monotonic() + self._settings.idle_timeout  # ours, while we decide
         return request
 
     async def _identify(self, request: h11.Request) -> Caller:
         login = self.login
         if login is None or not self._connected_to:
-            login = login_of(value_of(request, b"proxy-authorization"), self._peer)
+            login = login_of(value_of(request, b"proxy-authorization"), self.peer)
         is_known = login == self.login
         caller = await self._services.identities.identify(
             login, NEXT_REQUEST_SECONDS if is_known else NEW_CONNECTION_SECONDS
@@ -146,28 +143,21 @@ class Session:
 
     async def _connect(self, request: h11.Request, caller: Caller, decision: Decision) -> bool:
         target = decision.target = target_of(request.target.decode("latin-1"), None)
-        if not isinstance(self._sandbox.poll(), h11.EndOfMessage):
+        if not isinstance(await self._sandbox.next(), h11.EndOfMessage):
             raise bad_request("a CONNECT has no body")
         inspecting = self._services.judge.connection(caller, target, decision)
-        with contextlib.ExitStack() as stack:
-            if not inspecting:  # now, while a failure can still be explained
-                stack.callback(
-                    (origin := await dial(Route(target), self._services.addresses)).abort
-                )
-            await self._sandbox.send(
-                [h11.Response(status_code=200, reason="Connected", headers=[])]
-            )
-            self._channel.put_back(self._sandbox.state.trailing_data[0])
-            self._head_due = time.monotonic() + self._settings.header_timeout
-            name = await name_in_hello(self._channel)
-            if name is not None and name.lower().removesuffix(".") not in (
-                target.host,
-                *([""] if target.is_address else []),
-            ):
+        # Dialled now, while a failure can still be explained.
+        origin = None if inspecting else await self._origin_for(Route(target), afresh=True)
+        await self._sandbox.send([h11.Response(status_code=200, reason="Connected", headers=[])])
+        self._channel.put_back(self._sandbox.state.trailing_data[0])
+        self._head_due = time.monotonic() + self._settings.header_timeout
+        if (name := await name_in_hello(self._channel)) is not None:
+            if not target.is_called(name):
                 raise mismatch("the TLS handshake", name[:80], str(target))
-            if name is not None and not inspecting:
-                await self._tunnel(origin, target, decision)
+            if origin:
+                await self._tunnel(origin.socket, target, decision)
                 return False
+        self._drop_origin()
         inner = self._channel if name is None else await self._open_tls(target)
         self._sandbox, self._connected_to = Party(h11.SERVER, inner), target
         decision.is_recorded = True  # each request inside is
@@ -190,7 +180,9 @@ class Session:
 
         async def outward() -> None:
             await pour(self._channel, origin)
-            await asyncio.sleep(self._settings.header_timeout)  # it may still be listening
+            patience = self._settings.header_timeout  # it may still be listening
+            while (left := self._channel.last_active + patience - time.monotonic()) > 0:  # noqa: ASYNC110
+                await asyncio.sleep(left)
 
         decision.inspected = False
         with self._carrying(decision, judge_again):
@@ -214,10 +206,11 @@ class Session:
             origin,
             mask,
             lambda status: self._services.journal.record(decision, status),
+            lambda: self._is_last,
         )
         try:
             with self._carrying(
-                decision, lambda now: self._services.judge.request(now, asked, Decision(self._peer))
+                decision, lambda now: self._services.judge.request(now, asked, Decision(self.peer))
             ):
                 await exchange.run(outgoing)
         finally:
@@ -236,15 +229,17 @@ class Session:
         decision.caller = await self._services.identities.identify(self.login, 0)
         return self._services.judge.request(decision.caller, asked, decision)
 
-    async def _origin_for(self, route: Route) -> Origin:
-        if not (self._origin and self._origin.route == route and await self._origin.wake()):
+    async def _origin_for(self, route: Route, afresh: bool = False) -> Origin:
+        if afresh or not (
+            self._origin and self._origin.route == route and await self._origin.wake()
+        ):
             self._drop_origin()
-            self._origin = Origin(route, await dial(route, self._services.addresses))
+            self._origin = await dial(route, self._services.addresses)
         return self._origin
 
     def _drop_origin(self) -> None:
         if self._origin:
-            self._origin.abort()
+            self._origin.socket.abort()
             self._origin = None
 
     @contextlib.contextmanager
@@ -254,7 +249,7 @@ class Session:
         assert self.login
         if (caller := self._services.identities.cached(self.login)) != decision.caller:
             judge_again(caller)  # something changed while we dialled
-        self._judge_again, self._head_due = judge_again, None
+        self._judge_again, self._decision, self._head_due = judge_again, decision, None
         try:
             yield
         finally:
@@ -292,4 +287,5 @@ class Session:
             async with asyncio.timeout(_PARTING_SECONDS):
                 while await self._channel.read():
                     pass
-        await self._channel.flush_and_close()
+        self._channel.close()
+        await self._channel.wait_closed()

@@ -24,7 +24,9 @@ SECTIONS = {
     "Limits": (
         Flag("max-requests-per-second", integer, "1000",
              "The cap on a policy's requestsPerSecond", POSITIVE),
-        Flag("max-connections", integer, "10000", "In each replica", POSITIVE),
+        Flag("max-connections", integer, "2000", "In each replica; sized for 1Gi", POSITIVE),
+        Flag("max-stalled-connections", integer, "256",
+             "Whose reader lags, each with about 1 MiB of buffers", POSITIVE),
         Flag("max-connections-per-sandbox", integer, "128", "In each replica", POSITIVE),
         Flag("header-timeout", duration, "10s", "For a handshake, or the headers", POSITIVE),
         Flag("idle-timeout", duration, "5m", "For a connection between requests", POSITIVE),
@@ -54,6 +56,7 @@ class Settings:
     ca_lifetime: float
     max_requests_per_second: int
     max_connections: int
+    max_stalled_connections: int
     max_connections_per_sandbox: int
     header_timeout: float
     idle_timeout: float

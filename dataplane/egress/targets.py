@@ -37,6 +37,12 @@ class Target(NamedTuple):
     def is_address(self) -> bool:
         return ":" in self.host or self.host.rpartition(".")[2].isdecimal()
 
+    def is_called(self, server_name: str) -> bool:
+        """In a TLS handshake, which names no server if it is for an address."""
+        return (
+            server_name.lower().removesuffix(".") == self.host if server_name else self.is_address
+        )
+
 
 def target_of(authority: str, default_port: int | None) -> Target:
     found = _AUTHORITY.fullmatch(authority.lower()) if len(authority) < 262 else None

@@ -1,11 +1,14 @@
 """Carry an origin's WebSocket messages to the sandbox, masked, as their parts arrive."""
 
+import asyncio
+
 from wsproto import ConnectionType
 from wsproto.connection import Connection
 from wsproto.events import BytesMessage, CloseConnection, Event, Ping, Pong, TextMessage
 
 from dataplane.egress.channels import Channel, TlsChannel
 from dataplane.egress.masking import Mask
+from dataplane.egress.parties import EVENTS_IN_A_TURN
 
 
 async def pour_masked(
@@ -15,7 +18,9 @@ async def pour_masked(
     data = first or await origin.read()
     while data:
         reading.receive_data(data)
-        for event in reading.events():
+        for count, event in enumerate(reading.events(), 1):
+            if count % EVENTS_IN_A_TURN == 0:
+                await asyncio.sleep(0)
             await sandbox.write(writing.send(_masked(event, mask)))
             if isinstance(event, CloseConnection):
                 return

@@ -15,7 +15,7 @@ from pathlib import Path
 import uvloop
 
 from api import SetupError
-from api.sandboxes import KINDS
+from api.sandboxes import ALL_KINDS
 from controller import configure_logging
 from envtest.campaign.campaign import Campaign, CleanRunFailed, Outcome
 from envtest.campaign.schedule import Schedule, mixed, systematic, within_reach
@@ -29,7 +29,9 @@ _PROGRESS_EVERY = 50
 
 
 def run_campaign(
-    campaign: Campaign, arguments: Sequence[str] | None = None, crds: Iterable[Definition] = KINDS
+    campaign: Campaign,
+    arguments: Sequence[str] | None = None,
+    crds: Iterable[Definition] = ALL_KINDS,
 ) -> int:
     """Start a cluster with these CRDs, run the schedules, print a report, return an exit code."""
     parser = _parser()

@@ -28,6 +28,7 @@ CONTROL_DEPENDENCIES = (
     "cachetools",
     "certifi",
     "cryptography",
+    "dnspython",
     "h11",
     "h2",
     "kubernetes",

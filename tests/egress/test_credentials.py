@@ -119,7 +119,7 @@ async def test_an_echo_is_masked_in_headers_across_chunks_and_under_compression(
         if how == "whole":
             return web.Response(body=body, headers=headers, reason=f"Saw {TOKEN}")
         await (stream := web.StreamResponse(headers=headers)).prepare(request)
-        for index in range(len(body)):
+        for index in range(len(body) if request.method == "GET" else 0):
             await stream.write(body[index : index + 1])
             await asyncio.sleep(0)
         return stream
@@ -132,6 +132,7 @@ async def test_an_echo_is_masked_in_headers_across_chunks_and_under_compression(
         assert "Content-Encoding" not in answer.headers
     assert rig.requests[-1].headers["Accept-Encoding"] == "identity"
     assert refused_as(await rig.ask(url=rig.url("/?how=br"))) == (502, "Unmaskable")
+    assert (await rig.ask("HEAD", rig.url("/?how=br"))).status == 200
 
 
 @pytest.mark.parametrize("keyed", [True, False])

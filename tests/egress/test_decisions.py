@@ -1,5 +1,6 @@
-"""The gateway's pure parts, as tables. Nothing here opens a socket."""
+"""The gateway's pure parts, as tables. No address in them is dialled."""
 
+import asyncio
 import base64
 import gzip
 import json
@@ -7,6 +8,10 @@ import zlib
 from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 
+import dns.asyncresolver
+import dns.message
+import dns.rdatatype
+import dns.rrset
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,6 +26,7 @@ from dataplane.egress.rules import HostRules
 from dataplane.egress.targets import Target, plain_path, target_of
 
 SECRET = b's3cret/"token"+~~>>??'
+ESCAPED = rb"s3cret\/\"token&quot;\u002B%7e&#126;&#x3E;%253E?%3F"
 RULES = Egress(
     rules=(
         EgressRule(name="issues", hosts=("api.test",), methods=("GET",), paths=("/r/*/issues/**",)),
@@ -171,6 +177,36 @@ def test_addresses(address, by_default, with_everything_listed):
     assert Addresses(("0.0.0.0/0", "::/0"), ()).permits(address) is with_everything_listed
 
 
+async def test_a_zone_that_never_answers_holds_up_no_other_name():
+    class Server(asyncio.DatagramProtocol):
+        def connection_made(self, transport):
+            self.transport = transport
+
+        def datagram_received(self, data, sender):
+            [question] = (query := dns.message.from_wire(data)).question
+            answer = dns.message.make_response(query)
+            if question.rdtype == dns.rdatatype.A:
+                answer.answer.append(
+                    dns.rrset.from_text(question.name, 1, "IN", "A", "93.184.216.34")
+                )
+            if question.name.to_text() == "quick.test.":
+                self.transport.sendto(answer.to_wire(), sender)
+
+    server, _ = await asyncio.get_running_loop().create_datagram_endpoint(Server, ("127.0.0.1", 0))
+    addresses = Addresses((), ())
+    addresses.resolver = dns.asyncresolver.Resolver(configure=False)
+    addresses.resolver.nameservers, addresses.resolver.port = (
+        ["127.0.0.1"],
+        server.get_extra_info("sockname")[1],
+    )
+    slow = asyncio.gather(
+        *(addresses.resolve(f"{n}.slow.test") for n in range(20)), return_exceptions=True
+    )
+    assert await asyncio.wait_for(addresses.resolve("quick.test"), 3) == ["93.184.216.34"]
+    assert {refusal.reason for refusal in await slow} == {"Unresolved"}
+    server.close()
+
+
 async def test_a_name_yields_only_its_permitted_addresses():
     class Fixed(Addresses):
         async def resolve(self, name):
@@ -186,14 +222,15 @@ async def test_a_name_yields_only_its_permitted_addresses():
             await addresses.of(Target(host, 443))
 
 
-@given(st.lists(st.sampled_from([SECRET, SECRET[:9], b"a", b" ", b"\n", b"\xff"])), st.data())
+@given(
+    st.lists(st.sampled_from([SECRET, ESCAPED, SECRET[:9], b"a", b" ", b"\n", b"\xff"])), st.data()
+)
 def test_a_mask_hides_the_same_however_the_body_is_cut(pieces, data):
     body, mask = b"".join(pieces), Mask([SECRET])
     cuts = sorted(data.draw(st.lists(st.integers(0, len(body)))))
     chunks = [body[start:end] for start, end in zip([0, *cuts], [*cuts, len(body)], strict=True)]
-    assert b"".join(map(mask.feed, chunks)) + mask.finish() == body.replace(
-        SECRET, b"*" * len(SECRET)
-    )
+    expected = body.replace(SECRET, b"*" * len(SECRET)).replace(ESCAPED, b"*" * len(ESCAPED))
+    assert b"".join(map(mask.feed, chunks)) + mask.finish() == expected
 
 
 def test_a_mask_knows_the_usual_encodings_and_delays_no_line():
@@ -220,7 +257,7 @@ def test_inflating_goes_in_small_pieces_and_refuses_what_it_cannot_read():
         inflater = Inflater(encoding)
         pieces = [*inflater.feed(packed[:1]), *inflater.feed(packed[1:])]
         inflater.finish()
-        assert (b"".join(pieces), max(map(len, pieces))) == (body, 256 * 1024)
+        assert (b"".join(pieces), max(map(len, pieces))) == (body, 64 * 1024)
     list((cut := Inflater(b"gzip")).feed(gzip.compress(body)[:-9]))
     for attempt in (
         cut.finish,

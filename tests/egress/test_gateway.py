@@ -270,23 +270,25 @@ async def test_an_origin_that_is_down_or_untrusted_is_a_502(rig):
     assert rig.requests == []
 
 
-async def test_limits(rig):
-    flags = ("--max-connections-per-sandbox=3", "--header-timeout=1s")
-    await rig.start(rig.rule(), flags=flags, requests_per_second=1)
+async def test_the_limits_on_requests_and_headers(rig):
+    await rig.start(rig.rule(), requests_per_second=1)
     plain = rig.url(scheme="http")
-    assert [(await rig.ask(url=plain)).status for _ in range(4)].count(429) >= 1
+    answers = await asyncio.gather(*(rig.ask(url=plain) for _ in range(8)))
+    assert {refused_as(answer) for answer in answers} == {(200, None), (429, "TooManyRequests")}
     for headers in ([f"X-{n}: a" for n in range(101)], ["X: " + "a" * 70_000]):
         async with rig.raw(f"GET {plain} HTTP/1.1", f"Host: {API}", *headers) as (reader, _):
             assert " 431 " in await head_of(reader)
 
-    await until(lambda: not rig.gateway._front.sessions)
+
+async def test_the_limits_on_connections(rig):
+    await rig.start(rig.rule(), flags=("--max-connections-per-sandbox=3", "--header-timeout=2s"))
     idle = [
         await asyncio.open_connection("127.0.0.1", rig.port, local_addr=("127.0.0.2", 0))
         for _ in range(3)
     ]
-    assert refused_as(await rig.ask(url=plain)) == (429, "TooManyConnections")
+    assert refused_as(await rig.ask(url=rig.url(scheme="http"))) == (429, "TooManyConnections")
     for reader, writer in idle:
-        assert await asyncio.wait_for(reader.read(), 5) == b""
+        assert await asyncio.wait_for(reader.read(), 10) == b""
         writer.close()
 
 

@@ -91,6 +91,7 @@ async def test_the_sample_becomes_a_sandbox_and_a_policy_and_takes_them_with_it(
         ("a", "{policyRef: {name: other/p}}", "spec.policyRef.name"),
         ("a", "{env: [{name: 'A=B'}]}", "spec.env[0].name"),
         ("a", "{dedicatedNamespace: true, policy: {allowTo: [{sandbox: b}]}}", "spec.policy"),
+        ("a", "{dedicatedNamespace: true, policy: {egress: {credentials: []}}}", "no credentials"),
         ("1st", "{}", "metadata.name"),
     ],
 )
