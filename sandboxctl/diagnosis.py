@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 
 from api import (
     Client,
+    Egress,
     Event,
     Forbidden,
     Key,
     NetworkPolicy,
+    NotFound,
     Pod,
     Resource,
     Sandbox,
@@ -16,15 +18,18 @@ from api import (
     SandboxPolicy,
     SandboxTemplate,
     SandboxWarmPool,
+    Secret,
     ShortSandbox,
 )
 from api.resource import R
+from api.sandboxes import names
 from api.sandboxes.policy import POLICY_FAULTS, policy_named_by
 from api.sandboxes.sandbox import tracked_key
 from controller.blueprint.policy import policy_key
 from controller.blueprint.stamping import is_managed
 from controller.confinement.binding import fixed_rules_of, verified_rules
 from controller.warmpool.members import member_selector
+from dataplane.egress.credentials import secret_named_by
 from sandboxctl.advice import NO_CONTROLLER, advice_for, how_a_fix_applies
 from sandboxctl.naming import NICKNAMES, reference
 
@@ -186,18 +191,32 @@ class _Walk:
                 )
             return
         faults = [c.message for c in policy.status.conditions if c.status != "True"]
-        state = f"network {policy.spec.network}" + (
-            ", through the gateway" if policy.spec.egress else ""
-        )
+        state = f"network {policy.spec.network}"
+        if egress := policy.spec.egress:
+            state += f", egress in {egress.mode} mode; `sandboxctl doctor` checks the gateway"
+            faults += await self._faults_of_claims_secret(sandbox, egress)
         self._add(policy, not faults, "; ".join([state, *faults]))
         if faults:
-            self.caveat = f"Its policy has a fault: {faults[0]}."
+            self.caveat = f"It runs, but {faults[0]}."
         elif verified_rules(pod) not in ("", fixed_rules_of(policy.spec)):
             self.caveat = (
                 "Its pod started under earlier rules. Suspend and resume it to apply the edit."
             )
         elif policy.spec.network == "none":
             self.caveat = "It has network none, which shuts out the router too: use kubectl exec."
+
+    async def _faults_of_claims_secret(self, sandbox: Sandbox, egress: Egress) -> list[str]:
+        key = sandbox.controller_key(SandboxClaim)
+        if not (key and any(each.from_claim for each in egress.credentials)):
+            return []
+        with contextlib.suppress(Forbidden, NotFound):
+            name = secret_named_by(await self.client.get(SandboxClaim, key))
+            secret = await self.client.find(Secret, Key(key.namespace, name))
+            if not name:
+                return [f"its claim names no Secret in {names.SECRET}"]
+            if not (secret and secret.labels.get(names.CREDENTIAL) == "true"):
+                return [f'there is no Secret "{name}" labelled {names.CREDENTIAL}=true']
+        return []
 
     async def _follow(self, kind: type[R], key: Key, needed: bool = True) -> R | None:
         name = f"{NICKNAMES.get(kind, kind.info.kind.lower())}/{key.name}"

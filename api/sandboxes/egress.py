@@ -13,12 +13,16 @@ ADDRESS_KEY, BUNDLE_KEY = "address", "ca.crt"  # in that ConfigMap
 PLACEHOLDER_PREFIX = "sandbox-placeholder-"
 MOST_CREDENTIALS = 16
 
-_LABEL = "[a-z0-9_]([-a-z0-9_]*[a-z0-9])?"
-_NAME = rf"(\*\.)?{_LABEL}(\.{_LABEL})*"
+_NAME = "^([*][.])?[-a-z0-9_]+([.][-a-z0-9_]+)*$"
 
 Port: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
-_Host: TypeAlias = Annotated[str, limits(maxLength=253, pattern=rf"^(\*|{_NAME})$")]
-_BoundHost: TypeAlias = Annotated[str, limits(maxLength=253, pattern=rf"^{_NAME}$")]
+_HOST_FORM = "must be a host name in lower case, or *.NAME, with no scheme, port or path"
+_Host: TypeAlias = Annotated[
+    str, limits(maxLength=253), validation(f"self == '*' || self.matches('{_NAME}')", _HOST_FORM)
+]
+_BoundHost: TypeAlias = Annotated[
+    str, limits(maxLength=253), validation(f"self.matches('{_NAME}')", _HOST_FORM)
+]
 _Path: TypeAlias = Annotated[
     str,
     limits(maxLength=256),
@@ -30,7 +34,12 @@ _Path: TypeAlias = Annotated[
     ),
 ]
 _Paths: TypeAlias = Annotated[tuple[_Path, ...], limits(minItems=1, maxItems=32)]
-_Method: TypeAlias = Annotated[str, limits(maxLength=32, pattern="^[A-Z]+$")]
+# A closed list, because a mistyped method would deny nothing.
+_METHODS = (
+    "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY WEBSOCKET"
+    " COPY LOCK MKCOL MOVE PROPFIND PROPPATCH PURGE REPORT SEARCH UNLOCK"
+)
+_Method: TypeAlias = Annotated[str, Meta(extra_json_schema={"enum": _METHODS.split()})]
 
 
 class EgressRule(Model):

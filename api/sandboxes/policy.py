@@ -147,6 +147,7 @@ class SandboxPolicy(
     short_names=("sbxp",),
     columns=(
         Column("Network", ".spec.network"),
+        Column("Egress", ".spec.egress.mode"),
         READY_COLUMN,
         REASON_COLUMN,
         AGE_COLUMN,

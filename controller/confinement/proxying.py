@@ -20,6 +20,7 @@ _VARIABLES = {
     "NODE_USE_ENV_PROXY": "1",
     "GIT_HTTP_PROXY_AUTHMETHOD": "basic",  # or git would try without first
 }
+OWN_VARIABLES = frozenset({*_POD_FIELDS, "EGRESS_ADDRESS", *_VARIABLES})
 
 
 def use_gateway(spec: Json, containers: list[Json], egress: Egress) -> None:

@@ -75,7 +75,9 @@ class Vault:
                 credential, f'there is no Secret "{key.name}" labelled {names.CREDENTIAL}=true'
             )
         if credential.key not in secret.data:
-            raise Unavailable(credential, f'Secret "{key.name}" has no entry "{credential.key}"')
+            raise Unavailable(
+                credential, f'Secret "{key.name}" has no entry "{credential.key}"; see `key`'
+            )
         if (value := _usable(secret.data[credential.key])) is None:
             raise Unavailable(
                 credential, f'"{credential.key}" must be 8 to 8192 printable ASCII characters'
@@ -99,7 +101,7 @@ class Vault:
 
     def _why_unguarded(self, obj: Resource) -> str:
         if self._guarded_since() is None:
-            return f'the admission policy "{GUARD}" is not installed'
+            return f'the admission policy "{GUARD}", or its binding, is not installed'
         return f'{obj.info.kind} "{obj.name}" predates the admission policy; create it again'
 
     def _note_replaced(self, change: Change[Secret]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import h11
 
-from dataplane.egress.channels import pour
+from dataplane.egress.channels import Channel, pour
 from dataplane.egress.headers import UPGRADING, Headers, passing, value_of
 from dataplane.egress.inflating import Inflater
 from dataplane.egress.masking import Mask
@@ -46,7 +46,10 @@ class Exchange:
                     events, event = [], await self._sandbox.next()
                 events.append(event if isinstance(event, h11.Data) else h11.EndOfMessage())
             await self._pass_on(events)
-            if await self._sandbox.has_gone():
+            # BusyBox's wget half-closes after its one plain request, and then listens.
+            plain = isinstance(self._sandbox.channel, Channel)
+            may_half_close = plain and self._sandbox.state.their_state is h11.MUST_CLOSE
+            if await self._sandbox.has_gone() and not may_half_close:
                 raise ConnectionResetError
         await asyncio.Event().wait()
 

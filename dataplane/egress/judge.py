@@ -1,6 +1,7 @@
 """Decide on a connection or a request, and make the request that the origin gets. No I/O."""
 
 import contextlib
+import itertools
 from typing import NamedTuple
 from urllib.parse import parse_qs
 
@@ -9,7 +10,7 @@ from cachetools import LRUCache
 
 from dataplane.egress.credentials import Vault, swapped
 from dataplane.egress.decisions import Decision
-from dataplane.egress.headers import OVERRIDES, UPGRADING, passing, value_of
+from dataplane.egress.headers import OVERRIDES, UPGRADING, Headers, passing, value_of
 from dataplane.egress.identity import Caller
 from dataplane.egress.masking import Mask
 from dataplane.egress.refusal import Refusal, ambiguous, bad_request, mismatch
@@ -51,7 +52,7 @@ class Judge:
     def connection(self, caller: Caller, target: Target, decision: Decision) -> bool:
         """Whether it must be inspected. Raises Refusal."""
         rules = HostRules(caller.egress, target)
-        _obey(rules.judge_connection(), caller, f"a connection to {target}", "", decision)
+        _obey(rules.judge_connection(), rules, caller, f"a connection to {target}", decision)
         return rules.needs_inspection
 
     def request(self, caller: Caller, asked: Asked, decision: Decision) -> tuple[h11.Request, Mask]:
@@ -61,37 +62,20 @@ class Judge:
         if rules.is_fine_grained:
             _check_method(asked)
         path = plain_path(asked.path) if rules.looks_at_paths else asked.path.partition("?")[0]
-        verdict = rules.judge_request(method, path)
-        hint = rules.hint()[:_LONGEST_HINT] if verdict.rule == DEFAULT_DENY else ""
-        _obey(verdict, caller, f"{method} {path[:200]} on {asked.target}", hint, decision)
+        what = f"{method} {path[:200]} on {asked.target}"
+        _obey(rules.judge_request(method, path), rules, caller, what, decision)
 
         def value_for(variable: str, header: bytes) -> bytes:
             value = self._value(caller, variable, header, asked, path)
             decision.credentials.add(variable)
             return value
 
-        # An answer that may hold a secret must be readable, and so must its WebSocket.
-        negotiating = (b"accept-encoding", b"sec-websocket-extensions") if rules.echoable else ()
-        headers, encoded = swapped(passing(asked.request, *negotiating), value_for)
-        headers += [(b"Accept-Encoding", b"identity")] if rules.echoable else []
-        headers += (
-            [(b"Transfer-Encoding", b"chunked")]
-            if value_of(asked.request, b"transfer-encoding")
-            else []
+        headers, encoded = swapped(
+            _headers_for(asked, to_be_masked=bool(rules.echoable)), value_for
         )
-        if not value_of(asked.request, b"host"):
-            headers = [
-                (b"Host", str(asked.target).encode()),
-                *(h for h in headers if h[0].lower() != b"host"),
-            ]
-        headers += UPGRADING if method == WEBSOCKET else []
-        secrets = [
-            v
-            for each in rules.echoable
-            for v in self._vault.to_hide(each, caller.policy, caller.claim)
-        ]
+        hidden = (self._vault.to_hide(each, caller.policy, caller.claim) for each in rules.echoable)
         outgoing = h11.Request(method=asked.request.method, target=asked.path, headers=headers)
-        return outgoing, Mask(secrets, exactly=encoded)
+        return outgoing, Mask(itertools.chain(*hidden), exactly=encoded)
 
     def _value(
         self, caller: Caller, variable: str, header: bytes, asked: Asked, path: str
@@ -113,12 +97,29 @@ class Judge:
         raise Refusal(403, "CredentialRefused", f"{variable[:63]} {fault}")
 
 
-def _obey(verdict: Verdict, caller: Caller, what: str, hint: str, decision: Decision) -> None:
+def _headers_for(asked: Asked, to_be_masked: bool) -> Headers:
+    request = asked.request
+    if to_be_masked:  # then the answer must be readable
+        headers = passing(request, b"accept-encoding", b"sec-websocket-extensions")
+        headers.append((b"Accept-Encoding", b"identity"))
+    else:
+        headers = passing(request)
+    if b"host" not in dict(request.headers):  # as HTTP/1.0 allows
+        headers.insert(0, (b"Host", str(asked.target).encode()))
+    if value_of(request, b"transfer-encoding"):
+        headers.append((b"Transfer-Encoding", b"chunked"))
+    return [*headers, *UPGRADING] if asked.method == WEBSOCKET else headers
+
+
+def _obey(
+    verdict: Verdict, rules: HostRules, caller: Caller, what: str, decision: Decision
+) -> None:
     decision.rule, decision.only_audited = verdict.rule, not verdict.allowed
     if verdict.allowed or caller.egress.mode == "audit":
         return
     policy = f'SandboxPolicy "{caller.policy.name}"'
     if verdict.rule == DEFAULT_DENY:
+        hint = rules.hint()[:_LONGEST_HINT]
         detail = f"no rule of {policy} allows {what}" + (f"; {hint}" if hint else "")
     else:
         detail = f'the rule "{verdict.rule}" of {policy} denies {what}'
@@ -127,7 +128,7 @@ def _obey(verdict: Verdict, caller: Caller, what: str, hint: str, decision: Deci
 
 def _check_form(asked: Asked) -> None:
     request, said = asked.request, value_of(asked.request, b"host").decode("latin-1")
-    named = asked.target if request.http_version == b"1.0" and not said else None
+    named = asked.target if b"host" not in dict(request.headers) else None
     with contextlib.suppress(Refusal):
         named = target_of(said, asked.target.port)
     if named != asked.target:

@@ -3,7 +3,7 @@ its status whether its credentials can be served. Every replica does so, to the 
 
 import asyncio
 import ssl
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import certifi
@@ -14,6 +14,7 @@ from api import (
     ApiError,
     Client,
     Condition,
+    Credential,
     Egress,
     Forbidden,
     Key,
@@ -29,10 +30,12 @@ from api.sandboxes import names
 from api.sandboxes.egress import ADDRESS_KEY, BUNDLE_KEY, GATEWAY
 from controller import Context, Controller, Permission, RequeueAfter, Watch
 from controller.confinement.binding import fingerprint
+from controller.confinement.proxying import OWN_VARIABLES
 from controller.runtime.cache import Cache
 from dataplane.egress.credentials import GUARD_KINDS, Unavailable, Vault
 from dataplane.egress.keyring import Keyring
 from dataplane.egress.origins import certificates_in
+from dataplane.egress.rules import HostRules
 from dataplane.egress.targets import Target
 
 OURS = {"app": GATEWAY}
@@ -132,6 +135,7 @@ class Publisher:
                     self._vault.value(credential, policy, None)
             except Unavailable as error:
                 faults.append(error.detail)
+            faults += _oversights(credential, egress)
         try:
             if egress.ca_bundle:
                 ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(
@@ -142,6 +146,14 @@ class Publisher:
         if faults:
             return Condition.false("Credentials", "Unavailable", "; ".join(faults))
         return Condition.true("Credentials", "Available", "every Secret that it names can be used")
+
+
+def _oversights(credential: Credential, egress: Egress) -> Iterator[str]:
+    if credential.variable in OWN_VARIABLES:
+        yield f"{credential.variable} is a variable of the gateway's own"
+    for target in (Target(host, credential.port) for host in credential.hosts if "*" not in host):
+        if egress.mode == "enforce" and not HostRules(egress, target).judge_connection().allowed:
+            yield f"no rule allows {target}, where {credential.variable} is bound"
 
 
 def _policies_near(obj: Resource, cache: Cache) -> Iterable[Key]:

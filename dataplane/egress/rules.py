@@ -21,6 +21,7 @@ class HostRules:
     """The part of a policy that is about one host and port."""
 
     def __init__(self, egress: Egress, target: Target) -> None:
+        self._egress, self._host = egress, target.host
         applying = [rule for rule in egress.rules if _applies(rule, target)]
         self._allowing = [rule for rule in applying if rule.action == "allow"]
         self._denying = [rule for rule in applying if rule.action == "deny"]
@@ -69,7 +70,9 @@ class HostRules:
         return "; ".join(
             f'"{rule.name}" allows {" ".join(rule.methods) or "any method"}'
             f" on {' '.join(rule.paths) or 'any path'}"
-            for rule in self._allowing
+            f", port {' '.join(map(str, rule.ports or [_HTTPS_PORT]))}"
+            for rule in self._egress.rules
+            if rule.action == "allow" and names_host(rule.hosts, self._host)
         )
 
 

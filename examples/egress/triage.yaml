@@ -1,4 +1,5 @@
 # An agent that may read one repository's issues with a token that it never holds.
+# It needs a cluster with a route out. The local one has none: there, see `sandboxctl demo egress`.
 #
 #   kubectl create secret generic github --from-file=token=token.txt
 #   kubectl label secret github sandbox.k8s.io/credential=true

@@ -15,6 +15,7 @@ from controller.flags import FLAGS
 from controller.runtime.preflight import check_kinds
 from controller.settings import Settings
 from dataplane.egress import settings as egress_settings
+from dataplane.egress.credentials import GUARD, GUARD_KINDS
 from dataplane.router import settings as router_settings
 from sandboxctl.doctor.finding import Finding
 from sandboxctl.install.egress import egress_rules
@@ -86,6 +87,17 @@ async def check_program(client: Client, key: Key) -> AsyncIterator[Finding]:
         yield Finding(f"{title}'s RBAC", "failed", detail, _REINSTALL)
     else:
         yield Finding(f"{title}'s RBAC", "ok", "it has every permission that it needs")
+    if key.name == GATEWAY:
+        yield await _check_guard(client)
+
+
+async def _check_guard(client: Client) -> Finding:
+    check = "Gateway's guard"
+    for kind in GUARD_KINDS:
+        if await client.find(kind, Key("", GUARD)) is None:
+            detail = f"there is no {kind.info.kind} {GUARD}, so no credential is served"
+            return Finding(check, "failed", detail, "Apply `sandboxctl manifests --egress`.")
+    return Finding(check, "ok", f"the admission policy {GUARD} is bound")
 
 
 async def check_runtimes(client: Client, controller: Key) -> AsyncIterator[Finding]:

@@ -111,13 +111,10 @@ class Removal:
 
     async def release_short_forms(self) -> None:
         """Deleting one then leaves its dedicated namespace behind."""
-        with contextlib.suppress(Forbidden):
-            for short in await self._list(ShortSandbox):
-                if names.NAMESPACE_FINALIZER in short.metadata.finalizers:
-                    await self._remove_finalizer(short, names.NAMESPACE_FINALIZER)
-                    self.say(
-                        f"namespace {short.sandbox_key.namespace} no longer goes with {short.key}"
-                    )
+        for short in await self._list(ShortSandbox):
+            if names.NAMESPACE_FINALIZER in short.metadata.finalizers:
+                await self._remove_finalizer(short, names.NAMESPACE_FINALIZER)
+                self.say(f"namespace {short.sandbox_key.namespace} no longer goes with {short.key}")
 
     async def delete_sandboxes(self) -> None:
         """In the foreground, so that pods and volumes have gone before their policies and CRDs."""
@@ -133,7 +130,8 @@ class Removal:
             template = template_named_by(policy)
             if carried_by(policy) or (template and policy.key == stand_in_key(template)):
                 await self.client.delete(policy)
-        await self._delete_what_the_gateway_made()
+        with contextlib.suppress(*([Forbidden] if self.install.namespaced else [])):
+            await self._delete_what_the_gateway_made()
         if not self.install.namespaced:
             for namespace in await self.client.list(Namespace, None, _DEDICATED):
                 await self.client.delete(namespace)
@@ -141,16 +139,12 @@ class Removal:
             await self._delete_manifests([*crds(), *credential_guard()])
 
     async def _delete_what_the_gateway_made(self) -> None:
-        published = await self.client.list(
-            publisher.Published, self._scope, Selector.of(publisher.OURS)
-        )
-        authorities = await self.client.find(Secret, Key(self.install.namespace, keyring.SECRET))
-        for made in (
-            *(each for each in published if names.PUBLISHED in each.annotations),
-            authorities,
-        ):
-            if made:
-                await self.client.delete(made)
+        ours = Selector.of(publisher.OURS)
+        for each in await self.client.list(publisher.Published, self._scope, ours):
+            if names.PUBLISHED in each.annotations:
+                await self.client.delete(each)
+        if made := await self.client.find(Secret, Key(self.install.namespace, keyring.SECRET)):
+            await self.client.delete(made)
 
     async def _release(self, policy: NetworkPolicy) -> None:
         # If only the finalizer keeps it, sandboxes may still depend on it.
@@ -175,6 +169,10 @@ class Removal:
             return await self.client.list(kind, self._scope)
         except NotServed:  # its CRD has gone already
             return []
+        except Forbidden:
+            if self.install.namespaced and kind.info.group == names.OUR_GROUP:
+                return []  # a role that was written for the four kinds
+            raise
 
     async def _those_of_ours(self, manifests: list[Json]) -> list[Json]:
         return await self._existing(manifests, Selector.of(OURS))

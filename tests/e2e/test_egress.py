@@ -143,6 +143,7 @@ async def test_real_tools_use_a_token_that_the_sandbox_never_has(scene, env):
             "clone": f"git clone -q https://x:$TOKEN@{host}/app.git && git -C app log --format=%s",
             "pip": f"python -m pip -q install --target . -i https://x:$TOKEN@{host}/simple"
             " greeting && python -m greeting",
+            "wget": f'wget -qO- --header "Authorization: Bearer $TOKEN" https://{host}/issues',
             "create": f"{curl} -d title=x https://{host}/issues",
             "push": "cd app && git -c user.name=a -c user.email=a@example.com"
             " commit -qm x --allow-empty && git push",
@@ -154,6 +155,7 @@ async def test_real_tools_use_a_token_that_the_sandbox_never_has(scene, env):
         }.items()
     }
     assert f"issues for Bearer {'*' * len(TOKEN)} exit 0" in said["read"]
+    assert said["wget"].startswith("issues for Bearer ****")
     assert said["clone"].endswith("the first commit\n exit 0\n")
     assert said["pip"].endswith("installed\n exit 0\n")
     assert "allows POST /issues" in said["create"]
@@ -221,7 +223,7 @@ async def test_a_claim_brings_its_secret_to_a_warm_pod_and_needs_the_gateway(sce
     assert "issues for Bearer ****" in (await ctl("exec", "mine", "--", "python", "-c", call)).out
     assert "403" in (await ctl("run", "python", "--", "python", "-c", call)).err
     assert '"claim": "mine", "user": "admin"' in await gateway_log(scene)
-    assert (await ctl("doctor", "--no-canaries")).out.count("ok Gateway") == 2
+    assert (await ctl("doctor", "--no-canaries")).out.count("ok Gateway") == 3
 
     # As good as down: nothing is behind its Service.
     selector = ("patch", "-n", NAMESPACE, "service/sandbox-egress", "-p")

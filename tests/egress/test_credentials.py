@@ -189,6 +189,9 @@ async def test_a_secret_that_cannot_be_used_is_named_to_the_agent_and_in_the_sta
     await env.eventually(lambda: sent(rig), lambda said: "printable ASCII" in said)
     await env.patch(made, {"data": {"token": TOKEN.encode()}})
     await env.until(rig.policy, lambda p: p.status.holds("Credentials"))
+    await rig.edit(credentials=[rig.credential(variable="HTTPS_PROXY", hosts=(OTHER,))])
+    unsound = await env.until(rig.policy, lambda p: not p.status.holds("Credentials"))
+    assert f"gateway's own; no rule allows {OTHER}" in says(unsound, "Credentials")[2]
 
 
 async def test_each_claim_brings_its_own_secret_to_a_warm_pod(rig):
@@ -218,6 +221,9 @@ async def test_each_claim_brings_its_own_secret_to_a_warm_pod(rig):
         ("ann", "admin"),
         ("bob", "admin"),
     ]
+
+    await env.delete(await env.find(Secret, "bob"))
+    assert 'no Secret "bob"' in (await run("sandboxctl", "explain", "bob", *flags[:3])).out
 
     # A Sandbox that only says that it is Ann's.
     ann = await env.find(SandboxClaim, "ann")

@@ -28,7 +28,7 @@ async def head_of(reader):
         ("network: internet, egress: {}", "spec.egress"),
         ("allowTo: [{sandbox: a}], egress: {}", "spec.egress"),
         ("egress: {rules: [{name: a, hosts: ['https://a.test']}]}", "rules[0].hosts[0]"),
-        ("egress: {rules: [{name: a, hosts: [a.test], methods: [get]}]}", "rules[0].methods[0]"),
+        ("egress: {rules: [{name: a, hosts: [a.test], methods: [GTE]}]}", "rules[0].methods[0]"),
         *(
             (f"egress: {{rules: [{{name: a, hosts: [a.test], paths: ['{path}']}}]}}", "paths[0]")
             for path in ("a", "", "/a/**/b", "/a**", "/a?b=c", "/a%2Fb", "/a//b")

@@ -100,7 +100,8 @@ async def test_old_and_hasty_clients(rig):
 
     await rig.start(rig.rule(methods=("GET", "PUT")))
     plain = rig.url("/@scope%2Fname", scheme="http")
-    async with rig.raw(f"GET {plain} HTTP/1.0") as (reader, _):
+    async with rig.raw(f"GET {plain} HTTP/1.0") as (reader, writer):
+        writer.write_eof()
         assert (await reader.read()).endswith(b"ok 0")
     assert (rig.requests[0].host, rig.requests[0].raw_path) == (
         plain.raw_authority,

@@ -26,6 +26,8 @@ from api.sandboxes import names
 from controller import Manager, Settings, add_sandbox_controllers
 from controller.shortform.namespaces import LimitRange, ResourceQuota
 from envtest import Cluster, Env, SimulatedNode, faults
+from sandboxctl.install.credential_guard import credential_guard
+from sandboxctl.install.manifests import Install
 from tests.support import (
     ROOT,
     in_seconds,
@@ -244,14 +246,14 @@ async def start_everywhere(env):
     manager = Manager(env.cluster.kubeconfig)
     add_sandbox_controllers(manager, Settings(policies=True, dedicated_namespaces=True))
     manager.add(SimulatedNode(manager.client).controller())
-    await env.run(manager)
+    return await env.run(manager)
 
 
 async def test_dedicated_namespaces(everywhere):
     env = everywhere
     squatted = await env.create(short_form("late", dedicated_namespace=True))
     theirs = await env.create(Namespace(metadata=ObjectMeta(name=squatted.sandbox_key.namespace)))
-    await start_everywhere(env)
+    manager = await start_everywhere(env)
     await until_reason(env, squatted, "NameTaken")
     await env.delete(squatted)
     await env.until_gone(squatted)
@@ -278,3 +280,21 @@ async def test_dedicated_namespaces(everywhere):
     await env.delete(short)
     await env.until_gone(short)
     assert await env.client.find(Namespace, namespace.key) is None
+
+    # Uninstalling leaves nothing that waits for the controller, and then nothing at all.
+    for manifest in (Install().own_namespace(), *Install().gateway.rbac(), *credential_guard()):
+        await apply(env.client, manifest)
+    left = await ready(env, short_form("left", dedicated_namespace=True))
+    await env.stop(manager)
+    node = Manager(env.cluster.kubeconfig)
+    node.add(SimulatedNode(node.client).controller())
+    await env.run(node)
+    uninstall = ("sandboxctl", "uninstall", f"--kubeconfig={env.cluster.kubeconfig}")
+    assert f"namespace {left.status.namespace} no longer goes" in (await run(*uninstall)).out
+    assert (await env.get(left)).metadata.finalizers == ()
+    assert [p.metadata.finalizers for p in await env.client.list(NetworkPolicy)] == [(), ()]
+    assert (await run(*uninstall, "--delete-sandboxes", "--yes")).code == 0
+    assert await env.client.list(NetworkPolicy) == await env.client.list(Pod) == []
+    assert (await env.client.get(Namespace, Key("", left.status.namespace))).deleting
+    kinds = "clusterroles,validatingadmissionpolicies"
+    assert "sandbox" not in await env.cluster.kubectl("get", kinds, "-o", "name")

@@ -23,6 +23,9 @@ spec:
     - name: Network
       type: string
       jsonPath: .spec.network
+    - name: Egress
+      type: string
+      jsonPath: .spec.egress.mode
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=='Ready')].status
@@ -259,7 +262,10 @@ spec:
                           items:
                             type: string
                             maxLength: 253
-                            pattern: ^(\*|(\*\.)?[a-z0-9_]([-a-z0-9_]*[a-z0-9])?(\.[a-z0-9_]([-a-z0-9_]*[a-z0-9])?)*)$
+                            x-kubernetes-validations:
+                            - rule: self == '*' || self.matches('^([*][.])?[-a-z0-9_]+([.][-a-z0-9_]+)*$')
+                              message: must be a host name in lower case, or *.NAME, with no scheme, port
+                                or path
                           minItems: 1
                           maxItems: 64
                           description: Names in lower case, or IPv4 addresses. `*.example.com` is any
@@ -285,8 +291,27 @@ spec:
                           type: array
                           items:
                             type: string
-                            maxLength: 32
-                            pattern: ^[A-Z]+$
+                            enum:
+                            - GET
+                            - HEAD
+                            - POST
+                            - PUT
+                            - PATCH
+                            - DELETE
+                            - OPTIONS
+                            - TRACE
+                            - QUERY
+                            - WEBSOCKET
+                            - COPY
+                            - LOCK
+                            - MKCOL
+                            - MOVE
+                            - PROPFIND
+                            - PROPPATCH
+                            - PURGE
+                            - REPORT
+                            - SEARCH
+                            - UNLOCK
                           minItems: 1
                           maxItems: 16
                           description: By default all. Opening a WebSocket counts as the method WEBSOCKET.
@@ -331,7 +356,10 @@ spec:
                           items:
                             type: string
                             maxLength: 253
-                            pattern: ^(\*\.)?[a-z0-9_]([-a-z0-9_]*[a-z0-9])?(\.[a-z0-9_]([-a-z0-9_]*[a-z0-9])?)*$
+                            x-kubernetes-validations:
+                            - rule: self.matches('^([*][.])?[-a-z0-9_]+([.][-a-z0-9_]+)*$')
+                              message: must be a host name in lower case, or *.NAME, with no scheme, port
+                                or path
                           minItems: 1
                           maxItems: 16
                           description: Where the real value may go.
