@@ -15,7 +15,7 @@ from api import Client, Key, Lease, Namespace, ObjectMeta, Sandbox, SandboxClaim
 from api.client.apply import apply
 from api.client.client import collection_path
 from api.model import Json
-from api.sandboxes import KINDS
+from api.sandboxes import ALL_KINDS
 from envtest import PYTHON_IMAGE, Cluster
 from envtest.cluster import Definition, NodeChoice
 from envtest.control_plane import free_ports
@@ -54,7 +54,7 @@ class Rig:
     async def running(
         cls, command: Sequence[str], node: NodeChoice = "simulated"
     ) -> AsyncIterator["Rig"]:
-        crds: list[Definition] = [*KINDS, *twin_crds()]
+        crds: list[Definition] = [*ALL_KINDS, *twin_crds()]
         async with Cluster(node, crds=crds) as cluster, Client(cluster.kubeconfig) as client:
             rig = cls(cluster, client, command)
             try:
