@@ -8,7 +8,8 @@ import resource
 import signal
 import sys
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import uvloop
 
@@ -31,13 +32,18 @@ from controller.runtime.metrics import Series
 from dataplane import ports
 
 
-class ProcessSettings(Protocol):
-    @property
-    def version(self) -> bool: ...
-    @property
-    def health_probe_bind_address(self) -> str: ...
-    @property
-    def metrics_bind_address(self) -> str: ...
+@dataclass(frozen=True)
+class ProcessSettings:
+    """A field for each of `process_flags`."""
+
+    version: bool
+    kubeconfig: str
+    namespace: str
+    bind_address: str
+    health_probe_bind_address: str
+    metrics_bind_address: str
+    shutdown_delay: float
+    drain_timeout: float
 
 
 S = TypeVar("S", bound=ProcessSettings)

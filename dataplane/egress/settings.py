@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from api.sandboxes.egress import GATEWAY_PORT
 from controller.flag_syntax import NAMESPACE, POSITIVE, Bound, Flag, duration, integer, networks
-from dataplane.program import process_flags, values_of
+from dataplane.program import ProcessSettings, process_flags, values_of
 
 # fmt: off
 SECTIONS = {
@@ -39,18 +39,10 @@ FLAGS = {flag.name: flag for flags in SECTIONS.values() for flag in flags}
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(ProcessSettings):
     """A field for each flag. Durations are in seconds."""
 
-    version: bool
-    kubeconfig: str
-    namespace: str
-    bind_address: str
-    health_probe_bind_address: str
-    metrics_bind_address: str
     home_namespace: str
-    shutdown_delay: float
-    drain_timeout: float
     private_cidrs: tuple[str, ...]
     blocked_cidrs: tuple[str, ...]
     ca_lifetime: float

@@ -16,7 +16,7 @@ from controller.flag_syntax import (
     one_of,
 )
 from dataplane import ports
-from dataplane.program import process_flags, values_of
+from dataplane.program import ProcessSettings, process_flags, values_of
 
 STATIC_TOKEN_VARIABLE = "ROUTER_AUTH_TOKEN"
 
@@ -81,18 +81,10 @@ FLAGS = {flag.name: flag for flags in SECTIONS.values() for flag in flags}
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(ProcessSettings):
     """A field for each flag. Durations are in seconds."""
 
-    version: bool
-    kubeconfig: str
-    namespace: str
-    bind_address: str
-    health_probe_bind_address: str
-    metrics_bind_address: str
     access_log: bool
-    shutdown_delay: float
-    drain_timeout: float
     path_routing_prefix: str
     path_routing_rewrite_responses: bool
     trust_cache: bool

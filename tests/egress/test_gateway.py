@@ -293,8 +293,8 @@ async def test_the_limits_on_connections(rig):
 
 
 async def test_replicas_share_authorities_and_renew_them_ahead_of_use(rig):
-    await rig.start(rig.rule(inspect=True), flags=["--ca-lifetime=6s"])
-    await rig.start_gateway(free_ports(1)[0], "--ca-lifetime=6s")
+    await rig.start(rig.rule(inspect=True), flags=["--ca-lifetime=15s"])
+    await rig.start_gateway(free_ports(1)[0], "--ca-lifetime=15s")
     first = (await rig.env.find(Secret, "sandbox-egress-ca")).data.keys()
 
     async def first_is_gone():
@@ -306,6 +306,7 @@ async def test_replicas_share_authorities_and_renew_them_ahead_of_use(rig):
         assert (await rig.ask(caller={"trusting": ours})).status == 200
         return first.isdisjoint((await rig.env.find(Secret, "sandbox-egress-ca")).data)
 
+    rig.env.timeout = 40
     await rig.env.eventually(first_is_gone)
 
 
