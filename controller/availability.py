@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from api import ApiError, Client, SetupError
+from api import Client, SetupError
 from api.sandboxes import ADDED_KINDS
 from controller.builtin import MISSING_CRD_REMEDY, add_sandbox_controllers
 from controller.runtime import preflight
@@ -14,11 +14,10 @@ async def why_no_policies(client: Client, settings: Settings, namespace: str | N
     """Empty if it does. An install that kept the original's CRDs or RBAC does not."""
     trial = Manager()  # never run: it only collects what the controllers declare
     add_sandbox_controllers(trial, replace(settings, policies=True, dedicated_namespaces=False))
-    try:
-        await preflight.check_kinds(client, ADDED_KINDS, MISSING_CRD_REMEDY)
-        await preflight.check_permissions(client, trial.permissions(), namespace)
-    except SetupError as error:
-        return error.cause
-    except ApiError as error:
-        raise SetupError(f"the cluster failed a start-up check: {error}", "Try again.") from None
+    with preflight.starting_up():
+        try:
+            await preflight.check_kinds(client, ADDED_KINDS, MISSING_CRD_REMEDY)
+            await preflight.check_permissions(client, trial.permissions(), namespace)
+        except SetupError as error:
+            return error.cause
     return ""

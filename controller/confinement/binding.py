@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
 import msgspec
 
@@ -30,7 +30,7 @@ def live_policy(cache: Cache, key: Key) -> SandboxPolicy | None:
     return None if policy is None or policy.deleting else policy
 
 
-def by_policy(obj: Resource) -> Iterable[Hashable]:
+def by_policy(obj: Resource) -> Iterable[Key]:
     name = policy_named_by(obj)
     return (Key(obj.namespace, name),) if name else ()
 

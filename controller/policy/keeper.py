@@ -75,8 +75,7 @@ def _leaves_a_policy(change: Change[Any]) -> bool:
 
 
 def _carriers_left(confined: Resource, cache: Cache) -> Iterable[Key]:
-    name = policy_named_by(confined)
-    return _carrier_keys(Key(confined.namespace, name), cache) if name else ()
+    return (key for policy in by_policy(confined) for key in _carrier_keys(policy, cache))
 
 
 def _carrier_keys(policy: Key, cache: Cache) -> list[Key]:

@@ -13,7 +13,6 @@ import structlog
 from api.client.client import Client
 from api.client.transport import Hooks
 from api.core import Event, Lease
-from api.errors import ApiError, SetupError
 from api.resource import Resource
 from api.selectors import Selector
 from controller.runtime import preflight
@@ -153,16 +152,12 @@ class Manager:
     async def _check_cluster(self) -> None:
         client = self._side_client
         await preflight.check_connection(client)
-        try:
+        with preflight.starting_up():
             kinds = [informer.kind for informer in self.informers]
             await preflight.check_kinds(client, kinds, self._missing_crd_remedy)
             await preflight.check_permissions(client, self.permissions(), self._namespace)
             if self._election:
                 await self._prepare_election(self._election)
-        except ApiError as error:
-            raise SetupError(
-                f"the cluster failed a start-up check: {error}", "Try again."
-            ) from None
 
     async def _prepare_election(self, election: Election) -> None:
         namespace = election.namespace or (await self.client.credentials.current()).namespace

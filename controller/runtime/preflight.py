@@ -1,7 +1,8 @@
 """Check the cluster before starting, so that a set-up mistake is one line and not a retry loop."""
 
 import asyncio
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 from api.client.apply import discover
 from api.client.client import Client, collection_path
@@ -13,6 +14,15 @@ from controller.runtime.permissions import Access, Permission, accesses
 _ANSWER_SECONDS = 10
 _MOST_NAMED = 4
 _CHECKS_AT_ONCE = 4  # each needs a connection, whose handshake costs more than many checks
+
+
+@contextlib.contextmanager
+def starting_up() -> Iterator[None]:
+    """An error from the API server in the block becomes one line too."""
+    try:
+        yield
+    except ApiError as error:
+        raise SetupError(f"the cluster failed a start-up check: {error}", "Try again.") from None
 
 
 async def check_connection(client: Client) -> None:

@@ -43,13 +43,7 @@ class Writer:
 
     async def fetch(self, kind: type[R], key: Key) -> R | None:
         informer = self._cache.tracked(kind)
-        cached = informer.store.get(key) if informer else None
-        live = await self._client.find(kind, key)
-        if live is not None:
-            self._stored(live)
-        elif cached is not None:
-            self._gone(cached)
-        return live
+        return await (informer.refresh(key) if informer else self._client.find(kind, key))
 
     async def fetch_all(self, kind: type[R], namespace: str | None, selector: Selector) -> list[R]:
         return [self._stored(obj) for obj in await self._client.list(kind, namespace, selector)]

@@ -16,7 +16,6 @@ from cachetools import TTLCache
 
 from api import (
     ApiError,
-    Client,
     Egress,
     Key,
     MalformedObject,
@@ -84,8 +83,8 @@ def login_of(header: bytes, address: str) -> Login:
 
 
 class Identities:
-    def __init__(self, client: Client, cache: Cache) -> None:
-        self._client, self._cache = client, cache
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
         self._confirmed_at: TTLCache[Login, float] = TTLCache(100_000, NEXT_REQUEST_SECONDS)
         self._confirming = weakref.WeakValueDictionary[Login, asyncio.Lock]()
         self._budgets: TTLCache[str, TokenBucket] = TTLCache(100_000, 60)

@@ -6,14 +6,14 @@ from typing import Any
 
 import structlog
 
-from api import ApiError, Pod, Resource, SandboxPolicy, Secret, Selector, Service, SetupError
+from api import Pod, Resource, SandboxPolicy, Secret, Selector, Service, SetupError
 from api.client.kubeconfig import own_namespace
 from api.sandboxes import names
 from controller import Manager, Permission
 from controller.builtin import MISSING_CRD_REMEDY
 from controller.runtime.endpoints import listen
 from controller.runtime.manager import first_cause
-from controller.runtime.preflight import check_connection, check_permissions
+from controller.runtime.preflight import check_connection, check_permissions, starting_up
 from dataplane.egress.addresses import Addresses
 from dataplane.egress.channels import BUFFER_BYTES
 from dataplane.egress.credentials import GUARD_KINDS, Vault
@@ -58,7 +58,7 @@ class Gateway(Server):
         manager.add(self._publisher.controller(also_cached=_CALLERS))
         services = Services(
             settings,
-            Identities(manager.client, manager.cache),
+            Identities(manager.cache),
             Judge(vault, settings.max_requests_per_second),
             Journal(self._metrics, vault.was_guarded),
             self._keyring,
@@ -101,13 +101,9 @@ class Gateway(Server):
                 "outside a cluster it has no namespace of its own", "Pass --home-namespace."
             )
         await check_connection(client)
-        try:
+        with starting_up():
             await check_permissions(client, AT_HOME, self._home)
             await self._publisher.refresh()
-        except ApiError as error:
-            raise SetupError(
-                f"the cluster failed a start-up check: {error}", "Try again."
-            ) from None
 
     async def _serve_sandboxes(self) -> None:
         settings, log = self._settings, structlog.get_logger()
