@@ -34,8 +34,10 @@ from api.errors import (
 )
 from api.model import Model, Opaque, unpack
 from api.resource import Column, Key, ObjectMeta, OwnerReference, Resource
+from api.sandboxes.activity import SandboxActivity
 from api.sandboxes.claim import EnvVar, Lifecycle, SandboxClaim, SandboxClaimSpec
 from api.sandboxes.egress import Credential, Egress, EgressRule
+from api.sandboxes.idle import IdleRules
 from api.sandboxes.policy import (
     FilesystemRules,
     Peer,
@@ -85,6 +87,7 @@ __all__ = [
     "Expired",
     "FilesystemRules",
     "Forbidden",
+    "IdleRules",
     "Invalid",
     "Key",
     "Lease",
@@ -110,6 +113,7 @@ __all__ = [
     "ProcessRules",
     "Resource",
     "Sandbox",
+    "SandboxActivity",
     "SandboxClaim",
     "SandboxClaimSpec",
     "SandboxPolicy",

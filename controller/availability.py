@@ -1,12 +1,15 @@
-"""Whether this cluster lets the controller serve the short form and policies."""
+"""Whether this cluster lets the controller serve the short form, policies and hibernation."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
-from api import Client, SetupError
+from api import Client, Resource, SandboxActivity, SetupError
 from api.sandboxes import ADDED_KINDS
 from controller.builtin import MISSING_CRD_REMEDY, add_sandbox_controllers
+from controller.hibernation.reconciler import ACTIVITY_PERMISSIONS
 from controller.runtime import preflight
 from controller.runtime.manager import Manager
+from controller.runtime.permissions import Permission
 from controller.settings import Settings
 
 
@@ -14,10 +17,23 @@ async def why_no_policies(client: Client, settings: Settings, namespace: str | N
     """Empty if it does. An install that kept the original's CRDs or RBAC does not."""
     trial = Manager()  # never run: it only collects what the controllers declare
     add_sandbox_controllers(trial, replace(settings, policies=True, dedicated_namespaces=False))
+    return await what_is_lacking(client, ADDED_KINDS, trial.permissions(), namespace)
+
+
+async def why_no_hibernation(client: Client, namespace: str | None) -> str:
+    return await what_is_lacking(client, [SandboxActivity], ACTIVITY_PERMISSIONS, namespace)
+
+
+async def what_is_lacking(
+    client: Client,
+    kinds: Iterable[type[Resource]],
+    permissions: Iterable[Permission],
+    namespace: str | None,
+) -> str:
     with preflight.starting_up():
         try:
-            await preflight.check_kinds(client, ADDED_KINDS, MISSING_CRD_REMEDY)
-            await preflight.check_permissions(client, trial.permissions(), namespace)
+            await preflight.check_kinds(client, kinds, MISSING_CRD_REMEDY)
+            await preflight.check_permissions(client, permissions, namespace)
         except SetupError as error:
             return error.cause
     return ""

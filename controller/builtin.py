@@ -7,6 +7,8 @@ from api import Key, Sandbox, SandboxTemplate, SandboxWarmPool
 from api.version import VERSION, revision
 from controller.claim.metrics import ClaimMetrics
 from controller.claim.reconciler import ClaimReconciler
+from controller.hibernation.metrics import HibernationMetrics
+from controller.hibernation.reconciler import HibernationReconciler
 from controller.policy.keeper import keeper
 from controller.policy.reconciler import PolicyReconciler
 from controller.runtime.cache import Cache
@@ -35,6 +37,9 @@ def add_sandbox_controllers(manager: Manager, settings: Settings | None = None) 
         manager.add(PolicyReconciler(settings).controller())
         manager.add(keeper())
         manager.add(ShortFormReconciler(settings).controller())
+    if settings.policies and settings.hibernation:
+        manager.add(HibernationReconciler(settings, cache).controller())
+        HibernationMetrics(manager)
     if not settings.extensions:
         return
     claims = ClaimReconciler(settings, cache)

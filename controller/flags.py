@@ -7,7 +7,7 @@ import re
 import ssl
 from typing import get_args
 
-from api.sandboxes.runtime import RUNTIME_IMAGE
+from api.sandboxes.runtime import CONTROL_IMAGE, RUNTIME_IMAGE
 from api.sandboxes.short_form import Runtime
 from controller.flag_syntax import (
     NAMESPACE,
@@ -136,6 +136,13 @@ POLICIES = (
          "Cluster DNS servers besides the kube-dns pods, such as a node-local cache",
          _NOT_EVERYTHING, "cluster_dns_cidrs"),
 )
+HIBERNATION = (
+    Flag("archiver-image", str, CONTROL_IMAGE, "For helper pods: the controller's own image",
+         _ONE_WORD, "archiver_image"),
+    Flag("max-archive-helpers", integer, "8",
+         "Helper pods at once, not counting those that someone waits for",
+         POSITIVE, "archive_helpers"),
+)
 POOLS = (
     Flag(f"{_POOL}concurrent-workers", integer, "4", "Pools handled at once",
          _WORKERS, "pool_workers"),
@@ -181,6 +188,7 @@ SECTIONS = {
     "Observability": OBSERVABILITY,
     "Sandboxes": SANDBOXES,
     "Policies and the short form": POLICIES,
+    "Hibernation": HIBERNATION,
     "Pools": POOLS,
 }
 FLAGS = {flag.name: flag for flags in (*SECTIONS.values(), IGNORED) for flag in flags}

@@ -19,7 +19,7 @@ from api import Client, PersistentVolumeClaim, Pod, Selector, Service, SetupErro
 from api.client.kubeconfig import own_namespace
 from api.sandboxes import names
 from api.version import VERSION, revision
-from controller.availability import why_no_policies
+from controller.availability import why_no_hibernation, why_no_policies
 from controller.builtin import MISSING_CRD_REMEDY, add_sandbox_controllers
 from controller.flag_syntax import UsageError, asks_for_help, split_arguments, usage
 from controller.flags import FLAGS, IGNORED, SECTIONS
@@ -89,10 +89,13 @@ def settings_from(options: Options) -> Settings:
 async def _run(options: Options) -> None:
     settings, manager = settings_from(options), _manager(options)
     lack = await _why_no_policies(options, settings)
-    add_sandbox_controllers(manager, replace(settings, policies=not lack))
+    sleepless = lack or await _why_no_hibernation(options)
+    add_sandbox_controllers(
+        manager, replace(settings, policies=not lack, hibernation=not sleepless)
+    )
     if not options["enable-rest-client-metrics"]:
         manager.metrics.registry.unregister(manager.metrics.requests)
-    settling = asyncio.create_task(_settle_in(manager, lack))
+    settling = asyncio.create_task(_settle_in(manager, lack, sleepless))
     try:
         await manager.run()
     finally:
@@ -113,13 +116,21 @@ async def _why_no_policies(options: Options, settings: Settings) -> str:
         return await why_no_policies(client, settings, options["namespace"] or None)
 
 
-async def _settle_in(manager: Manager, lack: str) -> None:
+async def _why_no_hibernation(options: Options) -> str:
+    async with Client(options["kubeconfig"] or None) as client:
+        await check_connection(client)
+        return await why_no_hibernation(client, options["namespace"] or None)
+
+
+async def _settle_in(manager: Manager, lack: str, sleepless: str) -> None:
     # Cached objects hold no cycles, and searching them all for some would stall the loop.
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     await manager.working.wait()
     gc.freeze()
     if lack:  # only now, so that a start that fails says one thing
         structlog.get_logger().info("running without policies and the short form", cause=lack)
+    elif sleepless:
+        structlog.get_logger().warning("running without hibernation", cause=sleepless)
 
 
 def _manager(options: Options) -> Manager:

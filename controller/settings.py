@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from api.sandboxes.runtime import RUNTIME_IMAGE
+from api.sandboxes.runtime import CONTROL_IMAGE, RUNTIME_IMAGE
 from controller.policy_files import MetadataDomains
 from controller.tracing import Tracer
 
@@ -47,6 +47,11 @@ class Settings:
     runtime_image: str = RUNTIME_IMAGE
     runtime_classes: Mapping[str, str] = field(default_factory=dict)
     dedicated_namespaces: bool = False
+
+    hibernation: bool = False
+    """With `policies`, also act on their `idle`. SandboxActivity's CRD must be installed."""
+    archiver_image: str = CONTROL_IMAGE
+    archive_helpers: int = 8
 
     def runtime_class(self, runtime: str) -> str:
         """Empty if that runtime of the short form needs none."""

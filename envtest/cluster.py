@@ -29,7 +29,7 @@ class Cluster:
     """`async with Cluster() as cluster` gives an API server at `cluster.kubeconfig`.
 
     node: "real" runs pods, "simulated" does not, and "auto" is real wherever it can be.
-    crds: kinds, or CRD manifests, to install. By default, the six sandbox kinds.
+    crds: kinds, or CRD manifests, to install. By default, all the sandbox kinds.
     controller_manager: garbage collection and namespace deletion. A real node always has it.
     gvisor: give a real node the RuntimeClass "gvisor".
     """

@@ -9,7 +9,17 @@ from typing import Any, Self, TypeVar
 
 import yaml
 
-from api import Client, Event, Key, Namespace, NotFound, ObjectMeta, Resource, SandboxPolicy
+from api import (
+    Client,
+    Event,
+    Key,
+    Namespace,
+    NotFound,
+    ObjectMeta,
+    Resource,
+    SandboxActivity,
+    SandboxPolicy,
+)
 from api.client.apply import apply, discover
 from api.model import Json
 from api.resource import R
@@ -80,10 +90,14 @@ class Env:
         return await self.run(manager)
 
     async def start_sandbox_controllers(self, settings: Settings | None = None) -> Manager:
-        """By default with policies and the short form, if the cluster has their CRDs."""
+        """By default with policies and hibernation, if the cluster has their CRDs."""
         if settings is None:
             served = await discover(self.client, SandboxPolicy.info.api_version)
-            settings = Settings(policies=len(served) >= len(ADDED_KINDS))
+            plurals = {info.plural for info in served}
+            settings = Settings(
+                policies=all(kind.info.plural in plurals for kind in ADDED_KINDS),
+                hibernation=SandboxActivity.info.plural in plurals,
+            )
         manager = self.manager()
         add_sandbox_controllers(manager, settings)
         return await self.run(manager)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from api import ShortSandbox, crd_for
 from api.model import Json
 from api.sandboxes import ALL_KINDS
-from controller import Manager, add_sandbox_controllers
+from controller import Manager, Settings, add_sandbox_controllers
 from controller.flag_syntax import Flag
 from controller.flags import IGNORED, SECTIONS
 from controller.runtime.metrics import Series
@@ -92,7 +92,7 @@ def flags_page() -> str:
 
 def metrics_page() -> str:
     manager = Manager()
-    add_sandbox_controllers(manager)
+    add_sandbox_controllers(manager, Settings(policies=True, hibernation=True))
     return _page(
         "Metrics",
         f"## The controller\n\n{_METRICS_INTRO}",

@@ -1,6 +1,7 @@
-"""The four kinds of the sandbox API, in v1beta1, and the two that we add."""
+"""The four kinds of the sandbox API, in v1beta1, and the three that we add."""
 
 from api.resource import Resource
+from api.sandboxes.activity import SandboxActivity
 from api.sandboxes.claim import SandboxClaim
 from api.sandboxes.policy import SandboxPolicy
 from api.sandboxes.sandbox import Sandbox
@@ -10,4 +11,4 @@ from api.sandboxes.warmpool import SandboxWarmPool
 
 KINDS: tuple[type[Resource], ...] = (Sandbox, SandboxClaim, SandboxTemplate, SandboxWarmPool)
 ADDED_KINDS: tuple[type[Resource], ...] = (ShortSandbox, SandboxPolicy)
-ALL_KINDS = (*KINDS, *ADDED_KINDS)
+ALL_KINDS: tuple[type[Resource], ...] = (*KINDS, *ADDED_KINDS, SandboxActivity)

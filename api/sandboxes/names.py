@@ -31,6 +31,7 @@ TEMPLATE_NAME = f"{GROUP}/sandbox-template-ref"
 TRACE_CONTEXT = "opentelemetry.io/trace-context"
 
 # Labels that only this implementation knows
+ARCHIVER = f"{OUR_GROUP}/archiver"  # on a helper pod; also the name of its scheduling gate
 CREDENTIAL = f"{OUR_GROUP}/credential"
 PEER_NAME = f"{OUR_GROUP}/name"
 POLICY = f"{OUR_GROUP}/policy"  # also read as an annotation, and the name of the scheduling gate
@@ -39,8 +40,11 @@ SHORT_FORM_UID = f"{OUR_GROUP}/short-form-uid"
 
 # Annotations that only this implementation knows
 ALLOWED_POLICIES = f"{OUR_GROUP}/allowed-policies"
+ARCHIVE_REQUESTED = f"{OUR_GROUP}/archive-requested"
 CONFINEMENT = f"{OUR_GROUP}/confinement"
 ENFORCES = f"{OUR_GROUP}/enforces"
+HIBERNATION = f"{OUR_GROUP}/hibernation"
+KEEP_ARCHIVE = f"{OUR_GROUP}/keep-archive"
 NETWORK_POLICY = f"{OUR_GROUP}/network-policy"  # "required" or "unmanaged"
 PUBLISHED = f"{OUR_GROUP}/published"
 RUNS_IN = f"{OUR_GROUP}/runs-in"
@@ -48,6 +52,7 @@ SHORT_FORM = f"{OUR_GROUP}/short-form"
 SOURCE_CREATED_AT = f"{OUR_GROUP}/source-created-at"
 USER = f"{OUR_GROUP}/user"
 
+ARCHIVE_FINALIZER = f"{OUR_GROUP}/archive"
 NAMESPACE_FINALIZER = f"{OUR_GROUP}/dedicated-namespace"
 POLICY_FINALIZER = f"{OUR_GROUP}/confines-sandboxes"
 

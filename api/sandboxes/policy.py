@@ -10,6 +10,7 @@ from api.crd.markers import limits, validation
 from api.model import Model
 from api.resource import Column, Resource
 from api.sandboxes.egress import Egress, Port
+from api.sandboxes.idle import CheckedIdleRules
 from api.sandboxes.names import OUR_GROUP, POLICY, SOURCE_CREATED_AT
 from api.sandboxes.sandbox import AGE_COLUMN, MESSAGE_COLUMN, READY_COLUMN, REASON_COLUMN
 
@@ -115,6 +116,8 @@ class SandboxPolicySpec(Model):
     """Paths, which sandboxd enforces with Landlock. Unset, the container's own permissions apply."""
     egress: Egress | None = None
     """HTTP rules and credentials. The sandbox can then reach the egress gateway, and nothing else."""
+    idle: CheckedIdleRules | None = None
+    """Suspend, archive and delete it as it goes unused. A request through the router wakes it."""
 
     @property
     def may_use_dns(self) -> bool:
@@ -136,6 +139,11 @@ CheckedPolicySpec: TypeAlias = Annotated[
         " && !self.?dns.orValue(false))",
         "the gateway must be the only way out: use network restricted, with no allowTo or dns",
         ".egress",
+    ),
+    validation(
+        "self.network != 'none' || !has(self.idle)",
+        "with network none there is no traffic to tell idleness by; use restricted",
+        ".idle",
     ),
 ]
 

@@ -1,7 +1,8 @@
-"""What the controller and the install know of the runtime image."""
+"""What the controller and the install know of our two images."""
 
 from api.version import VERSION
 
+CONTROL_IMAGE = f"localhost/agent-sandbox-py:{VERSION}"
 RUNTIME_IMAGE = f"localhost/agent-sandbox-py-runtime:{VERSION}"
 RUNTIME_USER = 1000
 WORKSPACE = "/workspace"

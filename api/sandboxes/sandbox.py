@@ -1,6 +1,6 @@
 """The Sandbox kind, and the parts that it shares with templates and claims."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -11,7 +11,14 @@ from api.crd.markers import kubernetes_schema, validation
 from api.frozen import EMPTY
 from api.model import Model, Opaque
 from api.resource import Column, Key, Resource
-from api.sandboxes.names import GROUP, LAUNCH_TYPE, POD_NAME, TEMPLATE_NAME
+from api.sandboxes.names import (
+    EXTENSIONS_GROUP,
+    GROUP,
+    LAUNCH_TYPE,
+    POD_NAME,
+    POOL_HASH,
+    TEMPLATE_NAME,
+)
 
 READY_COLUMN = Column("Ready", ".status.conditions[?(@.type=='Ready')].status")
 REASON_COLUMN = Column("Reason", ".status.conditions[?(@.type=='Ready')].reason")
@@ -149,6 +156,21 @@ class Sandbox(
     def suspended(self) -> bool:
         """Whether suspension is asked for; the Suspended condition says when it is complete."""
         return self.spec.operating_mode == "Suspended"
+
+
+def volume_key(sandbox: Sandbox, template: VolumeClaimTemplate) -> Key:
+    return Key(sandbox.namespace, f"{template.metadata.name}-{sandbox.name}")
+
+
+def by_volume(sandbox: Sandbox) -> Iterable[Hashable]:
+    return (volume_key(sandbox, template) for template in sandbox.spec.volume_claim_templates)
+
+
+def is_unclaimed(sandbox: Resource) -> bool:
+    """The label also marks a member that a deleted pool left behind."""
+    owner = sandbox.controller_ref
+    kind = owner.kind if owner and owner.group == EXTENSIONS_GROUP else ""
+    return kind == "SandboxWarmPool" or (POOL_HASH in sandbox.labels and kind != "SandboxClaim")
 
 
 def tracked_key(sandbox: Resource) -> Key:

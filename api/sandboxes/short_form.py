@@ -134,6 +134,11 @@ _CheckedSpec: TypeAlias = Annotated[
         "Secrets stay in their namespace, so a sandbox in a dedicated one has no credentials",
         ".policy",
     ),
+    validation(
+        "!self.?dedicatedNamespace.orValue(false) || !self.?policy.?idle.?archiveAfter.hasValue()",
+        "Secrets stay in their namespace, so a sandbox in a dedicated one cannot be archived",
+        ".policy",
+    ),
 ]
 
 

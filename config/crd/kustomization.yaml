@@ -8,3 +8,4 @@ resources:
 - sandboxwarmpools.extensions.agents.x-k8s.io.yaml
 - sandboxes.sandbox.k8s.io.yaml
 - sandboxpolicies.sandbox.k8s.io.yaml
+- sandboxactivities.sandbox.k8s.io.yaml

@@ -32,6 +32,15 @@ rules:
   - get
   - list
   - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxactivities
+  verbs:
+  - get
+  - list
+  - patch
+  - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -7,10 +7,10 @@ from api.mergepatch import changes, pruned
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
+from api.sandboxes.sandbox import volume_key
 from controller.blueprint.isolation import comes_from_template
 from controller.runtime.ownership import child_of
 from controller.sandbox.children import adoption, pod_selector
-from controller.sandbox.volumes import volume_key
 
 _RESERVED_PREFIXES = (f"{names.GROUP}/", f"{names.EXTENSIONS_GROUP}/")
 _RESERVED_KEYS = (names.TRACE_CONTEXT, names.POLICY, names.PEER_NAME, names.CONFINEMENT)

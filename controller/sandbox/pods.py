@@ -46,7 +46,7 @@ def has_run_its_course(sandbox: Sandbox) -> bool:
 
 
 async def sync_pod(
-    sandbox: Sandbox, ctx: Context, obstacle: Callable[[], str], gate: Gate
+    sandbox: Sandbox, ctx: Context, obstacle: Callable[[], str], gate: Gate, asleep: bool = False
 ) -> PodState:
     """`obstacle` says why no pod may be started or adopted now."""
     owned = ctx.cache.owned_by(sandbox, Pod)
@@ -54,7 +54,7 @@ async def sync_pod(
         return PodState(undetermined=True, rivals=len(owned))
     pod = owned[0] if owned else _holder_of_name(sandbox, ctx)
     await _correct_tracked_name(sandbox, pod, ctx)
-    if sandbox.suspended:
+    if sandbox.suspended or asleep:
         return await _suspend(sandbox, pod, ctx)
     if not owned:
         if has_run_its_course(sandbox):

@@ -5,6 +5,7 @@ from datetime import timedelta
 from api import PersistentVolumeClaim, Pod, Sandbox, Service
 from api.mergepatch import changes, pruned
 from api.sandboxes import names
+from api.sandboxes.hibernation import UnreadableRecord
 from api.sandboxes.sandbox import SandboxStatus
 from controller.blueprint.isolation import missing_isolation
 from controller.runtime.context import Context
@@ -13,6 +14,7 @@ from controller.runtime.errors import RetryError, TerminalError
 from controller.runtime.permissions import Permission
 from controller.sandbox.announcements import announce, announce_changes
 from controller.sandbox.children import Problem
+from controller.sandbox.dormancy import record_in_force
 from controller.sandbox.gate import Gate
 from controller.sandbox.pods import PodState, sync_pod
 from controller.sandbox.restarts import Restarts
@@ -82,8 +84,13 @@ class SandboxReconciler:
         """A failure of one kind of child does not stop the next."""
         problems, span = [], self._settings.tracer.span
         try:
+            record = record_in_force(sandbox, ctx.cache)
+        except UnreadableRecord as error:
+            unreadable = Problem(str(error), "InvalidConfiguration", permanent=True)
+            return Findings(PodState(undetermined=True), None, (unreadable,))
+        try:
             with span("reconcilePVCs"):
-                volumes_lack = await sync_volumes(sandbox, ctx)
+                volumes_lack = await sync_volumes(sandbox, ctx, record)
         except Problem as problem:
             problems.append(problem)
             volumes_lack = "a volume was refused"
@@ -93,7 +100,7 @@ class SandboxReconciler:
 
         try:
             with span("reconcilePod"):
-                pods = await sync_pod(sandbox, ctx, obstacle, self._gate)
+                pods = await sync_pod(sandbox, ctx, obstacle, self._gate, record.asleep)
         except Problem as problem:
             problems.append(problem)
             pods = PodState(undetermined=True)
@@ -102,7 +109,7 @@ class SandboxReconciler:
         except Problem as problem:
             problems.append(problem)
             has_service = None
-        return Findings(pods, has_service, tuple(problems))
+        return Findings(pods, has_service, tuple(problems), record)
 
     def _note_pod_spec_edit(self, change: Change[Sandbox]) -> None:
         old, new = change.old, change.new

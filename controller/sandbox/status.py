@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from api import Condition, Pod, Sandbox, Selector
+from api.sandboxes.hibernation import NO_RECORD, Record
 from api.sandboxes.sandbox import SandboxStatus
 from controller.sandbox.children import Problem, pod_selector
+from controller.sandbox.dormancy import readiness
 from controller.sandbox.pods import PodState, has_run_its_course
 
 _OUTCOMES = {
@@ -20,11 +22,12 @@ class Findings:
     has_service: bool | None = False
     """None if it could not be determined."""
     problems: tuple[Problem, ...] = ()
+    record: Record = NO_RECORD
 
 
 def status_of(sandbox: Sandbox, found: Findings, domain: str, now: datetime) -> SandboxStatus:
     old, pod = sandbox.status, found.pods.pod
-    conditions = [_ready(sandbox, found), _suspended(sandbox, found.pods), _scheduled(found.pods)]
+    conditions = [_ready(sandbox, found), _suspended(sandbox, found), _scheduled(found.pods)]
     if finished := _finished(sandbox, pod):
         conditions.append(finished)
     has_service = bool(old.service) if found.has_service is None else found.has_service
@@ -87,6 +90,8 @@ def _ready(sandbox: Sandbox, found: Findings) -> Condition:
     if sandbox.suspended:
         state = "suspending" if pods.pod or pods.stranger else "suspended"
         return _unready("SandboxSuspended", f"Sandbox is {state}")
+    if found.record.asleep:
+        return readiness(found.record)
     if pods.pod and pods.pod.deleting:
         return _unready("PodTerminating", "Pod is terminating")
     if pods.unconfined:
@@ -121,8 +126,9 @@ def _unready(reason: str, message: str) -> Condition:
     return Condition.false("Ready", reason, message)
 
 
-def _suspended(sandbox: Sandbox, pods: PodState) -> Condition:
-    if not sandbox.suspended:
+def _suspended(sandbox: Sandbox, found: Findings) -> Condition:
+    pods = found.pods
+    if not (sandbox.suspended or found.record.asleep):
         return Condition.false("Suspended", "NotSuspended", "Sandbox is not suspended")
     if pods.undetermined:
         message = "Pod state is unknown. Sandbox suspension cannot be confirmed"

@@ -1,6 +1,7 @@
 """Which of a Sandbox's work someone is waiting for. No I/O."""
 
 from api import Pod, Sandbox, SandboxWarmPool
+from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
 from api.sandboxes.sandbox import SandboxStatus
 from controller.confinement.binding import awaited_binding
 from controller.runtime.cache import Cache
@@ -8,13 +9,14 @@ from workqueue import Priority
 
 # Most pods have an address by then, and the steps before that need never be written.
 _MEMBER_START_SECONDS = 2.0
+_STARTING = ("", "DependenciesNotReady", "SandboxSuspended", IDLE, ARCHIVED, RESTORING)
 
 
 def priority_of(sandbox: Sandbox, cache: Cache) -> Priority:
     if sandbox.controller_key(SandboxWarmPool):
         # Finishing a member is worth more than starting the next.
         return Priority.NORMAL if cache.owned_by(sandbox, Pod) else Priority.LOW
-    starting = sandbox.status.reason("Ready") in ("", "DependenciesNotReady", "SandboxSuspended")
+    starting = sandbox.status.reason("Ready") in _STARTING
     awaited = (starting and not sandbox.suspended) or awaited_binding(sandbox, cache)
     return Priority.HIGH if awaited else Priority.NORMAL
 

@@ -1,9 +1,11 @@
 """A PVC for each volume claim template."""
 
-from api import Key, PersistentVolumeClaim, Sandbox, VolumeClaimTemplate
-from api.mergepatch import changes, pruned
+from api import PersistentVolumeClaim, Sandbox, VolumeClaimTemplate, unpack
+from api.mergepatch import changes, merge, pruned
 from api.model import Json
 from api.sandboxes import names
+from api.sandboxes.hibernation import NO_RECORD, Record
+from api.sandboxes.sandbox import volume_key
 from controller.runtime.context import Context
 from controller.runtime.ownership import child_of
 from controller.sandbox.children import (
@@ -15,25 +17,26 @@ from controller.sandbox.children import (
     reported_as,
     require_ours_or_adoptable,
 )
+from controller.sandbox.dormancy import may_create_volumes, unrestored
+
+_SOURCES = ("dataSource", "dataSourceRef")  # the archive takes their place
 
 
-def volume_key(sandbox: Sandbox, template: VolumeClaimTemplate) -> Key:
-    return Key(sandbox.namespace, f"{template.metadata.name}-{sandbox.name}")
-
-
-async def sync_volumes(sandbox: Sandbox, ctx: Context) -> str:
+async def sync_volumes(sandbox: Sandbox, ctx: Context, record: Record = NO_RECORD) -> str:
     """Return what a new pod would have to wait for; empty if it may mount them all."""
     waiting = ""
     for template in sandbox.spec.volume_claim_templates:
         with reported_as("SandboxVolumeFailed"):
             volume = ctx.cache.get(PersistentVolumeClaim, volume_key(sandbox, template))
-            volume = volume or await create_or_find(_new_volume(sandbox, template), ctx)
+            if volume is None and not may_create_volumes(record):
+                continue
+            volume = volume or await create_or_find(_new_volume(sandbox, template, record), ctx)
             require_ours_or_adoptable(volume, sandbox)
             if volume.deleting:
                 waiting = f'waiting for PVC "{volume.name}" to be deleted'
             else:
                 await patch_child(volume, _ownership_patch(volume, sandbox), sandbox, ctx)
-    return waiting
+    return waiting or unrestored(sandbox, record, ctx.cache)
 
 
 async def disown_retained_volumes(sandbox: Sandbox, ctx: Context) -> None:
@@ -47,7 +50,9 @@ def _is_retained(sandbox: Sandbox) -> bool:
     return sandbox.spec.persistent_volume_claim_retention_policy.when_deleted == "Retain"
 
 
-def _new_volume(sandbox: Sandbox, template: VolumeClaimTemplate) -> PersistentVolumeClaim:
+def _new_volume(
+    sandbox: Sandbox, template: VolumeClaimTemplate, record: Record
+) -> PersistentVolumeClaim:
     metadata = child_of(
         sandbox,
         volume_key(sandbox, template).name,
@@ -56,7 +61,12 @@ def _new_volume(sandbox: Sandbox, template: VolumeClaimTemplate) -> PersistentVo
     )
     if _is_retained(sandbox):
         metadata = metadata.replace(owner_references=())
-    return PersistentVolumeClaim(metadata=metadata, spec=template.spec)
+    if record.archive is None:
+        return PersistentVolumeClaim(metadata=metadata, spec=template.spec)
+    spec = {name: value for name, value in unpack(template.spec).items() if name not in _SOURCES}
+    if capacity := record.capacities.get(template.metadata.name):
+        spec = merge(spec, {"resources": {"requests": {"storage": capacity}}})
+    return PersistentVolumeClaim(metadata=metadata, spec=spec)
 
 
 def _ownership_patch(volume: PersistentVolumeClaim, sandbox: Sandbox) -> Json:

@@ -14,13 +14,13 @@ from api import (
     Service,
 )
 from api.sandboxes import names
+from api.sandboxes.sandbox import by_volume
 from controller.blueprint.lookup import by_template_label, template_label
 from controller.blueprint.policy import template_named_by
 from controller.confinement.binding import by_policy, is_bound
 from controller.confinement.network import carried_by
 from controller.runtime.cache import Cache
 from controller.runtime.controller import Watch, same_key
-from controller.sandbox.volumes import volume_key
 from controller.settings import Settings
 
 
@@ -53,12 +53,8 @@ def _tracking_it(pod: Pod, cache: Cache) -> Iterable[Key]:
     return (sandbox.key for sandbox in cache.lookup(Sandbox, _by_other_pod_name, pod.key))
 
 
-def _by_volume(sandbox: Sandbox) -> Iterable[Hashable]:
-    return (volume_key(sandbox, template) for template in sandbox.spec.volume_claim_templates)
-
-
 def _mounting_it(volume: PersistentVolumeClaim, cache: Cache) -> Iterable[Key]:
-    return (sandbox.key for sandbox in cache.lookup(Sandbox, _by_volume, volume.key))
+    return (sandbox.key for sandbox in cache.lookup(Sandbox, by_volume, volume.key))
 
 
 def _podless(template: Key | None, cache: Cache) -> Iterable[Key]:

@@ -1,6 +1,7 @@
 """The Sandbox and the policy that a short form stands for. No I/O."""
 
 from api import (
+    IdleRules,
     ObjectMeta,
     PodTemplate,
     Sandbox,
@@ -53,6 +54,8 @@ def new_policy(short: ShortSandbox, source: ShortSandbox | SandboxPolicy) -> San
     rules = source.spec if isinstance(source, SandboxPolicy) else source.spec.policy
     if rules and rules.egress and short.spec.dedicated_namespace:  # they would name other Secrets
         rules = rules.replace(egress=rules.egress.replace(credentials=()))
+    if rules and rules.idle and rules.idle.archive_after and short.spec.dedicated_namespace:
+        rules = rules.replace(idle=_without_archive(rules.idle))
     metadata = metadata_for(short, policy_name(short))
     annotations = {
         **metadata.annotations,
@@ -61,6 +64,12 @@ def new_policy(short: ShortSandbox, source: ShortSandbox | SandboxPolicy) -> San
     return SandboxPolicy(
         metadata=metadata.replace(annotations=annotations), spec=rules or SandboxPolicySpec()
     )
+
+
+def _without_archive(idle: IdleRules) -> IdleRules:
+    """That needs the Secret at home. Files that were to be kept are then never deleted."""
+    deletion = None if idle.keep_archive else idle.delete_after
+    return idle.replace(archive_after=None, keep_archive=False, delete_after=deletion)
 
 
 def new_sandbox(short: ShortSandbox, settings: Settings) -> Sandbox:

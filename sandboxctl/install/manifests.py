@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from api import crd_for
 from api.model import Json
 from api.sandboxes import ALL_KINDS
-from api.sandboxes.runtime import RUNTIME_IMAGE
-from api.version import VERSION
+from api.sandboxes.runtime import CONTROL_IMAGE, RUNTIME_IMAGE
 from controller import Manager, Settings, add_sandbox_controllers
 from controller.runtime.manager import LEASE_PERMISSION
 from controller.runtime.permissions import rbac_rules
@@ -17,7 +16,7 @@ from sandboxctl.install.router import RouterInstall
 
 NAME = "agent-sandbox-controller"
 NAMESPACE = "agent-sandbox-system"
-IMAGE = f"localhost/agent-sandbox-py:{VERSION}"
+IMAGE = CONTROL_IMAGE
 LABELS = {"app": NAME}
 NAMESPACES_ROLE = "-namespaces"
 
@@ -32,7 +31,7 @@ def role_rules() -> dict[str, list[Json]]:
     return {
         "": core,
         "-extensions": _beyond(core, Settings()),
-        "-policies": _beyond(core, policies),
+        "-policies": _beyond(core, replace(policies, hibernation=True)),
         NAMESPACES_ROLE: _beyond(_rules(policies), replace(policies, dedicated_namespaces=True)),
         "-leader-election": rbac_rules([LEASE_PERMISSION]),
     }
@@ -124,6 +123,8 @@ class Install:
             flags.append(f"--router-namespace={self.namespace}")
         if self.runtime_image != RUNTIME_IMAGE:
             flags.append(f"--runtime-image={self.runtime_image}")
+        if self.image != IMAGE:
+            flags.append(f"--archiver-image={self.image}")
         if self.dedicated_namespaces:
             flags.append("--dedicated-namespaces")
         return {

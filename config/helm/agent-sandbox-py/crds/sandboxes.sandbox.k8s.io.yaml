@@ -472,6 +472,77 @@ spec:
                         description: More authorities, in PEM, for the gateway to trust in origins.
                     description: HTTP rules and credentials. The sandbox can then reach the egress gateway,
                       and nothing else.
+                  idle:
+                    type: object
+                    properties:
+                      suspendAfter:
+                        type: string
+                        maxLength: 32
+                        x-kubernetes-validations:
+                        - rule: self.matches('^[1-9][0-9]{0,4}[smhd]$')
+                          message: must be a whole number of up to 5 digits and one unit, such as 30s,
+                            90m, 12h or 7d
+                        description: When it loses its pod, as in 10m. All three times count from its
+                          last activity.
+                      archiveAfter:
+                        type: string
+                        maxLength: 32
+                        x-kubernetes-validations:
+                        - rule: self.matches('^[1-9][0-9]{0,4}[smhd]$')
+                          message: must be a whole number of up to 5 digits and one unit, such as 30s,
+                            90m, 12h or 7d
+                        description: When its volumes move to the namespace's object storage; by default
+                          never.
+                      deleteAfter:
+                        type: string
+                        maxLength: 32
+                        x-kubernetes-validations:
+                        - rule: self.matches('^[1-9][0-9]{0,4}[smhd]$')
+                          message: must be a whole number of up to 5 digits and one unit, such as 30s,
+                            90m, 12h or 7d
+                        description: When it is deleted, with its claim or short form; by default never.
+                      keepArchive:
+                        type: boolean
+                        description: Leave the archive in storage when an archived sandbox is deleted.
+                      waitForJobs:
+                        type: boolean
+                        description: Count it as active while any process that sandboxd started runs,
+                          as in the background.
+                    required:
+                    - suspendAfter
+                    x-kubernetes-validations:
+                    - rule: '!(has(self.archiveAfter) && self.archiveAfter.matches(''^[1-9][0-9]{0,4}[smhd]$'')
+                        && has(self.suspendAfter) && self.suspendAfter.matches(''^[1-9][0-9]{0,4}[smhd]$''))
+                        || int(self.archiveAfter.substring(0, size(self.archiveAfter) - 1)) * {''s'':
+                        1, ''m'': 60, ''h'': 3600, ''d'': 86400}[self.archiveAfter.substring(size(self.archiveAfter)
+                        - 1)] >= int(self.suspendAfter.substring(0, size(self.suspendAfter) - 1)) * {''s'':
+                        1, ''m'': 60, ''h'': 3600, ''d'': 86400}[self.suspendAfter.substring(size(self.suspendAfter)
+                        - 1)]'
+                      message: 'cannot be less than suspendAfter: both count from the last activity'
+                      fieldPath: .archiveAfter
+                    - rule: '!(has(self.deleteAfter) && self.deleteAfter.matches(''^[1-9][0-9]{0,4}[smhd]$'')
+                        && has(self.suspendAfter) && self.suspendAfter.matches(''^[1-9][0-9]{0,4}[smhd]$''))
+                        || int(self.deleteAfter.substring(0, size(self.deleteAfter) - 1)) * {''s'': 1,
+                        ''m'': 60, ''h'': 3600, ''d'': 86400}[self.deleteAfter.substring(size(self.deleteAfter)
+                        - 1)] >= int(self.suspendAfter.substring(0, size(self.suspendAfter) - 1)) * {''s'':
+                        1, ''m'': 60, ''h'': 3600, ''d'': 86400}[self.suspendAfter.substring(size(self.suspendAfter)
+                        - 1)]'
+                      message: 'cannot be less than suspendAfter: both count from the last activity'
+                      fieldPath: .deleteAfter
+                    - rule: '!(has(self.deleteAfter) && self.deleteAfter.matches(''^[1-9][0-9]{0,4}[smhd]$'')
+                        && has(self.archiveAfter) && self.archiveAfter.matches(''^[1-9][0-9]{0,4}[smhd]$''))
+                        || int(self.deleteAfter.substring(0, size(self.deleteAfter) - 1)) * {''s'': 1,
+                        ''m'': 60, ''h'': 3600, ''d'': 86400}[self.deleteAfter.substring(size(self.deleteAfter)
+                        - 1)] >= int(self.archiveAfter.substring(0, size(self.archiveAfter) - 1)) * {''s'':
+                        1, ''m'': 60, ''h'': 3600, ''d'': 86400}[self.archiveAfter.substring(size(self.archiveAfter)
+                        - 1)]'
+                      message: 'cannot be less than archiveAfter: both count from the last activity'
+                      fieldPath: .deleteAfter
+                    - rule: '!self.?keepArchive.orValue(false) || has(self.archiveAfter)'
+                      message: there is no archive to keep without archiveAfter
+                      fieldPath: .keepArchive
+                    description: Suspend, archive and delete it as it goes unused. A request through the
+                      router wakes it.
                 x-kubernetes-validations:
                 - rule: self.network != 'none' || (self.?allowTo.orValue([]).size() == 0 && self.?allowFrom.orValue([]).size()
                     == 0 && !self.?dns.orValue(false))
@@ -482,6 +553,9 @@ spec:
                   message: 'the gateway must be the only way out: use network restricted, with no allowTo
                     or dns'
                   fieldPath: .egress
+                - rule: self.network != 'none' || !has(self.idle)
+                  message: with network none there is no traffic to tell idleness by; use restricted
+                  fieldPath: .idle
                 description: 'What confines it; by default `network: restricted`. The fields are a SandboxPolicy''s.'
               policyRef:
                 type: object
@@ -598,6 +672,9 @@ spec:
               fieldPath: .policy
             - rule: '!self.?dedicatedNamespace.orValue(false) || !self.?policy.?egress.?credentials.hasValue()'
               message: Secrets stay in their namespace, so a sandbox in a dedicated one has no credentials
+              fieldPath: .policy
+            - rule: '!self.?dedicatedNamespace.orValue(false) || !self.?policy.?idle.?archiveAfter.hasValue()'
+              message: Secrets stay in their namespace, so a sandbox in a dedicated one cannot be archived
               fieldPath: .policy
             description: The desired state.
           status:

@@ -53,6 +53,15 @@ rules:
   - apiGroups:
     - sandbox.k8s.io
     resources:
+    - sandboxactivities
+    verbs:
+    - get
+    - list
+    - patch
+    - watch
+  - apiGroups:
+    - sandbox.k8s.io
+    resources:
     - sandboxpolicies
     verbs:
     - get

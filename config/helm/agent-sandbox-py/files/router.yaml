@@ -16,6 +16,15 @@ rules:
   - get
   - list
   - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxactivities
+  verbs:
+  - get
+  - list
+  - patch
+  - watch
 authFlags:
   allow-all: []
   tokenreview:

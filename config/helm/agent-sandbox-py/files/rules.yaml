@@ -168,6 +168,23 @@
 - apiGroups:
   - sandbox.k8s.io
   resources:
+  - sandboxactivities
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxactivities/status
+  verbs:
+  - patch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
   - sandboxes
   verbs:
   - delete

@@ -36,6 +36,10 @@ spec:
             {{- with .Values.runtimeImage }}
             - {{ print "--runtime-image=" . | quote }}
             {{- end }}
+            {{- $image := print .Values.image.repository ":" (.Values.image.tag | default .Chart.AppVersion) }}
+            {{- if ne $image (print "localhost/agent-sandbox-py:" .Chart.AppVersion) }}
+            - {{ print "--archiver-image=" $image | quote }}
+            {{- end }}
             {{- if .Values.dedicatedNamespaces }}
             - --dedicated-namespaces
             {{- end }}

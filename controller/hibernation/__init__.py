@@ -1,0 +1,1 @@
+"""The reconciler that suspends, archives, wakes and deletes idle sandboxes."""

@@ -1,0 +1,131 @@
+"""Start, follow and clear away a Sandbox's helper pods."""
+
+from collections.abc import Hashable, Iterable
+from datetime import timedelta
+
+import msgspec
+
+from api import (
+    Forbidden,
+    Invalid,
+    Key,
+    NamespaceTerminating,
+    ObjectMeta,
+    Pod,
+    Sandbox,
+)
+from api.model import Json
+from api.sandboxes import names
+from api.sandboxes.hibernation import Job, Record
+from api.sandboxes.policy import policy_named_by
+from controller.confinement.binding import live_policy
+from controller.hibernation import helper_pod
+from controller.hibernation.helper_pod import Outcome, failed, outcome_of, why_waiting
+from controller.hibernation.objects import objects_of
+from controller.runtime.cache import Cache
+from controller.runtime.context import Context
+from controller.runtime.ownership import controller_reference
+
+_START_PATIENCE = timedelta(minutes=10)
+
+
+def helped_by(pod: Pod) -> Iterable[Key]:
+    if names.ARCHIVER not in pod.labels:
+        return ()
+    owners = pod.metadata.owner_references
+    return [Key(pod.namespace, owner.name) for owner in owners if owner.is_a(Sandbox)]
+
+
+def _by_sandbox(pod: Pod) -> Iterable[Hashable]:
+    return helped_by(pod)
+
+
+def helpers_of(sandbox: Sandbox, cache: Cache) -> list[Pod]:
+    return cache.lookup(Pod, _by_sandbox, sandbox.key)
+
+
+def helper_key(sandbox: Sandbox, record: Record, job: Job) -> Key:
+    return Key(sandbox.namespace, f"{record.family}-{job.verb}-{job.number}")
+
+
+async def clear_away(sandbox: Sandbox, record: Record, ctx: Context) -> None:
+    wanted = record.job and helper_key(sandbox, record, record.job)
+    for pod in helpers_of(sandbox, ctx.cache):
+        if pod.key != wanted:
+            await ctx.delete(pod)
+
+
+async def follow(sandbox: Sandbox, record: Record, image: str, ctx: Context) -> Outcome | None:
+    """See that the record's job has a pod, and return its outcome once it has one."""
+    assert record.job
+    key = helper_key(sandbox, record, record.job)
+    helpers = {pod.key: pod for pod in helpers_of(sandbox, ctx.cache)}
+    if (pod := helpers.pop(key, None)) is None:
+        if not all(other.ended for other in helpers.values()):
+            return None
+        try:
+            pod = await _create(sandbox, record, key, image, ctx)
+        except NamespaceTerminating:
+            raise
+        except (Forbidden, Invalid) as error:
+            return failed(f"the helper pod was refused: {error.message[:500]}", untouched=True)
+    others = [gate for gate in pod.spec.scheduling_gates if gate.name != names.ARCHIVER]
+    if len(others) < len(pod.spec.scheduling_gates) and not pod.deleting:
+        await ctx.patch(pod, {"spec": {"schedulingGates": others or None}})
+    if (outcome := outcome_of(pod)) or pod.status.phase == "Running":
+        return outcome
+    if ctx.now < pod.created + _START_PATIENCE:
+        ctx.wake_at(pod.created + _START_PATIENCE)
+        return None
+    return failed(f"the helper pod did not start: {why_waiting(pod) or 'see its events'}")
+
+
+async def _create(sandbox: Sandbox, record: Record, key: Key, image: str, ctx: Context) -> Pod:
+    """Gated, so that a create that arrives after its job is over never runs."""
+    assert record.job
+    verb = record.job.verb
+    stored = {}
+    if verb in ("save", "amend"):
+        stored = {"objects": await objects_of(sandbox, ctx), "capacities": record.capacities}
+    owner = controller_reference(sandbox).replace(controller=False, block_owner_deletion=False)
+    metadata = ObjectMeta(
+        name=key.name,
+        namespace=key.namespace,
+        labels=helper_pod.LABELS,
+        annotations={helper_pod.OBJECTS: msgspec.json.encode(stored).decode()},
+        owner_references=(owner,),
+    )
+
+    def spec() -> Json:
+        fresh = helper_pod.helper_spec(image, sandbox.namespace, _arguments(record, record.job))
+        helper_pod.place_like(fresh, sandbox)
+        if verb in ("save", "restore"):
+            helper_pod.mount_volumes(fresh, sandbox, read_only=verb == "save")
+        return fresh | {"schedulingGates": [{"name": names.ARCHIVER}]}
+
+    if verb in ("save", "restore"):
+        helper_pod.run_as_root(privileged := spec())
+        try:
+            return await ctx.create(Pod(metadata=metadata), {"spec": privileged})
+        except NamespaceTerminating:
+            raise
+        except (Forbidden, Invalid):
+            pass  # by Pod Security, or the like. The helper checks that it can do without
+    helper_pod.run_as_owner(modest := spec(), sandbox, _policys_user(sandbox, ctx.cache))
+    return await ctx.create(Pod(metadata=metadata), {"spec": modest})
+
+
+def _arguments(record: Record, job: Job | None) -> list[str]:
+    assert job
+    if job.verb == "save":
+        return ["save", f"{record.family}/{job.number}", str(record.swept)]
+    if job.verb == "remove":
+        return ["remove", record.family, str(record.swept), str(record.last_written)]
+    assert record.archive
+    pinned = [record.archive.snapshot] if job.verb == "restore" else []
+    return [job.verb, record.archive.id, *pinned]
+
+
+def _policys_user(sandbox: Sandbox, cache: Cache) -> int | None:
+    policy = live_policy(cache, Key(sandbox.namespace, policy_named_by(sandbox) or ""))
+    return policy.spec.process.run_as_user if policy else None

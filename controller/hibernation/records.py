@@ -1,0 +1,100 @@
+"""How the record changes as jobs begin and end. No I/O."""
+
+import secrets
+from collections.abc import Mapping
+from datetime import datetime
+
+from api import PersistentVolumeClaim, Sandbox, SandboxClaim, unpack
+from api.sandboxes.hibernation import Archive, Failure, Job, Record, Verb
+from controller.hibernation.helper_pod import Outcome
+
+Volumes = Mapping[str, PersistentVolumeClaim]
+
+
+def adopted(record: Record, sandbox: Sandbox) -> Record:
+    """A record of this Sandbox's own, in place of none or of one that came with a copy."""
+    name = (sandbox.controller_key(SandboxClaim) or sandbox.key).name
+    family = f"{name[:36].rstrip('-.')}-{secrets.token_hex(4)}"
+    own = Record(version=1, uid=sandbox.uid, family=family)
+    if record.archive is None:
+        return own
+    return own.replace(
+        phase="Archived" if record.phase == "Archived" else "Restoring",
+        archive=record.archive.replace(kept=True, borrowed=True),
+        capacities=record.capacities,
+    )
+
+
+def uids_of(volumes: Volumes) -> dict[str, str]:
+    return {name: volume.uid for name, volume in volumes.items()}
+
+
+def capacities_of(volumes: Volumes) -> dict[str, str]:
+    requests = {name: unpack(v.spec)["resources"]["requests"] for name, v in volumes.items()}
+    return {name: str(request["storage"]) for name, request in requests.items()}
+
+
+def has_garbage(record: Record) -> bool:
+    in_use = record.archive and not record.archive.kept
+    return record.last_written > record.swept and not in_use
+
+
+def needs_finalizer(record: Record) -> bool:
+    return record.last_written > record.swept or bool(record.job and record.job.verb == "save")
+
+
+def begun(record: Record, verb: Verb, requested: bool = False) -> Record:
+    number = record.last_job + 1
+    return record.replace(job=Job(verb=verb, number=number, requested=requested), last_job=number)
+
+
+def abandoned(record: Record) -> Record:
+    """Whatever a save has stored so far is now garbage."""
+    if record.job and record.job.verb == "save":
+        return record.replace(job=None, phase="Suspended", last_written=record.job.number)
+    return record.replace(job=None)
+
+
+def ended(record: Record, outcome: Outcome, now: datetime) -> Record:
+    assert record.job
+    job, over = record.job, record.replace(job=None, failure=None)
+    # Nothing was ever sealed, and there is no storage to look in.
+    nothing_there = outcome.reason == "StorageNotConfigured" and record.last_sealed <= record.swept
+    if job.verb == "remove" and (nothing_there or not outcome.reason):
+        return over.replace(swept=record.last_written)
+    if outcome.reason:
+        return _failed(record, job, outcome, now)
+    if job.verb == "restore":
+        return over.replace(phase="Running")
+    if job.verb == "save":
+        archive = Archive(
+            id=f"{record.family}/{job.number}",
+            snapshot=outcome.snapshot,
+            size=outcome.size,
+        )
+        over = over.replace(
+            phase="Archived",
+            archive=archive,
+            last_written=job.number,
+            last_sealed=job.number,
+            swept=job.number - 1,
+        )
+    return _kept(over) if job.requested else over
+
+
+def _kept(record: Record) -> Record:
+    assert record.archive
+    return record.replace(
+        archive=record.archive.replace(kept=True),
+        swept=record.last_written,
+        last_kept=record.archive.id,
+    )
+
+
+def _failed(record: Record, job: Job, outcome: Outcome, now: datetime) -> Record:
+    earlier = record.failure.count if record.failure and record.failure.verb == job.verb else 0
+    failure = Failure(
+        verb=job.verb, reason=outcome.reason, message=outcome.message, at=now, count=earlier + 1
+    )
+    after = abandoned(record).replace(failure=failure)
+    return after.replace(last_written=record.last_written) if outcome.untouched else after

@@ -1,0 +1,176 @@
+"""The moves up and down the ladder. Each returns whether it changed anything.
+
+The SandboxActivity decides races with the proxies, so it says "asleep" before the record does,
+and "awake" after. docs/architecture.md says why the rest is safe wherever the controller stops.
+"""
+
+from api import SandboxActivity
+from api.clock import utc_now
+from api.sandboxes.activity import State
+from api.sandboxes.hibernation import Failure
+from controller.hibernation import ladder, records
+from controller.hibernation.jobs import Jobs
+from controller.hibernation.notices import Notices
+from controller.hibernation.objects import in_charge_of
+from controller.hibernation.status import state_of, status_of
+from controller.hibernation.subject import Subject
+
+
+class Steps:
+    def __init__(
+        self, it: Subject, activity: SandboxActivity, jobs: Jobs, notices: Notices
+    ) -> None:
+        self._it, self._activity, self._jobs, self._notices = it, activity, jobs, notices
+        self._first_version = it.sandbox.metadata.resource_version
+
+    async def run(self) -> None:
+        it = self._it
+        if self._activity.status.state == "Deleting":
+            await self._delete()
+            return
+        if self._activity.status.held and not it.held:  # resuming it counts as a call
+            self._activity = await it.ctx.patch(self._activity, self._activity.report())
+        while await self._step():
+            pass
+        if self._activity.status.state != "Deleting":
+            await self._publish(state_of(it, self._activity))
+
+    async def _step(self) -> bool:
+        it = self._it
+        if self._has_lost_restored_volumes():
+            await it.store(it.record.replace(phase="Restoring"))
+            return True
+        from_phase = {
+            "Running": self._from_running,
+            "Suspended": self._from_suspended,
+            "Archiving": self._from_archiving,
+            "Archived": self._from_archived,
+            "Restoring": self._from_restoring,
+        }
+        if await from_phase[it.record.phase]() or await self._jobs.follow(it):
+            return True
+        # A failed save's leavings go with the next one.
+        tidying = not it.record.asleep and records.has_garbage(it.record) and (it.ready or it.held)
+        return tidying and await self._jobs.begin(it, "remove")
+
+    @property
+    def _called(self) -> bool:
+        return self._activity.wake_requested and not self._it.held
+
+    async def _from_running(self) -> bool:
+        it, state = self._it, self._activity.status.state
+        if state == "Suspended" and not self._called:
+            await it.store(it.record.replace(phase="Suspended", slept_at=utc_now()))
+            note = "A person asked for an archive" if it.requested else "Nothing is using it"
+            it.ctx.event(it.sandbox, "Hibernating", note)
+            return True
+        if state == "Suspended" and it.sandbox.metadata.resource_version == self._first_version:
+            it.sandbox = await it.ctx.touch(it.sandbox)  # that write may still be on its way
+        if it.record.archive and it.ready:
+            await it.store(it.record.replace(archive=None, volumes={}, capacities={}))
+            return True
+        if it.requested and (why := ladder.why_unarchivable(it.sandbox)):
+            return await self._decline(why)
+        if not self._activity.awake:
+            return False
+        if it.requested or await self._has_been_idle():
+            await self._publish("Suspended")
+            return True
+        return False
+
+    async def _has_been_idle(self) -> bool:
+        """One that is not Ready may be starting, and someone may be waiting for that."""
+        it, activity = self._it, self._activity
+        if not (it.rules and activity.status.state == "Running" and (it.ready or it.held)):
+            return False
+        due = ladder.due(it.rules.suspend_after, it.rules, it.sandbox, it.record, activity)
+        return due is not None and await self._notices.has_run_out(it, activity, due)
+
+    async def _from_suspended(self) -> bool:
+        it, rules = self._it, self._it.rules
+        if it.pods:  # even a wake waits, or a request could reach the pod that is doomed
+            return False
+        if it.requested:
+            why = ladder.why_unarchivable(it.sandbox)
+            return await (self._decline(why) if why else self._save())
+        if self._called:
+            await it.store(it.record.replace(phase="Running", failure=None))
+            return True
+        if not (rules and rules.archive_after and it.sandbox.spec.volume_claim_templates):
+            return await self._delete_if_due()
+        if ladder.why_idleness_cannot_archive(it.sandbox):
+            return not rules.keep_archive and await self._delete_if_due()
+        return it.is_due(rules.archive_after, self._activity) and await self._save()
+
+    async def _save(self) -> bool:
+        it = self._it
+        if (volumes := it.usable_volumes()) is None:
+            return it.requested and await self._decline("one of its PVCs is missing")
+        record = it.record.replace(
+            phase="Archiving",
+            archive=None,
+            volumes=records.uids_of(volumes),
+            capacities=records.capacities_of(volumes),
+        )
+        return await self._jobs.begin(it, "save", record)
+
+    async def _decline(self, why: str) -> bool:
+        failure = Failure(verb="save", reason="NotArchivable", message=why, at=utc_now())
+        await self._it.store(self._it.record.replace(failure=failure), answering=True)
+        return True
+
+    async def _from_archiving(self) -> bool:
+        it = self._it
+        if it.record.job and not (self._called and not it.requested):
+            return False
+        await it.store(records.abandoned(it.record).replace(phase="Suspended"))
+        return True
+
+    async def _from_archived(self) -> bool:
+        it, archive = self._it, self._it.record.archive
+        copied = [v for v in it.volumes().values() if v.uid in it.record.volumes.values()]
+        if copied:  # they go even if it is called: a delete may be on its way already
+            await self._publish("Archived")
+            for volume in copied:
+                await it.ctx.delete(volume)
+            return False
+        if it.requested and archive and not archive.borrowed:
+            return await self._jobs.begin(it, "amend")
+        if it.record.job:
+            return False
+        if it.requested or self._called:
+            await it.store(it.record.replace(phase="Restoring", volumes={}, failure=None))
+            return True
+        return await self._delete_if_due()
+
+    async def _from_restoring(self) -> bool:
+        it, volumes = self._it, self._it.usable_volumes()
+        if volumes is None or it.pods or it.record.job:
+            return False
+        record = it.record.replace(volumes=records.uids_of(volumes))
+        if volumes and record.archive:
+            return await self._jobs.begin(it, "restore", record)
+        await it.store(record.replace(phase="Running"))
+        return True
+
+    def _has_lost_restored_volumes(self) -> bool:
+        record, volumes = self._it.record, self._it.usable_volumes()
+        intact = volumes is not None and records.uids_of(volumes) == record.volumes
+        return bool(record.archive) and record.phase in ("Running", "Suspended") and not intact
+
+    async def _delete_if_due(self) -> bool:
+        it = self._it
+        if it.rules and it.is_due(it.rules.delete_after, self._activity):
+            await self._publish("Deleting")  # fails if a call has come
+            await self._delete()
+        return False
+
+    async def _delete(self) -> None:
+        it = self._it
+        if not (owner := await in_charge_of(it.sandbox, it.ctx)).deleting:
+            await it.ctx.delete(owner)
+            it.ctx.event(owner, "DeletedForIdleness", "Its policy's deleteAfter has passed")
+
+    async def _publish(self, state: State) -> None:
+        status = status_of(self._it, self._activity, state, utc_now())
+        self._activity = await self._it.ctx.set_status(self._activity, status)

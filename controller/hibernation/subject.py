@@ -1,0 +1,84 @@
+"""A Sandbox, its record and its SandboxActivity, as one pass has left them so far."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from api import IdleRules, PersistentVolumeClaim, Pod, Sandbox, SandboxActivity
+from api.clock import utc_now
+from api.sandboxes import names
+from api.sandboxes.hibernation import Record
+from api.sandboxes.sandbox import volume_key
+from controller.hibernation import ladder
+from controller.hibernation.records import Volumes, needs_finalizer
+from controller.runtime.context import Context
+
+
+@dataclass
+class Subject:
+    ctx: Context
+    sandbox: Sandbox
+    record: Record
+    rules: IdleRules | None
+
+    @property
+    def requested(self) -> bool:
+        """Whether a person is waiting for an archive."""
+        return names.ARCHIVE_REQUESTED in self.sandbox.annotations
+
+    @property
+    def held(self) -> bool:
+        return ladder.is_held(self.sandbox, self.ctx.now)
+
+    @property
+    def pods(self) -> list[Pod]:
+        return self.ctx.cache.owned_by(self.sandbox, Pod)
+
+    @property
+    def ready(self) -> bool:
+        """The status alone may still describe the pod before."""
+        serving = any(pod.ready and not pod.deleting for pod in self.pods)
+        return self.sandbox.ready and serving and not self.record.asleep
+
+    def volumes(self) -> Volumes:
+        """By name, those of its PVCs that exist."""
+        found = {
+            template.metadata.name: self.ctx.cache.get(
+                PersistentVolumeClaim, volume_key(self.sandbox, template)
+            )
+            for template in self.sandbox.spec.volume_claim_templates
+        }
+        return {name: volume for name, volume in found.items() if volume}
+
+    def usable_volumes(self) -> Volumes | None:
+        """None unless it has them all, and they are its own."""
+        volumes, digest = self.volumes(), names.name_hash(self.sandbox.name)
+        usable = [
+            volume
+            for volume in volumes.values()
+            if not volume.deleting
+            and volume.labels.get(names.NAME_HASH) == digest
+            and (volume.controller_ref is None or volume.controlled_by(self.sandbox))
+        ]
+        return volumes if len(usable) == len(self.sandbox.spec.volume_claim_templates) else None
+
+    def has_come(self, moment: datetime | None) -> bool:
+        """If it has not, there will be a pass when it does."""
+        if moment and moment > utc_now():
+            self.ctx.wake_at(moment)
+            return False
+        return moment is not None
+
+    def is_due(self, span: str | None, activity: SandboxActivity) -> bool:
+        if self.rules is None:
+            return False
+        return self.has_come(ladder.due(span, self.rules, self.sandbox, self.record, activity))
+
+    async def store(self, record: Record, *, answering: bool = False) -> None:
+        """One write holds the record, its finalizer, and the end of a person's request."""
+        patch, current = record.patch(), self.sandbox.metadata.finalizers
+        if (needed := needs_finalizer(record)) != (names.ARCHIVE_FINALIZER in current):
+            others = [name for name in current if name != names.ARCHIVE_FINALIZER]
+            patch["metadata"]["finalizers"] = others + [names.ARCHIVE_FINALIZER] * needed
+        if answering:
+            patch["metadata"]["annotations"][names.ARCHIVE_REQUESTED] = None
+        self.sandbox, self.record = await self.ctx.patch(self.sandbox, patch), record
