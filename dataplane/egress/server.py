@@ -14,6 +14,7 @@ from controller.builtin import MISSING_CRD_REMEDY
 from controller.runtime.endpoints import listen
 from controller.runtime.manager import first_cause
 from controller.runtime.preflight import check_connection, check_permissions, starting_up
+from dataplane.activity import ACTIVITY_PERMISSIONS, Activities
 from dataplane.egress.addresses import Addresses
 from dataplane.egress.channels import BUFFER_BYTES
 from dataplane.egress.credentials import GUARD_KINDS, Vault
@@ -56,6 +57,7 @@ class Gateway(Server):
         self._keyring = Keyring(manager.client, self._home, settings.ca_lifetime)
         self._publisher = Publisher(manager.client, self._home, self._keyring, vault)
         manager.add(self._publisher.controller(also_cached=_CALLERS))
+        self._activities = Activities(manager.client, settings.namespace or None)
         services = Services(
             settings,
             Identities(manager.cache),
@@ -63,6 +65,7 @@ class Gateway(Server):
             Journal(self._metrics, vault.was_guarded),
             self._keyring,
             addresses or Addresses(settings.private_cidrs, settings.blocked_cidrs),
+            self._activities,
         )
         self._front = Front(services)
         for kind in _DECIDING:
@@ -72,7 +75,7 @@ class Gateway(Server):
 
     def permissions(self) -> list[Permission]:
         """Where it watches. It also needs AT_HOME."""
-        return self._manager.permissions()
+        return [*self._manager.permissions(), *ACTIVITY_PERMISSIONS]
 
     async def run(self) -> None:
         try:
@@ -85,6 +88,7 @@ class Gateway(Server):
                     chores = [
                         tasks.create_task(self._publisher.keep_fresh()),
                         tasks.create_task(self._front.sweep()),
+                        tasks.create_task(self._activities.run()),
                     ]
                     if await self.unless_stopped(self._manager.working.wait()):
                         await self._serve_sandboxes()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import h11
 
+from dataplane.activity import Activities
 from dataplane.egress.addresses import Addresses
 from dataplane.egress.channels import Channel, TlsChannel, name_in_hello, pour
 from dataplane.egress.credentials import Unavailable
@@ -45,6 +46,7 @@ class Services:
     journal: Journal
     keyring: Keyring
     addresses: Addresses
+    activities: Activities
 
 
 class Session:
@@ -109,9 +111,10 @@ class Session:
                 decision.method = request.method.decode()
                 caller = decision.caller = await self._identify(request)
                 self._services.judge.count(caller)
-                if request.method == b"CONNECT" and not self._connected_to:
-                    return await self._connect(request, caller, decision)
-                await self._forward(request, caller, decision)
+                with self._services.activities.using(caller.sandbox.key):
+                    if request.method == b"CONNECT" and not self._connected_to:
+                        return await self._connect(request, caller, decision)
+                    await self._forward(request, caller, decision)
         except Refusal as refusal:
             await self._refuse(refusal, request)
             if not decision.rule:  # it was not counted toward any rate

@@ -8,7 +8,8 @@ import asyncio
 import contextlib
 import time
 import weakref
-from collections.abc import AsyncIterator, Hashable, Iterable
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable
+from typing import Any
 
 from cachetools import TTLCache
 
@@ -22,7 +23,7 @@ from dataplane.router.metrics import RouterMetrics
 from dataplane.router.refusal import Moved, Refusal, missing, unsure
 from dataplane.router.routes import Backend, RoutedSandbox, address_of, backend_of
 from dataplane.router.settings import Settings
-from informers import Informer, InformerFactory, Scope
+from informers import Change, Informer, InformerFactory, Scope
 from workqueue import TokenBucket
 
 PERMISSIONS = [Permission(kind, "get", "list", "watch") for kind in (RoutedSandbox, Pod)]
@@ -86,11 +87,28 @@ class Directory:
     def doubt(self, backend: Backend) -> None:
         self._confirmed.pop(backend.pod_uid, None)
 
-    def _cached(self, key: Key) -> Backend:
+    def subscribe(self, handler: Callable[[Change[Any]], None]) -> None:
+        self._sandboxes.subscribe(handler)
+        self._pods.subscribe(handler)
+
+    def sandbox(self, key: Key) -> RoutedSandbox | None:
+        """By the cache alone."""
         there = self._signposted(key)
         sandbox = self._sandboxes.store.get(there or key)
         if there and sandbox and short_form_of(sandbox) != key:  # anyone can put up a signpost
-            sandbox = None
+            return None
+        return sandbox
+
+    def is_starting(self, key: Key) -> bool:
+        """By the cache alone."""
+        try:
+            self._cached(key)
+        except Refusal as refusal:
+            return refusal.reason == "NotReady"
+        return False
+
+    def _cached(self, key: Key) -> Backend:
+        sandbox = self.sandbox(key)
         owned = (
             self._pods.store.lookup(_by_owner, (sandbox.namespace, sandbox.uid)) if sandbox else []
         )

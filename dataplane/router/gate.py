@@ -1,8 +1,9 @@
-"""What every request goes through, whatever its protocol: admission, routing, dialling, the log."""
+"""What every request goes through, whatever its protocol: admission, waking, routing, the log."""
 
 import asyncio
 import collections
 import contextlib
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import TypeVar
 import structlog
 
 from api import Key
+from dataplane.activity import Activities
 from dataplane.router.addressing import Target
 from dataplane.router.auth import Authorizer, Caller
 from dataplane.router.directory import Directory
@@ -18,6 +20,7 @@ from dataplane.router.metrics import RouterMetrics
 from dataplane.router.refusal import Moved, NotDelivered, Refusal, forbidden, missing
 from dataplane.router.routes import Backend
 from dataplane.router.settings import Settings
+from dataplane.router.waking import Waker
 
 T = TypeVar("T")
 
@@ -26,6 +29,7 @@ KEEPALIVE_SECONDS = 30
 
 _REDIAL_PAUSES = (0.2, 0.4, 0.8, 0)
 _CLIENT_LEFT = 499
+_SHARE_OF_PATIENCE = 0.9
 
 
 @dataclass(slots=True)
@@ -38,9 +42,17 @@ class Visit:
     target: Target | None = None
     caller: Caller | None = None
     """Set once it is admitted."""
+    wake_deadline: float = 0
     backend: Backend | None = None
+    in_use: Key | None = None
+    """The Sandbox that it keeps awake."""
     status: int = _CLIENT_LEFT
     reason: str = ""
+
+    def is_meant_for(self, sandbox_uid: str) -> bool:
+        assert self.target
+        assert self.caller is not None
+        return not {self.target.uid, self.caller.only_uid} - {"", sandbox_uid}
 
     def refused(self, refusal: Refusal) -> None:
         self.status, self.reason = refusal.status, refusal.reason
@@ -53,7 +65,10 @@ class Gate:
         authorizer: Authorizer,
         directory: Directory,
         metrics: RouterMetrics,
+        activities: Activities,
     ) -> None:
+        self._activities = activities
+        self._waker = Waker(directory, activities, metrics, settings.max_waiting_requests)
         self._settings, self._authorizer = settings, authorizer
         self._directory, self._metrics = directory, metrics
         self._admitted = collections.Counter[Key]()
@@ -66,6 +81,8 @@ class Gate:
         try:
             yield visit
         finally:
+            if visit.in_use:
+                self._activities.end(visit.in_use)
             if visit.target and visit.caller is not None:
                 self._admitted[visit.target.key] -= 1
                 if not self._admitted[visit.target.key]:
@@ -82,6 +99,13 @@ class Gate:
         self._admitted[target.key] += 1
         visit.caller = caller
 
+    async def awaken(self, visit: Visit, patience: float = math.inf) -> None:
+        """Call it before `deliver`. The answer must come while the caller is still listening."""
+        assert visit.target
+        seconds = min(self._settings.wake_timeout, patience * _SHARE_OF_PATIENCE)
+        visit.wake_deadline = visit.wake_deadline or time.monotonic() + seconds
+        await self._waker.awaken(visit.target.key, visit.is_meant_for, visit.wake_deadline)
+
     async def deliver(self, visit: Visit, send: Callable[[Backend], Awaitable[T]]) -> T:
         """`send` runs again only after it raised NotDelivered."""
         assert visit.target
@@ -90,7 +114,7 @@ class Gate:
             try:
                 return await send(backend)
             except Moved:
-                continue
+                await self.awaken(visit)
             except NotDelivered:
                 self._metrics.dial_failures.inc()
                 self._directory.doubt(backend)
@@ -103,12 +127,15 @@ class Gate:
         assert target is not None
         assert caller is not None
         backend = await self._directory.find(target.key)
-        if {target.uid, caller.only_uid} - {"", backend.sandbox_uid}:
+        if not visit.is_meant_for(backend.sandbox_uid):
             backend = await self._directory.find(target.key, afresh=True)
         if caller.only_uid not in ("", backend.sandbox_uid):
             raise forbidden()
         if target.uid not in ("", backend.sandbox_uid):
             raise missing(target.key.name)
+        if backend.sandbox and not visit.in_use:
+            self._activities.begin(backend.sandbox)
+            visit.in_use = backend.sandbox
         return backend
 
     def _record(self, visit: Visit, seconds: float) -> None:

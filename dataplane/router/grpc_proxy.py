@@ -37,6 +37,7 @@ class GrpcProxy:
             try:
                 target = target_of(fields, fields.get(":path", ""), self.settings)
                 await self.gate.admit(visit, target, bearer_token(fields.get("authorization", "")))
+                await self.gate.awaken(visit)
                 plain = [(name, value) for name, value in received if not name.startswith(":")]
                 await call.run(target, for_sandbox(plain, origin, target.mount))
             except Refusal as refusal:

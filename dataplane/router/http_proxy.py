@@ -74,7 +74,8 @@ class _Exchange:
         self._sessions = (
             browsers.Sessions(self._settings) if self._settings.authz_cookie_name else None
         )
-        self._watchdog = Watchdog(patience(request.headers, self._settings.proxy_timeout))
+        self._patience = patience(request.headers, self._settings.proxy_timeout)
+        self._watchdog = Watchdog(self._patience)
         self._clients_fault: Refusal | None = None
 
     async def run(self) -> web.StreamResponse:
@@ -93,6 +94,7 @@ class _Exchange:
             return await self._redirect({hdrs.LOCATION: f"{target.mount}/"})
         if not all(map(is_utf8, request.headers.values())):
             raise bad_request("Headers must be UTF-8.")
+        await self._proxy.gate.awaken(self._visit, self._patience)
         try:
             if self._visit.protocol == "websocket":
                 return await self._relay_websocket()

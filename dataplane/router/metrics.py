@@ -22,4 +22,8 @@ class RouterMetrics(Series):
         self.dial_failures = self.counter(
             f"{_PREFIX}dial_failures_total", "Failed connections to pods"
         )
+        self.waiting = self.gauge(f"{_PREFIX}requests_waiting", "Held while a sandbox wakes")
+        self.wake_wait = self.histogram(
+            f"{_PREFIX}wake_wait_seconds", "How long a request was held for a wake"
+        )
         self.reads = self.counter(f"{_PREFIX}live_reads_total", "Objects read past the cache")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from api import Model, Pod, Resource, Sandbox, SandboxClaim, SandboxWarmPool, Status
-from api.sandboxes import names
+from api import Key, Model, Pod, Resource, Sandbox, SandboxClaim, Status
+from api.sandboxes.sandbox import is_unclaimed
 from dataplane.router.refusal import Refusal, missing
 
 _BROKEN_REASONS = ("PodFailed", "PodSucceeded", "InvalidConfiguration", "MultiplePods")
@@ -28,6 +28,7 @@ class Backend(NamedTuple):
     claim: str
     pod_uid: str
     address: str
+    sandbox: Key | None = None
 
     def authority(self, port: int) -> str:
         return f"[{self.address}]:{port}" if ":" in self.address else f"{self.address}:{port}"
@@ -35,7 +36,7 @@ class Backend(NamedTuple):
 
 def backend_of(name: str, sandbox: RoutedSandbox | None, owned: Sequence[Pod]) -> Backend:
     """The pod is the witness of readiness, since the Sandbox's status follows it by a write."""
-    if sandbox is None or sandbox.deleting or _is_unclaimed(sandbox):
+    if sandbox is None or sandbox.deleting or is_unclaimed(sandbox):
         raise missing(name)
     reason = sandbox.status.reason("Ready")
     if reason == "SandboxExpired":
@@ -45,7 +46,7 @@ def backend_of(name: str, sandbox: RoutedSandbox | None, owned: Sequence[Pod]) -
     pods = [pod for pod in owned if not pod.deleting]
     if len(pods) == 1 and (address := address_of(pods[0])):
         claim = sandbox.controller_key(SandboxClaim)
-        return Backend(sandbox.uid, claim.name if claim else "", pods[0].uid, address)
+        return Backend(sandbox.uid, claim.name if claim else "", pods[0].uid, address, sandbox.key)
     if reason in _BROKEN_REASONS or len(pods) > 1 or any(p.ended or p.trouble for p in pods):
         raise Refusal(502, "Broken", f"The sandbox's pod has ended or cannot run: {name}")
     raise Refusal(503, "NotReady", f"The sandbox is not ready yet: {name}")
@@ -56,7 +57,9 @@ def address_of(pod: Pod) -> str | None:
     return pod.status.pod_ips[0].ip if serving and pod.status.pod_ips else None
 
 
-def _is_unclaimed(sandbox: RoutedSandbox) -> bool:
-    """The label also marks a member that a deleted pool left behind."""
-    pooled = sandbox.controller_key(SandboxWarmPool) or names.POOL_HASH in sandbox.labels
-    return bool(pooled) and not sandbox.controller_key(SandboxClaim)
+def stays_down(sandbox: RoutedSandbox) -> bool:
+    """Whether no request may wake it."""
+    reason = sandbox.status.reason("Ready")
+    finished = reason in _BROKEN_REASONS or reason == "SandboxExpired"
+    gone = sandbox.deleting or is_unclaimed(sandbox)
+    return finished or gone or sandbox.spec.operating_mode == "Suspended"

@@ -11,6 +11,7 @@ from controller.builtin import MISSING_CRD_REMEDY
 from controller.runtime.endpoints import listen
 from controller.runtime.manager import first_cause
 from controller.runtime.preflight import check_connection, check_kinds, check_permissions
+from dataplane.activity import Activities
 from dataplane.program import Server
 from dataplane.router.auth import REVIEW_PERMISSIONS, authorizer_for
 from dataplane.router.directory import PERMISSIONS, Directory
@@ -20,6 +21,7 @@ from dataplane.router.grpc_client import LinkPool
 from dataplane.router.grpc_proxy import GrpcProxy
 from dataplane.router.http_client import new_session
 from dataplane.router.http_proxy import HttpProxy
+from dataplane.router.lookout import Lookout
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.settings import Settings
 from dataplane.router.tls import server_tls
@@ -37,6 +39,7 @@ class Router(Server):
         self._authorizer = authorizer_for(settings, self._client)
         self._metrics = RouterMetrics()
         self._directory = Directory(self._client, settings, self._metrics)
+        self._activities = Activities(self._client, settings.namespace or None)
         self._log = structlog.get_logger()
 
     async def run(self) -> None:
@@ -45,12 +48,18 @@ class Router(Server):
                 await self.serve_endpoints(stack, self._settings, self._metrics)
                 await self._check_cluster()
                 async with asyncio.TaskGroup() as tasks:
-                    watching = tasks.create_task(self._directory.informers.run())
-                    if await self.unless_stopped(self._directory.informers.wait_until_synced()):
+                    watchers = (self._directory.informers, self._activities)
+                    watching = [tasks.create_task(watcher.run()) for watcher in watchers]
+                    if await self.unless_stopped(self._until_synced()):
                         await self._serve_sandboxes()
-                    watching.cancel()
+                    for task in watching:
+                        task.cancel()
         except ExceptionGroup as group:
             raise first_cause(group) from None
+
+    async def _until_synced(self) -> None:
+        await self._directory.informers.wait_until_synced()
+        await self._activities.settled.wait()
 
     async def _check_cluster(self) -> None:
         settings, reviewing = self._settings, self._settings.authz_mode == "tokenreview"
@@ -64,12 +73,14 @@ class Router(Server):
 
     async def _serve_sandboxes(self) -> None:
         settings, links = self._settings, LinkPool(self._directory)
-        gate = Gate(settings, self._authorizer, self._directory, self._metrics)
+        gate = Gate(settings, self._authorizer, self._directory, self._metrics, self._activities)
         async with new_session(self._directory) as session, contextlib.AsyncExitStack() as stack:
             http = HttpProxy(settings, gate, session, self.stopping, draining=asyncio.Event())
             front = Front(settings, http, GrpcProxy(settings, gate, links), self._metrics)
             listener = await self._listen(front)
             sweeping = asyncio.create_task(front.sweep())
+            looking = asyncio.create_task(Lookout(self._directory, self._activities, session).run())
+            stack.callback(looking.cancel)
             for clean_up in (links.close, front.abort, listener.close, sweeping.cancel):
                 stack.callback(clean_up)
             self.accepting.set()

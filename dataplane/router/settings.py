@@ -64,6 +64,8 @@ SECTIONS = {
     "Limits": (
         Flag("proxy-timeout", duration, "180s", "How long a sandbox may be silent, and the cap on"
              f" X-Sandbox-Timeout. ${_TIMEOUT_VARIABLE} sets it too", POSITIVE),
+        Flag("wake-timeout", duration, "2m", "How long a request waits for an idle sandbox to wake",
+             POSITIVE),
         Flag("header-timeout", duration, "10s", "For a handshake, or the headers", POSITIVE),
         Flag("client-timeout", duration, "60s",
              "How long a client may stall in sending or reading a body", POSITIVE),
@@ -72,6 +74,7 @@ SECTIONS = {
         Flag("stream-max-age", duration, "24h", "For any WebSocket or gRPC call", POSITIVE),
         Flag("max-connections", integer, "10000", "From clients, in each replica", POSITIVE),
         Flag("max-requests-per-sandbox", integer, "256", "At once, in each replica", POSITIVE),
+        Flag("max-waiting-requests", integer, "2048", "For wakes, in each replica", POSITIVE),
         Flag("max-body-bytes", integer, str(16 * 2**30), "Of an HTTP request", POSITIVE),
         Flag("max-message-bytes", integer, str(16 * 2**20), "Of a WebSocket message", POSITIVE),
     ),
@@ -112,6 +115,8 @@ class Settings(ProcessSettings):
     max_body_bytes: int
     max_message_bytes: int
     static_token: str
+    wake_timeout: float = 120
+    max_waiting_requests: int = 2048
 
 
 def read_settings(given: Mapping[str, str], environment: Mapping[str, str]) -> Settings:

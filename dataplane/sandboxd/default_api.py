@@ -57,6 +57,8 @@ class DefaultApi:
         method = "GET" if request.method == "HEAD" else request.method
         if (method, action) == ("GET", ""):
             return self._health()
+        if (method, action) == ("GET", "jobs"):  # for the router, which has no token
+            return json_reply({"running": self.processes.are_running()})
         self.access.check(request.headers)
         asked = decode_path(encoded)
         path = asked.lstrip("/")

@@ -76,6 +76,10 @@ class Processes:
             raise Refused(Code.NOT_FOUND, f"no command is running as process {pid}")
         return self._running[pid]
 
+    def are_running(self) -> bool:
+        """Commands, or what they left in the background."""
+        return self._reap()
+
     def refuse_if_stopping(self) -> None:
         if self._stopping:
             raise Refused(Code.UNAVAILABLE, "the sandbox is stopping")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from api.model import Json
 from controller.runtime.permissions import rbac_rules
 from dataplane import ports
+from dataplane.activity import ACTIVITY_PERMISSIONS
 from dataplane.router.directory import PERMISSIONS
 from sandboxctl.install.components import Component, proxy_container
 
@@ -26,7 +27,7 @@ AUTH_FLAGS = {
 
 
 def router_rules() -> list[Json]:
-    return rbac_rules(PERMISSIONS)
+    return rbac_rules([*PERMISSIONS, *ACTIVITY_PERMISSIONS])
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,9 @@ class Stage:
         await self.serve(handler)
         self.box = await self.env.create(sandbox())
         self.pod = await self.ready_pod(self.box, address)
+        await self.start_router(*flags, environment=environment)
+
+    async def start_router(self, *flags, environment=None):
         quick = ["--shutdown-delay=0", "--drain-timeout=0"]
         given = split_arguments([*self.flags(), *quick, *flags], FLAGS)
         self.router = Router(read_settings(given, environment or {}))

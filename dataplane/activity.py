@@ -1,0 +1,176 @@
+"""Tells the controller which sandboxes are in use. The router and the gateway both do.
+
+A report covers a span of time, and is conditional. So a sandbox costs one stored write in each
+span, however many requests and replicas there are.
+"""
+
+import asyncio
+import collections
+import contextlib
+from collections.abc import Iterator
+from datetime import timedelta
+
+import structlog
+
+from api import (
+    ApiError,
+    Client,
+    Conflict,
+    Key,
+    MalformedObject,
+    NotFound,
+    Resource,
+    SandboxActivity,
+    SetupError,
+)
+from api.clock import utc_now
+from controller import Permission
+from controller.availability import what_is_lacking
+from informers import Informer, Scope
+
+ACTIVITY_PERMISSIONS = [Permission(SandboxActivity, "get", "list", "watch", "patch")]
+
+_SWEEP_SECONDS = 0.25
+_RETRY_SECONDS = 0.5
+_ANSWER_SECONDS = 2
+_WRITES_AT_ONCE = 32
+_LOOK_AGAIN_SECONDS = 30
+
+
+class Activities:
+    def __init__(self, client: Client, namespace: str | None) -> None:
+        self._client, self._namespace = client, namespace
+        self.informer = Informer(client, SandboxActivity, Scope(namespace))
+        self.settled = asyncio.Event()
+        """It has listed them, or found that this cluster does not let it."""
+        self._in_use = collections.Counter[Key]()
+        self._calls = collections.Counter[Key]()
+        self._reports: dict[Key, asyncio.Task[None]] = {}
+        self._first_tries: dict[Key, asyncio.Event] = {}
+        self._slots = asyncio.Semaphore(_WRITES_AT_ONCE)
+        self._log = structlog.get_logger()
+
+    async def run(self) -> None:
+        await self._until_allowed()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.informer.run())
+                await self.informer.synced.wait()
+                self.settled.set()
+                while True:
+                    await asyncio.sleep(_SWEEP_SECONDS)
+                    for key in self._in_use:
+                        self.note(key)
+        finally:
+            for report in self._reports.values():
+                report.cancel()
+
+    def of(self, sandbox: Resource) -> SandboxActivity | None:
+        activity = self.informer.store.get(sandbox.key)
+        return activity if activity and activity.controlled_by(sandbox) else None
+
+    def begin(self, key: Key) -> None:
+        self._in_use[key] += 1
+        self.note(key)
+
+    def end(self, key: Key) -> None:
+        self.note(key)
+        _count_down(self._in_use, key)
+
+    @contextlib.contextmanager
+    def using(self, key: Key) -> Iterator[None]:
+        self.begin(key)
+        try:
+            yield
+        finally:
+            self.end(key)
+
+    @contextlib.contextmanager
+    def calling(self, key: Key) -> Iterator[None]:
+        """Only a call wakes a sandbox. Other use only keeps it awake."""
+        self._calls[key] += 1
+        try:
+            with self.using(key):
+                yield
+        finally:
+            _count_down(self._calls, key)
+
+    def note(self, key: Key) -> None:
+        """It is in use now."""
+        if key not in self._reports and self._needing_report(key):
+            self._first_tries[key] = asyncio.Event()
+            self._reports[key] = asyncio.create_task(self._report(key))
+
+    async def confirm(self, activity: SandboxActivity) -> None:
+        """If its suspension may be near, wait to hear whether our report came first.
+
+        With no answer, go on: a controller cannot suspend it without the API server either.
+        """
+        margin = timedelta(seconds=activity.status.suspend_after_seconds / 2)
+        first_try = self._first_tries.get(activity.key)
+        if first_try and utc_now() >= activity.spec.active_until + margin:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    await first_try.wait()
+
+    def _needing_report(self, key: Key) -> SandboxActivity | None:
+        if (activity := self.informer.store.get(key)) is None:
+            return None
+        if activity.awake:
+            due = activity.status.suspend_after_seconds and activity.spec.active_until <= utc_now()
+        else:
+            due = key in self._calls and not (activity.wake_requested or activity.status.held)
+        return activity if due else None
+
+    async def _report(self, key: Key) -> None:
+        try:
+            while not await self._try_to_report(key):
+                self._first_tries[key].set()
+                await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            del self._reports[key]
+            self._first_tries.pop(key).set()
+
+    async def _try_to_report(self, key: Key) -> bool:
+        try:
+            async with self._slots, asyncio.timeout(_ANSWER_SECONDS):
+                while activity := self._needing_report(key):
+                    try:
+                        version = activity.metadata.resource_version
+                        stored = await self._client.patch(
+                            SandboxActivity, key, activity.report(), if_version=version
+                        )
+                    except (Conflict, NotFound):
+                        await self.informer.refresh(key)
+                    else:
+                        self.informer.note_stored(stored)
+                        break
+        except (ApiError, MalformedObject, TimeoutError) as error:
+            if not self._first_tries[key].is_set():
+                self._log.warning("cannot report activity", sandbox=str(key), error=repr(error))
+            return False
+        return True
+
+    async def _until_allowed(self) -> None:
+        """An install from before hibernation lacks the CRD or the RBAC, and may gain them."""
+        while True:
+            try:
+                kinds = [SandboxActivity]
+                lack = await what_is_lacking(
+                    self._client, kinds, ACTIVITY_PERMISSIONS, self._namespace
+                )
+            except SetupError:
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            if not lack:
+                return
+            if not self.settled.is_set():
+                self._log.warning("not reporting activity, nor waking sandboxes", cause=lack)
+            self.settled.set()
+            await asyncio.sleep(_LOOK_AGAIN_SECONDS)
+
+
+def _count_down(counter: collections.Counter[Key], key: Key) -> None:
+    counter[key] -= 1
+    if not counter[key]:
+        del counter[key]

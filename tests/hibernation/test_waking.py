@@ -1,0 +1,215 @@
+"""The router's part: it reports activity, and holds requests while a sandbox wakes."""
+
+import asyncio
+import contextlib
+import math
+
+import pytest
+from aiohttp import web
+
+from api import Pod, SandboxActivity
+from api.clock import utc_now
+from api.sandboxes import names
+from dataplane import ports
+from envtest import faults
+from tests.dataplane.daemon import raw
+from tests.dataplane.stage import Stage
+from tests.hibernation.support import finish, idle_policy, until_none, until_state
+from tests.support import ready_policy, sandbox, under, until_reason, volume, write_to
+
+
+class Scene:
+    """The real controller and router. The test says when a pod is Ready."""
+
+    def __init__(self, env, stack):
+        self.env, self.stage, self.stack = env, Stage(env, stack), stack
+        self.ask, self.received, self.release = self.stage.ask, [], asyncio.Event()
+
+    async def start(self, *flags, spans=("1s",), environment=None, **rules):
+        env = self.env
+        await env.start_sandbox_controllers()
+        await ready_policy(env, idle_policy(*spans, **rules))
+        await self.stage.serve(self._serve)
+        await self.stage.start_router(*flags, environment=environment)
+        self.box = await env.create(sandbox(meta=under(), volume_claim_templates=(volume(),)))
+        self.pod = await self.let_start()
+
+    async def let_start(self, name="box"):
+        def is_new(pod):
+            return pod and not (pod.deleting or pod.spec.scheduling_gates or pod.ready)
+
+        pod = await self.env.eventually(lambda: self.env.find(Pod, name), is_new)
+        return await self.env.node.make_ready(pod, address="127.0.0.1")
+
+    async def until_asleep(self):
+        await until_reason(self.env, self.box, "SandboxIdle")
+        await until_none(self.env, Pod)
+
+    async def until_waiting(self, count):
+        line = f"sandbox_router_requests_waiting {count}.0"
+        await self.env.eventually(self.stage.metrics, lambda text: line in text)
+
+    async def another_router(self):
+        other = Stage(self.env, self.stack)
+        other.backend_port = self.stage.backend_port
+        await other.start_router()
+        return other
+
+    def reports(self):
+        calls = filter(write_to(SandboxActivity, "PATCH"), self.env.proxy.calls)
+        return [call for call in calls if call.code == 200]
+
+    async def _serve(self, request):
+        self.received.append(await request.read())
+        if request.path == "/hold":
+            await self.release.wait()
+        return web.Response(text="served")
+
+
+@pytest.fixture
+async def scene(env):
+    async with env.node.hold(), contextlib.AsyncExitStack() as stack:
+        yield Scene(env, stack)
+
+
+async def test_many_callers_wake_it_once_and_each_is_delivered_once(scene):
+    await scene.start()
+    routers = [scene.stage, await scene.another_router()]
+    await scene.until_asleep()
+
+    bodies = [str(number).encode() for number in range(40)]
+    asking = asyncio.gather(*(routers[int(b) % 2].ask("POST", data=b) for b in bodies))
+    await scene.until_waiting(20)
+    await until_state(scene.env, scene.box, "Waking")
+    assert scene.received == []
+    await scene.let_start()
+
+    assert {answer.status for answer in await asking} == {200}
+    assert sorted(scene.received) == sorted(bodies)
+    assert len(list(filter(write_to(Pod, "POST"), scene.env.proxy.calls))) == 2
+    assert "sandbox_router_wake_wait_seconds_count 20.0" in await scene.stage.metrics()
+
+
+async def test_writes_are_bounded_however_many_requests_and_routers(scene):
+    await scene.start(spans=("2s",))
+    routers, began = [scene.stage, await scene.another_router()], utc_now()
+    while (elapsed := (utc_now() - began).total_seconds()) < 3:
+        await asyncio.gather(*(router.ask() for router in routers * 4))
+
+    assert len(scene.received) > 100
+    assert 3 <= len(scene.reports()) <= elapsed / 0.5 + 1
+    assert not (await scene.env.get(scene.pod)).deleting
+
+
+async def test_an_open_request_keeps_it_up(scene):
+    await scene.start()
+    holding = asyncio.create_task(scene.ask(path="/hold"))
+    await scene.env.eventually(lambda: asyncio.sleep(0, len(scene.reports())), lambda n: n >= 6)
+    assert not (await scene.env.get(scene.pod)).deleting
+
+    scene.release.set()
+    assert (await holding).status == 200
+    await scene.until_asleep()
+
+
+async def test_a_request_that_loses_the_race_waits_for_the_next_pod(scene):
+    env, asking = scene.env, []
+    await scene.start()
+    await until_state(env, scene.box, "Running")
+
+    async def suspend_then_ask(forward):
+        reply = await forward()
+        asking.append(asyncio.create_task(scene.ask("POST", data=b"racing")))
+        await scene.until_waiting(1)  # though its cache says that the sandbox is awake
+        return reply
+
+    async with env.proxy.hold_events(SandboxActivity):
+        env.proxy.inject(write_to(SandboxActivity, "PATCH", "status"), suspend_then_ask)
+        await env.until_gone(scene.pod)
+        assert scene.received == []
+    await scene.let_start()
+
+    assert (await asking[0]).status == 200
+    assert scene.received == [b"racing"]
+
+
+async def test_requests_are_served_while_reports_fail(scene):
+    await scene.start(spans=("4s",))
+    await until_state(scene.env, scene.box, "Running")
+    scene.env.proxy.inject(lambda c: c.is_for(SandboxActivity), faults.refuse(500), math.inf)
+    await asyncio.sleep(2.2)  # into the half in which a request waits for its report
+    assert (await scene.ask()).status == 200
+
+
+async def test_past_the_deadline_or_the_queues_end_it_answers_503(scene):
+    await scene.start("--wake-timeout=1500ms", "--max-waiting-requests=2")
+    await scene.until_asleep()
+    hasty = asyncio.create_task(scene.ask(x_sandbox_timeout="1"))
+    patient = asyncio.create_task(scene.ask())
+    await scene.until_waiting(2)
+
+    answers = [await scene.ask(), await hasty, await patient]
+    told = [(a.status, a.headers["X-Sandbox-Error"], a.headers["Retry-After"]) for a in answers]
+    assert told == [(503, "TooManyWaiting", "1"), (503, "Waking", "1"), (503, "Waking", "1")]
+    await scene.let_start()
+    assert (await scene.ask()).status == 200
+    assert len(scene.received) == 1
+
+
+async def test_a_caller_that_hangs_up_is_never_delivered(scene):
+    await scene.start()
+    await scene.until_asleep()
+    async with raw(scene.stage.port, scene.stage.head("POST /gone HTTP/1.1", content_length="0")):
+        await scene.until_waiting(1)
+    await scene.until_waiting(0)
+    await scene.let_start()
+
+    assert (await scene.ask("POST", data=b"next")).status == 200
+    assert scene.received == [b"next"]
+
+
+async def test_strangers_wake_nothing_and_nobody_wakes_what_a_person_suspended(scene):
+    await scene.start(environment={"ROUTER_AUTH_TOKEN": "sesame"})
+    await scene.until_asleep()
+    known = {"authorization": "Bearer sesame"}
+
+    assert (await scene.ask()).status == 401
+    assert (await scene.ask(x_sandbox_uid="a-predecessor", **known)).status in (404, 503)
+    await scene.env.patch(scene.box, {"spec": {"operatingMode": "Suspended"}})
+    await until_reason(scene.env, scene.box, "SandboxSuspended")
+    assert (await scene.ask(**known)).status == 409
+    assert scene.reports() == []
+
+
+async def test_a_damaged_archive_is_reported_without_waiting_for_the_deadline(scene):
+    async def play(verb, **outcome):
+        def started(pods):
+            ours = (p for p in pods if names.ARCHIVER in p.labels and verb in p.name)
+            return [pod for pod in ours if not pod.spec.scheduling_gates]
+
+        pods = await scene.env.eventually(lambda: scene.env.list(Pod), started)
+        await scene.env.node.make_ready(started(pods)[0])
+        await finish(scene.env, verb, **outcome)
+
+    await scene.start(spans=("1s", "1s"))
+    await play("save")
+    await until_reason(scene.env, scene.box, "SandboxArchived")
+    asking = asyncio.create_task(scene.ask())
+    await play("restore", reason="ArchiveDamaged", message="a pack is missing")
+
+    answer = await asking
+    assert answer.status == 502
+    assert "ArchiveDamaged" in answer.json["detail"]
+
+
+async def test_with_wait_for_jobs_it_stays_up_until_they_end(scene, monkeypatch):
+    monkeypatch.setattr(ports, "SANDBOXD_HTTP", scene.stage.backend_port)
+    answers = [True] * 6
+
+    async def jobs(request):
+        return web.json_response({"running": bool(answers and answers.pop())})
+
+    scene._serve = jobs
+    await scene.start(wait_for_jobs=True)
+    await scene.until_asleep()
+    assert answers == []
