@@ -2,11 +2,19 @@
 
 from api import Resource, Sandbox, SandboxClaim, SandboxWarmPool
 from api.sandboxes import names
+from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
 from api.sandboxes.short_form import short_form_of
 
 NO_CONTROLLER = (
     "If this lasts, check that the controller is running, with --extensions for claims, pools and"
     " templates: kubectl -n agent-sandbox-system get pods"
+)
+
+_WAKE = (
+    "A request through the router wakes it, and so does `sandboxctl resume -n {namespace} {name}`."
+)
+_ARCHIVE_TROUBLE = (
+    'Check the storage, and the Secret "sandbox-archive". Nothing was deleted, and it is retried.'
 )
 
 _BY_REASON = {
@@ -27,6 +35,9 @@ _BY_REASON = {
     "PodSucceeded": "Its command has ended. To run it again, suspend and resume it.",
     "PodTerminating": "Its pod is shutting down, and will be replaced.",
     "SandboxExpired": "Bring it back with `sandboxctl extend` on the Sandbox, or delete it.",
+    "SandboxArchived": _WAKE,
+    "SandboxIdle": _WAKE,
+    "SandboxRestoring": "Its files are on their way. Follow it with `sandboxctl status`.",
     "SandboxMissing": "Its Sandbox was deleted. If the work had finished, release the claim.",
     "SandboxSuspended": "Resume it with `sandboxctl resume -n {namespace} {name}`.",
     "TemplateNotFound": "Create the template that the pool names.",
@@ -88,6 +99,8 @@ def advice_for(reason: str, text: str, obj: Resource) -> str:
         return f"Choose one of those, or add it to the template's {names.ALLOWED_POLICIES}."
     if reason == "InvalidMetadata" and "SandboxPolicy" in text:
         return "Put its label back, or make a new claim with that policy."
+    if reason in (IDLE, ARCHIVED, RESTORING) and "; cannot " in text:
+        return _ARCHIVE_TROUBLE
     advice = _BY_REASON.get(reason) or next(matches, "It is still starting; look again shortly.")
     return advice.format(namespace=obj.namespace, name=obj.name)
 

@@ -14,6 +14,7 @@ from envtest import CommandFailed
 from sandboxctl.commands import (
     doctor,
     files,
+    hibernating,
     installing,
     lifecycle,
     local,
@@ -48,6 +49,7 @@ for command in (
     *(installing.manifests, installing.uninstall, files.convert),
     *(looking.status, looking.explain, doctor.doctor),
     *(lifecycle.claim, lifecycle.release, lifecycle.suspend, lifecycle.resume, lifecycle.extend),
+    *(hibernating.archive, hibernating.restore, hibernating.archives, hibernating.stay_awake),
     *(reaching.run, reaching.execute, reaching.shell, reaching.cp, tokens.token),
 ):
     cli.add_command(command)

@@ -1,15 +1,17 @@
 """The tables of `sandboxctl status`. No I/O."""
 
+import sys
 from collections.abc import Sequence
 from datetime import datetime
 from typing import TypeAlias
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from api import Key, Resource, Sandbox, SandboxClaim, SandboxWarmPool, ShortSandbox
+from api import Key, Resource, Sandbox, SandboxActivity, SandboxClaim, SandboxWarmPool, ShortSandbox
 from api.sandboxes import names
+from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
 from controller.claim.expiry import deadline_of
 from sandboxctl.naming import NICKNAMES
 from sandboxctl.output import printable, short_duration
@@ -18,12 +20,20 @@ Sandboxes: TypeAlias = dict[Key | None, Sandbox]
 
 KINDS: tuple[type[Resource], ...] = (SandboxWarmPool, SandboxClaim, ShortSandbox, Sandbox)
 
-_COLOURS = {"Ready": "green", "Suspended": "blue", "Starting": "yellow", "Terminating": "yellow"}
+_UNLIMITED_WIDTH = 10_000
+_COLOURS = {
+    "Ready": "green",
+    **dict.fromkeys(("Suspended", "Idle", "Archived"), "blue"),
+    **dict.fromkeys(("Starting", "Restoring", "Terminating"), "yellow"),
+}
 _PLAIN_STATES = {
     "": "Starting",
     "DependenciesReady": "Ready",
     "SandboxNotReady": "Starting",
     "SandboxSuspended": "Suspended",
+    IDLE: "Idle",
+    ARCHIVED: "Archived",
+    RESTORING: "Restoring",
 }
 
 
@@ -35,9 +45,32 @@ def overview(objects: Sequence[Resource], namespace: str | None, now: datetime) 
         listed = sorted((obj for obj in shown if type(obj) is kind), key=lambda obj: obj.key)
         rows = [_row(obj, namespace is None, sandboxes, now) for obj in listed]
         if rows:
-            tables += [Text(), _table(rows)]
+            tables += [Text(), table_of(rows)]
+    tended = sorted(
+        (obj for obj in objects if isinstance(obj, SandboxActivity)), key=lambda a: a.key
+    )
+    if rows := [_activity_row(activity, namespace is None, now) for activity in tended]:
+        tables += [Text(), table_of(rows)]
     where = f"namespace {namespace}" if namespace else "any namespace"
     return Group(*tables[1:]) if tables else Text(f"No pools, claims or sandboxes in {where}.")
+
+
+def wide_console() -> Console:
+    return Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH, highlight=False)
+
+
+def _activity_row(activity: SandboxActivity, with_namespace: bool, now: datetime) -> dict[str, str]:
+    status, idle = activity.status, now - activity.spec.active_until
+    return {
+        **({"NAMESPACE": activity.namespace} if with_namespace else {}),
+        "HIBERNATION": activity.name,
+        "RUNG": "Held" if status.held and activity.awake else status.state or "",
+        "IDLE FOR": short_duration(idle) if idle.total_seconds() > 0 else "",
+        "LAST WAKE": f"{status.last_wake_ms / 1000:.2f}s" if status.last_wake_ms else "",
+        "POD-HOURS SAVED": f"{activity.saved_seconds(now) / 3600:.3f}",
+        "ARCHIVE": status.archive,
+        "TROUBLE": status.message,
+    }
 
 
 def _state(obj: Sandbox | ShortSandbox | SandboxClaim, sandboxes: Sandboxes) -> str:
@@ -88,7 +121,7 @@ def _expiry(deadline: datetime | None, now: datetime) -> str:
     return f"in {short_duration(deadline - now)}" if deadline > now else "expired"
 
 
-def _table(rows: list[dict[str, str]]) -> Table:
+def table_of(rows: list[dict[str, str]]) -> Table:
     table = Table(box=None, pad_edge=False, padding=(0, 1))
     for heading in rows[0]:
         table.add_column(heading, overflow="fold")

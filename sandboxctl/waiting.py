@@ -18,6 +18,7 @@ from api import (
 )
 from api.resource import R
 from api.sandboxes.claim import FATAL_REASONS
+from api.sandboxes.hibernation import LASTING_FAILURES, RESTORING
 from api.sandboxes.policy import POLICY_FAULTS
 from api.selectors import EVERYTHING
 from sandboxctl.output import printable
@@ -26,6 +27,7 @@ Served = TypeVar("Served", bound=Sandbox | ShortSandbox | SandboxClaim)
 
 HOPELESS = FATAL_REASONS | {*POLICY_FAULTS, "RuntimeClassNotFound"}
 
+_LASTING = [f"({reason})" for reason in LASTING_FAILURES]
 _RECONNECT_SECONDS = 0.5
 
 
@@ -54,7 +56,8 @@ async def wait_until_ready(client: Client, obj: Served, seconds: float) -> Serve
         ready = latest.status.condition("Ready")
         if ready is None or ready.observed_generation < obj.metadata.generation:
             return False
-        return latest.ready or ready.reason in HOPELESS
+        unrestorable = ready.reason == RESTORING and any(f in ready.message for f in _LASTING)
+        return latest.ready or ready.reason in HOPELESS or unrestorable
 
     latest = await wait_for(client, obj, decided, seconds, "ready")
     if (ready := latest.status.condition("Ready")) and not latest.ready:

@@ -121,6 +121,7 @@ async def uninstall(
             await removal.remove_programs()
         await removal.release_policies()
         await removal.release_short_forms()
+        await removal.release_archives()
         if delete_sandboxes:
             await removal.delete_sandboxes()
         else:

@@ -20,6 +20,8 @@ from api import (
 )
 from api.client.client import object_path
 from api.clock import utc_now
+from api.sandboxes.hibernation import ARCHIVED, IDLE
+from sandboxctl.archives.requests import keep_awake, running_part
 from sandboxctl.claiming import claim_spec, create_claim, served_or_withdrawn
 from sandboxctl.connection import Session, Target, asynchronous, cluster_options, names_of
 from sandboxctl.naming import in_charge_of, reference, resolve, resolve_sandbox
@@ -125,9 +127,11 @@ async def suspend(
 @cluster_options
 @asynchronous
 async def resume(target: Target, name: str, wait: bool, timeout: float, output: str | None) -> None:
-    """Start a suspended claim or sandbox again, on the same volumes."""
+    """Start a suspended, idle or archived claim or sandbox again, with its files."""
     async with target.connect(Sandbox) as session:
         sandbox = await _set_mode(session, name, "Running")
+        if sandbox.status.reason("Ready") in (IDLE, ARCHIVED):
+            await keep_awake(session.client, await running_part(session.client, sandbox), 0)
         if wait:
             await wait_until_ready(session.client, sandbox, timeout)
         await _report(session, sandbox, "resumed" if wait else "is resuming", output)

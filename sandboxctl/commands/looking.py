@@ -3,15 +3,13 @@
 import asyncio
 import contextlib
 import dataclasses
-import sys
 
 import click
 import msgspec
-from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from api import Client, Forbidden, MalformedObject, Resource, Sandbox, ShortSandbox
+from api import Client, Forbidden, MalformedObject, Resource, Sandbox, SandboxActivity, ShortSandbox
 from api.client.apply import discover
 from api.client.client import collection_path
 from api.clock import utc_now
@@ -22,10 +20,9 @@ from sandboxctl.connection import Target, asynchronous, cluster_options, names_o
 from sandboxctl.diagnosis import Diagnosis, diagnose
 from sandboxctl.naming import NICKNAMES, in_charge_of, resolve
 from sandboxctl.output import emit, output_option, printable
-from sandboxctl.overview import KINDS, overview
+from sandboxctl.overview import KINDS, overview, wide_console
 
 _REDRAW_SECONDS = 0.25
-_UNLIMITED_WIDTH = 10_000
 
 
 @click.command()
@@ -35,16 +32,18 @@ _UNLIMITED_WIDTH = 10_000
 @cluster_options
 @asynchronous
 async def status(target: Target, all_namespaces: bool, watch: bool, output: str | None) -> None:
-    """Show pools, claims and sandboxes."""
+    """Show pools, claims and sandboxes, and where idleness has taken them."""
     if watch and output:
         raise click.UsageError(
             "--watch prints tables; for a stream of objects use `kubectl get -w`."
         )
     async with target.connect(Sandbox) as (client, own_namespace):
         namespace = None if all_namespaces else own_namespace
-        kinds = [kind for kind in KINDS if kind.info.plural in await _served(client, kind)]
-        if ShortSandbox in kinds and not await _may_list(client, ShortSandbox, namespace):
-            kinds.remove(ShortSandbox)  # roles that were written for the four kinds still work
+        wanted: list[type[Resource]] = [*KINDS, SandboxActivity]
+        kinds = [kind for kind in wanted if kind.info.plural in await _served(client, kind)]
+        for added in (ShortSandbox, SandboxActivity):
+            if added in kinds and not await _may_list(client, added, namespace):
+                kinds.remove(added)  # roles that were written for the four kinds still work
         listed = [(kind, item) for kind in kinds for item in await _items(client, kind, namespace)]
         if output:
             items = [_manifest(kind, item) for kind, item in listed]
@@ -53,7 +52,7 @@ async def status(target: Target, all_namespaces: bool, watch: bool, output: str 
             await _follow(client, kinds, namespace)
         else:
             objects = [obj for kind, item in listed if (obj := _readable(kind, item))]
-            _console().print(overview(objects, namespace, utc_now()))
+            wide_console().print(overview(objects, namespace, utc_now()))
 
 
 @click.command()
@@ -75,10 +74,6 @@ async def explain(target: Target, name: str, output: str | None) -> None:
         emit(dataclasses.asdict(diagnosis), output)
     else:
         _print_diagnosis(diagnosis)
-
-
-def _console() -> Console:
-    return Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH, highlight=False)
 
 
 async def _served(client: Client, kind: type[Resource]) -> set[str]:
@@ -112,7 +107,7 @@ def _readable(kind: type[Resource], item: msgspec.Raw) -> Resource | None:
 
 
 async def _follow(client: Client, kinds: list[type[Resource]], namespace: str | None) -> None:
-    factory, changed, console = InformerFactory(client), asyncio.Event(), _console()
+    factory, changed, console = InformerFactory(client), asyncio.Event(), wide_console()
     for kind in kinds:
         factory.informer(kind, Scope(namespace)).subscribe(lambda _: changed.set())
     async with asyncio.TaskGroup() as tasks:
@@ -133,7 +128,7 @@ async def _follow(client: Client, kinds: list[type[Resource]], namespace: str | 
 
 
 def _print_diagnosis(diagnosis: Diagnosis) -> None:
-    console, width = _console(), max(len(link.object) for link in diagnosis.chain)
+    console, width = wide_console(), max(len(link.object) for link in diagnosis.chain)
     for link in diagnosis.chain:
         mark = ("ok ", "green") if link.healthy else ("!! ", "red")
         line = Text.assemble(

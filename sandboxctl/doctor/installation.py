@@ -6,7 +6,7 @@ from typing import get_args
 
 from api import Client, Key, Model, Opaque, Resource, SetupError, unpack
 from api.model import Json
-from api.sandboxes import ADDED_KINDS, KINDS
+from api.sandboxes import ALL_KINDS, KINDS
 from api.sandboxes.egress import GATEWAY
 from api.sandboxes.short_form import Runtime
 from controller.builtin import MISSING_CRD_REMEDY
@@ -58,7 +58,8 @@ class RuntimeClass(Resource, group="node.k8s.io", version="v1", namespaced=False
 
 
 async def check_crds(client: Client) -> AsyncIterator[Finding]:
-    for check, kinds in (("CRDs", KINDS), ("Policy CRDs", ADDED_KINDS)):
+    added = [kind for kind in ALL_KINDS if kind not in KINDS]
+    for check, kinds in (("CRDs", KINDS), ("Policy CRDs", added)):
         try:
             await check_kinds(client, kinds, MISSING_CRD_REMEDY)
             yield Finding(check, "ok", ", ".join(kind.info.plural for kind in kinds))

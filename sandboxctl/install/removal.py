@@ -116,6 +116,13 @@ class Removal:
                 await self._remove_finalizer(short, names.NAMESPACE_FINALIZER)
                 self.say(f"namespace {short.sandbox_key.namespace} no longer goes with {short.key}")
 
+    async def release_archives(self) -> None:
+        """With no controller, nothing could remove them. They stay in storage."""
+        for sandbox in await self._list(_metadata_only(Sandbox)):
+            if names.ARCHIVE_FINALIZER in sandbox.metadata.finalizers:
+                await self._remove_finalizer(sandbox, names.ARCHIVE_FINALIZER)
+                self.say(f"the archive of {sandbox.key} no longer goes with it")
+
     async def delete_sandboxes(self) -> None:
         """In the foreground, so that pods and volumes have gone before their policies and CRDs."""
         kinds = [_metadata_only(kind) for kind in _OWNERS_FIRST]

@@ -1,0 +1,1 @@
+"""Archives, as a person asks for them, lists them and restores them."""

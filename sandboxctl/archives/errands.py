@@ -1,0 +1,66 @@
+"""Ask a helper pod, so that storage need not be in reach of this machine, nor its keys on it."""
+
+import contextlib
+import json
+import secrets
+from dataclasses import dataclass
+
+from api import Forbidden, Key, NotFound, ObjectMeta, Pod, SetupError
+from api.client.client import object_path
+from api.model import Json
+from controller.hibernation.helper_pod import helper_spec, outcome_of
+from sandboxctl.connection import Session
+from sandboxctl.doctor.installation import Deployment
+from sandboxctl.install.manifests import IMAGE, NAME, NAMESPACE
+from sandboxctl.output import printable
+from sandboxctl.waiting import wait_for
+
+_REMEDIES = {
+    "ArchiveMissing": "List them with `sandboxctl archives`.",
+    "UnknownFormat": "Use the release that made it, or a later one.",
+    "HelperFailed": "Name the controller's image with --image.",
+}
+_OTHERWISE = 'Check the storage, and the Secret "sandbox-archive"; see docs/hibernation.md.'
+
+
+@dataclass
+class Errands:
+    session: Session
+    image: str | None
+    seconds: float
+
+    async def run(self, *arguments: str) -> Json:
+        client, namespace = self.session
+        spec = helper_spec(self.image or await self._controllers_image(), namespace, arguments)
+        metadata = ObjectMeta(name=f"sandbox-archiver-{secrets.token_hex(4)}", namespace=namespace)
+        pod = await client.create(Pod(metadata=metadata), extra={"spec": spec})
+        try:
+            return await self._result(pod)
+        finally:
+            with contextlib.suppress(NotFound):
+                await client.delete(pod, grace_seconds=0)
+
+    async def _result(self, pod: Pod) -> Json:
+        client = self.session.client
+        try:
+            pod = await wait_for(
+                client, pod, lambda p: outcome_of(p) or p.trouble, self.seconds, "done"
+            )
+        except SetupError as error:
+            raise SetupError(error.cause, "See `kubectl get events`, or raise --timeout.") from None
+        if (outcome := outcome_of(pod)) is None:
+            cause = f"the helper pod cannot start: {printable(pod.trouble)}"
+            raise SetupError(cause, _REMEDIES["HelperFailed"])
+        if outcome.reason:
+            raise SetupError(printable(outcome.message), _REMEDIES.get(outcome.reason, _OTHERWISE))
+        path = f"{object_path(Pod.info, pod.key)}/log"
+        log = await client.request("GET", path, raw=True)
+        result: Json = json.loads(log.splitlines()[-1])
+        return result
+
+    async def _controllers_image(self) -> str:
+        for namespace in (self.session.namespace, NAMESPACE):
+            with contextlib.suppress(Forbidden):
+                if found := await self.session.client.find(Deployment, Key(namespace, NAME)):
+                    return str(found.pod["containers"][0]["image"])
+        return IMAGE

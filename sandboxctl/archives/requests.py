@@ -1,0 +1,62 @@
+"""Ask the controller to archive a sandbox, or to wake one."""
+
+import contextlib
+
+from api import Client, Conflict, Key, NotServed, Sandbox, SandboxActivity, SetupError, ShortSandbox
+from api.clock import micro_time, utc_now
+from api.sandboxes import names
+from api.sandboxes.hibernation import readable_record_of
+from sandboxctl.output import printable
+from sandboxctl.waiting import wait_for
+
+_ATTEMPTS = 10
+
+
+async def running_part(client: Client, sandbox: Sandbox | ShortSandbox) -> Sandbox:
+    """The Sandbox that has the pod. A signpost, or a short form, only stands for it."""
+    if isinstance(sandbox, ShortSandbox):
+        return await client.get(Sandbox, sandbox.sandbox_key)
+    elsewhere = sandbox.annotations.get(names.RUNS_IN)
+    return await client.get(Sandbox, Key(elsewhere, sandbox.name)) if elsewhere else sandbox
+
+
+async def keep_awake(client: Client, sandbox: Sandbox, seconds: float) -> SandboxActivity | None:
+    """None if idleness does nothing to it."""
+    for _ in range(_ATTEMPTS):
+        try:
+            activity = await client.find(SandboxActivity, sandbox.key)
+        except NotServed:
+            return None
+        if activity is None or not activity.controlled_by(sandbox):
+            return None
+        with contextlib.suppress(Conflict):
+            version = activity.metadata.resource_version
+            patch = activity.report(seconds)
+            return await client.patch(SandboxActivity, sandbox.key, patch, if_version=version)
+    raise SetupError(f"sandboxactivity/{sandbox.name} keeps changing", "Try again.")
+
+
+async def request_archive(client: Client, sandbox: Sandbox, seconds: float) -> Sandbox:
+    """Return it as it was when the archive had been verified."""
+    before = readable_record_of(sandbox)
+    asked = await _set_request(client, sandbox, micro_time(utc_now()))
+    try:
+        answered = await wait_for(client, asked, _is_answered, seconds, "archived")
+    except SetupError as error:
+        raise SetupError(error.cause, "The request stands: see `sandboxctl status`.") from None
+    if failure := readable_record_of(answered).failure:
+        if not before.asleep:
+            await keep_awake(client, sandbox, 0)
+        raise SetupError(
+            printable(f"{sandbox.name}: {failure}"), "Nothing was deleted. See docs/hibernation.md."
+        )
+    return answered
+
+
+async def _set_request(client: Client, sandbox: Sandbox, value: str) -> Sandbox:
+    metadata = {"uid": sandbox.uid, "annotations": {names.ARCHIVE_REQUESTED: value}}
+    return await client.patch(Sandbox, sandbox.key, {"metadata": metadata})
+
+
+def _is_answered(sandbox: Sandbox) -> bool:
+    return names.ARCHIVE_REQUESTED not in sandbox.annotations

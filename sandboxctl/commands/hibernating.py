@@ -1,0 +1,183 @@
+"""`archive`, `restore`, `archives` and `keep-awake`."""
+
+import re
+from collections.abc import Callable
+
+import click
+from rich.filesize import decimal
+
+from api import Resource, Sandbox, SandboxActivity, SandboxClaim, SetupError
+from api.model import Json
+from api.sandboxes import names
+from api.sandboxes.hibernation import ARCHIVE_ID, Archive, readable_record_of
+from sandboxctl.archives.errands import Errands
+from sandboxctl.archives.requests import keep_awake, request_archive, running_part
+from sandboxctl.archives.revival import Revival, read_objects
+from sandboxctl.connection import (
+    Session,
+    Target,
+    asynchronous,
+    cluster_options,
+    ending_on_signals,
+)
+from sandboxctl.naming import in_charge_of, reference, resolve_sandbox
+from sandboxctl.output import emit, output_option
+from sandboxctl.overview import table_of, wide_console
+from sandboxctl.parameters import positive_duration, served_name
+from sandboxctl.waiting import wait_until_ready
+
+_timeout_option = click.option(
+    "--timeout",
+    type=positive_duration,
+    default="30m",
+    metavar="DURATION",
+    help="How long to wait.",
+    show_default=True,
+)
+
+
+def _helper_options(command: Callable[..., object]) -> Callable[..., object]:
+    image = click.option("--image", help="For the helper pod; by default the controller's.")
+    return image(_timeout_option(command))
+
+
+def archive_id(text: str) -> str:
+    if not re.fullmatch(ARCHIVE_ID, text):
+        raise ValueError(f"{text!r} is not an archive's ID, such as agent-1a2b3c4d/1.")
+    return text
+
+
+@click.command()
+@served_name
+@click.option("--delete", is_flag=True, help="Then delete it from the cluster.")
+@_timeout_option
+@cluster_options
+@asynchronous
+async def archive(target: Target, name: str, delete: bool, timeout: float) -> None:
+    """Stop a claim or sandbox, and move it with its volumes to object storage.
+
+    It prints the archive's ID. The archive stays until you delete it; a request wakes the sandbox.
+    """
+    async with target.connect(Sandbox, SandboxActivity) as session:
+        client = session.client
+        sandbox = await running_part(client, await resolve_sandbox(session, name))
+        if names.SHORT_FORM in sandbox.annotations:
+            raise SetupError(
+                f"{name} has a dedicated namespace, where there are no keys to the storage",
+                "Copy its files out with `sandboxctl cp`.",
+            )
+        answered = await request_archive(client, sandbox, timeout)
+        record, key = readable_record_of(answered), sandbox.controller_key(SandboxClaim)
+        owner = await (client.get(SandboxClaim, key) if key else in_charge_of(session, sandbox))
+        click.echo(record.last_kept)
+        if delete:
+            await _delete_if_still_archived(session, owner, answered)
+        done = "archived and deleted" if delete else "archived"
+        click.echo(f"{reference(owner)} {done}; `sandboxctl restore` takes that ID", err=True)
+
+
+@click.command()
+@click.argument("archive", metavar="ID", type=archive_id)
+@click.option("--name", help="Restore it under this name, as a copy.")
+@click.option("--wait/--no-wait", default=True, help="Wait until it is Ready.")
+@_helper_options
+@cluster_options
+@asynchronous
+async def restore(
+    target: Target, archive: str, name: str | None, wait: bool, image: str | None, timeout: float
+) -> None:
+    """Bring back the claim or sandbox that an archive holds. The archive stays."""
+    async with target.connect(Sandbox, SandboxActivity) as session:
+        with ending_on_signals():
+            found = await Errands(session, image, timeout).run("describe", archive)
+            content = found["content"]
+            source = Archive(id=archive, snapshot=found["snapshot"], size=found["size"])
+            revival = Revival(session, source, content["capacities"], click.echo)
+            revived = await revival.of(read_objects(content["objects"]), name)
+            if wait:
+                await wait_until_ready(session.client, revived, timeout)
+        click.echo(f"{reference(revived)} {'restored' if wait else 'is being restored'}")
+
+
+@click.command()
+@click.option("--delete", type=archive_id, metavar="ID", help="Remove this one from storage.")
+@_helper_options
+@output_option
+@cluster_options
+@asynchronous
+async def archives(
+    target: Target, delete: str | None, image: str | None, timeout: float, output: str | None
+) -> None:
+    """List the namespace's archives, or delete one."""
+    async with target.connect(Sandbox) as session:
+        with ending_on_signals():
+            errands, users = Errands(session, image, timeout), await _users(session)
+            if delete:
+                await _remove(errands, delete, users)
+                return
+            found = (await errands.run("list"))["archives"]
+    listed = [{**entry, "inUseBy": users.get(entry["id"], "")} for entry in found]
+    if output:
+        emit(listed, output)
+    elif listed:
+        wide_console().print(table_of([_row(entry) for entry in listed]))
+    else:
+        click.echo(f"No archives for namespace {session.namespace}.")
+
+
+@click.command("keep-awake")
+@served_name
+@click.argument("seconds", metavar="DURATION", type=positive_duration)
+@cluster_options
+@asynchronous
+async def stay_awake(target: Target, name: str, seconds: float) -> None:
+    """Count a claim or sandbox as in use for DURATION, such as 2h, waking it if it is idle."""
+    async with target.connect(Sandbox) as session:
+        found = await resolve_sandbox(session, name)
+        activity = await keep_awake(
+            session.client, await running_part(session.client, found), seconds
+        )
+    if activity is None:
+        click.echo(f"{reference(found)} has no idle rules, so it is never suspended for idleness")
+    elif activity.status.held:
+        raise SetupError(
+            f"{reference(found)} is suspended, expired or finished", "Resume it first."
+        )
+    else:
+        until = activity.spec.active_until.replace(microsecond=0).isoformat()
+        click.echo(f"{reference(found)} counts as in use until {until}")
+
+
+async def _delete_if_still_archived(session: Session, owner: Resource, answered: Sandbox) -> None:
+    latest = readable_record_of(await session.client.get(Sandbox, answered.key))
+    if latest.phase != "Archived" or latest.archive != readable_record_of(answered).archive:
+        raise SetupError(
+            f"{reference(owner)} was called and is waking, so it was not deleted",
+            "Suspend it first, and run this again.",
+        )
+    await session.client.delete(owner)
+
+
+async def _users(session: Session) -> dict[str, str]:
+    """By ID, a Sandbox whose files are in that archive and nowhere else."""
+    sandboxes = await session.client.list(Sandbox, session.namespace)
+    held = ((readable_record_of(each).archive, each) for each in sandboxes if not each.deleting)
+    return {source.id: reference(each) for source, each in held if source}
+
+
+async def _remove(errands: Errands, doomed: str, users: dict[str, str]) -> None:
+    if doomed in users:
+        raise SetupError(f"{users[doomed]} needs archive {doomed}", "Wake or delete it first.")
+    family, _, number = doomed.partition("/")
+    if not (await errands.run("remove", family, str(int(number) - 1), number))["removed"]:
+        raise SetupError(f"there is no archive {doomed}", "List them with `sandboxctl archives`.")
+    click.echo(f"archive {doomed} deleted")
+
+
+def _row(entry: Json) -> dict[str, str]:
+    return {
+        "ID": entry["id"],
+        "CREATED": entry.get("created") or entry["fault"],
+        "SIZE": decimal(entry["size"]) if "size" in entry else "",
+        "IN USE BY": entry["inUseBy"],
+    }
