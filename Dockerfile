@@ -1,4 +1,4 @@
-# Two images: the controller, router and gateway by default, and the sandbox's with `--target runtime`.
+# Two images: the controller, the proxies and the archiver by default, and the sandbox's with `--target runtime`.
 FROM python:3.12-slim AS build
 COPY . /src
 # Neither needs what only sandboxctl and the local cluster depend on.
@@ -25,7 +25,11 @@ WORKDIR /workspace
 EXPOSE 8888 8080 9090
 ENTRYPOINT ["/usr/local/bin/sandboxd"]
 
-FROM python:3.12-slim
+FROM python:3.12-slim-trixie
+# The archiver needs restic 0.17 or later.
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends restic \
+ && rm --recursive /var/lib/apt/lists
 COPY --from=build /app /app
 ARG REVISION=unknown
 # It writes no file, so it runs with a read-only root.

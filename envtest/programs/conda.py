@@ -37,6 +37,14 @@ async def node_prefix() -> Path:
     return await conda_prefix("runc, CNI and CoreDNS", _NODE)
 
 
+async def restic_program() -> Path:
+    return await conda_prefix("restic", ("restic==0.18.1",)) / "bin" / "restic"
+
+
+async def seaweedfs_program() -> Path:
+    return await conda_prefix("SeaweedFS", ("seaweedfs==4.18",)) / "bin" / "weed"
+
+
 async def conda_prefix(title: str, specs: tuple[str, ...]) -> Path:
     digest = hashlib.sha256(" ".join(specs).encode()).hexdigest()[:8]
     name = f"{specs[0].replace('==', '-')}-{digest}"

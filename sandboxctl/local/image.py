@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from importlib import metadata, resources
 from pathlib import Path
 
+import certifi
+
 from api.sandboxes.egress import GATEWAY
 from api.sandboxes.runtime import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
 from envtest.node.images import (
@@ -33,6 +35,7 @@ CONTROL_DEPENDENCIES = (
     "h2",
     "kubernetes",
     "msgspec",
+    "obstore",
     "prometheus-client",
     "pyyaml",
     "structlog",
@@ -59,8 +62,8 @@ sys.exit(main())
 """
 
 
-def build_control_image(archive: Path) -> None:
-    """The controller, router and gateway. Like the Dockerfile's, but it lacks tracing."""
+def build_control_image(archive: Path, restic: Path | None = None) -> None:
+    """The controller, the proxies and the archiver. Like the Dockerfile's, but it lacks tracing."""
     site = f"{PYTHON_LIBRARY}/site-packages"
     config = {
         "Entrypoint": ["python3", "-m", "controller.main"],
@@ -71,6 +74,9 @@ def build_control_image(archive: Path) -> None:
         **_our_files(_CONTROL_PACKAGES, site),
         **_command(ROUTER, "dataplane.router.main", site),
         **_command(GATEWAY, "dataplane.egress.main", site),
+        **_command("sandbox-archiver", "dataplane.archiver.main", site),
+        "etc/ssl/certs/ca-certificates.crt": Path(certifi.where()),
+        **({"usr/local/bin/restic": restic} if restic else {}),
     }
     write_image(
         archive, IMAGE, [python_files(), library_files(CONTROL_DEPENDENCIES, site), ours], config

@@ -1,0 +1,1 @@
+"""`sandbox-archiver`: what a helper pod runs to move volumes to and from object storage."""

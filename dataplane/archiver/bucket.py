@@ -1,0 +1,79 @@
+"""A tenant's part of the bucket, for what restic does not do: list, remove, and fail fast."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from obstore.exceptions import BaseError
+from obstore.store import S3Store
+
+from dataplane.archiver.failure import Failure
+from dataplane.archiver.settings import Storage
+
+if TYPE_CHECKING:
+    from obstore.store import ClientConfig
+
+_PATIENCE = timedelta(seconds=10)
+_PAUSE = timedelta(seconds=0.2)
+
+
+class Bucket:
+    def __init__(self, storage: Storage) -> None:
+        self._endpoint = storage.endpoint
+        options: ClientConfig = {"allow_http": True, "timeout": _PATIENCE}
+        if storage.certificate:
+            options["root_certificate"] = storage.certificate.read_bytes()
+        with self._asking():
+            self._store = S3Store(
+                storage.bucket,
+                prefix=storage.prefix,
+                endpoint=storage.endpoint,
+                region=storage.region,
+                access_key_id=storage.key_id,
+                secret_access_key=storage.key,
+                client_options=options,
+                retry_config={
+                    "max_retries": 3,
+                    "retry_timeout": _PATIENCE,
+                    "backoff": {"init_backoff": _PAUSE, "max_backoff": 5 * _PAUSE, "base": 2},
+                },
+            )
+
+    def folders(self, path: str) -> list[str]:
+        with self._asking():
+            found = self._store.list_with_delimiter(path)["common_prefixes"]
+        return [folder.rpartition("/")[2] for folder in found]
+
+    def read(self, path: str) -> bytes | None:
+        with self._asking(), contextlib.suppress(FileNotFoundError):
+            return bytes(self._store.get(path).bytes())
+        return None
+
+    def write(self, path: str, content: bytes) -> None:
+        with self._asking():
+            self._store.put(path, content)
+
+    def remove(self, path: str) -> None:
+        with self._asking(), contextlib.suppress(FileNotFoundError):
+            self._store.delete(path)
+
+    def remove_folder(self, path: str) -> bool:
+        """Whether it held anything."""
+        with self._asking():
+            paths = [entry["path"] for page in self._store.list(path) for entry in page]
+            if paths:
+                self._store.delete(paths)
+        return bool(paths)
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except (BaseError, OSError) as error:
+            if code := re.search(r"<Code>(\w+)</Code>", str(error)):
+                raise Failure("StorageRefused", f"{self._endpoint} answered {code[1]}") from None
+            details = re.findall(r'message: "(.+?)"|(InvalidCertificate|TimedOut)', str(error))
+            cause = "".join(details[-1]) if details else str(error).partition("\n")[0][-200:]
+            raise Failure("StorageUnavailable", f"cannot reach {self._endpoint}: {cause}") from None

@@ -1,0 +1,47 @@
+"""The mounted volumes, each a folder under `volumes`."""
+
+import ctypes
+import os
+from pathlib import Path
+
+from dataplane.archiver.failure import Failure
+
+
+def require_restorable(volumes: Path) -> None:
+    """Only root can give a file to someone else, so only root may archive such a file."""
+    if (user := os.geteuid()) == 0:
+        return
+    groups, pending = {os.getegid(), *os.getgroups()}, [*map(str, volumes.glob("*"))]
+    while pending:
+        try:
+            with os.scandir(pending.pop()) as entries:
+                for entry in entries:
+                    found = entry.stat(follow_symlinks=False)
+                    if found.st_uid != user or found.st_gid not in groups:
+                        _require_disposable(Path(entry.path), volumes, user)
+                    elif entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
+        except OSError as error:
+            raise Failure("FilesUnreadable", f"some files cannot be read: {error}") from None
+
+
+def _require_disposable(path: Path, volumes: Path, user: int) -> None:
+    if path.name != "lost+found" or path.parent.parent != volumes or any(path.iterdir()):
+        raise Failure(
+            "FilesUnreadable",
+            f"{str(path.relative_to(volumes))!r} does not belong to user {user}, and the"
+            " namespace's Pod Security does not let the helper run as root",
+        )
+
+
+def flush(volumes: Path) -> None:
+    """The archive may be removed soon after, so the files must be on the disk."""
+    library = ctypes.CDLL(None, use_errno=True)
+    for volume in volumes.glob("*"):
+        descriptor = os.open(volume, os.O_RDONLY)
+        try:
+            if library.syncfs(descriptor):
+                cause = os.strerror(ctypes.get_errno())
+                raise Failure("HelperFailed", f"cannot flush volume {volume.name}: {cause}")
+        finally:
+            os.close(descriptor)
