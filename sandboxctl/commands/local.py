@@ -9,6 +9,7 @@ import click
 
 from api import Client
 from envtest import Cluster
+from envtest.cluster import NodeChoice
 from envtest.node.host import load_image
 from envtest.programs.cache import cache_dir
 from envtest.programs.conda import kubernetes_program
@@ -17,8 +18,13 @@ from sandboxctl.install.manifests import NAME, NAMESPACE
 from sandboxctl.install.sample import POOL
 from sandboxctl.local.demo import Tour
 from sandboxctl.local.egress_demo import EgressTour
+from sandboxctl.local.hibernation_demo import HibernationTour
 from sandboxctl.local.product import local_product
 
+_TOURS: dict[str, type[EgressTour | HibernationTour]] = {
+    "egress": EgressTour,
+    "hibernate": HibernationTour,
+}
 _simulated_option = click.option(
     "--simulated",
     is_flag=True,
@@ -33,13 +39,14 @@ _dir_option = click.option(
 
 
 @click.command()
-@click.argument("topic", type=click.Choice(["egress"]), required=False)
+@click.argument("topic", type=click.Choice(list(_TOURS)), required=False)
 @_simulated_option
 @asynchronous
 async def demo(topic: str | None, simulated: bool) -> None:
     """Start a local cluster, show a sandbox's life on it, and clean up.
 
-    With `egress`, show a sandbox that calls an API without holding its key.
+    With `egress`, show a sandbox that calls an API without holding its key. With `hibernate`,
+    show one that idles down to an archive, and wakes with its files.
     """
     if topic and simulated:
         raise click.UsageError(f"The {topic} demo needs real pods.")
@@ -48,12 +55,15 @@ async def demo(topic: str | None, simulated: bool) -> None:
     with interruptible():
         async with (
             local_product(
-                "simulated" if simulated else "auto", None, egress=bool(topic)
+                "simulated" if simulated else "auto",
+                None,
+                egress=topic == "egress",
+                storage=topic == "hibernate",
             ) as cluster,
             Client(cluster.kubeconfig) as client,
         ):
             click.echo(f"The cluster is up after {time.monotonic() - started:.0f} s\n")
-            await (EgressTour if topic else Tour)(cluster, client).give()
+            await (_TOURS[topic] if topic else Tour)(cluster, client).give()
         click.echo("Cleaned up. For a cluster that stays, run `sandboxctl up`.")
         return
     raise click.Abort
@@ -63,13 +73,17 @@ async def demo(topic: str | None, simulated: bool) -> None:
 @_dir_option
 @_simulated_option
 @click.option("--gvisor", is_flag=True, help="Also offer the RuntimeClass gvisor.")
+@click.option("--storage", is_flag=True, help="Also run an S3 server, for archives.")
 @asynchronous
-async def up(directory: Path | None, simulated: bool, gvisor: bool) -> None:
+async def up(directory: Path | None, simulated: bool, gvisor: bool, storage: bool) -> None:
     """Run a local cluster with a pool `python`, until interrupted. Its data ends with it."""
+    if storage and simulated:
+        raise click.UsageError("--storage needs real pods.")
+    node: NodeChoice = "simulated" if simulated else "real" if storage else "auto"
     click.echo("Starting a local Kubernetes cluster with the controller and the router", err=True)
     with interruptible():
         async with local_product(
-            "simulated" if simulated else "auto", _folder(directory), gvisor, egress=True
+            node, _folder(directory), gvisor, egress=True, storage=storage
         ) as cluster:
             click.echo(await _instructions(cluster))
             await asyncio.Event().wait()

@@ -51,6 +51,27 @@ class Guide:
     cluster: Cluster
     client: Client
 
+    def require_real_node(self, because: str) -> None:
+        if not self.cluster.real:
+            cause = f"this demo {because}, which needs the real node"
+            raise SetupError(cause, "Run it on Linux, as root.")
+
+    async def sdk(self, stack: contextlib.ExitStack) -> Any:
+        # Here, so that no other command waits for these imports.
+        from k8s_agent_sandbox.sandbox_client import SandboxClient
+        from kubernetes.config import new_client_from_config
+
+        # The SDK reaches the router by running kubectl, which must leave the user's files alone.
+        kubectl = await kubernetes_program("kubectl")
+        os.environ.update(
+            PATH=f"{kubectl.parent}{os.pathsep}{os.defpath}",
+            HOME=str(self.cluster.scratch),
+            KUBECONFIG=str(self.cluster.kubeconfig),
+            no_proxy="*",
+        )
+        api = new_client_from_config(str(self.cluster.kubeconfig), persist_config=False)  # type: ignore[no-untyped-call]
+        return SandboxClient(api_client=stack.enter_context(api))
+
     def connecting_to(self, address: str, port: int) -> str:
         return shlex.join(["python", "-c", _CALL, address, str(port)])
 
@@ -58,7 +79,7 @@ class Guide:
 class Tour(Guide):
     async def give(self) -> None:
         with contextlib.ExitStack() as stack:
-            sdk = await self._sdk(stack)
+            sdk = await self.sdk(stack)
             with step(f"Filling a pool of {POOL_SIZE}"):
                 await self._until_full()
             with step("Claiming a sandbox with the official SDK"):
@@ -107,22 +128,6 @@ class Tour(Guide):
             click.echo(
                 "    This machine's kernel filters nothing between pods; it needs br_netfilter."
             )
-
-    async def _sdk(self, stack: contextlib.ExitStack) -> Any:
-        # Here, so that no other command waits for these imports.
-        from k8s_agent_sandbox.sandbox_client import SandboxClient
-        from kubernetes.config import new_client_from_config
-
-        # The SDK reaches the router by running kubectl, which must leave the user's files alone.
-        kubectl = await kubernetes_program("kubectl")
-        os.environ.update(
-            PATH=f"{kubectl.parent}{os.pathsep}{os.defpath}",
-            HOME=str(self.cluster.scratch),
-            KUBECONFIG=str(self.cluster.kubeconfig),
-            no_proxy="*",
-        )
-        api = new_client_from_config(str(self.cluster.kubeconfig), persist_config=False)  # type: ignore[no-untyped-call]
-        return SandboxClient(api_client=stack.enter_context(api))
 
     async def _until_full(self) -> None:
         await wait_for(

@@ -16,7 +16,6 @@ from api import (
     ObjectMeta,
     SandboxPolicySpec,
     Secret,
-    SetupError,
     ShortSandbox,
     ShortSandboxSpec,
 )
@@ -55,11 +54,7 @@ except OSError as error:
 
 class EgressTour(Guide):
     async def give(self) -> None:
-        if not self.cluster.real:
-            raise SetupError(
-                "this demo sends real requests, which needs the real node",
-                "Run it on Linux, as root.",
-            )
+        self.require_real_node("sends real requests")
         token = f"tok_{secrets.token_hex(8)}"
         with step("Starting an issue tracker that wants a token, over HTTPS"):
             tracker = await start_origin(

@@ -17,7 +17,9 @@ from controller.runtime.manager import first_cause
 from envtest import Cluster, SimulatedNode
 from envtest.cluster import NodeChoice
 from envtest.daemons import DaemonFailed
+from envtest.programs.conda import restic_program
 from envtest.programs.debian import system_programs
+from envtest.storage import start_storage_pod
 from sandboxctl.install.manifests import NAME, NAMESPACE, Install
 from sandboxctl.install.router import ROUTER
 from sandboxctl.install.sample import sample_pool
@@ -29,7 +31,11 @@ _EGRESS_FLAGS = (f"--private-cidrs={ORIGIN_RANGE}", "--max-requests-per-second=1
 
 @contextlib.asynccontextmanager
 async def local_product(
-    node: NodeChoice, directory: Path | None, gvisor: bool = False, egress: bool = False
+    node: NodeChoice,
+    directory: Path | None,
+    gvisor: bool = False,
+    egress: bool = False,
+    storage: bool = False,
 ) -> AsyncIterator[Cluster]:
     """On a real node, the shipped image and manifests. On a simulated one, in this process."""
     async with (
@@ -40,7 +46,7 @@ async def local_product(
             async with asyncio.TaskGroup() as tasks:
                 background = [tasks.create_task(cluster.keep_watch())]
                 if cluster.real:
-                    await deploy(cluster, egress)
+                    await deploy(cluster, egress, storage)
                 else:
                     manager = _simulation(cluster, stack)
                     background.append(tasks.create_task(manager.run(handle_signals=False)))
@@ -53,10 +59,10 @@ async def local_product(
             raise first_cause(group) from None
 
 
-async def deploy(cluster: Cluster, egress: bool = False) -> None:
-    """On a real node that has the CRDs."""
+async def deploy(cluster: Cluster, egress: bool = False, storage: bool = False) -> None:
+    """On a real node that has the CRDs. `storage` is for the archives of namespace default."""
     install = Install(dedicated_namespaces=True, egress_flags=_EGRESS_FLAGS if egress else None)
-    await load_control_image(cluster)
+    await load_control_image(cluster, await restic_program() if storage else None)
     await _apply(
         cluster,
         [
@@ -69,11 +75,13 @@ async def deploy(cluster: Cluster, egress: bool = False) -> None:
     )
     await load_runtime_image(cluster)
     await _apply(cluster, sample_pool())
+    if storage:
+        await _apply(cluster, [(await start_storage_pod(cluster)).secret("default").manifest()])
     await _until_working(cluster, {NAME, ROUTER, *([GATEWAY] if egress else [])})
 
 
-async def load_control_image(cluster: Cluster) -> None:
-    await _load(cluster, build_control_image)
+async def load_control_image(cluster: Cluster, restic: Path | None = None) -> None:
+    await _load(cluster, partial(build_control_image, restic=restic))
 
 
 async def load_runtime_image(cluster: Cluster) -> None:
@@ -115,7 +123,9 @@ def _simulation(cluster: Cluster, stack: contextlib.AsyncExitStack) -> Manager:
     log = stack.enter_context((cluster.logs / "controller.log").open("w"))
     configure_logging(logging.INFO, stream=log)
     manager = Manager(cluster.kubeconfig)
-    add_sandbox_controllers(manager, Settings(policies=True, dedicated_namespaces=True))
+    add_sandbox_controllers(
+        manager, Settings(policies=True, dedicated_namespaces=True, hibernation=True)
+    )
     node = SimulatedNode(manager.client)
     manager.add(node.controller())
     return manager
