@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test faults soak bench lint format generate constraints setup clean
+.PHONY: demo test faults faults-hibernation soak bench lint format generate constraints setup clean
 
 demo: .venv/.base  ## A sandbox's life on a local cluster
 	@$(BIN)/sandboxctl demo
@@ -11,6 +11,9 @@ test: lint  ## Linters, then unit, integration and end-to-end tests
 
 faults: .venv/.dev  ## Every fault schedule, or ARGS=<seed>
 	$(BIN)/python -m tests.faults.suite $(or $(ARGS),--at-least 500)
+
+faults-hibernation: .venv/.dev  ## Kill the controller, the helper and the storage at each step
+	$(BIN)/python -m tests.faults.hibernation $(ARGS)
 
 soak: .venv/.dev  ## 20 minutes of churn
 	$(BIN)/python -m tests.faults.soak $(ARGS)
