@@ -77,7 +77,6 @@ def ended(record: Record, outcome: Outcome, now: datetime) -> Record:
             archive=archive,
             last_written=job.number,
             last_sealed=job.number,
-            swept=job.number - 1,
         )
     return _kept(over) if job.requested else over
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from obstore.store import ClientConfig
 
 _PATIENCE = timedelta(seconds=10)
+_MOST_ROUNDS = 5
 _PAUSE = timedelta(seconds=0.2)
 
 
@@ -62,10 +63,11 @@ class Bucket:
     def remove_folder(self, path: str) -> bool:
         """Whether it held anything."""
         with self._asking():
-            paths = [entry["path"] for page in self._store.list(path) for entry in page]
-            if paths:
+            for rounds in range(_MOST_ROUNDS):
+                if not (paths := [e["path"] for page in self._store.list(path) for e in page]):
+                    return rounds > 0
                 self._store.delete(paths)
-        return bool(paths)
+        raise Failure("StorageRefused", f"{self._endpoint} still lists {paths[0]}, once deleted")
 
     @contextlib.contextmanager
     def _asking(self) -> Iterator[None]:

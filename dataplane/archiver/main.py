@@ -53,7 +53,7 @@ def _run(archives: Archives, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _stop(*_: object) -> None:
-    raise Failure("HelperFailed", "the helper was stopped")
+    sys.exit(128 + signal.SIGTERM)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -13,6 +13,7 @@ from dataplane.archiver.failure import Failure
 from dataplane.archiver.settings import Storage
 
 _PROBE_SECONDS = 3
+_MOST_MISSES = 3  # restic itself may be why storage is slow
 _NO_REPOSITORY, _WRONG_PASSWORD, _FILES_UNREAD = 10, 12, 3
 _SIGNS_OF_DAMAGE = (
     "ciphertext verification failed",
@@ -85,11 +86,17 @@ class Repository:
             return output.read()
 
     def _wait(self, process: subprocess.Popen[bytes]) -> int:
+        misses = 0
         try:
             while True:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     return process.wait(_PROBE_SECONDS)
-                self._check_storage()
+                try:
+                    self._check_storage()
+                    misses = 0
+                except Failure:
+                    if (misses := misses + 1) == _MOST_MISSES:
+                        raise
         finally:
             process.kill()
             process.wait()

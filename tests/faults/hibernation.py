@@ -70,7 +70,8 @@ class Run:
         await until_none(trial, PersistentVolumeClaim)
         await self._wake()
         await trial.until(self.box, lambda s: not s.metadata.finalizers)
-        assert await self._stored() == [], "the archive outlived the wake"
+        left = await self._stored()
+        assert left == [], f"the archive outlived the wake: {left}"
         assert self._struck or not self._victim, "the blow never fell"
 
     async def keep_and_delete(self):
