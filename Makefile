@@ -7,7 +7,7 @@ demo: .venv/.base  ## A sandbox's life on a local cluster
 	@$(BIN)/sandboxctl demo
 
 test: lint  ## Linters, then unit, integration and end-to-end tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 faults: .venv/.dev  ## Every fault schedule, or ARGS=<seed>
 	$(BIN)/python -m tests.faults.suite $(or $(ARGS),--at-least 500)

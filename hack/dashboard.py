@@ -3,7 +3,7 @@
 from api.model import Json
 
 _RATE = "[$__rate_interval]"
-_OURS = '{controller=~"sandbox.*|networkpolicy"}'
+_OURS = '{controller=~"sandbox.*|networkpolicy|hibernation"}'
 _PANEL_WIDTH, _PANEL_HEIGHT, _PANELS_IN_A_ROW = 8, 8, 3
 
 
@@ -53,6 +53,19 @@ _PANELS: list[tuple[str, str, dict[str, str]]] = [
                 0.9, "agent_sandbox_creation_latency_ms", "sandbox_template"
             )
         },
+    ),
+    (
+        "Hibernation",
+        "short",
+        {
+            "{{state}}": "sum by (state) (agent_sandbox_hibernation_states)",
+            "pod-hours saved": "sum(increase(agent_sandbox_pod_seconds_saved_total[$__range])) / 3600",
+        },
+    ),
+    (
+        "Wake, p90",
+        "s",
+        {"from {{state}}": _quantile(0.9, "agent_sandbox_wake_duration_seconds", "state")},
     ),
     (
         "Suspend and resume, p90",

@@ -21,6 +21,15 @@ def pytest_configure(config):
     settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+def pytest_collection_modifyitems(items):
+    """A file's tests go to one process, and so do those of a folder that shares a cluster."""
+    for item in items:
+        shared = item.path.parent.name == "product"
+        group = item.path.parent if shared else item.path
+        item.add_marker(pytest.mark.xdist_group(f"{group.parent.name}-{group.stem}"))
+
+
 def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
 

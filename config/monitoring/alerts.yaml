@@ -42,3 +42,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: One warm claim in ten takes over a second.
+      - alert: SandboxArchivesAreFailing
+        expr: sum by (verb, reason) (increase(agent_sandbox_archive_failures_total[15m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Helpers cannot {{ $labels.verb }} ({{ $labels.reason }}). Run `sandboxctl status -A`.

@@ -12,7 +12,7 @@ from api import SetupError
 from controller.runtime.manager import first_cause
 from envtest import CommandFailed, NodeUnavailable
 from envtest.daemons import DaemonFailed
-from hack.bench import claims, dataplane, egress, report
+from hack.bench import claims, dataplane, egress, hibernation, report
 from hack.bench.figures import Results
 from hack.bench.rig import POOL, Rig
 from hack.bench.scale import scale
@@ -24,7 +24,12 @@ _ON_A_SMALL_CLUSTER = {
     "rest": claims.at_rest,
     "sustained": claims.sustained,
 }
-_PARTS = (*_ON_A_SMALL_CLUSTER, "scale", "real", "dataplane", "egress")
+_ON_THE_SHIPPED_INSTALL = {
+    "dataplane": dataplane.measure,
+    "egress": egress.measure,
+    "hibernation": hibernation.measure,
+}
+_PARTS = (*_ON_A_SMALL_CLUSTER, "scale", "real", *_ON_THE_SHIPPED_INSTALL)
 _WARM_UP_CLAIMS = 10
 
 
@@ -86,7 +91,7 @@ async def _measure(options: argparse.Namespace, results: Results) -> None:
         if "real" in options.only:
             _announce("real")
             await _measure_real_pods(options, results)
-        for name, measure in (("dataplane", dataplane.measure), ("egress", egress.measure)):
+        for name, measure in _ON_THE_SHIPPED_INSTALL.items():
             if name in options.only:
                 _announce(name)
                 await measure(results, options.runs)

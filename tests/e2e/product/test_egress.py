@@ -29,10 +29,9 @@ from sandboxctl.install.sample import sample_pool
 from sandboxctl.local.egress_demo import EgressTour
 from sandboxctl.local.image import library_files
 from sandboxctl.local.origins import LocalOrigin, start_origin
-from sandboxctl.local.product import deploy
 from tests.e2e import forge
 from tests.egress.rig import secret
-from tests.support import ROOT, own_cluster, policy, ready, run, short_form, under
+from tests.support import ROOT, policy, ready, run, short_form, under
 
 TOOLS = "localhost/tools:dev"
 TOKEN = f"real_{secrets.token_hex(12)}"
@@ -62,11 +61,10 @@ async def load_tools(cluster):
 
 
 @pytest.fixture(scope="module")
-def scene(real_cluster):
+def scene(product):
     origins = []
 
     async def set_up(cluster):
-        await deploy(cluster, egress=True)
         await load_tools(cluster)
         source = Path(forge.__file__).read_text()
         for number, (name, token) in enumerate({"forge": TOKEN, "public": ""}.items(), 1):
@@ -76,8 +74,9 @@ def scene(real_cluster):
                 )
             )
 
-    with own_cluster(Cluster("real"), set_up) as cluster:
-        yield Scene(cluster, *origins)
+    with asyncio.Runner() as runner:
+        runner.run(set_up(product))
+    return Scene(product, *origins)
 
 
 @pytest.fixture

@@ -16,17 +16,16 @@ from kubernetes import config
 
 from api import Client, Key, Sandbox, SandboxClaim, SandboxWarmPool
 from api.client.apply import apply
-from envtest import Cluster, commands
+from envtest import commands
 from envtest.programs.conda import kubernetes_program
 from hack.bench import dataplane as bench
 from hack.bench.figures import Results
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.install.sample import sample_pool
-from sandboxctl.local.product import deploy
 from sandboxctl.waiting import wait_for
 from tests.dataplane.daemon import until
 from tests.e2e import sdk_driver
-from tests.support import BIN, ROOT, assert_one_line, own_cluster, run
+from tests.support import BIN, ROOT, assert_one_line, run
 
 GATEWAY_GROUP = "gateway.networking.k8s.io"
 GATEWAY_CRD = {
@@ -55,30 +54,6 @@ GATEWAY_CRD = {
         ],
     },
 }
-
-
-@pytest.fixture(scope="module")
-def product(real_cluster):
-    """A cluster of its own, as `sandboxctl up` leaves it. `real_cluster` may skip it."""
-    with own_cluster(Cluster("real"), deploy) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-async def client(product):
-    async with Client(product.kubeconfig) as opened:
-        yield opened
-
-
-@pytest.fixture
-async def at_home(product, monkeypatch, tmp_path):
-    """What `sandboxctl up` tells a person to export."""
-    kubectl = await kubernetes_program("kubectl")
-    monkeypatch.setenv("KUBECONFIG", str(product.kubeconfig))
-    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{kubectl.parent}")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("AGENT_SANDBOX_CACHE", str(tmp_path))
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,41 @@
+"""These tests share one cluster, as `sandboxctl up --storage` leaves it."""
+
+import functools
+import os
+
+import pytest
+
+from api import Client
+from envtest import Cluster, NodeUnavailable
+from envtest.programs.conda import kubernetes_program
+from sandboxctl.local.product import deploy
+from tests.support import own_cluster
+
+
+@pytest.fixture(scope="package")
+def product():
+    try:
+        set_up = functools.partial(deploy, egress=True, storage=True)
+        with own_cluster(Cluster("real"), set_up) as cluster:
+            yield cluster
+    except NodeUnavailable as error:
+        if os.environ.get("CI", "").lower() not in ("", "0", "false"):
+            raise
+        pytest.skip(error.cause)
+
+
+@pytest.fixture
+async def client(product):
+    async with Client(product.kubeconfig) as opened:
+        yield opened
+
+
+@pytest.fixture
+async def at_home(product, monkeypatch, tmp_path):
+    """What `sandboxctl up` tells a person to export."""
+    kubectl = await kubernetes_program("kubectl")
+    monkeypatch.setenv("KUBECONFIG", str(product.kubeconfig))
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{kubectl.parent}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("AGENT_SANDBOX_CACHE", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
