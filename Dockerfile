@@ -26,7 +26,7 @@ EXPOSE 8888 8080 9090
 ENTRYPOINT ["/usr/local/bin/sandboxd"]
 
 FROM python:3.12-slim-trixie
-# The archiver needs restic 0.17 or later.
+# The archiver needs restic 0.18 or later.
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends restic \
  && rm --recursive /var/lib/apt/lists

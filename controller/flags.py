@@ -140,7 +140,7 @@ HIBERNATION = (
     Flag("archiver-image", str, CONTROL_IMAGE, "For helper pods: the controller's own image",
          _ONE_WORD, "archiver_image"),
     Flag("max-archive-helpers", integer, "8",
-         "Helper pods at once, not counting those that someone waits for",
+         "Helper pods at once. One in each namespace, and any that someone waits for, always run",
          POSITIVE, "archive_helpers"),
 )
 POOLS = (

@@ -9,6 +9,7 @@ import collections
 import contextlib
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import TypeVar
 
 import structlog
 
@@ -27,6 +28,8 @@ from api.clock import utc_now
 from controller import Permission
 from controller.availability import what_is_lacking
 from informers import Informer, Scope
+
+T = TypeVar("T")
 
 ACTIVITY_PERMISSIONS = [Permission(SandboxActivity, "get", "list", "watch", "patch")]
 
@@ -75,7 +78,7 @@ class Activities:
 
     def end(self, key: Key) -> None:
         self.note(key)
-        _count_down(self._in_use, key)
+        count_down(self._in_use, key)
 
     @contextlib.contextmanager
     def using(self, key: Key) -> Iterator[None]:
@@ -93,7 +96,7 @@ class Activities:
             with self.using(key):
                 yield
         finally:
-            _count_down(self._calls, key)
+            count_down(self._calls, key)
 
     def note(self, key: Key) -> None:
         """It is in use now."""
@@ -170,7 +173,7 @@ class Activities:
             await asyncio.sleep(_LOOK_AGAIN_SECONDS)
 
 
-def _count_down(counter: collections.Counter[Key], key: Key) -> None:
+def count_down(counter: collections.Counter[T], key: T) -> None:
     counter[key] -= 1
     if not counter[key]:
         del counter[key]

@@ -25,7 +25,13 @@ IDLE = "SandboxIdle"
 ARCHIVED = "SandboxArchived"
 RESTORING = "SandboxRestoring"
 # Failures that last until a person acts.
-LASTING_FAILURES = ("ArchiveMissing", "ArchiveDamaged", "WrongPassword", "UnknownFormat")
+LASTING_FAILURES = (
+    "ArchiveMissing",
+    "ArchiveDamaged",
+    "WrongPassword",
+    "UnknownFormat",
+    "VolumeInTheWay",
+)
 
 Phase: TypeAlias = Literal["Running", "Suspended", "Archiving", "Archived", "Restoring"]
 Verb: TypeAlias = Literal["save", "amend", "restore", "remove"]
@@ -40,6 +46,10 @@ class Archive(Model):
     """It is not this Sandbox's to remove."""
     borrowed: bool = False
     """Another Sandbox made it."""
+
+    def mark_for(self, sandbox: Resource) -> str:
+        """A restore wipes only PVCs that bear this."""
+        return f"{self.id} for {sandbox.uid}"
 
 
 class Job(Model):

@@ -17,8 +17,8 @@ OBJECTS = f"{names.OUR_GROUP}/objects"
 _ROOT = "/archive"
 _LONGEST_JOB_SECONDS = 6 * 3600
 _NOBODY = 65532
-# To read any file, and give it back its owner and mode. Pod Security's baseline allows them.
-_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "SETFCAP"]
+# To read any file, and make it again with its owner and mode. Pod Security's baseline allows them.
+_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "MKNOD", "SETFCAP"]
 _PLACEMENT = ("nodeSelector", "tolerations", "imagePullSecrets")
 
 

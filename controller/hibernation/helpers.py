@@ -30,7 +30,7 @@ _START_PATIENCE = timedelta(minutes=10)
 
 
 def helped_by(pod: Pod) -> Iterable[Key]:
-    if names.ARCHIVER not in pod.labels:
+    if names.ARCHIVER not in pod.labels or pod.controller_ref:
         return ()
     owners = pod.metadata.owner_references
     return [Key(pod.namespace, owner.name) for owner in owners if owner.is_a(Sandbox)]

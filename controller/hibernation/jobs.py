@@ -23,7 +23,7 @@ _EVENTS = {
 class Jobs:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._beginning = 0
+        self._beginning: list[str] = []
 
     async def begin(self, it: Subject, verb: Verb, record: Record | None = None) -> bool:
         """False if it must wait: for another job, after a failure, or for its turn."""
@@ -35,15 +35,14 @@ class Jobs:
             retry = next_attempt(failure, awaited or it.sandbox.deleting)
             if not it.has_come(retry):
                 return False
-        under_way = it.ctx.cache.lookup(Sandbox, _by_unawaited_job, True)
-        if not awaited and len(under_way) + self._beginning >= self._settings.archive_helpers:
+        if not (awaited or self._has_its_turn(it)):
             it.ctx.wake_at(utc_now() + _TURN_POLL)
             return False
-        self._beginning += 1
+        self._beginning.append(it.sandbox.namespace)
         try:
             await it.store(records.begun(record, verb, requested))
         finally:
-            self._beginning -= 1
+            self._beginning.remove(it.sandbox.namespace)
         return True
 
     async def follow(self, it: Subject) -> bool:
@@ -67,6 +66,12 @@ class Jobs:
             note = after.archive.id if after.archive else after.family
             it.ctx.event(it.sandbox, _EVENTS[job.verb], f"Archive {note}")
         return True
+
+    def _has_its_turn(self, it: Subject) -> bool:
+        """A namespace may always have one, so that no other can hold it up."""
+        under_way = it.ctx.cache.lookup(Sandbox, _by_unawaited_job, True)
+        busy = [*self._beginning, *(sandbox.namespace for sandbox in under_way)]
+        return len(busy) < self._settings.archive_helpers or it.sandbox.namespace not in busy
 
 
 def _by_unawaited_job(sandbox: Sandbox) -> Iterable[Hashable]:

@@ -23,9 +23,17 @@ def rules_for(sandbox: Sandbox, cache: Cache) -> IdleRules | None:
 
 def is_held(sandbox: Sandbox, now: datetime) -> bool:
     """Whether it stays down whoever calls."""
-    reason, deadline = sandbox.status.reason("Ready"), sandbox.spec.shutdown_time
+    reason = sandbox.status.reason("Ready")
     failed = reason == "PodFailed" and sandbox.spec.failed_pod_policy != "Recreate"
-    return sandbox.suspended or failed or reason in _ENDED or bool(deadline and deadline <= now)
+    return sandbox.suspended or failed or reason in _ENDED or has_expired(sandbox, now)
+
+
+def has_expired(sandbox: Sandbox, now: datetime) -> bool:
+    return sandbox.spec.shutdown_time is not None and sandbox.spec.shutdown_time <= now
+
+
+def retains_volumes(sandbox: Sandbox) -> bool:
+    return sandbox.spec.persistent_volume_claim_retention_policy.when_deleted == "Retain"
 
 
 def length_of(span: str | None) -> timedelta | None:
@@ -60,8 +68,9 @@ def why_unarchivable(sandbox: Sandbox) -> str:
 
 
 def why_idleness_cannot_archive(sandbox: Sandbox) -> str:
-    retained = sandbox.spec.persistent_volume_claim_retention_policy.when_deleted == "Retain"
-    return "its volumes are to be retained" if retained else why_unarchivable(sandbox)
+    if retains_volumes(sandbox):
+        return "its volumes are to be retained"
+    return why_unarchivable(sandbox)
 
 
 def next_attempt(failure: Failure, awaited: bool) -> datetime:

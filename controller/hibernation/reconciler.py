@@ -27,6 +27,7 @@ from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch, same_key
 from controller.runtime.errors import TerminalError
+from controller.runtime.finalizers import remove_finalizer
 from controller.runtime.ownership import child_of
 from controller.runtime.permissions import Permission
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
@@ -65,6 +66,9 @@ class HibernationReconciler:
         )
 
     async def reconcile(self, sandbox: Sandbox, ctx: Context) -> None:
+        if sandbox.deleting and sandbox.annotations.get(names.KEEP_ARCHIVE) == "true":
+            await remove_finalizer(sandbox, names.ARCHIVE_FINALIZER, ctx)  # whatever its record
+            return
         activity = ctx.cache.get(SandboxActivity, sandbox.key)
         ours = activity if activity and activity.controlled_by(sandbox) else None
         try:
@@ -73,8 +77,7 @@ class HibernationReconciler:
             raise TerminalError("InvalidConfiguration", str(error)) from None
         it = Subject(ctx, sandbox, record, rules_for(sandbox, ctx.cache))
         if sandbox.deleting:
-            if record.uid == sandbox.uid:
-                await finalize(it, self._jobs)
+            await finalize(it, self._jobs)
             return
         if activity and not (ours and _is_tended(it)):
             await ctx.delete(activity)
@@ -95,7 +98,9 @@ class HibernationReconciler:
 
     def _concerns_us(self, change: Change[Sandbox]) -> bool:
         return any(
-            _has_our_annotations(sandbox) or rules_for(sandbox, self._cache)
+            _has_our_annotations(sandbox)
+            or names.ARCHIVE_FINALIZER in sandbox.metadata.finalizers
+            or rules_for(sandbox, self._cache)
             for sandbox in change.versions
         )
 

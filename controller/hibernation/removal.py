@@ -2,7 +2,7 @@
 
 from api import NamespaceTerminating, SandboxActivity
 from api.sandboxes import names
-from controller.hibernation import helpers, records
+from controller.hibernation import helpers, ladder, records
 from controller.hibernation.jobs import Jobs
 from controller.hibernation.subject import Subject
 from controller.runtime.finalizers import remove_finalizer
@@ -15,13 +15,13 @@ async def finalize(it: Subject, jobs: Jobs) -> None:
     finalizers = it.sandbox.metadata.finalizers
     if names.ARCHIVE_FINALIZER not in finalizers or _COLLECTING.intersection(finalizers):
         return
-    if await _is_to_be_kept(it):
+    if it.record.uid != it.sandbox.uid or await _is_to_be_kept(it):
         await _leave_in_storage(it)
         return
     for pod in it.pods:  # or storage that is down would keep it running
         await it.ctx.delete(pod)
     if it.record.archive or (it.record.job and it.record.job.verb != "remove"):
-        await it.store(records.abandoned(it.record).replace(archive=None))
+        await it.store(records.abandoned(it.without_archive()))
     try:
         while records.has_garbage(it.record):
             await helpers.clear_away(it.sandbox, it.record, it.ctx)
@@ -33,13 +33,11 @@ async def finalize(it: Subject, jobs: Jobs) -> None:
 
 
 async def _is_to_be_kept(it: Subject) -> bool:
-    if it.sandbox.annotations.get(names.KEEP_ARCHIVE) == "true":
-        return True
     if it.record.archive is None:
         return False
     activity = await it.ctx.fetch(SandboxActivity, it.sandbox.key)
     orphaned = activity is not None and activity.controller_ref is None
-    return it.record.keep or it.requested or orphaned
+    return it.record.keep or it.requested or orphaned or ladder.retains_volumes(it.sandbox)
 
 
 async def _leave_in_storage(it: Subject) -> None:

@@ -1,6 +1,6 @@
 """A SandboxActivity's status, from its Sandbox's record."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from api import Pod, SandboxActivity
 from api.sandboxes import names
@@ -10,6 +10,8 @@ from controller.hibernation.helper_pod import why_waiting
 from controller.hibernation.helpers import helper_key
 from controller.hibernation.ladder import why_idleness_cannot_archive
 from controller.hibernation.subject import Subject
+
+_RELEASE_PATIENCE = timedelta(seconds=10)
 
 
 def state_of(it: Subject, activity: SandboxActivity) -> State:
@@ -57,6 +59,12 @@ def _message(it: Subject) -> str:
         return f"the helper pod has not started: {waiting}"
     if record.failure:
         return str(record.failure)
+    for volume in it.copied_volumes() if record.phase == "Archived" else ():
+        deleted = volume.metadata.deletion_timestamp
+        if deleted and it.has_come(deleted + _RELEASE_PATIENCE):
+            return f'it cannot wake until PVC "{volume.name}" has gone; a pod or finalizer holds it'
+    if record.phase == "Suspended" and it.volumes() and it.usable_volumes() is None:
+        return "one of its PVCs is missing"
     if it.rules and it.rules.archive_after and (why := why_idleness_cannot_archive(it.sandbox)):
         return f"it is never archived: {why}"
     return ""

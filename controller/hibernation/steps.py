@@ -1,4 +1,4 @@
-"""The moves up and down the ladder. Each returns whether it changed anything.
+"""The moves up and down the ladder. Each returns whether another may follow at once.
 
 The SandboxActivity decides races with the proxies, so it says "asleep" before the record does,
 and "awake" after. docs/architecture.md says why the rest is safe wherever the controller stops.
@@ -6,12 +6,14 @@ and "awake" after. docs/architecture.md says why the rest is safe wherever the c
 
 from api import SandboxActivity
 from api.clock import utc_now
+from api.sandboxes import names
 from api.sandboxes.activity import State
-from api.sandboxes.hibernation import Failure
+from api.sandboxes.hibernation import LASTING_FAILURES, Failure
 from controller.hibernation import ladder, records
 from controller.hibernation.jobs import Jobs
 from controller.hibernation.notices import Notices
 from controller.hibernation.objects import in_charge_of
+from controller.hibernation.records import Volumes
 from controller.hibernation.status import state_of, status_of
 from controller.hibernation.subject import Subject
 
@@ -67,7 +69,7 @@ class Steps:
         if state == "Suspended" and it.sandbox.metadata.resource_version == self._first_version:
             it.sandbox = await it.ctx.touch(it.sandbox)  # that write may still be on its way
         if it.record.archive and it.ready:
-            await it.store(it.record.replace(archive=None, volumes={}, capacities={}))
+            await self._let_go_of_archive()
             return True
         if it.requested and (why := ladder.why_unarchivable(it.sandbox)):
             return await self._decline(why)
@@ -77,6 +79,13 @@ class Steps:
             await self._publish("Suspended")
             return True
         return False
+
+    async def _let_go_of_archive(self) -> None:
+        it = self._it
+        for volume in it.volumes().values():  # from now on it holds the only copy
+            if names.RESTORES in volume.annotations:
+                await it.ctx.patch(volume, {"metadata": {"annotations": {names.RESTORES: None}}})
+        await it.store(it.without_archive())
 
     async def _has_been_idle(self) -> bool:
         """One that is not Ready may be starting, and someone may be waiting for that."""
@@ -90,29 +99,31 @@ class Steps:
         it, rules = self._it, self._it.rules
         if it.pods:  # even a wake waits, or a request could reach the pod that is doomed
             return False
+        volumes = it.usable_volumes()
         if it.requested:
             why = ladder.why_unarchivable(it.sandbox)
-            return await (self._decline(why) if why else self._save())
+            if why or volumes is None:
+                return await self._decline(why or "one of its PVCs is missing")
+            return await self._save(volumes)
         if self._called:
             await it.store(it.record.replace(phase="Running", failure=None))
             return True
-        if not (rules and rules.archive_after and it.sandbox.spec.volume_claim_templates):
-            return await self._delete_if_due()
-        if ladder.why_idleness_cannot_archive(it.sandbox):
-            return not rules.keep_archive and await self._delete_if_due()
-        return it.is_due(rules.archive_after, self._activity) and await self._save()
+        if not (rules and rules.archive_after and it.volumes()):
+            await self._delete_if_due()
+        elif ladder.why_idleness_cannot_archive(it.sandbox):
+            if not rules.keep_archive:
+                await self._delete_if_due()
+        elif volumes and it.is_due(rules.archive_after, self._activity):
+            return await self._save(volumes)
+        return False
 
-    async def _save(self) -> bool:
-        it = self._it
-        if (volumes := it.usable_volumes()) is None:
-            return it.requested and await self._decline("one of its PVCs is missing")
-        record = it.record.replace(
+    async def _save(self, volumes: Volumes) -> bool:
+        record = self._it.without_archive().replace(
             phase="Archiving",
-            archive=None,
             volumes=records.uids_of(volumes),
             capacities=records.capacities_of(volumes),
         )
-        return await self._jobs.begin(it, "save", record)
+        return await self._jobs.begin(self._it, "save", record)
 
     async def _decline(self, why: str) -> bool:
         failure = Failure(verb="save", reason="NotArchivable", message=why, at=utc_now())
@@ -121,15 +132,15 @@ class Steps:
 
     async def _from_archiving(self) -> bool:
         it = self._it
-        if it.record.job and not (self._called and not it.requested):
+        unwanted = self._called or ladder.why_idleness_cannot_archive(it.sandbox)
+        if it.record.job and (it.requested or not unwanted):
             return False
         await it.store(records.abandoned(it.record).replace(phase="Suspended"))
         return True
 
     async def _from_archived(self) -> bool:
         it, archive = self._it, self._it.record.archive
-        copied = [v for v in it.volumes().values() if v.uid in it.record.volumes.values()]
-        if copied:  # they go even if it is called: a delete may be on its way already
+        if copied := it.copied_volumes():  # even if it is called: a delete may be on its way
             await self._publish("Archived")
             for volume in copied:
                 await it.ctx.delete(volume)
@@ -138,32 +149,58 @@ class Steps:
             return await self._jobs.begin(it, "amend")
         if it.record.job:
             return False
+        if it.requested and ladder.has_expired(it.sandbox, it.ctx.now):
+            return await self._decline("it has expired, and its archive is another sandbox's")
         if it.requested or self._called:
             await it.store(it.record.replace(phase="Restoring", volumes={}, failure=None))
             return True
-        return await self._delete_if_due()
+        await self._delete_if_due()
+        return False
 
     async def _from_restoring(self) -> bool:
         it, volumes = self._it, self._it.usable_volumes()
-        if volumes is None or it.pods or it.record.job:
+        record, failure = it.record, it.record.failure
+        if it.pods or record.job:
             return False
-        record = it.record.replace(volumes=records.uids_of(volumes))
-        if volumes and record.archive:
-            return await self._jobs.begin(it, "restore", record)
-        await it.store(record.replace(phase="Running"))
+        if it.requested and failure and failure.reason in LASTING_FAILURES:
+            await it.store(record, answering=True)
+        elif ladder.has_expired(it.sandbox, it.ctx.now):  # it gets no more PVCs
+            await it.store(record.replace(phase="Archived"))
+        elif why := self._why_not_onto_its_volumes():
+            if failure and failure.message == why:
+                return False
+            refusal = Failure(verb="restore", reason="VolumeInTheWay", message=why, at=utc_now())
+            await it.store(record.replace(failure=refusal, volumes={}))
+        elif failure and failure.reason == "VolumeInTheWay":
+            await it.store(record.replace(failure=None))
+        elif volumes is None:
+            return False
+        elif volumes and record.archive:
+            return await self._jobs.begin(
+                it, "restore", record.replace(volumes=records.uids_of(volumes))
+            )
+        else:
+            await it.store(record.replace(phase="Running", volumes=records.uids_of(volumes)))
         return True
+
+    def _why_not_onto_its_volumes(self) -> str:
+        it = self._it
+        mark = it.record.archive.mark_for(it.sandbox) if it.record.archive else None
+        for volume in it.volumes().values():
+            if volume.annotations.get(names.RESTORES) != mark and not volume.deleting:
+                return f'PVC "{volume.name}" was there before, and may hold other files; delete it'
+        return ""
 
     def _has_lost_restored_volumes(self) -> bool:
         record, volumes = self._it.record, self._it.usable_volumes()
         intact = volumes is not None and records.uids_of(volumes) == record.volumes
         return bool(record.archive) and record.phase in ("Running", "Suspended") and not intact
 
-    async def _delete_if_due(self) -> bool:
+    async def _delete_if_due(self) -> None:
         it = self._it
         if it.rules and it.is_due(it.rules.delete_after, self._activity):
             await self._publish("Deleting")  # fails if a call has come
             await self._delete()
-        return False
 
     async def _delete(self) -> None:
         it = self._it

@@ -1,12 +1,13 @@
 """A Sandbox, its record and its SandboxActivity, as one pass has left them so far."""
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
 from api import IdleRules, PersistentVolumeClaim, Pod, Sandbox, SandboxActivity
 from api.clock import utc_now
 from api.sandboxes import names
-from api.sandboxes.hibernation import Record
+from api.sandboxes.hibernation import Record, readable_record_of
 from api.sandboxes.sandbox import volume_key
 from controller.hibernation import ladder
 from controller.hibernation.records import Volumes, needs_finalizer
@@ -49,6 +50,18 @@ class Subject:
         }
         return {name: volume for name, volume in found.items() if volume}
 
+    def copied_volumes(self) -> list[PersistentVolumeClaim]:
+        return [v for v in self.volumes().values() if v.uid in self.record.volumes.values()]
+
+    def without_archive(self) -> Record:
+        """Its record, with the archive as garbage, unless a copy of it is waiting for that."""
+        record, cache = self.record, self.ctx.cache
+        if record.archive and not record.archive.borrowed:
+            users = cache.lookup(Sandbox, _by_archive, (self.sandbox.namespace, record.archive.id))
+            if any(user.uid != self.sandbox.uid for user in users):
+                record = record.replace(swept=record.last_written)
+        return record.replace(archive=None, volumes={}, capacities={})
+
     def usable_volumes(self) -> Volumes | None:
         """None unless it has them all, and they are its own."""
         volumes, digest = self.volumes(), names.name_hash(self.sandbox.name)
@@ -62,7 +75,7 @@ class Subject:
         return volumes if len(usable) == len(self.sandbox.spec.volume_claim_templates) else None
 
     def has_come(self, moment: datetime | None) -> bool:
-        """If it has not, there will be a pass when it does."""
+        """If it has not, this also books a pass for when it does."""
         if moment and moment > utc_now():
             self.ctx.wake_at(moment)
             return False
@@ -78,7 +91,14 @@ class Subject:
         patch, current = record.patch(), self.sandbox.metadata.finalizers
         if (needed := needs_finalizer(record)) != (names.ARCHIVE_FINALIZER in current):
             others = [name for name in current if name != names.ARCHIVE_FINALIZER]
-            patch["metadata"]["finalizers"] = others + [names.ARCHIVE_FINALIZER] * needed
+            patch["metadata"]["finalizers"] = (
+                [*others, names.ARCHIVE_FINALIZER] if needed else others
+            )
         if answering:
             patch["metadata"]["annotations"][names.ARCHIVE_REQUESTED] = None
         self.sandbox, self.record = await self.ctx.patch(self.sandbox, patch), record
+
+
+def _by_archive(sandbox: Sandbox) -> Iterable[Hashable]:
+    archive = readable_record_of(sandbox).archive
+    return [(sandbox.namespace, archive.id)] if archive else []

@@ -36,6 +36,5 @@ def unrestored(sandbox: Sandbox, record: Record, cache: Cache) -> str:
 
 def readiness(record: Record) -> Condition:
     reason, message = _READY[record.phase]
-    return Condition.false(
-        "Ready", reason, message + (f"; {record.failure}" * bool(record.failure))
-    )
+    trouble = f"; {record.failure}" if record.failure else ""
+    return Condition.false("Ready", reason, message + trouble)

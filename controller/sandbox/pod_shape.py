@@ -13,7 +13,13 @@ from controller.runtime.ownership import child_of
 from controller.sandbox.children import adoption, pod_selector
 
 _RESERVED_PREFIXES = (f"{names.GROUP}/", f"{names.EXTENSIONS_GROUP}/")
-_RESERVED_KEYS = (names.TRACE_CONTEXT, names.POLICY, names.PEER_NAME, names.CONFINEMENT)
+_RESERVED_KEYS = (
+    names.TRACE_CONTEXT,
+    names.POLICY,
+    names.PEER_NAME,
+    names.CONFINEMENT,
+    names.ARCHIVER,
+)
 
 
 def new_pod(sandbox: Sandbox) -> Pod:

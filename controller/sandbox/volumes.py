@@ -66,7 +66,8 @@ def _new_volume(
     spec = {name: value for name, value in unpack(template.spec).items() if name not in _SOURCES}
     if capacity := record.capacities.get(template.metadata.name):
         spec = merge(spec, {"resources": {"requests": {"storage": capacity}}})
-    return PersistentVolumeClaim(metadata=metadata, spec=spec)
+    marked = {**metadata.annotations, names.RESTORES: record.archive.mark_for(sandbox)}
+    return PersistentVolumeClaim(metadata=metadata.replace(annotations=marked), spec=spec)
 
 
 def _ownership_patch(volume: PersistentVolumeClaim, sandbox: Sandbox) -> Json:

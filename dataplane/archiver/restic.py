@@ -61,7 +61,8 @@ class Repository:
 
     def restore(self, snapshot: str, folder: str) -> None:
         """Over whatever an earlier attempt left."""
-        self._run("restore", f"--target={folder}", "--delete", "--sparse", f"{snapshot}:/{folder}")
+        options = ("--delete", "--sparse", "--exclude-xattr=security.selinux")  # that is the node's
+        self._run("restore", *options, f"--target={folder}", f"{snapshot}:/{folder}")
 
     def read(self, snapshot: str, file: str) -> bytes:
         return self._run("dump", snapshot, f"/{file}")

@@ -2,13 +2,14 @@
 
 import ctypes
 import os
+import stat
 from pathlib import Path
 
 from dataplane.archiver.failure import Failure
 
 
 def require_restorable(volumes: Path) -> None:
-    """Only root can give a file to someone else, so only root may archive such a file."""
+    """Only root can make a device, or give a file away, so only root may archive such files."""
     if (user := os.geteuid()) == 0:
         return
     groups, pending = {os.getegid(), *os.getgroups()}, [*map(str, volumes.glob("*"))]
@@ -17,7 +18,8 @@ def require_restorable(volumes: Path) -> None:
             with os.scandir(pending.pop()) as entries:
                 for entry in entries:
                     found = entry.stat(follow_symlinks=False)
-                    if found.st_uid != user or found.st_gid not in groups:
+                    device = stat.S_ISCHR(found.st_mode) or stat.S_ISBLK(found.st_mode)
+                    if device or found.st_uid != user or found.st_gid not in groups:
                         _require_disposable(Path(entry.path), volumes, user)
                     elif entry.is_dir(follow_symlinks=False):
                         pending.append(entry.path)
@@ -29,7 +31,7 @@ def _require_disposable(path: Path, volumes: Path, user: int) -> None:
     if path.name != "lost+found" or path.parent.parent != volumes or any(path.iterdir()):
         raise Failure(
             "FilesUnreadable",
-            f"{str(path.relative_to(volumes))!r} does not belong to user {user}, and the"
+            f"{str(path.relative_to(volumes))!r} is not a file of user {user}'s, and the"
             " namespace's Pod Security does not let the helper run as root",
         )
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 import structlog
 
 from api import Key
-from dataplane.activity import Activities
+from dataplane.activity import Activities, count_down
 from dataplane.router.addressing import Target
 from dataplane.router.auth import Authorizer, Caller
 from dataplane.router.directory import Directory
@@ -84,9 +84,7 @@ class Gate:
             if visit.in_use:
                 self._activities.end(visit.in_use)
             if visit.target and visit.caller is not None:
-                self._admitted[visit.target.key] -= 1
-                if not self._admitted[visit.target.key]:
-                    del self._admitted[visit.target.key]
+                count_down(self._admitted, visit.target.key)
             self._record(visit, time.monotonic() - began)
 
     async def admit(self, visit: Visit, target: Target, token: str) -> None:

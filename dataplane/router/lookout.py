@@ -45,26 +45,26 @@ class Lookout:
                         tasks.create_task(self._look(activity))
 
     async def _look(self, activity: SandboxActivity) -> None:
-        """Until it has answered, it counts as working: a job may be why it is slow."""
+        """Anything but a clear no is a yes: a job may be why it is slow."""
         key, patience = activity.key, activity.status.suspend_after_seconds / 2
         try:
             async with asyncio.timeout(min(patience, _ANSWER_SECONDS)), self._slots:
                 working = await self._has_jobs(key)
-        except (TimeoutError, Broke, aiohttp.ClientError):
+        except (TimeoutError, Broke, NotDelivered, aiohttp.ClientError):
             working = True
-        except (NotDelivered, Refusal):  # no pod, or no sandboxd in it
-            working = False
+        except Refusal as refusal:
+            working = refusal.reason == "Unverified"  # otherwise it has no pod
         if working:
             self._activities.note(key)
 
     async def _has_jobs(self, key: Key) -> bool:
         backend = await self._directory.find(key)
         host, port = f"{backend.pod_uid}.pod", ports.SANDBOXD_HTTP
-        url = URL.build(scheme="http", host=host, port=port, path="/jobs")
+        url, body = URL.build(scheme="http", host=host, port=port, path="/jobs"), b""
         async with self._session.get(url, allow_redirects=False) as answer:
-            return answer.status == 200 and b"true" in await answer.content.read(
-                _LONGEST_ANSWER_BYTES
-            )
+            while chunk := await answer.content.read(_LONGEST_ANSWER_BYTES - len(body)):
+                body += chunk
+        return answer.status != 200 or b"".join(body.split()) != b'{"running":false}'
 
 
 def _by_waiting_for_jobs(activity: SandboxActivity) -> Iterable[Hashable]:

@@ -1,6 +1,7 @@
 """Holds a request while its idle sandbox wakes."""
 
 import asyncio
+import collections
 import contextlib
 import time
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from typing import Any
 
 from api import Key, Pod, Sandbox, SandboxActivity
 from api.sandboxes.hibernation import LASTING_FAILURES, readable_record_of
-from dataplane.activity import Activities
+from dataplane.activity import Activities, count_down
 from dataplane.router.directory import Directory
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.refusal import Refusal, missing
@@ -21,11 +22,11 @@ class Waker:
         self, directory: Directory, activities: Activities, metrics: RouterMetrics, most: int
     ) -> None:
         self._directory, self._activities, self._metrics = directory, activities, metrics
-        self._most_waiting, self._waiting = most, 0
+        self._most_waiting, self._waiting = most, collections.Counter[str]()
         self._changes: dict[Key, set[asyncio.Event]] = {}
         directory.subscribe(self._note_change)
         activities.informer.subscribe(self._note_change)
-        metrics.waiting.set_function(lambda: self._waiting)
+        metrics.waiting.set_function(self._waiting.total)
 
     async def awaken(self, key: Key, may_call: Callable[[str], bool], deadline: float) -> None:
         """Returns when routing will give a pod that stays, or a refusal that is final."""
@@ -74,14 +75,15 @@ class Waker:
 
     @contextlib.contextmanager
     def _place_in_queue(self, key: Key) -> Iterator[asyncio.Event]:
-        if self._waiting >= self._most_waiting:
+        """A namespace may hold only as many places as are still free, so others find some."""
+        if self._waiting[key.namespace] >= self._most_waiting - self._waiting.total():
             raise Refusal(503, "TooManyWaiting", "Too many requests are waiting for sandboxes.")
-        self._waiting += 1
+        self._waiting[key.namespace] += 1
         self._changes.setdefault(key, set()).add(changed := asyncio.Event())
         try:
             yield changed
         finally:
-            self._waiting -= 1
+            count_down(self._waiting, key.namespace)
             self._changes[key].remove(changed)
             if not self._changes[key]:
                 del self._changes[key]

@@ -13,6 +13,7 @@ from api import (
     Lifecycle,
     MalformedObject,
     NotFound,
+    PersistentVolumeClaim,
     Resource,
     Sandbox,
     SandboxClaim,
@@ -87,6 +88,16 @@ class Revival:
         for kind in (SandboxClaim, ShortSandbox, Sandbox):
             if holder := await self.session.client.find(kind, self.session.key(name)):
                 raise SetupError(f"{reference(holder)} exists", "Restore a copy with --name.")
+        if volumes := await self._volumes(name):
+            cause = f"PVC {volumes[0].name} exists, and may hold other files"
+            raise SetupError(cause, "Delete it, or restore a copy with --name.")
+
+    async def _volumes(self, name: str) -> list[PersistentVolumeClaim]:
+        client, keys = (
+            self.session.client,
+            (self.session.key(f"{v}-{name}") for v in self.capacities),
+        )
+        return [found for key in keys if (found := await client.find(PersistentVolumeClaim, key))]
 
     async def _provide(self, needed: SandboxPolicy | SandboxTemplate) -> None:
         client, placed = self.session.client, self._placed(needed, needed.name)
@@ -129,7 +140,10 @@ class Revival:
         short = await client.create(stored.replace(spec=spec.replace(operating_mode="Suspended")))
         async with self._undone_on_failure(short):
             await wait_for(client, short, lambda s: s.status.namespace, _EXPANSION_SECONDS, "made")
+            blank = await self._volumes(short.name)  # made just now, and never mounted
             await client.patch(Sandbox, short.sandbox_key, self._record)
+            for volume in blank:
+                await client.delete(volume)
             return await client.patch(
                 ShortSandbox, short.key, {"spec": {"operatingMode": "Running"}}
             )

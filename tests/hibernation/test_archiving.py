@@ -6,6 +6,7 @@ import json
 import pytest
 
 from api import (
+    ObjectMeta,
     PersistentVolumeClaim,
     Pod,
     Sandbox,
@@ -33,6 +34,8 @@ from tests.hibernation.support import (
     until_state,
 )
 from tests.support import (
+    in_seconds,
+    pod_template,
     ready,
     ready_policy,
     sandbox,
@@ -50,6 +53,11 @@ DOWN = {"reason": "StorageUnavailable", "message": "cannot reach it", "untouched
 
 async def own_pods(env):
     return [pod for pod in await env.list(Pod) if names.ARCHIVER not in pod.labels]
+
+
+async def copy_of(env, box):
+    meta = {**under(), "annotations": {names.HIBERNATION: box.annotations[names.HIBERNATION]}}
+    return await env.create(sandbox("copy", meta, volume_claim_templates=(volume(),)))
 
 
 async def test_volumes_go_after_the_copy_and_the_copy_after_the_pod_is_ready(sandboxes):
@@ -87,6 +95,7 @@ async def test_only_the_helper_has_the_keys_and_it_cannot_change_what_it_saves(s
     spec = (await whole(env, pod))["spec"]
 
     assert spec["automountServiceAccountToken"] is False
+    assert "MKNOD" in spec["containers"][0]["securityContext"]["capabilities"]["add"]
     assert spec["containers"][0]["volumeMounts"][-1]["readOnly"] is True
     assert names.POLICY not in pod.labels
     assert not pod.controlled_by(box)
@@ -187,7 +196,7 @@ async def test_an_enlarged_volume_comes_back_as_large(sandboxes):
     await ready_policy(env, idle_policy("1s", "1s"))
     labels = {names.ADOPTABLE: "true"}
     larger = PersistentVolumeClaim(
-        metadata=sandbox("data-box", {"labels": labels}).metadata, spec=volume(size="5Gi").spec
+        metadata=ObjectMeta(name="data-box", labels=labels), spec=volume(size="5Gi").spec
     )
     await env.create(larger)
     box = await ready(env, sandbox(meta=under(), volume_claim_templates=(volume(size="1Gi"),)))
@@ -226,8 +235,7 @@ async def test_a_record_that_is_dropped_or_garbled_gives_no_empty_volume(sandbox
 async def test_a_copy_of_the_object_restores_the_archive_and_never_removes_it(sandboxes):
     env = sandboxes
     box = await archived(env)
-    meta = {**under(), "annotations": {names.HIBERNATION: box.annotations[names.HIBERNATION]}}
-    copy = await env.create(sandbox("copy", meta, volume_claim_templates=(volume(),)))
+    copy = await copy_of(env, box)
     await until_state(env, copy, "Archived")
     await call_for(env, copy)
 
@@ -248,12 +256,19 @@ async def test_the_archive_goes_with_its_sandbox_once_storage_answers(sandboxes,
     await env.until_gone(box)
 
 
-@pytest.mark.parametrize("how", ["policy", "annotation", "orphan"])
+@pytest.mark.parametrize("how", ["policy", "annotation", "garbled", "orphan", "retain", "copy"])
 async def test_an_archive_that_is_to_be_kept_stays(sandboxes, how):
     env = sandboxes
     box = await archived(env, keep_archive=how == "policy")
-    if how == "annotation":
-        await env.patch(box, {"metadata": {"annotations": {names.KEEP_ARCHIVE: "true"}}})
+    keep = {names.KEEP_ARCHIVE: "true"}
+    edits = {
+        "annotation": {"metadata": {"annotations": keep}},
+        "garbled": {"metadata": {"annotations": {**keep, names.HIBERNATION: "{"}}},
+        "retain": {"spec": {"persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain"}}},
+    }
+    await env.patch(box, edits.get(how, {}))
+    if how == "copy":
+        await until_state(env, await copy_of(env, box), "Archived")
     async with env.history(Pod) as versions:
         await env.client.delete(box, propagation="Orphan" if how == "orphan" else "Background")
         await env.until_gone(box)
@@ -324,3 +339,35 @@ async def test_only_so_many_helpers_run_unless_someone_waits(env):
     waiting = next(s for s in await env.list(Sandbox) if record_of(s).job is None)
     await request_archive(env, waiting)
     await env.eventually(lambda: helpers(env), lambda pods: len(pods) == 3)
+
+
+async def test_a_restore_never_wipes_a_volume_that_was_not_made_for_it(sandboxes):
+    env = sandboxes
+    box = await archived(env)
+    metadata = ObjectMeta(name="data-box", labels={names.ADOPTABLE: "true"})
+    older = await env.create(PersistentVolumeClaim(metadata=metadata, spec=volume().spec))
+    await call_for(env, box)
+    await until_message(env, box, 'PVC "data-box" was there before')
+    await env.settled()
+    assert await env.list(Pod) == []
+
+    await env.delete(older)
+    await finish(env, "restore")
+    await until_record(env, box, lambda record: record.archive is None)
+    assert names.RESTORES not in (await env.find(PersistentVolumeClaim, "data-box")).annotations
+
+
+async def test_one_that_expires_while_it_is_restored_goes_on_down_the_ladder(sandboxes):
+    env = sandboxes
+    box = await archived(env)
+    await call_for(env, box, 0)
+    await helper(env, "restore")
+    await env.patch(box, {"spec": {"shutdownTime": in_seconds(-1)}})
+    await finish(env, "restore", **DOWN)
+    await until_state(env, box, "Archived")
+    await until_none(env, PersistentVolumeClaim)
+
+
+async def test_a_sandbox_cannot_pass_its_pod_off_as_a_helper(sandboxes):
+    await ready(sandboxes, sandbox(pod_template=pod_template({names.ARCHIVER: "true"})))
+    assert await helpers(sandboxes) == []

@@ -142,7 +142,7 @@ async def test_requests_are_served_while_reports_fail(scene):
 
 
 async def test_past_the_deadline_or_the_queues_end_it_answers_503(scene):
-    await scene.start("--wake-timeout=1500ms", "--max-waiting-requests=2")
+    await scene.start("--wake-timeout=1500ms", "--max-waiting-requests=4")
     await scene.until_asleep()
     hasty = asyncio.create_task(scene.ask(x_sandbox_timeout="1"))
     patient = asyncio.create_task(scene.ask())
@@ -204,10 +204,12 @@ async def test_a_damaged_archive_is_reported_without_waiting_for_the_deadline(sc
 
 async def test_with_wait_for_jobs_it_stays_up_until_they_end(scene, monkeypatch):
     monkeypatch.setattr(ports, "SANDBOXD_HTTP", scene.stage.backend_port)
-    answers = [True] * 6
+    running = [web.json_response({"running": True}) for _ in range(3)]
+    unclear = [web.Response(status=404), web.Response(text="{"), web.Response(text=" " * 999)]
+    answers = running + unclear
 
     async def jobs(request):
-        return web.json_response({"running": bool(answers and answers.pop())})
+        return answers.pop() if answers else web.json_response({"running": False})
 
     scene._serve = jobs
     await scene.start(wait_for_jobs=True)
