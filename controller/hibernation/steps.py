@@ -4,6 +4,8 @@ The SandboxActivity decides races with the proxies, so it says "asleep" before t
 and "awake" after. docs/architecture.md says why the rest is safe wherever the controller stops.
 """
 
+import asyncio
+
 from api import SandboxActivity
 from api.clock import utc_now
 from api.sandboxes import names
@@ -16,6 +18,9 @@ from controller.hibernation.objects import in_charge_of
 from controller.hibernation.records import Volumes
 from controller.hibernation.status import state_of, status_of
 from controller.hibernation.subject import Subject
+
+# For the writes that start the pod. Nobody needs to hear "awake" until it is Ready.
+_HEAD_START_SECONDS = 0.1
 
 
 class Steps:
@@ -34,8 +39,12 @@ class Steps:
             self._activity = await it.ctx.patch(self._activity, self._activity.report())
         while await self._step():
             pass
-        if self._activity.status.state != "Deleting":
-            await self._publish(state_of(it, self._activity))
+        if self._activity.status.state == "Deleting":
+            return
+        status = status_of(it, self._activity, state_of(it, self._activity), utc_now())
+        if status.state == "Waking" and not self._activity.awake:
+            await asyncio.sleep(_HEAD_START_SECONDS)
+        await it.ctx.set_status(self._activity, status)
 
     async def _step(self) -> bool:
         it = self._it

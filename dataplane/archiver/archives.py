@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from dataplane.archiver import volumes
 from dataplane.archiver.bucket import Bucket
 from dataplane.archiver.failure import Failure
+from dataplane.archiver.network import wait_for_network
 from dataplane.archiver.restic import Repository
 from dataplane.archiver.settings import Storage
 
@@ -30,6 +31,7 @@ class Archives:
         """`root` holds the volumes, and `given/objects.json`."""
         self._storage, self._root = storage, root
         self._bucket = Bucket(storage)
+        wait_for_network(storage.endpoint)
         self.has_written = False
 
     def save(self, archive: str, swept: int) -> Seal:

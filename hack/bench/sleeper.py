@@ -63,7 +63,7 @@ class Run:
     async def measure(self) -> Json:
         spec = ShortSandboxSpec(
             storage=SandboxStorage(size="2Gi"),
-            policy=SandboxPolicySpec(idle=IdleRules(suspend_after="1s")),
+            policy=SandboxPolicySpec(idle=IdleRules(suspend_after="4s")),
         )
         metadata = ObjectMeta(name=self._key.name, namespace=_HOME)
         short = await self._client.create(ShortSandbox(metadata=metadata, spec=spec))
