@@ -1,5 +1,6 @@
 """Down the ladder and up again, as far as no archive is involved."""
 
+import asyncio
 import math
 
 import pytest
@@ -26,6 +27,7 @@ from tests.support import (
     ready,
     ready_policy,
     ready_pool,
+    run,
     sandbox,
     says,
     short_form,
@@ -195,3 +197,24 @@ async def test_taking_the_rules_away_leaves_it_asleep_until_called_and_then_alon
 async def test_rules_that_make_no_sense_are_refused(env, rules, complaint):
     with pytest.raises(Invalid, match=complaint):
         await env.create(policy(idle=IdleRules(**rules)))
+
+
+async def test_sandboxctl_shows_it_and_wakes_it(env):
+    async def ctl(*arguments):
+        where = (f"--kubeconfig={env.cluster.kubeconfig}", "-n", env.namespace)
+        return (await run("sandboxctl", *where, *arguments)).out
+
+    box = await sleeper(env)
+    await until_reason(env, box, "SandboxIdle")
+    status, explanation = await asyncio.gather(ctl("status"), ctl("explain", "box"))
+    assert "POD-HOURS SAVED" in status
+    assert [line.split()[1] for line in status.splitlines() if line.startswith("box")] == [
+        "Idle",
+        "Suspended",
+    ]
+    assert "A request through the router wakes it" in explanation
+
+    assert await ctl("resume", "box") == "sandbox/box resumed\n"
+    await ctl("keep-awake", "box", "2h")
+    activity = await until_state(env, box, "Running")
+    assert activity.spec.active_until > in_seconds(7100)

@@ -12,6 +12,7 @@ from api.clock import utc_now
 from api.sandboxes import names
 from dataplane import ports
 from envtest import faults
+from envtest.proxy import Reply
 from tests.dataplane.daemon import raw
 from tests.dataplane.stage import Stage
 from tests.hibernation.support import finish, idle_policy, until_none, until_state
@@ -215,3 +216,17 @@ async def test_with_wait_for_jobs_it_stays_up_until_they_end(scene, monkeypatch)
     await scene.start(wait_for_jobs=True)
     await scene.until_asleep()
     assert answers == []
+
+
+async def test_a_router_with_an_earlier_role_still_serves_and_says_that_it_cannot_wake(scene):
+    def asks_about_activities(call):
+        return b'"sandboxactivities"' in call.body
+
+    async def refuse(forward):
+        return Reply(201, b'{"status": {"allowed": false}}')
+
+    scene.env.proxy.inject(asks_about_activities, refuse, math.inf)
+    await scene.start(spans=("2s",))
+    assert (await scene.ask()).status == 200
+    await scene.until_asleep()
+    assert (await scene.ask()).headers["X-Sandbox-Error"] == "CannotWake"

@@ -1,6 +1,7 @@
 """Real pods, volumes, restic and S3, under the shipped controller, router and gateway."""
 
 import asyncio
+import contextlib
 import json
 import os
 import shlex
@@ -56,8 +57,8 @@ for path in filter(pathlib.Path.is_file, folder.rglob("*")):
 """
 
 
-@pytest.fixture
-async def env(product):
+@contextlib.asynccontextmanager
+async def tenant(product):
     async with Env(product) as fresh:
         fresh.timeout = 120
         shared = await fresh.client.get(Secret, Key("default", ARCHIVE_SECRET))
@@ -75,7 +76,7 @@ async def said(env, *arguments):
     return ran.out.strip()
 
 
-async def test_one_sdk_handle_idles_down_to_an_archive_and_gets_the_same_bytes(env):
+async def one_sdk_handle_idles_down_to_an_archive_and_gets_the_same_bytes(env):
     await ready_policy(env, idle_policy("4s", "5s"))
     template, pool = sample_pool()
     template["metadata"] |= under()
@@ -117,7 +118,7 @@ async def metrics_of_the_leader(env):
     return next(page for page in pages if "wake_duration_seconds_count" in page)
 
 
-async def test_jobs_and_outward_traffic_keep_it_up(env):
+async def jobs_and_outward_traffic_keep_it_up(env):
     quiet, jobs = (idle_policy("3s", wait_for_jobs=each).spec.idle for each in (False, True))
     policies = {
         "calling": SandboxPolicySpec(idle=quiet, egress=Egress()),
@@ -135,7 +136,7 @@ async def test_jobs_and_outward_traffic_keep_it_up(env):
     assert min(await asyncio.gather(*map(seconds_up, policies))) > 9
 
 
-async def test_archive_and_restore_where_pod_security_forbids_root(env):
+async def archive_and_restore_where_pod_security_forbids_root(env):
     restricted = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}
     await env.client.patch(Namespace, Key("", env.namespace), restricted)
     box = await ready(env, short_form(storage=SandboxStorage(size="1Gi")))
@@ -149,7 +150,7 @@ async def test_archive_and_restore_where_pod_security_forbids_root(env):
     assert await said(env, "archives", "--delete", archive) == f"archive {archive} deleted"
 
 
-async def test_an_archive_from_another_cluster_comes_back_as_its_claim(env):
+async def an_archive_from_another_cluster_comes_back_as_its_claim(env):
     secret = await env.find(Secret, ARCHIVE_SECRET)
     given = json.dumps({name: value.decode() for name, value in secret.data.items()})
     upload = ("-c", UPLOAD, given, SAMPLES / "v1/archive", f"elsewhere/{SAMPLE}")
@@ -166,3 +167,27 @@ async def test_an_archive_from_another_cluster_comes_back_as_its_claim(env):
     listing = await env.exec("sample", "stat", "-c", "%A %u %g", "/data/run me")
     assert listing.strip() == "-rwsr-s--x 1234 5678"
     assert (await env.find(SandboxActivity, "sample")).awake
+
+
+@pytest.mark.parametrize(
+    "stories",
+    [
+        [jobs_and_outward_traffic_keep_it_up],
+        [
+            one_sdk_handle_idles_down_to_an_archive_and_gets_the_same_bytes,
+            archive_and_restore_where_pod_security_forbids_root,
+            an_archive_from_another_cluster_comes_back_as_its_claim,
+        ],
+    ],
+    ids=["staying up", "archives"],
+)
+async def test_hibernation(product, stories):
+    """Side by side, each in its own namespace, because they mostly wait."""
+
+    async def tell(story):
+        async with tenant(product) as env:
+            await story(env)
+
+    async with asyncio.TaskGroup() as tasks:
+        for story in stories:
+            tasks.create_task(tell(story))
