@@ -93,13 +93,17 @@ _BY_TEXT = (
 )
 
 
+def has_archive_trouble(message: str) -> bool:
+    return "; cannot " in message
+
+
 def advice_for(reason: str, text: str, obj: Resource) -> str:
     matches = (advice for clues, advice in _BY_TEXT if any(clue in text for clue in clues))
     if reason == "InvalidMetadata" and text.startswith(names.POLICY):
         return f"Choose one of those, or add it to the template's {names.ALLOWED_POLICIES}."
     if reason == "InvalidMetadata" and "SandboxPolicy" in text:
         return "Put its label back, or make a new claim with that policy."
-    if reason in (IDLE, ARCHIVED, RESTORING) and "; cannot " in text:
+    if reason in (IDLE, ARCHIVED, RESTORING) and has_archive_trouble(text):
         return _ARCHIVE_TROUBLE
     advice = _BY_REASON.get(reason) or next(matches, "It is still starting; look again shortly.")
     return advice.format(namespace=obj.namespace, name=obj.name)

@@ -23,6 +23,7 @@ from api import (
 )
 from api.resource import R
 from api.sandboxes import names
+from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
 from api.sandboxes.policy import POLICY_FAULTS, policy_named_by
 from api.sandboxes.sandbox import tracked_key
 from controller.blueprint.policy import policy_key
@@ -30,7 +31,7 @@ from controller.blueprint.stamping import is_managed
 from controller.confinement.binding import fixed_rules_of, verified_rules
 from controller.warmpool.members import member_selector
 from dataplane.egress.credentials import secret_named_by
-from sandboxctl.advice import NO_CONTROLLER, advice_for, how_a_fix_applies
+from sandboxctl.advice import NO_CONTROLLER, advice_for, has_archive_trouble, how_a_fix_applies
 from sandboxctl.naming import NICKNAMES, reference
 
 _MOST_WARNINGS = 2
@@ -244,7 +245,11 @@ class _Walk:
         if (ready := obj.status.condition("Ready")) is None:
             self._add(obj, False, "has no status yet").advice = NO_CONTROLLER
             return
-        link = self._add(obj, obj.ready, f"{ready.reason}: {ready.message}")
+        hibernating = ready.reason in (IDLE, ARCHIVED, RESTORING)
+        resting = ready.reason in (IDLE, ARCHIVED) and not has_archive_trouble(ready.message)
+        link = self._add(obj, obj.ready or resting, f"{ready.reason}: {ready.message}")
+        if hibernating:
+            link.warnings.clear()  # the message has the latest failure
         if not obj.ready and link.state == self.chain[0].state and link is not self.chain[0]:
             link.state = f"{ready.reason}, as above"
         if ready.observed_generation < obj.metadata.generation:

@@ -16,7 +16,7 @@ Span: TypeAlias = Annotated[
     limits(maxLength=32),
     validation(
         f"self.matches('{_SPAN}')",
-        "must be a whole number of up to 5 digits and one unit, such as 30s, 90m, 12h or 7d",
+        "must be a whole number from 1 to 99999 and one unit, such as 30s, 90m, 12h or 7d",
     ),
 ]
 

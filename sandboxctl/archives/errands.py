@@ -20,7 +20,7 @@ _REMEDIES = {
     "UnknownFormat": "Use the release that made it, or a later one.",
     "HelperFailed": "Name the controller's image with --image.",
 }
-_OTHERWISE = 'Check the storage, and the Secret "sandbox-archive"; see docs/hibernation.md.'
+_OTHERWISE = "docs/hibernation.md says what the storage and its Secret need."
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Ask the controller to archive a sandbox, or to wake one."""
 
 import contextlib
+from datetime import timedelta
 
 from api import Client, Conflict, Key, NotServed, Sandbox, SandboxActivity, SetupError, ShortSandbox
 from api.clock import micro_time, utc_now
@@ -20,7 +21,9 @@ async def running_part(client: Client, sandbox: Sandbox | ShortSandbox) -> Sandb
     return await client.get(Sandbox, Key(elsewhere, sandbox.name)) if elsewhere else sandbox
 
 
-async def keep_awake(client: Client, sandbox: Sandbox, seconds: float) -> SandboxActivity | None:
+async def keep_awake(
+    client: Client, sandbox: Sandbox, seconds: float, *, shortening: bool = False
+) -> SandboxActivity | None:
     """None if idleness does nothing to it."""
     for _ in range(_ATTEMPTS):
         try:
@@ -31,7 +34,8 @@ async def keep_awake(client: Client, sandbox: Sandbox, seconds: float) -> Sandbo
             return None
         with contextlib.suppress(Conflict):
             version = activity.metadata.resource_version
-            patch = activity.report(seconds)
+            until = {"activeUntil": micro_time(utc_now() + timedelta(seconds=seconds))}
+            patch = {"spec": until} if shortening else activity.report(seconds)
             return await client.patch(SandboxActivity, sandbox.key, patch, if_version=version)
     raise SetupError(f"sandboxactivity/{sandbox.name} keeps changing", "Try again.")
 

@@ -87,10 +87,10 @@ class Revival:
     async def _require_free(self, name: str) -> None:
         for kind in (SandboxClaim, ShortSandbox, Sandbox):
             if holder := await self.session.client.find(kind, self.session.key(name)):
-                raise SetupError(f"{reference(holder)} exists", "Restore a copy with --name.")
+                raise SetupError(f"{reference(holder)} exists", "Give another name with --name.")
         if volumes := await self._volumes(name):
             cause = f"PVC {volumes[0].name} exists, and may hold other files"
-            raise SetupError(cause, "Delete it, or restore a copy with --name.")
+            raise SetupError(cause, "Delete it, or give another name with --name.")
 
     async def _volumes(self, name: str) -> list[PersistentVolumeClaim]:
         client, keys = (

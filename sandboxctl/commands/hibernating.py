@@ -7,9 +7,11 @@ import click
 from rich.filesize import decimal
 
 from api import Resource, Sandbox, SandboxActivity, SandboxClaim, SetupError
+from api.clock import utc_now
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVE_ID, Archive, readable_record_of
+from controller.hibernation.ladder import is_held
 from sandboxctl.archives.errands import Errands
 from sandboxctl.archives.requests import keep_awake, request_archive, running_part
 from sandboxctl.archives.revival import Revival, read_objects
@@ -24,7 +26,7 @@ from sandboxctl.naming import in_charge_of, reference, resolve_sandbox
 from sandboxctl.output import emit, output_option
 from sandboxctl.overview import table_of, wide_console
 from sandboxctl.parameters import positive_duration, served_name
-from sandboxctl.waiting import wait_until_ready
+from sandboxctl.waiting import explain_hint, wait_until_ready
 
 _timeout_option = click.option(
     "--timeout",
@@ -44,6 +46,12 @@ def _helper_options(command: Callable[..., object]) -> Callable[..., object]:
 def archive_id(text: str) -> str:
     if not re.fullmatch(ARCHIVE_ID, text):
         raise ValueError(f"{text!r} is not an archive's ID, such as agent-1a2b3c4d/1.")
+    return text
+
+
+def new_name(text: str) -> str:
+    if not re.fullmatch("[a-z]([-a-z0-9]{0,53}[a-z0-9])?", text):
+        raise ValueError("expected up to 55 lower-case letters, digits and '-', a letter first.")
     return text
 
 
@@ -78,7 +86,9 @@ async def archive(target: Target, name: str, delete: bool, timeout: float) -> No
 
 @click.command()
 @click.argument("archive", metavar="ID", type=archive_id)
-@click.option("--name", help="Restore it under this name, as a copy.")
+@click.option(
+    "--name", type=new_name, metavar="NAME", help="Restore it under this name, as a copy."
+)
 @click.option("--wait/--no-wait", default=True, help="Wait until it is Ready.")
 @_helper_options
 @cluster_options
@@ -131,18 +141,16 @@ async def archives(
 @cluster_options
 @asynchronous
 async def stay_awake(target: Target, name: str, seconds: float) -> None:
-    """Count a claim or sandbox as in use for DURATION, such as 2h, waking it if it is idle."""
+    """Count a claim or sandbox as in use for DURATION from now, waking it if it is idle."""
     async with target.connect(Sandbox) as session:
         found = await resolve_sandbox(session, name)
-        activity = await keep_awake(
-            session.client, await running_part(session.client, found), seconds
-        )
+        sandbox = await running_part(session.client, found)
+        if is_held(sandbox, utc_now()):
+            reason = sandbox.status.reason("Ready")
+            raise SetupError(f"{reference(found)} stays down: {reason}", explain_hint(found))
+        activity = await keep_awake(session.client, sandbox, seconds, shortening=True)
     if activity is None:
         click.echo(f"{reference(found)} has no idle rules, so it is never suspended for idleness")
-    elif activity.status.held:
-        raise SetupError(
-            f"{reference(found)} is suspended, expired or finished", "Resume it first."
-        )
     else:
         until = activity.spec.active_until.replace(microsecond=0).isoformat()
         click.echo(f"{reference(found)} counts as in use until {until}")

@@ -212,9 +212,12 @@ async def test_sandboxctl_shows_it_and_wakes_it(env):
         "Idle",
         "Suspended",
     ]
+    assert explanation.startswith("ok ")
     assert "A request through the router wakes it" in explanation
 
     assert await ctl("resume", "box") == "sandbox/box resumed\n"
     await ctl("keep-awake", "box", "2h")
     activity = await until_state(env, box, "Running")
     assert activity.spec.active_until > in_seconds(7100)
+    await ctl("keep-awake", "box", "1s")
+    await until_state(env, box, "Suspended")

@@ -441,7 +441,7 @@ spec:
                     maxLength: 32
                     x-kubernetes-validations:
                     - rule: self.matches('^[1-9][0-9]{0,4}[smhd]$')
-                      message: must be a whole number of up to 5 digits and one unit, such as 30s, 90m,
+                      message: must be a whole number from 1 to 99999 and one unit, such as 30s, 90m,
                         12h or 7d
                     description: When it loses its pod, as in 10m. All three times count from its last
                       activity.
@@ -450,7 +450,7 @@ spec:
                     maxLength: 32
                     x-kubernetes-validations:
                     - rule: self.matches('^[1-9][0-9]{0,4}[smhd]$')
-                      message: must be a whole number of up to 5 digits and one unit, such as 30s, 90m,
+                      message: must be a whole number from 1 to 99999 and one unit, such as 30s, 90m,
                         12h or 7d
                     description: When its volumes move to the namespace's object storage; by default never.
                   deleteAfter:
@@ -458,7 +458,7 @@ spec:
                     maxLength: 32
                     x-kubernetes-validations:
                     - rule: self.matches('^[1-9][0-9]{0,4}[smhd]$')
-                      message: must be a whole number of up to 5 digits and one unit, such as 30s, 90m,
+                      message: must be a whole number from 1 to 99999 and one unit, such as 30s, 90m,
                         12h or 7d
                     description: When it is deleted, with its claim or short form; by default never.
                   keepArchive:
