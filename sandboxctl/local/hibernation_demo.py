@@ -30,7 +30,7 @@ from sandboxctl.local.demo import HOME, PATIENCE_SECONDS, Guide, step
 from sandboxctl.output import to_yaml
 from sandboxctl.overview import overview, wide_console
 
-_RULES = IdleRules(suspend_after="3s", archive_after="10s", delete_after="25s")
+_RULES = IdleRules(suspend_after="3s", archive_after="10s", delete_after="1h")
 _POLICY = "thrifty"
 _FINGERPRINT = "sha256sum data | cut -c1-16"
 
@@ -58,7 +58,9 @@ class HibernationTour(Guide):
         await self._show_status()
         await self._check("Calling it again, on the same handle", written)
         await self._show_status()
-        with step("Leaving it alone until it is deleted, with its archive"):
+        with step("Lowering deleteAfter to 10s, and leaving it until it goes, with its archive"):
+            sooner = {"spec": {"idle": {"deleteAfter": "10s"}}}
+            await self.client.patch(SandboxPolicy, Key(HOME, _POLICY), sooner)
             await self.cluster.wait_for("its deletion", self._is_deleted)
         click.echo("\n  Files came back each time. Running programs and their memory do not.\n")
 
