@@ -6,6 +6,8 @@ BIN := .venv/bin
 demo: .venv/.base  ## A sandbox's life on a local cluster
 	@$(BIN)/sandboxctl demo
 
+# The tests start our programs hundreds of times, so let Python keep their bytecode.
+test: export PYTHONDONTWRITEBYTECODE =
 test: lint  ## Linters, then unit, integration and end-to-end tests
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 

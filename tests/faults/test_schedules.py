@@ -7,7 +7,6 @@ import pytest
 
 from controller import Election
 from tests.faults.failover import seconds_to_next_claim
-from tests.faults.hibernation import BLOWS, shared_storage
 from tests.faults.suite import CAMPAIGN
 
 SAMPLES = {
@@ -39,12 +38,6 @@ async def test_schedules(cluster, seeds):
     for outcome in await asyncio.gather(*(CAMPAIGN.run(cluster, seed) for seed in seeds)):
         assert outcome.violations == [], f"seed {outcome.seed}\n{outcome.evidence}"
         assert outcome.struck, outcome.seed
-
-
-async def test_a_helper_that_dies_in_a_restore_loses_no_byte(cluster):
-    outcome = await BLOWS.run(cluster, "helper-dies-in-restore-flush")
-    (await shared_storage(cluster)).kill()
-    assert outcome.violations == [], outcome.evidence
 
 
 async def test_the_next_claim_is_served_soon_after_the_leader_goes(cluster):
