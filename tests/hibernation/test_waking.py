@@ -220,7 +220,8 @@ async def test_with_wait_for_jobs_it_stays_up_until_they_end(scene, monkeypatch)
 
 async def test_a_router_with_an_earlier_role_still_serves_and_says_that_it_cannot_wake(scene):
     def asks_about_activities(call):
-        return b'"sandboxactivities"' in call.body
+        is_routers = hasattr(scene.stage, "router")  # the controller has asked by then
+        return is_routers and b'"sandboxactivities"' in call.body
 
     async def refuse(forward):
         return Reply(201, b'{"status": {"allowed": false}}')
