@@ -157,6 +157,10 @@ class Sandbox(
         """Whether suspension is asked for; the Suspended condition says when it is complete."""
         return self.spec.operating_mode == "Suspended"
 
+    @property
+    def retains_volumes(self) -> bool:
+        return self.spec.persistent_volume_claim_retention_policy.when_deleted == "Retain"
+
 
 def volume_key(sandbox: Sandbox, template: VolumeClaimTemplate) -> Key:
     return Key(sandbox.namespace, f"{template.metadata.name}-{sandbox.name}")

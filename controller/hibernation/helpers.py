@@ -1,6 +1,6 @@
 """Start, follow and clear away a Sandbox's helper pods."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from datetime import timedelta
 
 import msgspec
@@ -36,12 +36,8 @@ def helped_by(pod: Pod) -> Iterable[Key]:
     return [Key(pod.namespace, owner.name) for owner in owners if owner.is_a(Sandbox)]
 
 
-def _by_sandbox(pod: Pod) -> Iterable[Hashable]:
-    return helped_by(pod)
-
-
 def helpers_of(sandbox: Sandbox, cache: Cache) -> list[Pod]:
-    return cache.lookup(Pod, _by_sandbox, sandbox.key)
+    return cache.lookup(Pod, helped_by, sandbox.key)
 
 
 def helper_key(sandbox: Sandbox, record: Record, job: Job) -> Key:

@@ -32,10 +32,6 @@ def has_expired(sandbox: Sandbox, now: datetime) -> bool:
     return sandbox.spec.shutdown_time is not None and sandbox.spec.shutdown_time <= now
 
 
-def retains_volumes(sandbox: Sandbox) -> bool:
-    return sandbox.spec.persistent_volume_claim_retention_policy.when_deleted == "Retain"
-
-
 def length_of(span: str | None) -> timedelta | None:
     seconds = seconds_in(span) if span else None
     return timedelta(seconds=seconds) if seconds else None
@@ -68,7 +64,7 @@ def why_unarchivable(sandbox: Sandbox) -> str:
 
 
 def why_idleness_cannot_archive(sandbox: Sandbox) -> str:
-    if retains_volumes(sandbox):
+    if sandbox.retains_volumes:
         return "its volumes are to be retained"
     return why_unarchivable(sandbox)
 

@@ -2,7 +2,7 @@
 
 from api import NamespaceTerminating, SandboxActivity
 from api.sandboxes import names
-from controller.hibernation import helpers, ladder, records
+from controller.hibernation import helpers, records
 from controller.hibernation.jobs import Jobs
 from controller.hibernation.subject import Subject
 from controller.runtime.finalizers import remove_finalizer
@@ -37,7 +37,7 @@ async def _is_to_be_kept(it: Subject) -> bool:
         return False
     activity = await it.ctx.fetch(SandboxActivity, it.sandbox.key)
     orphaned = activity is not None and activity.controller_ref is None
-    return it.record.keep or it.requested or orphaned or ladder.retains_volumes(it.sandbox)
+    return it.record.keep or it.requested or orphaned or it.sandbox.retains_volumes
 
 
 async def _leave_in_storage(it: Subject) -> None:

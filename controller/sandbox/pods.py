@@ -46,7 +46,7 @@ def has_run_its_course(sandbox: Sandbox) -> bool:
 
 
 async def sync_pod(
-    sandbox: Sandbox, ctx: Context, obstacle: Callable[[], str], gate: Gate, asleep: bool = False
+    sandbox: Sandbox, ctx: Context, obstacle: Callable[[], str], gate: Gate, asleep: bool
 ) -> PodState:
     """`obstacle` says why no pod may be started or adopted now."""
     owned = ctx.cache.owned_by(sandbox, Pod)

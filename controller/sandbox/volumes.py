@@ -4,7 +4,7 @@ from api import PersistentVolumeClaim, Sandbox, VolumeClaimTemplate, unpack
 from api.mergepatch import changes, merge, pruned
 from api.model import Json
 from api.sandboxes import names
-from api.sandboxes.hibernation import NO_RECORD, Record
+from api.sandboxes.hibernation import Record
 from api.sandboxes.sandbox import volume_key
 from controller.runtime.context import Context
 from controller.runtime.ownership import child_of
@@ -22,7 +22,7 @@ from controller.sandbox.dormancy import may_create_volumes, unrestored
 _SOURCES = ("dataSource", "dataSourceRef")  # the archive takes their place
 
 
-async def sync_volumes(sandbox: Sandbox, ctx: Context, record: Record = NO_RECORD) -> str:
+async def sync_volumes(sandbox: Sandbox, ctx: Context, record: Record) -> str:
     """Return what a new pod would have to wait for; empty if it may mount them all."""
     waiting = ""
     for template in sandbox.spec.volume_claim_templates:
@@ -41,13 +41,9 @@ async def sync_volumes(sandbox: Sandbox, ctx: Context, record: Record = NO_RECOR
 
 async def disown_retained_volumes(sandbox: Sandbox, ctx: Context) -> None:
     """For an expired Sandbox, which creates and adopts nothing."""
-    if _is_retained(sandbox):
+    if sandbox.retains_volumes:
         for volume in ctx.cache.owned_by(sandbox, PersistentVolumeClaim):
             await ctx.patch(volume, _ownership_patch(volume, sandbox))
-
-
-def _is_retained(sandbox: Sandbox) -> bool:
-    return sandbox.spec.persistent_volume_claim_retention_policy.when_deleted == "Retain"
 
 
 def _new_volume(
@@ -59,7 +55,7 @@ def _new_volume(
         labels={**template.metadata.labels, **hash_label(sandbox)},
         annotations=template.metadata.annotations,
     )
-    if _is_retained(sandbox):
+    if sandbox.retains_volumes:
         metadata = metadata.replace(owner_references=())
     if record.archive is None:
         return PersistentVolumeClaim(metadata=metadata, spec=template.spec)
@@ -73,7 +69,7 @@ def _new_volume(
 def _ownership_patch(volume: PersistentVolumeClaim, sandbox: Sandbox) -> Json:
     labels: dict[str, str | None] = {**hash_label(sandbox)}
     owners = adoption(volume, sandbox)
-    if _is_retained(sandbox):
+    if sandbox.retains_volumes:
         # With no owner, the hash label alone says whose it is, and keeps other Sandboxes off it.
         labels[names.ADOPTABLE] = None
         owners = {"ownerReferences": other_owners(volume, sandbox)} if volume.controller_ref else {}
