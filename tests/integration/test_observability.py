@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from api.sandboxes import names
 from envtest import commands
 from envtest.programs.debian import system_programs
+from tests.hibernation.support import call_for, finish, sleeper, until_state
 from tests.support import (
     ROOT,
     claim,
@@ -37,7 +38,8 @@ def queries():
     rules = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"][0]["rules"]
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
     targets = [target for panel in panels for target in panel["targets"]]
-    return [entry["expr"].replace("$__rate_interval", "1m") for entry in (*rules, *targets)]
+    spans = re.compile(r"\$__(rate_interval|range)\b")  # Grafana fills these in
+    return [spans.sub("1m", entry["expr"]) for entry in (*rules, *targets)]
 
 
 async def scrape(running):
@@ -69,9 +71,17 @@ async def live_a_life(env):
     await env.node.fail(await pod_of(env, cold))
     await until_reason(env, cold, "PodFailed")
     await until_reason(
-        env, await env.create(sandbox(shutdown_time=in_seconds(-1))), "SandboxExpired"
+        env, await env.create(sandbox("late", shutdown_time=in_seconds(-1))), "SandboxExpired"
     )
     await ready(env, sandbox("last"))
+
+
+async def sleep_and_wake(env):
+    box = await sleeper(env, "1s", "1s")
+    await finish(env, "save", reason="StorageRefused", message="no", untouched=True)
+    await env.until_event(box, "StorageRefused")
+    await call_for(env, box)
+    await until_state(env, box, "Running")
 
 
 async def test_the_leader_exports_what_happened_and_what_the_monitoring_files_ask_for(env, launch):
@@ -132,7 +142,18 @@ async def test_the_leader_exports_what_happened_and_what_the_monitoring_files_as
     assert count("_warmpool_size", warmpool_name="pool", sandbox_status="ready") == 1
     assert total(samples, "leader_election_master_status") == 1
 
+    await sleep_and_wake(env)
+    samples = await env.eventually(
+        lambda: scrape(leader), lambda s: total(s, "agent_sandbox_wake_duration_seconds_count")
+    )
+    assert count("_wake_duration_seconds_count", state="Suspended") == 1
+    assert count("_archive_failures_total", verb="save", reason="StorageRefused") == 1
+    assert count("_hibernation_states", state="Running") == count("_hibernation_states") == 1
+    assert 0 < count("_pod_seconds_saved_total") < env.timeout
+
     idle = await scrape(standby)
+    assert total(idle, "agent_sandbox_hibernation_states") == 0
+    assert total(idle, "agent_sandbox_pod_seconds_saved_total") == 0
     assert total(idle, "agent_sandboxes") == total(idle, "agent_sandbox_claim_creation_total") == 0
 
     exported = {word for sample in samples for word in (sample.name, *sample.labels)}
