@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from api import SandboxPolicySpec
 from api.model import Json
+from api.sandboxes.hibernation import ARCHIVE_SECRET
 from api.sandboxes.runtime import FILESYSTEM_VARIABLE
 from controller.confinement.hardening import containers_of, required_context
 from controller.confinement.proxying import is_for_gateway
@@ -17,6 +18,7 @@ _IDENTITIES = ("serviceAccountToken", "podCertificate")
 _SELINUX_TYPES = ("", "container_t", "container_init_t", "container_kvm_t", "container_engine_t")
 _APPARMOR_ANNOTATION = "container.apparmor.security.beta.kubernetes.io/"
 _MORE_NETWORKS = ("k8s.v1.cni.cncf.io/networks", "v1.multus-cni.io/default-network")
+_ARCHIVE_KEYS = f'Secret "{ARCHIVE_SECRET}", which opens every archive of the namespace'
 
 
 def violations(spec: Json, annotations: Mapping[str, str], policy: SandboxPolicySpec) -> list[str]:
@@ -24,7 +26,7 @@ def violations(spec: Json, annotations: Mapping[str, str], policy: SandboxPolicy
     for container in containers_of(spec):
         own = container.get("securityContext") or {}
         context = (spec.get("securityContext") or {}) | own
-        faults = [*_privileges(container, own), *_identity(context, policy)]
+        faults = [*_privileges(container, own), *_identity(context, policy), *_env(container)]
         found += [f'container "{container["name"]}" {fault}' for fault in faults]
     return found
 
@@ -68,6 +70,21 @@ def _of_volumes(spec: Json) -> Iterator[str]:
         for identity in _IDENTITIES:
             if any(identity in source for source in sources):
                 yield f'volume "{volume["name"]}" holds a {identity}'
+        secrets = [(source.get("secret") or {}).get("name") for source in sources]
+        if ARCHIVE_SECRET in (*secrets, (volume.get("secret") or {}).get("secretName")):
+            yield f'volume "{volume["name"]}" holds {_ARCHIVE_KEYS}'
+
+
+def _env(container: Json) -> Iterator[str]:
+    references = [
+        *(
+            (entry.get("valueFrom") or {}).get("secretKeyRef")
+            for entry in container.get("env") or ()
+        ),
+        *(source.get("secretRef") for source in container.get("envFrom") or ()),
+    ]
+    if any(reference and reference.get("name") == ARCHIVE_SECRET for reference in references):
+        yield f"has a variable from {_ARCHIVE_KEYS}"
 
 
 def _of_annotations(annotations: Mapping[str, str]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from datetime import timedelta
 
 import pytest
 
@@ -15,8 +16,9 @@ from api import (
     unpack,
 )
 from api.sandboxes import names
-from api.sandboxes.hibernation import record_of
+from api.sandboxes.hibernation import ARCHIVE_SECRET, record_of
 from controller import Settings
+from controller.hibernation import status
 from controller.hibernation.helper_pod import OBJECTS
 from tests.hibernation.support import (
     SNAPSHOT,
@@ -48,6 +50,7 @@ from tests.support import (
     write_to,
 )
 
+KEYS = {"name": ARCHIVE_SECRET}
 DOWN = {"reason": "StorageUnavailable", "message": "cannot reach it", "untouched": True}
 
 
@@ -101,6 +104,24 @@ async def test_only_the_helper_has_the_keys_and_it_cannot_change_what_it_saves(s
     assert not pod.controlled_by(box)
     stored = json.loads(pod.annotations[OBJECTS])["objects"]
     assert [each["kind"] for each in stored] == ["SandboxPolicy", "Sandbox"]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"volumes": [{"name": "v", "secret": {"secretName": ARCHIVE_SECRET}}]},
+        {"volumes": [{"name": "v", "projected": {"sources": [{"secret": KEYS}]}}]},
+        {"container": {"envFrom": [{"secretRef": KEYS}]}},
+        {"container": {"env": [{"name": "K", "valueFrom": {"secretKeyRef": KEYS | {"key": "k"}}}]}},
+        {"initContainers": [{"name": "first", "image": "i", "envFrom": [{"secretRef": KEYS}]}]},
+    ],
+)
+async def test_a_sandbox_under_a_policy_cannot_have_the_keys(sandboxes, spec):
+    env = sandboxes
+    await ready_policy(env, idle_policy("1h"))
+    box = await env.create(sandbox(meta=under(), pod_template=pod_template(**spec)))
+    assert ARCHIVE_SECRET in says(await until_reason(env, box, "PolicyViolated"))[2]
+    assert await env.list(Pod) == []
 
 
 async def test_a_failed_save_deletes_nothing_and_says_why(sandboxes):
@@ -339,6 +360,23 @@ async def test_only_so_many_helpers_run_unless_someone_waits(env):
     waiting = next(s for s in await env.list(Sandbox) if record_of(s).job is None)
     await request_archive(env, waiting)
     await env.eventually(lambda: helpers(env), lambda pods: len(pods) == 3)
+
+
+async def test_a_volume_that_will_not_go_is_named_and_holds_up_the_wake(sandboxes, monkeypatch):
+    env = sandboxes
+    monkeypatch.setattr(status, "_RELEASE_PATIENCE", timedelta(0))
+    box = await sleeper(env, "1s", "1s")
+    [held] = await env.list(PersistentVolumeClaim)
+    await env.patch(held, {"metadata": {"finalizers": ["example.com/held"]}})
+    await finish(env, "save")
+    activity = await until_state(env, box, "Archived")
+    await call_for(env, box)
+    await env.until(activity, lambda a: 'until PVC "data-box" has gone' in a.status.message)
+    assert await own_pods(env) == []
+
+    await env.patch(held, {"metadata": {"finalizers": None}})
+    await finish(env, "restore")
+    await env.until(box, lambda s: s.ready)
 
 
 async def test_a_restore_never_wipes_a_volume_that_was_not_made_for_it(sandboxes):
