@@ -1,6 +1,9 @@
 """Arguments and options that several commands share."""
 
+from collections.abc import Callable
+
 import click
+from click.decorators import FC
 
 from api import Sandbox, SandboxClaim
 from controller.flag_syntax import duration
@@ -28,6 +31,17 @@ def pair(text: str) -> tuple[str, str]:
     return key, value
 
 
+def timeout_of(default: str, meaning: str) -> Callable[[FC], FC]:
+    return click.option(
+        "--timeout",
+        type=positive_duration,
+        default=default,
+        metavar="DURATION",
+        help=meaning,
+        show_default=True,
+    )
+
+
 served_name = click.argument("name", shell_complete=names_of(SandboxClaim, Sandbox))
 policy_option = click.option(
     "--policy", metavar="NAME", help="A SandboxPolicy that the template allows."
@@ -35,11 +49,4 @@ policy_option = click.option(
 secret_option = click.option(
     "--secret", metavar="NAME", help="For its policy's fromClaim credentials."
 )
-timeout_option = click.option(
-    "--timeout",
-    type=positive_duration,
-    default="3m",
-    metavar="DURATION",
-    help="How long to wait for the sandbox.",
-    show_default=True,
-)
+timeout_option = timeout_of("3m", "How long to wait for the sandbox.")

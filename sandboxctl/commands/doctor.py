@@ -19,7 +19,7 @@ from sandboxctl.doctor.installation import (
 )
 from sandboxctl.install.manifests import IMAGE, NAME, NAMESPACE
 from sandboxctl.output import emit, output_option, printable
-from sandboxctl.parameters import positive_duration
+from sandboxctl.parameters import timeout_of
 
 _MARKS = {
     "ok": ("ok", "green"),
@@ -41,14 +41,7 @@ _CHECK_WIDTH = 19
     help="Test NetworkPolicy with two pods.",
 )
 @click.option("--image", help="Theirs, which needs python3; by default the controller's.")
-@click.option(
-    "--timeout",
-    type=positive_duration,
-    default="1m",
-    show_default=True,
-    metavar="DURATION",
-    help="How long each may take to start.",
-)
+@timeout_of("1m", "How long each may take to start.")
 @output_option
 @cluster_options
 @asynchronous

@@ -25,17 +25,10 @@ from sandboxctl.connection import (
 from sandboxctl.naming import in_charge_of, reference, resolve_sandbox
 from sandboxctl.output import emit, output_option
 from sandboxctl.overview import table_of, wide_console
-from sandboxctl.parameters import positive_duration, served_name
+from sandboxctl.parameters import positive_duration, served_name, timeout_of
 from sandboxctl.waiting import explain_hint, wait_until_ready
 
-_timeout_option = click.option(
-    "--timeout",
-    type=positive_duration,
-    default="30m",
-    metavar="DURATION",
-    help="How long to wait.",
-    show_default=True,
-)
+_timeout_option = timeout_of("30m", "How long to wait.")
 
 
 def _helper_options(command: Callable[..., object]) -> Callable[..., object]:
