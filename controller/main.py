@@ -88,8 +88,7 @@ def settings_from(options: Options) -> Settings:
 
 async def _run(options: Options) -> None:
     settings, manager = settings_from(options), _manager(options)
-    lack = await _why_no_policies(options, settings)
-    sleepless = lack or await _why_no_hibernation(options)
+    lack, sleepless = await _why_not(options, settings)
     add_sandbox_controllers(
         manager, replace(settings, policies=not lack, hibernation=not sleepless)
     )
@@ -103,23 +102,21 @@ async def _run(options: Options) -> None:
         settings.tracer.flush()
 
 
-async def _why_no_policies(options: Options, settings: Settings) -> str:
-    if settings.dedicated_namespaces and options["namespace"]:
+async def _why_not(options: Options, settings: Settings) -> tuple[str, str]:
+    """Why it must run without policies, and why without hibernation. Empty where it need not."""
+    namespace = options["namespace"] or None
+    if settings.dedicated_namespaces and namespace:
         raise SetupError(
             "a controller for one namespace cannot manage others",
             "Drop --namespace or --dedicated-namespaces.",
         )
-    if options["policies"] != "auto":
-        return "" if options["policies"] == "true" else "--policies is false"
+    if options["policies"] == "false":
+        return "--policies is false", "--policies is false"
     async with Client(options["kubeconfig"] or None) as client:
         await check_connection(client)
-        return await why_no_policies(client, settings, options["namespace"] or None)
-
-
-async def _why_no_hibernation(options: Options) -> str:
-    async with Client(options["kubeconfig"] or None) as client:
-        await check_connection(client)
-        return await why_no_hibernation(client, options["namespace"] or None)
+        insisted = options["policies"] == "true"
+        lack = "" if insisted else await why_no_policies(client, settings, namespace)
+        return lack, lack or await why_no_hibernation(client, namespace)
 
 
 async def _settle_in(manager: Manager, lack: str, sleepless: str) -> None:

@@ -14,6 +14,7 @@ from controller.runtime.permissions import Access, Permission, accesses
 _ANSWER_SECONDS = 10
 _MOST_NAMED = 4
 _CHECKS_AT_ONCE = 4  # each needs a connection, whose handshake costs more than many checks
+_EVERYTHING = Access(group="*", plural="*", subresource="", verb="*", namespaced=False)
 
 
 @contextlib.contextmanager
@@ -58,6 +59,8 @@ async def check_kinds(client: Client, kinds: Iterable[type[Resource]], remedy: s
 async def check_permissions(
     client: Client, permissions: Iterable[Permission], namespace: str | None
 ) -> None:
+    if await _allowed(client, _EVERYTHING, None):  # one question in place of dozens
+        return
     needed, slots = accesses(permissions), asyncio.Semaphore(_CHECKS_AT_ONCE)
 
     async def check(access: Access) -> bool:
