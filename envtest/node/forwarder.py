@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 
 _CHUNK_BYTES = 256 * 1024
 
 
-async def forward(listener: socket.socket, port: int) -> None:
+async def forward(listener: socket.socket, port: int, tls: ssl.SSLContext | None = None) -> None:
     """A socket stays in the namespace that made it, so this needs no link between the two."""
 
     async def relay(outer_in: asyncio.StreamReader, outer_out: asyncio.StreamWriter) -> None:
@@ -15,7 +16,7 @@ async def forward(listener: socket.socket, port: int) -> None:
             inner_in, inner_out = await asyncio.open_connection("127.0.0.1", port)
             await asyncio.gather(_copy(outer_in, inner_out), _copy(inner_in, outer_out))
 
-    server = await asyncio.start_server(relay, sock=listener)
+    server = await asyncio.start_server(relay, sock=listener, ssl=tls)
     await server.serve_forever()
 
 

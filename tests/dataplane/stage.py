@@ -65,7 +65,7 @@ class Stage:
         given = split_arguments([*self.flags(), *quick, *flags], FLAGS)
         self.router = Router(read_settings(given, environment or {}))
         self.running = asyncio.create_task(self.router.run())
-        self._stack.push_async_callback(self._stop)
+        self._stack.push_async_callback(self.stop_router)
         accepting = asyncio.create_task(self.router.accepting.wait())
         await asyncio.wait([self.running, accepting], return_when="FIRST_COMPLETED")
         assert accepting.done(), self.running.result()
@@ -113,6 +113,6 @@ class Stage:
     async def metrics(self):
         return (await call(self.metrics_port, "GET", "/metrics")).body.decode()
 
-    async def _stop(self):
+    async def stop_router(self):
         self.router.stop()
         await self.running

@@ -7,17 +7,15 @@ each of its writes. Other workloads kill the helper, or the storage, at each of 
 import asyncio
 import sys
 
-from obstore.store import S3Store
-
 from api import IdleRules, PersistentVolumeClaim, Pod, Sandbox, SandboxPolicy
 from api.sandboxes import names
 from api.sandboxes.hibernation import record_of
 from envtest import Campaign, Workload, run_campaign
-from envtest.storage import BUCKET, LoopbackStorage
+from envtest.storage import LoopbackStorage
 from tests.faults.disks import Disks
 from tests.faults.suite import CAMPAIGN as SANDBOXES
 from tests.faults.suite import controller_command
-from tests.hibernation.archiver import kill
+from tests.hibernation.archiver import kill, objects_of
 from tests.hibernation.support import call_for, fill, request_archive, survey, until_none
 from tests.support import policy, ready, ready_policy, sandbox, under, volume
 
@@ -101,15 +99,7 @@ class Run:
         )
 
     async def _stored(self):
-        settings = self.storage.keys.settings
-        bucket = S3Store(
-            BUCKET,
-            prefix=self.trial.namespace,
-            endpoint=self.storage.keys.endpoint,
-            access_key_id=settings["accessKeyId"],
-            secret_access_key=settings["secretAccessKey"],
-            client_options={"allow_http": True},
-        )
+        bucket = objects_of(self.storage.keys, self.trial.namespace)
         return sorted(entry["path"] for entry in await bucket.list().collect_async())
 
     async def _at_step(self, verb, step, process):

@@ -7,8 +7,22 @@ import os
 import signal
 import sys
 
+from obstore.store import S3Store
+
 from envtest.programs.conda import restic_program
+from envtest.storage import BUCKET
 from tests.support import ROOT
+
+
+def objects_of(keys, tenant):
+    return S3Store(
+        BUCKET,
+        prefix=tenant,
+        endpoint=keys.endpoint,
+        access_key_id=keys.settings["accessKeyId"],
+        secret_access_key=keys.settings["secretAccessKey"],
+        client_options={"allow_http": True},
+    )
 
 
 async def run_archiver(root, namespace, settings, *arguments, content="{}", at_step=None):

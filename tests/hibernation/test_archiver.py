@@ -3,10 +3,12 @@
 import asyncio
 import json
 import os
+import socket
+import ssl
+import stat
 from pathlib import Path
 
 import pytest
-from obstore.store import S3Store
 
 from api import Sandbox, SandboxClaim, SandboxPolicy, SandboxTemplate
 from api.sandboxes import names
@@ -14,11 +16,14 @@ from api.sandboxes.hibernation import record_of
 from dataplane.archiver.archives import FORMAT
 from dataplane.archiver.failure import Failure
 from dataplane.archiver.settings import read_storage
+from envtest import commands
 from envtest.control_plane import free_ports
-from envtest.daemons import Daemons
+from envtest.node.forwarder import forward
+from envtest.pki import Authority
+from envtest.programs.conda import restic_program
 from envtest.storage import BUCKET, LoopbackStorage
 from sandboxctl.archives.revival import read_objects
-from tests.hibernation.archiver import run_archiver
+from tests.hibernation.archiver import objects_of, run_archiver
 from tests.hibernation.support import fill, survey
 from tests.support import sandbox
 
@@ -27,8 +32,8 @@ SAMPLE = "sample-00000000/1"
 
 
 @pytest.fixture(scope="module")
-def keys(tmp_path_factory):
-    storage = LoopbackStorage(Daemons(tmp_path_factory.mktemp("storage")))
+def keys(cluster):
+    storage = LoopbackStorage(cluster.new_daemons("storage"))
     with asyncio.Runner() as runner:
         try:
             runner.run(storage.start())
@@ -42,14 +47,7 @@ class Tenant:
         self.settings, self.root, self.name = dict(keys.settings), root, root.name
         self.volume = root / "volumes/data"
         self.volume.mkdir(parents=True)
-        self.objects = S3Store(
-            BUCKET,
-            prefix=self.name,
-            endpoint=keys.endpoint,
-            access_key_id=self.settings["accessKeyId"],
-            secret_access_key=self.settings["secretAccessKey"],
-            client_options={"allow_http": True},
-        )
+        self.objects = objects_of(keys, self.name)
 
     async def run(self, *arguments, **changes):
         _, _, outcome = await run_archiver(
@@ -103,6 +101,53 @@ async def test_a_stored_sample_of_each_format_opens(tenant, version):
     assert kinds == [SandboxPolicy, SandboxTemplate, SandboxClaim, Sandbox]
     annotations = {names.HIBERNATION: (sample / "record.json").read_text()}
     assert record_of(sandbox(meta={"annotations": annotations})).archive.snapshot == snapshot
+
+
+async def test_restic_alone_gets_the_files_back(tenant, keys):
+    snapshot, given = tenant.given_sample(), tenant.settings
+    await tenant.run("restore", SAMPLE, snapshot)
+    repository = f"s3:{given['url']}/{tenant.name}/{SAMPLE}/restic"
+    secrets = {
+        "AWS_ACCESS_KEY_ID": given["accessKeyId"],
+        "AWS_SECRET_ACCESS_KEY": given["secretAccessKey"],
+        "RESTIC_PASSWORD": given["password"],
+        "HOME": str(tenant.root),
+    }
+    restore = ("-r", repository, "restore", snapshot, "--target", tenant.root / "plain")
+    await commands.run(await restic_program(), *restore, env=secrets)
+    assert survey(tenant.root / "plain/volumes/data") == survey(tenant.volume) != {}
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make one")
+async def test_a_device_node_comes_back(tenant):
+    whiteout = tenant.volume / "whiteout"  # as a nested container's overlay leaves them
+    os.mknod(whiteout, stat.S_IFCHR, os.makedev(0, 0))
+    before, saved = survey(tenant.volume), await tenant.run("save", "box-1/1", "0")
+    whiteout.unlink()
+    await tenant.run("restore", "box-1/1", saved["snapshot"])
+    assert survey(tenant.volume) == before
+
+
+async def test_over_tls_it_trusts_only_the_authority_that_it_is_given(tenant, keys):
+    authority, tls = Authority(tenant.root / "pki"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue("server", "storage", hosts=["127.0.0.1"])
+    tls.load_cert_chain(authority.certificate("server"), authority.key("server"))
+    listener, port = socket.create_server(("127.0.0.1", 0)), int(keys.endpoint.rpartition(":")[2])
+    tenant.settings["url"] = f"https://127.0.0.1:{listener.getsockname()[1]}/{BUCKET}"
+    fill(tenant.volume)
+    before = survey(tenant.volume)
+
+    forwarding = asyncio.create_task(forward(listener, port, tls))
+    try:
+        refused = await tenant.run("save", "box-1/1", "0")
+        tenant.settings["ca.crt"] = authority.certificate("ca").read_text()
+        saved = await tenant.run("save", "box-1/1", "0")
+        (tenant.volume / "twin").unlink()
+        await tenant.run("restore", "box-1/1", saved["snapshot"])
+    finally:
+        forwarding.cancel()
+    assert "InvalidCertificate" in refused["message"]
+    assert survey(tenant.volume) == before
 
 
 async def test_another_tenant_cannot_open_it(tenant, keys):

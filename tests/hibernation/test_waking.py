@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import math
 
+import aiohttp
 import pytest
 from aiohttp import web
 
 from api import Pod, SandboxActivity
 from api.clock import utc_now
 from api.sandboxes import names
+from api.sandboxes.hibernation import record_of
 from dataplane import ports
 from envtest import faults
 from envtest.proxy import Reply
@@ -50,6 +52,11 @@ class Scene:
         line = f"sandbox_router_requests_waiting {count}.0"
         await self.env.eventually(self.stage.metrics, lambda text: line in text)
 
+    async def until_reports(self, count):
+        await self.env.eventually(
+            lambda: asyncio.sleep(0, self.reports()), lambda r: r[count - 1 :]
+        )
+
     async def another_router(self):
         other = Stage(self.env, self.stack)
         other.backend_port = self.stage.backend_port
@@ -61,6 +68,11 @@ class Scene:
         return [call for call in calls if call.code == 200]
 
     async def _serve(self, request):
+        if request.path == "/chat":
+            await (socket := web.WebSocketResponse()).prepare(request)
+            async for message in socket:
+                await socket.send_str(message.data)
+            return socket
         self.received.append(await request.read())
         if request.path == "/hold":
             await self.release.wait()
@@ -105,12 +117,48 @@ async def test_writes_are_bounded_however_many_requests_and_routers(scene):
 async def test_an_open_request_keeps_it_up(scene):
     await scene.start()
     holding = asyncio.create_task(scene.ask(path="/hold"))
-    await scene.env.eventually(lambda: asyncio.sleep(0, len(scene.reports())), lambda n: n >= 6)
+    await scene.until_reports(6)
     assert not (await scene.env.get(scene.pod)).deleting
 
     scene.release.set()
     assert (await holding).status == 200
     await scene.until_asleep()
+
+
+async def test_a_websocket_wakes_it_and_keeps_it_up_in_silence(scene):
+    await scene.start()
+    await scene.until_asleep()
+    async with aiohttp.ClientSession(headers=scene.stage.headers()) as session:
+        opening = asyncio.ensure_future(
+            session.ws_connect(f"http://127.0.0.1:{scene.stage.port}/chat")
+        )
+        await scene.until_waiting(1)
+        pod = await scene.let_start()
+        async with await opening as socket:
+            await scene.until_reports(len(scene.reports()) + 6)
+            await socket.send_str("still there")
+            assert await socket.receive_str() == "still there"
+            assert not (await scene.env.get(pod)).deleting
+    await scene.until_asleep()
+
+
+async def test_activity_and_a_wake_outlive_the_router_that_reported_them(scene):
+    await scene.start(spans=("2s",))
+    await scene.until_asleep()
+    async with raw(scene.stage.port, scene.stage.head()):
+        await until_state(scene.env, scene.box, "Waking")
+        await scene.stage.stop_router()
+    await scene.let_start()
+
+    successor = await scene.another_router()
+    await until_state(scene.env, scene.box, "Running")
+    await asyncio.sleep(1)  # so that what counts is the request, and not the wake
+    asked, reported = utc_now(), len(scene.reports())
+    assert (await successor.ask()).status == 200
+    await scene.until_reports(reported + 1)
+    await successor.stop_router()
+    await scene.until_asleep()
+    assert (record_of(await scene.env.get(scene.box)).slept_at - asked).total_seconds() >= 2
 
 
 async def test_a_request_that_loses_the_race_waits_for_the_next_pod(scene):
@@ -221,7 +269,7 @@ async def test_with_wait_for_jobs_it_stays_up_until_they_end(scene, monkeypatch)
 async def test_a_router_with_an_earlier_role_still_serves_and_says_that_it_cannot_wake(scene):
     def asks_about_activities(call):
         is_routers = hasattr(scene.stage, "router")  # the controller has asked by then
-        return is_routers and b'"sandboxactivities"' in call.body
+        return is_routers and any(kind in call.body for kind in (b'"sandboxactivities"', b'"*"'))
 
     async def refuse(forward):
         return Reply(201, b'{"status": {"allowed": false}}')
