@@ -1,5 +1,6 @@
 """A pod under a SandboxPolicy is created behind a scheduling gate. This sets it, and lifts it."""
 
+import asyncio
 from collections.abc import MutableMapping
 
 from cachetools import TTLCache
@@ -113,8 +114,9 @@ class Gate:
             await _discard(pod, ctx)
         if _is_gated(pod):
             _require_gateway(policy)
-        await self._require_network_rules(policy, ctx)
-        faults = [] if verified_rules(pod) == rules else await _faults(pod, wanted, policy, ctx)
+        _, faults = await asyncio.gather(  # two reads, and a caller may be waiting
+            self._require_network_rules(policy, ctx), _faults(pod, wanted, policy, ctx)
+        )
         if faults and (_is_pending(pod) or _is_gated(pod)):
             raise _violated("the pod, as admitted,", policy, faults)
         # A pod that is running already gets the network rules, whatever else it lacks.
@@ -181,6 +183,8 @@ async def _discard(pod: Pod, ctx: Context) -> None:
 
 
 async def _faults(pod: Pod, wanted: Json, policy: SandboxPolicy, ctx: Context) -> list[str]:
+    if verified_rules(pod) == fixed_rules_of(policy.spec):
+        return []
     admitted = await ctx.fetch(_AdmittedPod, pod.key)
     if admitted is None or admitted.uid != pod.uid:
         raise Conflict(f"pod {pod.key} has been replaced", 409)
