@@ -34,7 +34,7 @@ PYTHON_NAME = f"python{sysconfig.get_python_version()}"
 PYTHON_LIBRARY = f"usr/local/{sys.platlibdir}/{PYTHON_NAME}"
 DEFAULT_PATH = "PATH=/usr/local/bin:/bin"
 
-_RECIPE_VERSION = 1
+_RECIPE_VERSION = 2
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _NOT_NEEDED = re.compile(
     r"(site|dist)-packages|test|idlelib|tkinter|turtledemo|ensurepip|config-.*"
@@ -68,7 +68,7 @@ def _build_base_images(busybox: Path, folder: Path) -> None:
     shell = shell_files(busybox)
     config = {"Cmd": _IDLE, "Env": [DEFAULT_PATH]}
     write_image(folder / "pause.tar", PAUSE_IMAGE, [shell], config)
-    write_image(folder / "python.tar", PYTHON_IMAGE, [shell, python_files()], config)
+    write_image(folder / "python.tar", PYTHON_IMAGE, [python_files(), shell], config)
 
 
 def shell_files(busybox: Path) -> Files:
@@ -78,7 +78,10 @@ def shell_files(busybox: Path) -> Files:
 
 
 def python_files() -> Files:
-    """The interpreter and standard library, moved to /usr/local."""
+    """The interpreter and standard library, moved to /usr/local.
+
+    As an image's first layer it is unpacked only once on a node.
+    """
     library = Path(sysconfig.get_path("stdlib"))
     tops = (top for top in library.iterdir() if not _NOT_NEEDED.fullmatch(top.name))
     sources = [path for top in tops for path in files_under(top) if ".opt-" not in path.name]

@@ -1,8 +1,10 @@
 """Our two images for the local node, from the packages that are running us."""
 
+import compileall
 import re
 from collections.abc import Sequence
 from importlib import metadata, resources
+from importlib.util import cache_from_source
 from pathlib import Path
 
 import certifi
@@ -51,7 +53,10 @@ RUNTIME_DEPENDENCIES = (
     "setproctitle",
     "wasmtime",
 )
-_UNUSED = re.compile(r"\.\./|kubernetes/aio/|.*\.(c|h|pyi|pyx|pxd|pxi)$")
+# Of the official client we use only the kubeconfig loaders.
+_UNUSED = re.compile(
+    r"\.\./|kubernetes/(aio/|client/(api|models)/(?!__init__))|.*\.(c|h|pyc|pyi|pyx|pxd|pxi)$"
+)
 
 # Isolated, so that no file in the working folder can stand in for a module.
 _LAUNCHER = """#!/usr/local/bin/python3 -I
@@ -102,7 +107,7 @@ def build_runtime_image(archive: Path, busybox: Path) -> None:
         "etc/group": f"root:x:0:\nagent:x:{user}:\n".encode(),
         "usr/bin/env": "/bin/busybox",
     }
-    layers = [shell_files(busybox), python_files(), library_files(RUNTIME_DEPENDENCIES, site), ours]
+    layers = [python_files(), shell_files(busybox), library_files(RUNTIME_DEPENDENCIES, site), ours]
     write_image(archive, RUNTIME_IMAGE, layers, config)
 
 
@@ -115,7 +120,7 @@ def _our_files(packages: Sequence[str], site: str) -> Files:
     for package in packages:
         folder = Path(str(resources.files(package)))
         files |= {f"{site}/{path.relative_to(folder.parent)}": path for path in files_under(folder)}
-    return files
+    return _with_bytecode(files)
 
 
 def library_files(names: Sequence[str], site: str) -> Files:
@@ -135,4 +140,14 @@ def library_files(names: Sequence[str], site: str) -> Files:
         files |= {
             f"{site}/{file}": path for file in wanted if (path := Path(file.locate())).is_file()
         }
-    return {**shared_libraries([path for path in files.values() if path.suffix == ".so"]), **files}
+    needed = shared_libraries([path for path in files.values() if path.suffix == ".so"])
+    return {**needed, **_with_bytecode(files)}
+
+
+def _with_bytecode(files: dict[str, Path]) -> Files:
+    """Not every installer makes it, and a pod that lacks it compiles at each start."""
+    compiled = {}
+    for name, path in files.items():
+        if path.suffix == ".py" and compileall.compile_file(path, quiet=2):
+            compiled[cache_from_source(name)] = Path(cache_from_source(path))
+    return files | compiled

@@ -49,7 +49,7 @@ async def load_tools(cluster):
     helpers = Path((await commands.run("git", "--exec-path")).strip())
     programs["usr/local/bin/git-remote-https"] = (helpers / "git-remote-https").resolve()
     pip = library_files(["pip"], f"{PYTHON_LIBRARY}/site-packages")
-    layers = [shell_files((await system_programs())["busybox"]), python_files(), pip]
+    layers = [python_files(), shell_files((await system_programs())["busybox"]), pip]
     layers.append({**shared_libraries([*programs.values()]), **programs})
     config = {
         "Cmd": ["sleep", "3600"],
