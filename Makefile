@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Most of what pip would compile is never imported, so Python compiles on first use, and keeps that.
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
+export PYTHONDONTWRITEBYTECODE =
+
 .PHONY: demo test faults faults-hibernation soak bench lint format generate constraints setup clean
 
 demo: .venv/.base  ## A sandbox's life on a local cluster
 	@$(BIN)/sandboxctl demo
 
-# The tests start our programs hundreds of times, so let Python keep their bytecode.
-test: export PYTHONDONTWRITEBYTECODE =
+# Memory for time: the cluster's programs collect their garbage less often.
+test: export GOGC ?= 300
 test: lint  ## Linters, then unit, integration and end-to-end tests
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
@@ -50,9 +54,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.base: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(INSTALL) .
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) '.[dev]'
 	@touch $@ .venv/.base

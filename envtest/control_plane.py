@@ -1,6 +1,7 @@
 """A real etcd and kube-apiserver and, on request, kube-controller-manager."""
 
 import contextlib
+import os
 import random
 import socket
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +25,11 @@ _IN_CLUSTER_NAMES = ("10.96.0.1", "kubernetes", "kubernetes.default", "kubernete
 
 def flags(values: Mapping[str, object]) -> list[str]:
     return [f"--{name}={value}" for name, value in values.items()]
+
+
+def go_tuning() -> dict[str, str]:
+    """All of our environment that the cluster's programs see."""
+    return {name: os.environ[name] for name in ("GOGC",) if name in os.environ}
 
 
 def free_ports(count: int) -> list[int]:
@@ -87,7 +93,7 @@ class ControlPlane:
 
     def _start(self, name: str, values: Mapping[str, object]) -> None:
         # A bare environment: ETCD_* and proxy variables would change how they behave.
-        self.daemons.start(name, [self.programs[name], *flags(values)], env={})
+        self.daemons.start(name, [self.programs[name], *flags(values)], env=go_tuning())
 
     def _etcd_flags(self) -> dict[str, object]:
         clients, peers = self.etcd_url, f"http://127.0.0.1:{self._peer_port}"

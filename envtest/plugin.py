@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from typing import Any, NoReturn
 
 import pytest
 
@@ -40,20 +40,15 @@ def envtest_crds() -> list[Definition]:
 def cluster(envtest_crds: list[Definition], pytestconfig: pytest.Config) -> Iterator[Cluster]:
     """A real API server on loopback, for the whole session."""
     with_manager = pytestconfig.getini("envtest_controller_manager")
-    with _running(Cluster(crds=envtest_crds, controller_manager=with_manager)) as started:
+    with running(Cluster(crds=envtest_crds, controller_manager=with_manager)) as started:
         yield started
 
 
 @pytest.fixture(scope="session")
 def real_cluster(envtest_crds: list[Definition]) -> Iterator[Cluster]:
     """A cluster that runs pods. Where it cannot, its tests are skipped; under CI, they fail."""
-    try:
-        with _running(Cluster("real", crds=envtest_crds)) as started:
-            yield started
-    except NodeUnavailable as error:
-        if os.environ.get("CI", "").lower() not in ("", "0", "false"):
-            raise
-        pytest.skip(error.cause)
+    with running(Cluster("real", crds=envtest_crds)) as started:
+        yield started
 
 
 @_async_fixture
@@ -71,11 +66,25 @@ async def real_env(real_cluster: Cluster) -> AsyncIterator[Env]:
 
 
 @contextlib.contextmanager
-def _running(cluster: Cluster) -> Iterator[Cluster]:
+def running(
+    cluster: Cluster, set_up: Callable[[Cluster], Coroutine[Any, Any, object]] | None = None
+) -> Iterator[Cluster]:
+    """For a fixture that outlasts each test's event loop. It skips as `real_cluster` does."""
     # A started cluster is only processes and files, so each test's own loop can use it.
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        runner.run(cluster.__aenter__())
         try:
+            runner.run(cluster.__aenter__())
+        except NodeUnavailable as error:
+            skip_unless_in_ci(error.cause)
+        try:
+            if set_up:
+                runner.run(set_up(cluster))
             yield cluster
         finally:
             runner.run(cluster.__aexit__())
+
+
+def skip_unless_in_ci(cause: str) -> NoReturn:
+    if os.environ.get("CI", "").lower() not in ("", "0", "false"):
+        pytest.fail(cause)
+    pytest.skip(cause)

@@ -25,7 +25,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """A file's tests go to one process, and so do those of a folder that shares a cluster."""
     for item in items:
-        shared = item.path.parent.name == "product"
+        shared = item.path.parent.name in ("product", "bare")
         group = item.path.parent if shared else item.path
         item.add_marker(pytest.mark.xdist_group(f"{group.parent.name}-{group.stem}"))
 

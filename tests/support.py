@@ -206,18 +206,6 @@ async def restricted_kubeconfig(env, folder, account, namespace=None):
     return folder / account
 
 
-@contextlib.contextmanager
-def own_cluster(cluster, set_up):
-    """For a fixture that outlasts each test's event loop."""
-    with asyncio.Runner() as runner:
-        runner.run(cluster.__aenter__())
-        try:
-            runner.run(set_up(cluster))
-            yield cluster
-        finally:
-            runner.run(cluster.__aexit__())
-
-
 async def helm(cluster, *arguments):
     program = await conda_prefix("Helm", ("kubernetes-helm==4.2.0",)) / "bin/helm"
     home = {"HOME": str(cluster.scratch)}

@@ -1,6 +1,7 @@
 """Descriptions for `kubectl explain`, from the docstrings of classes and their fields."""
 
 import ast
+import functools
 import inspect
 import itertools
 import textwrap
@@ -21,6 +22,7 @@ def field_descriptions(model: type) -> dict[str, str]:
     return descriptions
 
 
+@functools.cache  # each look parses the whole file
 def _statements(model: type) -> list[ast.stmt]:
     try:
         definition = ast.parse(textwrap.dedent(inspect.getsource(model))).body[0]

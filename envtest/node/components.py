@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from envtest.control_plane import ControlPlane, flags
+from envtest.control_plane import ControlPlane, flags, go_tuning
 from envtest.node import gvisor
 from envtest.node.plan import (
     BRIDGE,
@@ -64,7 +64,7 @@ class Components:
         links.mkdir()
         for name, path in plan.programs.items():
             (links / name).symlink_to(path)
-        self._env = {"PATH": f"{links}:/usr/sbin:/usr/bin:/sbin:/bin"}
+        self._env = {"PATH": f"{links}:/usr/sbin:/usr/bin:/sbin:/bin", **go_tuning()}
 
     def start_containerd(self) -> None:
         networks = self._write("cni/pods.conflist", json.dumps(_NETWORK)).parent

@@ -88,7 +88,7 @@ def _environment() -> dict[str, str]:
     """Only what Python needs to find us again: no proxy settings, and no credentials."""
     passed = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
     search_path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
-    return passed | {"PYTHONPATH": search_path, "PYTHONUTF8": "1"}
+    return passed | {"PYTHONPATH": search_path, "PYTHONUTF8": "1"} | control_plane.go_tuning()
 
 
 async def load_image(directory: Path, archive: Path) -> list[str]:

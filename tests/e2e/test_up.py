@@ -1,4 +1,4 @@
-"""`sandboxctl up`, `load` and `demo`, and what they leave behind: nothing."""
+"""`sandboxctl up` and `demo`, and what they leave behind: nothing."""
 
 import asyncio
 import contextlib
@@ -11,14 +11,11 @@ from subprocess import PIPE
 
 import pytest
 
-from api import ObjectMeta, Pod
 from envtest import commands
-from envtest.node.images import shared_libraries, write_image
+from envtest.node.plan import READY_FILE
+from envtest.plugin import skip_unless_in_ci
 from envtest.programs.conda import kubernetes_program
-from envtest.programs.debian import system_programs
 from tests.support import BIN, ROOT, assert_one_line, is_alive, run
-
-pytestmark = pytest.mark.usefixtures("real_cluster")
 
 
 @contextlib.asynccontextmanager
@@ -92,6 +89,8 @@ async def test_up_serves_the_samples_and_leaves_nothing_behind(tmp_path, ending)
     folder, own_config, before = tmp_path / "my cluster", tmp_path / "own", host_state()
     own_config.write_text("not: [a kubeconfig")
     async with up(folder, env={**os.environ, "KUBECONFIG": str(own_config)}) as process:
+        if not (folder / "cluster" / READY_FILE).exists():
+            skip_unless_in_ci("it fell back to the simulated node")
         await kubectl(folder, "apply", "-f", ROOT / "config/samples/claim.yaml")
         await kubectl(
             folder, "wait", "sandboxclaim/agent", "--for=condition=Ready", "--timeout=90s"
@@ -110,33 +109,7 @@ async def test_up_serves_the_samples_and_leaves_nothing_behind(tmp_path, ending)
     assert own_config.read_text() == "not: [a kubeconfig"
 
 
-async def test_load_imports_an_image_that_pods_can_run(real_env, tmp_path):
-    files = {"busybox": (await system_programs())["busybox"], "note": b"loaded"}
-    files |= shared_libraries([files["busybox"]])
-    write_image(
-        tmp_path / "image.tar", "localhost/mine:1", [files], {"Cmd": ["/busybox", "sleep", "600"]}
-    )
-    load = ("sandboxctl", "load", "--dir", real_env.cluster.kubeconfig.parent)
-    assert (await run(*load, tmp_path / "image.tar")).out == "Loaded localhost/mine:1\n"
-    spec = {
-        "containers": [{"name": "main", "image": "localhost/mine:1"}],
-        "terminationGracePeriodSeconds": 0,
-    }
-    await real_env.until(
-        await real_env.create(Pod(metadata=ObjectMeta(name="mine")), {"spec": spec}),
-        lambda p: p.ready,
-    )
-    assert await real_env.exec("mine", "/busybox", "cat", "/note") == "loaded"
-
-    assert_one_line(await run(*load, ROOT / "README.md"), 1, "cannot import", "docker save")
-    assert_one_line(await run(*load, tmp_path / "absent.tar"), 1, "there is no file")
-    assert_one_line(
-        await run("sandboxctl", "load", "--dir", tmp_path, ROOT / "README.md"),
-        1,
-        "no cluster is running",
-    )
-
-
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 async def test_a_simulated_cluster_keeps_the_users_files_and_refuses_a_second_up(tmp_path):
     folder = tmp_path / "my cluster"
     folder.mkdir()
@@ -157,11 +130,14 @@ async def test_a_simulated_cluster_keeps_the_users_files_and_refuses_a_second_up
 async def test_the_demo():
     ran = await run("sandboxctl", "demo")
     assert ran.code == 0, ran
+    if "Using the simulated node" in ran.err:
+        skip_unless_in_ci(ran.err)
     assert "> remember me" in ran.out
     assert "> Blocked: no answer" in ran.out
     assert "Claim to Ready: warm" in ran.out
 
 
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="it has no such right")
 async def test_without_the_right_to_make_namespaces_the_demo_says_why_and_simulates():
     drop_sys_admin = "import ctypes, os, sys; ctypes.CDLL(None).prctl(24, 21);"
     drop_sys_admin += " os.execv(sys.argv[1], sys.argv[1:])"

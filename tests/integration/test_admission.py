@@ -10,8 +10,9 @@ from api.mergepatch import merge
 from api.sandboxes import names
 from controller import Manager, Settings, add_sandbox_controllers
 from envtest import Cluster, Env
+from envtest.plugin import running
 from sandboxctl.install.manifests import NAME, NAMESPACE, Install
-from tests.support import ROOT, own_cluster, ready, restricted_kubeconfig, short_form
+from tests.support import ROOT, ready, restricted_kubeconfig, short_form
 
 DIGEST = "example.com/a@sha256:" + "0" * 64
 GUARDED = {"sandbox.k8s.io/admission": "enforce"}
@@ -94,7 +95,7 @@ async def set_up(cluster):
 
 @pytest.fixture(scope="module")
 def guarded():
-    with own_cluster(Cluster(), set_up) as cluster:
+    with running(Cluster(), set_up) as cluster:
         yield cluster
 
 

@@ -1,4 +1,4 @@
-"""These tests share one cluster, as `sandboxctl up --storage` leaves it."""
+"""These tests share one cluster, as `sandboxctl up --storage --gvisor` leaves it."""
 
 import functools
 import os
@@ -6,22 +6,17 @@ import os
 import pytest
 
 from api import Client
-from envtest import Cluster, NodeUnavailable
+from envtest import Cluster
+from envtest.plugin import running
 from envtest.programs.conda import kubernetes_program
 from sandboxctl.local.product import deploy
-from tests.support import own_cluster
 
 
 @pytest.fixture(scope="package")
 def product():
-    try:
-        set_up = functools.partial(deploy, egress=True, storage=True)
-        with own_cluster(Cluster("real"), set_up) as cluster:
-            yield cluster
-    except NodeUnavailable as error:
-        if os.environ.get("CI", "").lower() not in ("", "0", "false"):
-            raise
-        pytest.skip(error.cause)
+    set_up = functools.partial(deploy, egress=True, storage=True)
+    with running(Cluster("real", gvisor=True), set_up) as cluster:
+        yield cluster
 
 
 @pytest.fixture

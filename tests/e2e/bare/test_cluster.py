@@ -4,14 +4,19 @@ import asyncio
 
 import pytest
 
-from api import PersistentVolumeClaim
+from api import ObjectMeta, PersistentVolumeClaim, Pod
 from envtest import CommandFailed
+from envtest.node.images import shared_libraries, write_image
 from envtest.node.provisioner import PersistentVolume
+from envtest.programs.debian import system_programs
 from tests.support import (
+    ROOT,
+    assert_one_line,
     claim,
     pod_template,
     ready,
     ready_pool,
+    run,
     sandbox,
     sandbox_of,
     template,
@@ -103,3 +108,30 @@ async def test_real_failures_are_explained(env):
     assert 'container "main"' in (await env.until_event(crashing, "SandboxPodStuck")).note
     await until_reason(env, killed, "PodFailed")
     assert "exited with 137" in (await env.until_event(killed, "PodFailed")).note
+
+
+async def test_load_imports_an_image_that_pods_can_run(real_env, tmp_path):
+    files = {"busybox": (await system_programs())["busybox"], "note": b"loaded"}
+    files |= shared_libraries([files["busybox"]])
+    write_image(
+        tmp_path / "image.tar", "localhost/mine:1", [files], {"Cmd": ["/busybox", "sleep", "600"]}
+    )
+    load = ("sandboxctl", "load", "--dir", real_env.cluster.kubeconfig.parent)
+    assert (await run(*load, tmp_path / "image.tar")).out == "Loaded localhost/mine:1\n"
+    spec = {
+        "containers": [{"name": "main", "image": "localhost/mine:1"}],
+        "terminationGracePeriodSeconds": 0,
+    }
+    await real_env.until(
+        await real_env.create(Pod(metadata=ObjectMeta(name="mine")), {"spec": spec}),
+        lambda p: p.ready,
+    )
+    assert await real_env.exec("mine", "/busybox", "cat", "/note") == "loaded"
+
+    assert_one_line(await run(*load, ROOT / "README.md"), 1, "cannot import", "docker save")
+    assert_one_line(await run(*load, tmp_path / "absent.tar"), 1, "there is no file")
+    assert_one_line(
+        await run("sandboxctl", "load", "--dir", tmp_path, ROOT / "README.md"),
+        1,
+        "no cluster is running",
+    )

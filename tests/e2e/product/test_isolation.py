@@ -22,17 +22,15 @@ from api import (
 )
 from api import SandboxPolicySpec as Rules
 from api.client.apply import apply
-from envtest import PYTHON_IMAGE, Cluster, Env, commands
+from envtest import PYTHON_IMAGE, Env, commands
 from envtest.node.plan import NODE_ADDRESS
 from envtest.programs.debian import system_programs
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.install.sample import sample_pool
-from sandboxctl.local.product import deploy
 from tests.dataplane import modules
 from tests.support import (
     ROOT,
     claim,
-    own_cluster,
     pod_template,
     policy,
     ready,
@@ -71,7 +69,6 @@ QUICK_DNS = "RES_OPTIONS=timeout:1 attempts:1"
 
 
 async def set_up(cluster):
-    await deploy(cluster)
     busybox = (await system_programs())["busybox"]
     await commands.run(*cluster.on_node(busybox, "ip", "addr", "add", f"{PUBLIC}/32", "dev", "lo"))
     async with Env(cluster) as env:
@@ -81,14 +78,15 @@ async def set_up(cluster):
 
 
 @pytest.fixture(scope="module")
-def product(real_cluster):
-    with own_cluster(Cluster("real", gvisor=True), set_up) as cluster:
-        yield cluster
+def with_public_address(product):
+    with asyncio.Runner() as runner:
+        runner.run(set_up(product))
+    return product
 
 
 @pytest.fixture
-async def env(product):
-    async with Env(product) as fresh:
+async def env(with_public_address):
+    async with Env(with_public_address) as fresh:
         yield fresh
 
 
@@ -291,11 +289,10 @@ async def test_the_doctor_tells_an_enforcing_cluster_from_one_that_is_not(env):
     verdicts = {check["check"]: check["verdict"] for check in json.loads(ran.out)["checks"]}
     assert ran.code == 0
     assert {name for name, verdict in verdicts.items() if verdict != "ok"} == {
-        "Gateway",
         "Runtime kata",
         "Runtime firecracker",
     }
-    assert {"NetworkPolicy", "Controller's RBAC", "Runtime gvisor"} <= verdicts.keys()
+    assert {"NetworkPolicy", "Controller's RBAC", "Gateway", "Runtime gvisor"} <= verdicts.keys()
     assert await env.list(NetworkPolicy) == []
     await env.eventually(lambda: env.list(Pod), lambda left: not left)
 

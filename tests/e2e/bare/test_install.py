@@ -1,14 +1,14 @@
 """Install the controller each way, under its own RBAC, and operate it."""
 
 import asyncio
+import json
 
 import pytest
 
 from api import Lease, NetworkPolicy, Pod, Sandbox, SandboxClaim, SandboxTemplate
-from envtest import Cluster, Env
+from envtest import Env
 from sandboxctl.install.manifests import NAME, NAMESPACE
 from sandboxctl.install.router import ROUTER
-from sandboxctl.local.product import load_control_image
 from sandboxctl.remote.tunnel import ready_router
 from tests.support import CHART, ROOT, claim, helm, pool, ready, run, sandbox, template, volume
 
@@ -17,9 +17,10 @@ DEPLOYMENT = ("-n", NAMESPACE, f"deployment/{NAME}")
 
 @pytest.fixture
 async def env(real_cluster):
-    """A cluster of its own, with no CRDs. `real_cluster` decides whether this machine can."""
-    async with Cluster("real", crds=()) as cluster, Env(cluster) as fresh:
-        await load_control_image(cluster)
+    """With nothing left of an earlier install, not even the CRDs."""
+    async with Env(real_cluster) as fresh:
+        await uninstall_everything(fresh)
+        await real_cluster.kubectl("delete", "namespace", NAMESPACE, "--ignore-not-found")
         yield fresh
 
 
@@ -27,6 +28,11 @@ async def ctl(env, *arguments):
     ran = await run("sandboxctl", f"--kubeconfig={env.cluster.kubeconfig}", *arguments)
     assert ran.code == 0, ran.err
     return ran.out
+
+
+async def uninstall_everything(env):
+    await ctl(env, "uninstall", "--delete-sandboxes", "--yes")
+    await env.eventually(lambda: env.cluster.kubectl("get", "crds", "-o", "name"), "".__eq__)
 
 
 async def with_sandboxctl(env):
@@ -89,15 +95,16 @@ async def test_kustomize_installs_it_and_uninstall_leaves_sandboxes_running(env)
     assert [policy.metadata.finalizers for policy in await env.list(NetworkPolicy)] == [()]
     assert await env.exec(name, "echo", "still here") == "still here\n"
 
-    await ctl(env, "uninstall", "--delete-sandboxes", "--yes")
+    await uninstall_everything(env)
     assert await env.list(Pod) == []
-    await env.eventually(lambda: env.cluster.kubectl("get", "crds", "-o", "name"), "".__eq__)
 
 
 async def test_helm_installs_it(env):
     await with_helm(env)
     await serve_a_claim(env)
     await assert_no_errors_logged(env)
+    checks = json.loads(await ctl(env, "doctor", "--no-canaries", "-o", "json"))["checks"]
+    assert [check["verdict"] != "ok" for check in checks if check["check"] == "Gateway"] == [True]
 
 
 async def test_a_roll_during_a_stream_of_claims_loses_none(env):
