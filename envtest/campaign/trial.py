@@ -22,6 +22,8 @@ from envtest.simulated import SimulatedNode
 
 _LULL_SECONDS = 0.4
 _POLL_SECONDS = 0.02
+# How long a process takes to start depends on the machine's load, and not on the workload.
+_START_SECONDS = 30
 
 
 class Launch(NamedTuple):
@@ -111,7 +113,8 @@ class Trial(Env):
         self.controllers.append(process)
         for hook in self.on_launch:
             hook(process)
-        await self.wait_for(lambda: self._is_on_duty(process), f"{name} to start")
+        patience = max(self.timeout, _START_SECONDS)
+        await self.wait_for(lambda: self._is_on_duty(process), f"{name} to start", patience)
         return process
 
     # What the harness does beside the workload
@@ -161,12 +164,13 @@ class Trial(Env):
         for process in self.running:
             self._watched |= process.proxy.watched
 
-    async def wait_for(self, holds: Callable[[], object], what: str) -> None:
-        deadline = time.monotonic() + self.timeout
+    async def wait_for(self, holds: Callable[[], object], what: str, seconds: float = 0) -> None:
+        seconds = seconds or self.timeout
+        deadline = time.monotonic() + seconds
         while not holds():
             self._raise_if_broken()
             if time.monotonic() > deadline:
-                raise AssertionError(f"waited {self.timeout:.0f} s for {what}")
+                raise AssertionError(f"waited {seconds:.0f} s for {what}")
             await asyncio.sleep(_POLL_SECONDS)
 
     def history_so_far(self) -> History:
