@@ -1,19 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 # Most of what pip would compile is never imported, so Python compiles on first use, and keeps that.
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 export PYTHONDONTWRITEBYTECODE =
 
-.PHONY: demo test faults faults-hibernation soak bench lint format generate constraints setup clean
+.PHONY: demo test test-slow faults faults-hibernation soak bench lint format generate constraints setup clean
 
 demo: .venv/.base  ## A sandbox's life on a local cluster
 	@$(BIN)/sandboxctl demo
 
 # Memory for time: the cluster's programs collect their garbage less often.
-test: export GOGC ?= 300
+test test-slow: export GOGC ?= 300
 test: lint  ## Linters, then unit, integration and end-to-end tests
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-slow: .venv/.dev  ## The few tests that do not fit in `make test`
+	$(PYTEST) -m slow $(ARGS)
 
 faults: .venv/.dev  ## Every fault schedule, or ARGS=<seed>
 	$(BIN)/python -m tests.faults.suite $(or $(ARGS),--at-least 500)

@@ -4,6 +4,11 @@ import pytest
 import uvloop
 from hypothesis import HealthCheck, settings
 
+from api.client import kubeconfig
+
+# The longest group goes first, and beside it those that mostly wait.
+FIRST = {"product": 0, "hibernation": 1, "faults": 2, "bare": 3, "e2e": 4}
+
 
 @pytest.hookimpl(tryfirst=True)  # before Hypothesis loads the profile that the command line names
 def pytest_configure(config):
@@ -24,6 +29,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
 def pytest_collection_modifyitems(items):
     """A file's tests go to one process, and so do those of a folder that shares a cluster."""
+    items.sort(key=lambda item: FIRST.get(item.path.parent.name, len(FIRST)))
     for item in items:
         shared = item.path.parent.name in ("product", "bare")
         group = item.path.parent if shared else item.path
@@ -39,6 +45,18 @@ def no_ambient_cluster(monkeypatch):
     """A test that forgets its kubeconfig must fail, not find the developer's cluster."""
     monkeypatch.setenv("KUBECONFIG", os.devnull)
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def cheap_handshakes(monkeypatch):
+    """A test opens dozens of connections on loopback, and some systems prefer a costly curve."""
+    make = kubeconfig._tls_context
+
+    def with_x25519(settings):
+        (tls := make(settings)).set_ecdh_curve("X25519")
+        return tls
+
+    monkeypatch.setattr(kubeconfig, "_tls_context", with_x25519)
 
 
 @pytest.fixture

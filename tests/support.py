@@ -37,6 +37,7 @@ from api.clock import utc_now
 from api.sandboxes import names
 from envtest import PYTHON_IMAGE, commands
 from envtest.programs.conda import conda_prefix
+from tests.forked import run_forked
 
 ROOT = Path(__file__).parent.parent
 CHART = ROOT / "config/helm/agent-sandbox-py"
@@ -165,7 +166,10 @@ class Ran(NamedTuple):
 
 
 async def run(program, *arguments, stdin="", **options):
-    """Run one of our commands to its end."""
+    """Run one of our commands to its end. `BIN / "sandboxctl"` starts that one afresh too."""
+    if program == "sandboxctl" and not stdin and options.keys() <= {"env", "cwd"}:
+        code, out, err = await run_forked([*map(str, arguments)], **options)
+        return Ran(code, out.decode(), err.decode())
     process = await asyncio.create_subprocess_exec(
         BIN / program, *map(str, arguments), stdin=PIPE, stdout=PIPE, stderr=PIPE, **options
     )

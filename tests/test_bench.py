@@ -3,10 +3,13 @@
 import json
 import sys
 
+import pytest
+
 from hack.bench import __main__ as bench
 from hack.bench import claims, scale
 
 
+@pytest.mark.slow
 def test_the_benchmarks_report_a_table_json_and_a_plot(monkeypatch, tmp_path, capsys):
     sizes = {"BURST": 12, "SERIAL": 3, "_STREAM_SECONDS": 0.2, "_REST_SECONDS": 0.5}
     for name, size in sizes.items():

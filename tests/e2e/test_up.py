@@ -84,7 +84,11 @@ async def until_nothing_is_left(folder, processes, cgroups=()):
     assert leftovers() == []
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+@pytest.mark.parametrize(
+    "ending",
+    [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL],
+    ids=["ctrl-c", "kill"],
+)
 async def test_up_serves_the_samples_and_leaves_nothing_behind(tmp_path, ending):
     folder, own_config, before = tmp_path / "my cluster", tmp_path / "own", host_state()
     own_config.write_text("not: [a kubeconfig")
@@ -128,7 +132,7 @@ async def test_a_simulated_cluster_keeps_the_users_files_and_refuses_a_second_up
 
 
 async def test_the_demo():
-    ran = await run("sandboxctl", "demo")
+    ran = await run(BIN / "sandboxctl", "demo")
     assert ran.code == 0, ran
     if "Using the simulated node" in ran.err:
         skip_unless_in_ci(ran.err)

@@ -46,6 +46,7 @@ async def test_a_sound_controller_of_another_kind_passes(cluster):
     assert (outcome.violations, outcome.struck) == ([], True)
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_seed_of_a_leak_and_keeps_the_evidence(tmp_path, capsys):
     seed = "copy/late@post-configmaps.1"
     assert run_campaign(copier("careless"), [seed, f"--evidence={tmp_path}"], crds=()) == 1
@@ -57,6 +58,7 @@ def test_the_command_prints_the_seed_of_a_leak_and_keeps_the_evidence(tmp_path, 
     assert "late@post-configmaps.1 struck controller-1" in evidence.read_text()
 
 
+@pytest.mark.slow
 def test_a_seed_that_never_strikes_does_not_pass(capsys):
     assert run_campaign(copier(""), ["copy/kill@post-pods.1"], crds=()) == 1
     assert (

@@ -40,6 +40,7 @@ async def test_schedules(cluster, seeds):
         assert outcome.struck, outcome.seed
 
 
+@pytest.mark.slow
 async def test_the_next_claim_is_served_soon_after_the_leader_goes(cluster):
     assert await seconds_to_next_claim(cluster, signal.SIGTERM) < 3
     assert await seconds_to_next_claim(cluster, signal.SIGKILL) < Election.lease_seconds + 3

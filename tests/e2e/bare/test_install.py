@@ -88,6 +88,8 @@ async def test_kustomize_installs_it_and_uninstall_leaves_sandboxes_running(env)
     await env.delete(await env.find(SandboxTemplate, "tpl"))
     await env.until_exists(NetworkPolicy, "tpl-network-policy-kept")
     await assert_no_errors_logged(env)
+    checks = json.loads(await ctl(env, "doctor", "--no-canaries", "-o", "json"))["checks"]
+    assert [check["verdict"] != "ok" for check in checks if check["check"] == "Gateway"] == [True]
 
     await ctl(env, "uninstall")
     assert await env.client.list(Pod, NAMESPACE) == []
@@ -99,14 +101,14 @@ async def test_kustomize_installs_it_and_uninstall_leaves_sandboxes_running(env)
     assert await env.list(Pod) == []
 
 
+@pytest.mark.slow
 async def test_helm_installs_it(env):
     await with_helm(env)
     await serve_a_claim(env)
     await assert_no_errors_logged(env)
-    checks = json.loads(await ctl(env, "doctor", "--no-canaries", "-o", "json"))["checks"]
-    assert [check["verdict"] != "ok" for check in checks if check["check"] == "Gateway"] == [True]
 
 
+@pytest.mark.slow
 async def test_a_roll_during_a_stream_of_claims_loses_none(env):
     await with_sandboxctl(env)
     await rolled_out(env)

@@ -252,6 +252,7 @@ async def test_cp_carries_a_tree_there_and_back(agent, at_home, tmp_path):
     assert_one_line(neither, 2, "NAME:PATH")
 
 
+@pytest.mark.slow
 async def test_the_benchmarks_run_and_a_transfer_takes_no_memory(product, monkeypatch):
     for name, size in {"REQUESTS": 3, "FIRST_OUTPUTS": 1, "TRANSFER_MEBIBYTES": 128}.items():
         monkeypatch.setattr(bench, name, size)

@@ -264,6 +264,7 @@ async def test_the_demos_tour(scene, capsys):
         assert outcome in shown
 
 
+@pytest.mark.slow
 async def test_the_benchmark_runs(scene, monkeypatch):
     monkeypatch.setattr(bench, "REQUESTS", 20)
     monkeypatch.setattr(bench, "DOWNLOAD_MEBIBYTES", 64)
