@@ -6,14 +6,17 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 export PYTHONDONTWRITEBYTECODE =
 
-.PHONY: demo test test-slow faults faults-hibernation soak bench lint format generate constraints setup clean
+.PHONY: demo test pytest test-slow faults faults-hibernation soak bench lint format generate constraints setup clean
 
 demo: .venv/.base  ## A sandbox's life on a local cluster
 	@$(BIN)/sandboxctl demo
 
 # Memory for time: the cluster's programs collect their garbage less often.
-test test-slow: export GOGC ?= 300
-test: lint  ## Linters, then unit, integration and end-to-end tests
+pytest test-slow: export GOGC ?= 300
+
+test: lint pytest  ## Linters, then unit, integration and end-to-end tests
+
+pytest: .venv/.dev
 	$(PYTEST) $(ARGS)
 
 test-slow: .venv/.dev  ## The few tests that do not fit in `make test`

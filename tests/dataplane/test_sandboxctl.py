@@ -34,9 +34,10 @@ async def root(stage, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def ctl(stage):
+def ctl(stage, monkeypatch):
+    monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")  # for the shells below
     return (
-        BIN / "sandboxctl",
+        "sandboxctl",
         f"--kubeconfig={stage.env.cluster.kubeconfig}",
         "-n",
         stage.env.namespace,

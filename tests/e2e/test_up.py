@@ -142,6 +142,7 @@ async def test_the_demo():
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="it has no such right")
+@pytest.mark.slow
 async def test_without_the_right_to_make_namespaces_the_demo_says_why_and_simulates():
     drop_sys_admin = "import ctypes, os, sys; ctypes.CDLL(None).prctl(24, 21);"
     drop_sys_admin += " os.execv(sys.argv[1], sys.argv[1:])"

@@ -32,8 +32,11 @@ SAMPLES = {
 }
 
 
-@pytest.mark.parametrize("seeds", SAMPLES.values(), ids=SAMPLES)
-async def test_schedules(cluster, seeds):
+@pytest.mark.parametrize(
+    "sample", ["binding", "pools", pytest.param("leaders", marks=pytest.mark.slow)]
+)
+async def test_schedules(cluster, sample):
+    seeds = SAMPLES[sample]
     await CAMPAIGN.baseline(cluster, seeds[0].partition("/")[0])
     for outcome in await asyncio.gather(*(CAMPAIGN.run(cluster, seed) for seed in seeds)):
         assert outcome.violations == [], f"seed {outcome.seed}\n{outcome.evidence}"

@@ -9,6 +9,11 @@ from sandboxctl.install.manifests import NAMESPACE, Install, crds
 from tests.support import CHART, ROOT, assert_one_line, helm, run
 
 
+def read(text):
+    """By libyaml where it is there: the CRDs take seconds without."""
+    return yaml.load_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
 def by_identity(objects):
     return {(obj["kind"], obj["metadata"]["name"]): obj for obj in objects if obj}
 
@@ -16,7 +21,7 @@ def by_identity(objects):
 async def test_kustomize_equals_sandboxctl(cluster):
     printed = await run("sandboxctl", "manifests")
     built = await cluster.kubectl("kustomize", ROOT / "config")
-    assert by_identity(yaml.safe_load_all(built)) == by_identity(yaml.safe_load_all(printed.out))
+    assert by_identity(read(built)) == by_identity(read(printed.out))
 
 
 @pytest.mark.parametrize(
@@ -42,7 +47,7 @@ async def test_helm_equals_sandboxctl(cluster, namespace, namespaced, auth):
     rendered = await helm(
         cluster, "template", "x", CHART, "-n", namespace, "--include-crds", "--set", values
     )
-    assert by_identity(yaml.safe_load_all(rendered)) == by_identity(
+    assert by_identity(read(rendered)) == by_identity(
         [*crds(), *install.rbac(), *install.workload(), *install.router(), *install.egress()]
     )
 
@@ -53,9 +58,7 @@ async def test_the_charts_options(cluster):
     values += "config.allowed-label-domains={a.io,b.io},config.kube-api-burst=5"
     await helm(cluster, "lint", "--strict", CHART, "--set", values)
     objects = by_identity(
-        yaml.safe_load_all(
-            await helm(cluster, "template", "x", CHART, "-n", NAMESPACE, "--set", values)
-        )
+        read(await helm(cluster, "template", "x", CHART, "-n", NAMESPACE, "--set", values))
     )
     assert objects["ConfigMap", "agent-sandbox-config"]["data"] == {
         "allowed-label-domains": "a.io,b.io",
@@ -72,7 +75,7 @@ async def test_the_charts_options(cluster):
 
 async def test_sandboxctl_passes_flags_on_to_the_router_once_it_has_checked_them():
     printed = await run("sandboxctl", "manifests", "--router-flag=--trust-cache")
-    router = by_identity(yaml.safe_load_all(printed.out))["Deployment", "sandbox-router"]
+    router = by_identity(read(printed.out))["Deployment", "sandbox-router"]
     assert router["spec"]["template"]["spec"]["containers"][0]["args"][-1] == "--trust-cache"
     mistyped = await run("sandboxctl", "manifests", "--router-flag=--trust-cach")
     assert_one_line(mistyped, 2, "did you mean --trust-cache")
