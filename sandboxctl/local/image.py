@@ -149,5 +149,6 @@ def _with_bytecode(files: dict[str, Path]) -> Files:
     compiled = {}
     for name, path in files.items():
         if path.suffix == ".py" and compileall.compile_file(path, quiet=2):
-            compiled[cache_from_source(name)] = Path(cache_from_source(path))
+            cached = Path(cache_from_source(path))
+            compiled[f"{name.rpartition('/')[0]}/__pycache__/{cached.name}"] = cached
     return files | compiled
