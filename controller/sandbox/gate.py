@@ -114,9 +114,13 @@ class Gate:
             await _discard(pod, ctx)
         if _is_gated(pod):
             _require_gateway(policy)
-        _, faults = await asyncio.gather(  # two reads, and a caller may be waiting
-            self._require_network_rules(policy, ctx), _faults(pod, wanted, policy, ctx)
-        )
+        # Both read from the API server, and a caller may be waiting.
+        inspection = asyncio.create_task(_faults(pod, wanted, policy, ctx))
+        try:
+            await self._require_network_rules(policy, ctx)
+            faults = await inspection
+        finally:
+            inspection.cancel()
         if faults and (_is_pending(pod) or _is_gated(pod)):
             raise _violated("the pod, as admitted,", policy, faults)
         # A pod that is running already gets the network rules, whatever else it lacks.
