@@ -70,7 +70,9 @@ def _of_volumes(spec: Json) -> Iterator[str]:
         for identity in _IDENTITIES:
             if any(identity in source for source in sources):
                 yield f'volume "{volume["name"]}" holds a {identity}'
-        secrets = [(source.get("secret") or {}).get("name") for source in sources]
+        references = [source.get("secret") for source in sources]
+        references.append((volume.get("csi") or {}).get("nodePublishSecretRef"))
+        secrets = [reference.get("name") for reference in references if reference]
         if ARCHIVE_SECRET in (*secrets, (volume.get("secret") or {}).get("secretName")):
             yield f'volume "{volume["name"]}" holds {_ARCHIVE_KEYS}'
 

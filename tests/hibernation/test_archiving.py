@@ -111,6 +111,7 @@ async def test_only_the_helper_has_the_keys_and_it_cannot_change_what_it_saves(s
     [
         {"volumes": [{"name": "v", "secret": {"secretName": ARCHIVE_SECRET}}]},
         {"volumes": [{"name": "v", "projected": {"sources": [{"secret": KEYS}]}}]},
+        {"volumes": [{"name": "v", "csi": {"driver": "s3", "nodePublishSecretRef": KEYS}}]},
         {"container": {"envFrom": [{"secretRef": KEYS}]}},
         {"container": {"env": [{"name": "K", "valueFrom": {"secretKeyRef": KEYS | {"key": "k"}}}]}},
         {"initContainers": [{"name": "first", "image": "i", "envFrom": [{"secretRef": KEYS}]}]},
