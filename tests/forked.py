@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import sys
+from multiprocessing import connection
 from pathlib import Path
 
 _FORKS = multiprocessing.get_context("forkserver")
@@ -19,12 +20,13 @@ async def run_forked(arguments, env=None, cwd=None):
     streams = (its_input, its_output, its_errors)
     given = (arguments, dict(os.environ if env is None else env), cwd or Path.cwd(), streams)
     process = _FORKS.Process(target=_be_it, args=given)
-    await asyncio.to_thread(process.start)
+    process.start()  # not in a thread: it polls the other children, without a lock
     for end in (ours, *streams):
         end.close()
     try:
         printed = await asyncio.gather(_read(output), _read(errors))
-        await asyncio.to_thread(process.join)
+        await asyncio.to_thread(connection.wait, [process.sentinel])
+        process.join()
     finally:
         process.kill()
     return process.exitcode, *printed

@@ -8,10 +8,9 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from api import Pod, SandboxActivity
+from api import Pod, SandboxActivity, SandboxPolicy
 from api.clock import utc_now
 from api.sandboxes import names
-from api.sandboxes.hibernation import record_of
 from dataplane import ports
 from envtest import faults
 from envtest.proxy import Reply
@@ -43,6 +42,11 @@ class Scene:
 
         pod = await self.env.eventually(lambda: self.env.find(Pod, name), is_new)
         return await self.env.node.make_ready(pod, address="127.0.0.1")
+
+    async def suspend_after(self, span):
+        rules = {"spec": {"idle": {"suspendAfter": span}}}
+        await self.env.patch(await self.env.find(SandboxPolicy, "tight"), rules)
+        await self.env.settled()
 
     async def until_asleep(self):
         await until_reason(self.env, self.box, "SandboxIdle")
@@ -143,22 +147,25 @@ async def test_a_websocket_wakes_it_and_keeps_it_up_in_silence(scene):
 
 
 async def test_activity_and_a_wake_outlive_the_router_that_reported_them(scene):
-    await scene.start(spans=("2s",))
+    env = scene.env
+    await scene.start()
     await scene.until_asleep()
+    await scene.suspend_after("1h")
     async with raw(scene.stage.port, scene.stage.head()):
-        await until_state(scene.env, scene.box, "Waking")
+        await until_state(env, scene.box, "Waking")
         await scene.stage.stop_router()
     await scene.let_start()
+    activity = await until_state(env, scene.box, "Running")
 
     successor = await scene.another_router()
-    await until_state(scene.env, scene.box, "Running")
-    await asyncio.sleep(1)  # so that what counts is the request, and not the wake
-    asked, reported = utc_now(), len(scene.reports())
-    assert (await successor.ask()).status == 200
-    await scene.until_reports(reported + 1)
+    await env.patch(activity, {"spec": {"activeUntil": utc_now()}})
+    assert (await env.eventually(successor.ask, lambda _: len(scene.reports()) == 2)).status == 200
     await successor.stop_router()
-    await scene.until_asleep()
-    assert (record_of(await scene.env.get(scene.box)).slept_at - asked).total_seconds() >= 2
+    await scene.suspend_after("1s")
+
+    await asyncio.sleep(2)  # its report covers a minute
+    await env.settled()
+    assert (await env.get(scene.box)).ready
 
 
 async def test_a_request_that_loses_the_race_waits_for_the_next_pod(scene):
