@@ -20,15 +20,18 @@ from api import (
     SandboxWarmPool,
     Secret,
     ShortSandbox,
+    unpack,
 )
 from api.resource import R
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
-from api.sandboxes.policy import POLICY_FAULTS, policy_named_by
+from api.sandboxes.policy import POLICY_FAULTS, POLICY_NOT_FOUND, POLICY_VIOLATED, policy_named_by
 from api.sandboxes.sandbox import tracked_key
 from controller.blueprint.policy import policy_key
 from controller.blueprint.stamping import is_managed
 from controller.confinement.binding import fixed_rules_of, verified_rules
+from controller.confinement.hardening import harden
+from controller.confinement.violations import violations
 from controller.warmpool.members import member_selector
 from dataplane.egress.credentials import secret_named_by
 from sandboxctl.advice import NO_CONTROLLER, advice_for, has_archive_trouble, how_a_fix_applies
@@ -69,6 +72,19 @@ async def diagnose(client: Client, subject: Resource) -> Diagnosis:
     return Diagnosis(False, walk.root_cause or causes[-1], walk.chain)
 
 
+def _clash(
+    template: SandboxTemplate, policy: SandboxPolicy | None, name: str
+) -> tuple[str, str] | None:
+    """The reason and the message, if its pods would be refused."""
+    if policy is None:
+        return POLICY_NOT_FOUND, f'there is no SandboxPolicy "{name}"'
+    pod = template.spec.pod_template
+    harden(spec := unpack(pod.spec), policy.spec)
+    if faults := violations(spec, pod.metadata.annotations, policy.spec):
+        return POLICY_VIOLATED, f'it does not meet SandboxPolicy "{name}": {"; ".join(faults)}'
+    return None
+
+
 @dataclass
 class _Walk:
     client: Client
@@ -85,7 +101,7 @@ class _Walk:
         elif isinstance(obj, SandboxWarmPool):
             await self._pool(obj)
         elif isinstance(obj, SandboxTemplate):
-            await self._template(obj)
+            await self._template_as_it_would_start(obj)
         elif isinstance(obj, Sandbox):
             await self._sandbox(obj)
         elif isinstance(obj, ShortSandbox):
@@ -108,7 +124,8 @@ class _Walk:
 
     async def _pool(self, pool: SandboxWarmPool) -> None:
         self._add_pool(pool)
-        await self._visit_template(pool.template_key, needed=True)
+        if template := await self._follow(SandboxTemplate, pool.template_key):
+            await self._template_as_it_would_start(template)
         members = await self.client.list(Sandbox, self.namespace, member_selector(pool))
         if unready := [m for m in members if m.controlled_by(pool) and not m.ready]:
             oldest = min(unready, key=lambda member: member.created)
@@ -134,6 +151,18 @@ class _Walk:
 
     async def _visit_template(self, key: Key, needed: bool) -> None:
         if template := await self._follow(SandboxTemplate, key, needed):
+            await self._template(template)
+
+    async def _template_as_it_would_start(self, template: SandboxTemplate) -> None:
+        """Not for a claim or a Sandbox, which may have another policy, or an earlier template."""
+        fault = None
+        if name := policy_named_by(template):
+            with contextlib.suppress(Forbidden):
+                policy = await self.client.find(SandboxPolicy, Key(self.namespace, name))
+                fault = _clash(template, policy, name)
+        if fault:
+            self._add(template, False, ": ".join(fault)).advice = advice_for(*fault, template)
+        else:
             await self._template(template)
 
     async def _template(self, template: SandboxTemplate) -> None:

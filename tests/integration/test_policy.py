@@ -1,5 +1,6 @@
 """SandboxPolicy on a Sandbox: the gate, the pod's checks, and what deleting things cannot do."""
 
+import json
 import math
 
 import pytest
@@ -24,8 +25,10 @@ from tests.support import (
     policy,
     ready,
     ready_policy,
+    run,
     sandbox,
     says,
+    template,
     under,
     until_message,
     until_reason,
@@ -181,6 +184,23 @@ async def test_a_template_that_contradicts_the_policy_is_reported_not_overruled(
     assert 'hostPID is set; container "main" is privileged' in says(box)[2]
     assert "privileged" in (await env.until_event(box, "PolicyViolated")).note
     assert await env.list(Pod) == []
+
+
+async def test_explain_tells_whether_a_template_meets_its_policy(env):
+    async def explain(name):
+        target = (f"--kubeconfig={env.cluster.kubeconfig}", "-n", env.namespace)
+        ran = await run("sandboxctl", *target, "explain", f"template/{name}", "-o", "json")
+        return json.loads(ran.out)
+
+    await env.create(template("modest", under()))
+    await env.create(template("greedy", under(), pod_template=pod_template(hostPID=True)))
+    orphan = await explain("modest")
+    await env.create(policy())
+    modest, greedy = await explain("modest"), await explain("greedy")
+
+    assert [found["healthy"] for found in (orphan, modest, greedy)] == [False, True, False]
+    assert orphan["advice"].startswith("Create that SandboxPolicy")
+    assert "hostPID is set" in greedy["chain"][0]["state"]
 
 
 SIDECAR = {"op": "add", "path": "/spec/containers/-", "value": {"name": "mesh", "image": "mesh"}}
