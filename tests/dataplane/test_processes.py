@@ -2,9 +2,11 @@
 
 import asyncio
 import base64
+import contextlib
 import hashlib
 import os
 import socket
+from pathlib import Path
 
 import grpc
 import pytest
@@ -195,8 +197,11 @@ async def test_a_command_that_cannot_start(processes, config, code):
 
 async def test_commands_leave_no_open_files_behind(daemon, processes):
     def open_pipes():
-        fds = f"/proc/{daemon.process.pid}/fd"
-        return [fd for fd in os.scandir(fds) if "socket" not in os.path.realpath(fd.path)]
+        targets = []
+        for fd in Path(f"/proc/{daemon.process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # closed since it was listed
+                targets.append(fd.readlink())
+        return [target for target in targets if "socket" not in str(target)]
 
     async def one_of_each():
         await execute(daemon, "echo")
