@@ -126,6 +126,7 @@ async def test_a_race_is_reported_only_without_its_guard(cluster, guard, race, v
     assert any(words in unguarded.violations[0] for words in violation), unguarded.violations
 
 
+@pytest.mark.slow
 async def test_a_paused_leader_that_does_not_check_its_lease_is_reported(cluster):
     async def pause_the_leader_in_mid_claim(env):
         leader, standby = env.controllers

@@ -41,6 +41,7 @@ def copier(careless):
     return Campaign(command, [ConfigMap], [Workload("copy", copy)], patience_seconds=6)
 
 
+@pytest.mark.slow
 async def test_a_sound_controller_of_another_kind_passes(cluster):
     outcome = await copier("").run(cluster, "copy/late@post-configmaps.1")
     assert (outcome.violations, outcome.struck) == ([], True)

@@ -33,7 +33,7 @@ SAMPLES = {
 
 
 @pytest.mark.parametrize(
-    "sample", ["binding", "pools", pytest.param("leaders", marks=pytest.mark.slow)]
+    "sample", ["binding", *(pytest.param(s, marks=pytest.mark.slow) for s in ("pools", "leaders"))]
 )
 async def test_schedules(cluster, sample):
     seeds = SAMPLES[sample]

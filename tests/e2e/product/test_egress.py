@@ -250,6 +250,7 @@ async def test_the_example_is_served(scene, env):
     assert "no rule of SandboxPolicy" in said
 
 
+@pytest.mark.slow
 async def test_the_demos_tour(scene, capsys):
     async with Client(scene.cluster.kubeconfig) as client:
         await EgressTour(scene.cluster, client).give()

@@ -270,6 +270,7 @@ async def test_gvisor_and_what_cannot_be_enforced(env):
     assert await env.find(Pod, "kata") is None
 
 
+@pytest.mark.slow
 async def test_a_sandbox_in_a_dedicated_namespace_is_reached_by_its_own_name(env):
     await env.create(policy("shared"))
     spec = {"storage": SandboxStorage(size="1Gi"), "policy_ref": PolicyReference(name="shared")}
