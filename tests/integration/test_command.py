@@ -10,7 +10,6 @@ import pytest
 import yaml
 
 from api import Lease, MalformedObject, Sandbox
-from api.sandboxes import ALL_KINDS
 from envtest import Cluster, Env, faults
 from envtest.control_plane import free_ports
 from sandboxctl.install.manifests import NAME, Install
@@ -164,7 +163,7 @@ async def test_a_missing_crd_is_one_line_whose_remedy_works():
         assert_one_line(ran, 1, "no CRD for sandboxclaims", "sandboxctl manifests --crds")
         printed = await run("sandboxctl", "manifests", "--crds")
         applied = await cluster.kubectl("apply", "--server-side", "-f", "-", stdin=printed.out)
-        assert applied.count("serverside-applied") == len(ALL_KINDS)
+        assert applied.count("serverside-applied") == 7
 
 
 async def test_a_missing_permission_is_one_line(env, tmp_path):
