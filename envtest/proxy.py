@@ -15,6 +15,7 @@ from aiohttp import web
 from yarl import URL
 
 from api import Resource
+from api.client.client import collection_path
 from api.client.credentials import Credentials
 from api.client.watch import LineSplitter
 
@@ -95,6 +96,11 @@ class Rule(Generic[F]):
         self.remaining = 0
 
 
+class _Hold(NamedTuple):
+    after_version: int
+    released: asyncio.Event
+
+
 @dataclass
 class _Watch:
     group: str
@@ -113,7 +119,7 @@ class Proxy:
         self.kubeconfig = kubeconfig
         """Reaches the API server through this proxy, as an administrator."""
         self.calls: list[Call] = []
-        self._held: dict[tuple[str, str], asyncio.Event] = {}
+        self._held: dict[tuple[str, str], _Hold] = {}
         self._credentials = Credentials(upstream)
         self._rules: list[Rule[Fault]] = []
         self._event_rules: list[Rule[EventFault]] = []
@@ -183,14 +189,17 @@ class Proxy:
 
     @contextlib.asynccontextmanager
     async def hold_events(self, kind: type[Resource]) -> AsyncIterator[None]:
-        """Let caches of this kind fall behind, until the block ends."""
+        """Let caches of this kind fall behind, until the block ends.
+
+        Earlier changes still arrive, so what a cache misses does not depend on its speed.
+        """
         held = (kind.info.group, kind.info.plural)
-        released = self._held.setdefault(held, asyncio.Event())
+        hold = self._held.setdefault(held, _Hold(await self._latest_version(kind), asyncio.Event()))
         try:
             yield
         finally:
             self._held.pop(held, None)
-            released.set()
+            hold.released.set()
 
     def is_holding(self, kind: type[Resource]) -> bool:
         return (kind.info.group, kind.info.plural) in self._held
@@ -247,6 +256,13 @@ class Proxy:
         async with await self._send(call) as response:
             return await _reply_of(response)
 
+    async def _latest_version(self, kind: type[Resource]) -> int:
+        url = URL(collection_path(kind.info, None)).with_query(limit=1)
+        with contextlib.suppress(aiohttp.ClientError, ConnectionError):
+            reply = await self._forward(Call("GET", url, b"", "application/json"))
+            return _version_of(json.loads(reply.body)) or 0
+        return 0
+
     async def _stream(self, call: Call, request: web.Request) -> web.StreamResponse:
         async with await self._send(call) as upstream:
             if upstream.status != 200:
@@ -264,8 +280,8 @@ class Proxy:
         return watch.response
 
     async def _pass_on(self, event: bytes, call: Call, watch: _Watch) -> None:
-        while released := self._held.get((call.group, call.plural)):
-            await released.wait()
+        while (hold := self._held.get((call.group, call.plural))) and _is_held(event, hold):
+            await hold.released.wait()
         fault = _fault_for(call, self._event_rules)
         if fault is None:
             await watch.response.write(event)
@@ -287,6 +303,17 @@ def _fault_for(call: Call, rules: list[Rule[F]]) -> F | None:
             rule.fired.set()
             return rule.fault
     return None
+
+
+def _is_held(event: bytes, hold: _Hold) -> bool:
+    version = _version_of(json.loads(event)["object"])
+    return version is None or version > hold.after_version
+
+
+def _version_of(obj: dict[str, Any]) -> int | None:
+    """An error has none."""
+    version = obj.get("metadata", {}).get("resourceVersion")
+    return int(version) if version else None
 
 
 async def _reply_of(response: aiohttp.ClientResponse) -> Reply:

@@ -7,6 +7,7 @@ import pytest
 
 from api import ConfigMap, MalformedObject, Model, ObjectMeta, Resource, Selector
 from envtest import Cluster, Env, faults
+from envtest.proxy import Delivery
 from informers import InformerFactory, Scope
 
 GONE_EVENT = json.dumps({"type": "ERROR", "object": faults.status_body(410)}).encode() + b"\n"
@@ -73,6 +74,23 @@ async def test_lists_are_paged_and_an_expired_token_falls_back_to_one_page(env, 
     env.proxy.inject(lambda call: "continue" in call.url.query, faults.refuse(410))
     assert len((await started(env)).store) == 5
     assert [call.url.query["limit"] for call in lists(env)[3:]] == ["2", "2", "0"]
+
+
+async def test_holding_events_lets_earlier_ones_through_however_late_they_are(env):
+    informer, holding = await started(env), asyncio.Event()
+
+    async def until_holding(event):
+        await holding.wait()
+        return Delivery(event)
+
+    env.proxy.inject_event(lambda call: call.is_for(ConfigMap), until_holding)
+    for name in ("slow", "behind-it"):
+        await env.create(config_map(name))
+    async with env.proxy.hold_events(ConfigMap):
+        await env.create(config_map("later"))
+        holding.set()
+        await until_holds(env, informer, "slow", "behind-it")
+    await until_holds(env, informer, "slow", "behind-it", "later")
 
 
 async def test_a_watch_cut_in_mid_event_resumes_without_a_list(env):
