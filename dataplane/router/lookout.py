@@ -5,6 +5,7 @@ The router does that because a policy lets nothing else in.
 
 import asyncio
 from collections.abc import Hashable, Iterable, MutableMapping
+from http import HTTPStatus
 
 import aiohttp
 from cachetools import TTLCache
@@ -45,7 +46,7 @@ class Lookout:
                         tasks.create_task(self._look(activity))
 
     async def _look(self, activity: SandboxActivity) -> None:
-        """Anything but a clear no is a yes: a job may be why it is slow."""
+        """Anything but a clear no is a yes: a job may be why it is slow, or be about to start."""
         key, patience = activity.key, activity.status.suspend_after_seconds / 2
         try:
             async with asyncio.timeout(min(patience, _ANSWER_SECONDS)), self._slots:
@@ -53,7 +54,7 @@ class Lookout:
         except (TimeoutError, Broke, NotDelivered, aiohttp.ClientError):
             working = True
         except Refusal as refusal:
-            working = refusal.reason == "Unverified"  # otherwise it has no pod
+            working = refusal.status != HTTPStatus.NOT_FOUND
         if working:
             self._activities.note(key)
 
