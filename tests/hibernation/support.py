@@ -5,11 +5,11 @@ import json
 import os
 import stat
 
-from api import IdleRules, PersistentVolumeClaim, Pod, SandboxActivity
+from api import IdleRules, PersistentVolumeClaim, Pod, SandboxActivity, SandboxPolicy
 from api.sandboxes import names
 from api.sandboxes.hibernation import record_of
 from sandboxctl.archives.requests import keep_awake
-from tests.support import policy, ready, ready_policy, sandbox, under, volume, whole
+from tests.support import policy, ready, ready_policy, sandbox, under, volume, whole, write_to
 
 SNAPSHOT = "5" * 64
 
@@ -24,6 +24,17 @@ async def sleeper(env, *spans, volumes=None, spec=None, **more):
     await ready_policy(env, idle_policy(*spans, **more))
     volumes = (volume(),) if volumes is None else volumes
     return await ready(env, sandbox(meta=under(), volume_claim_templates=volumes, **spec or {}))
+
+
+async def suspend_after(env, span):
+    """Start with a long span and call this, so that no step of a test races the clock."""
+    rules = {"spec": {"idle": {"suspendAfter": span}}}
+    await env.patch(await env.find(SandboxPolicy, "tight"), rules)
+
+
+def is_suspension(call):
+    is_status = write_to(SandboxActivity, "PATCH", "status")(call)
+    return is_status and call.json().get("status", {}).get("state") == "Suspended"
 
 
 async def until_state(env, box, *states):

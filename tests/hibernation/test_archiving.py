@@ -92,8 +92,9 @@ async def test_volumes_go_after_the_copy_and_the_copy_after_the_pod_is_ready(san
 
 async def test_only_the_helper_has_the_keys_and_it_cannot_change_what_it_saves(sandboxes):
     env = sandboxes
-    box = await sleeper(env, "2s", "2s")
+    box = await sleeper(env, "1h", "1h")
     assert "sandbox-archive" not in json.dumps(await whole(env, await env.find(Pod, "box")))
+    await request_archive(env, box)
     pod = await helper(env, "save")
     spec = (await whole(env, pod))["spec"]
 

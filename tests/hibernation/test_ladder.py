@@ -18,7 +18,15 @@ from api import (
 from api.clock import utc_now
 from api.sandboxes import names
 from envtest import faults
-from tests.hibernation.support import call_for, idle_policy, sleeper, until_none, until_state
+from tests.hibernation.support import (
+    call_for,
+    idle_policy,
+    is_suspension,
+    sleeper,
+    suspend_after,
+    until_none,
+    until_state,
+)
 from tests.support import (
     claim,
     in_seconds,
@@ -41,8 +49,9 @@ pytestmark = pytest.mark.usefixtures("sandboxes")
 
 
 async def test_an_idle_sandbox_loses_its_pod_and_a_call_brings_another(env):
-    box = await sleeper(env, "2s")
+    box = await sleeper(env, "1h")
     first = await pod_of(env, box)
+    await suspend_after(env, "2s")
     asleep = await env.until(box, lambda s: s.status.holds("Suspended"))
     activity = await until_state(env, box, "Suspended")
 
@@ -75,15 +84,15 @@ async def test_pool_members_and_sandboxes_without_idle_rules_are_never_touched(e
 
 
 async def test_a_report_that_races_the_suspension_wins_if_it_lands_first(env):
-    box = await sleeper(env, "2s")
+    box = await sleeper(env, "1h")
     pod = await pod_of(env, box)
-    await until_state(env, box, "Running")
 
     async def report_first(forward):
         await call_for(env, box)
         return await forward()
 
-    race = env.proxy.inject(write_to(SandboxActivity, "PATCH", "status"), report_first)
+    race = env.proxy.inject(is_suspension, report_first)
+    await suspend_after(env, "1s")
     await race.fired.wait()
     await env.settled()
 
@@ -92,14 +101,17 @@ async def test_a_report_that_races_the_suspension_wins_if_it_lands_first(env):
 
 
 async def test_a_suspension_that_arrives_after_the_wake_does_nothing(env):
-    box, late = await sleeper(env, "1s"), []
+    box, late, called = await sleeper(env, "1h"), [], asyncio.Event()
     pod = await pod_of(env, box)
 
     async def lose_for_now(forward):
         late.append(forward)
         await call_for(env, box)
+        called.set()
 
-    await env.proxy.inject(write_to(Sandbox, "PATCH"), lose_for_now).fired.wait()
+    env.proxy.inject(write_to(Sandbox, "PATCH"), lose_for_now)
+    await suspend_after(env, "1s")
+    await called.wait()
     await until_state(env, box, "Running")
 
     assert (await late[0]()).code == 409
@@ -107,23 +119,28 @@ async def test_a_suspension_that_arrives_after_the_wake_does_nothing(env):
 
 
 async def test_silence_while_the_api_server_failed_is_not_taken_for_idleness(env):
-    box = await sleeper(env, "2s")
-    await until_state(env, box, "Running")
-    over = in_seconds(3)
-    env.proxy.inject(
-        lambda call: call.is_for(SandboxActivity) and utc_now() < over, faults.refuse(500), math.inf
-    )
+    await ready_policy(env, idle_policy("2s"))
+    async with env.node.hold():
+        box = await env.create(sandbox(meta=under()))
+        await until_state(env, box, "Running")
+        outage = env.proxy.inject(lambda c: c.is_for(SandboxActivity), faults.refuse(500), math.inf)
+    await env.until(box, lambda s: s.ready)
+    await asyncio.sleep(3)
+    outage.cancel()
+    over = utc_now()
 
     activity = await until_state(env, box, "Suspended")
     assert (activity.status.asleep_since - over).total_seconds() >= 1
 
 
 async def test_one_that_is_not_ready_stays_up(env):
-    await ready_policy(env, idle_policy())
+    await ready_policy(env, idle_policy("1h"))
     witness = await ready(env, sandbox("witness", meta=under()))
     async with env.node.hold():
         slow = await env.create(sandbox(meta=under()))
+        await until_state(env, slow, "Running")
         await call_for(env, witness, 1)
+        await suspend_after(env, "1s")
         await until_reason(env, witness, "SandboxIdle")
         assert (await env.find(SandboxActivity, "box")).status.state == "Running"
     await env.until(slow, lambda s: s.ready)
@@ -145,8 +162,10 @@ async def test_what_a_person_suspended_stays_down_until_they_resume_it(env):
 
 
 async def test_what_expired_or_finished_is_not_run_again(env):
-    done = await sleeper(env)
+    done = await sleeper(env, "1h")
     await env.node.succeed(await pod_of(env, done))
+    await until_reason(env, done, "PodSucceeded")
+    await suspend_after(env, "1s")
     expired = await env.create(sandbox("old", meta=under(), shutdown_time=in_seconds(1)))
     for box in (done, expired):
         await until_state(env, box, "Suspended")

@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from api import Pod, SandboxActivity, SandboxPolicy
+from api import Pod, SandboxActivity
 from api.clock import utc_now
 from api.sandboxes import names
 from dataplane import ports
@@ -16,7 +16,14 @@ from envtest import faults
 from envtest.proxy import Reply
 from tests.dataplane.daemon import raw
 from tests.dataplane.stage import Stage
-from tests.hibernation.support import finish, idle_policy, until_none, until_state
+from tests.hibernation.support import (
+    finish,
+    idle_policy,
+    is_suspension,
+    suspend_after,
+    until_none,
+    until_state,
+)
 from tests.support import ready_policy, sandbox, under, until_reason, volume, write_to
 
 
@@ -27,14 +34,25 @@ class Scene:
         self.env, self.stage, self.stack = env, Stage(env, stack), stack
         self.ask, self.received, self.release = self.stage.ask, [], asyncio.Event()
 
-    async def start(self, *flags, spans=("1s",), environment=None, **rules):
+    async def start(self, *flags, **options):
+        await self.prepare(*flags, **options)
+        self.pod = await self.let_start()
+
+    async def prepare(self, *flags, spans=("1s",), environment=None, **rules):
+        """Nothing is suspended before it is Ready, so until `let_start` there is no hurry."""
         env = self.env
         await env.start_sandbox_controllers()
         await ready_policy(env, idle_policy(*spans, **rules))
         await self.stage.serve(self._serve)
         await self.stage.start_router(*flags, environment=environment)
         self.box = await env.create(sandbox(meta=under(), volume_claim_templates=(volume(),)))
-        self.pod = await self.let_start()
+
+    async def until_router_knows(self, state):
+        cache = self.stage.router._activities.informer.store
+        await self.env.eventually(
+            lambda: asyncio.sleep(0, cache.get(self.box.key)),
+            lambda activity: activity and activity.status.state == state,
+        )
 
     async def let_start(self, name="box"):
         def is_new(pod):
@@ -44,8 +62,7 @@ class Scene:
         return await self.env.node.make_ready(pod, address="127.0.0.1")
 
     async def suspend_after(self, span):
-        rules = {"spec": {"idle": {"suspendAfter": span}}}
-        await self.env.patch(await self.env.find(SandboxPolicy, "tight"), rules)
+        await suspend_after(self.env, span)
         await self.env.settled()
 
     async def until_asleep(self):
@@ -108,14 +125,15 @@ async def test_many_callers_wake_it_once_and_each_is_delivered_once(scene):
 
 
 async def test_writes_are_bounded_however_many_requests_and_routers(scene):
-    await scene.start(spans=("2s",))
-    routers, began = [scene.stage, await scene.another_router()], utc_now()
-    while (elapsed := (utc_now() - began).total_seconds()) < 3:
-        await asyncio.gather(*(router.ask() for router in routers * 4))
+    await scene.prepare(spans=("2s",))
+    routers = [scene.stage, await scene.another_router()]
+    pod, began, asked = await scene.let_start(), utc_now(), 0
+    while (elapsed := (utc_now() - began).total_seconds()) < 3 or asked <= 100:
+        asked += len(await asyncio.gather(*(router.ask() for router in routers * 4)))
 
-    assert len(scene.received) > 100
+    assert len(scene.received) == asked
     assert 3 <= len(scene.reports()) <= elapsed / 0.5 + 1
-    assert not (await scene.env.get(scene.pod)).deleting
+    assert not (await scene.env.get(pod)).deleting
 
 
 async def test_an_open_request_keeps_it_up(scene):
@@ -170,8 +188,8 @@ async def test_activity_and_a_wake_outlive_the_router_that_reported_them(scene):
 
 async def test_a_request_that_loses_the_race_waits_for_the_next_pod(scene):
     env, asking = scene.env, []
-    await scene.start()
-    await until_state(env, scene.box, "Running")
+    await scene.prepare()
+    await scene.until_router_knows("Running")
 
     async def suspend_then_ask(forward):
         reply = await forward()
@@ -180,8 +198,8 @@ async def test_a_request_that_loses_the_race_waits_for_the_next_pod(scene):
         return reply
 
     async with env.proxy.hold_events(SandboxActivity):
-        env.proxy.inject(write_to(SandboxActivity, "PATCH", "status"), suspend_then_ask)
-        await env.until_gone(scene.pod)
+        env.proxy.inject(is_suspension, suspend_then_ask)
+        await env.until_gone(await scene.let_start())
         assert scene.received == []
     await scene.let_start()
 
@@ -190,10 +208,11 @@ async def test_a_request_that_loses_the_race_waits_for_the_next_pod(scene):
 
 
 async def test_requests_are_served_while_reports_fail(scene):
-    await scene.start(spans=("4s",))
-    await until_state(scene.env, scene.box, "Running")
+    await scene.prepare(spans=("2s",))
+    await scene.until_router_knows("Running")
     scene.env.proxy.inject(lambda c: c.is_for(SandboxActivity), faults.refuse(500), math.inf)
-    await asyncio.sleep(2.2)  # into the half in which a request waits for its report
+    await scene.let_start()
+    await asyncio.sleep(1.2)  # into the half in which a request waits for its report
     assert (await scene.ask()).status == 200
 
 
@@ -268,7 +287,9 @@ async def test_with_wait_for_jobs_it_stays_up_until_they_end(scene, monkeypatch)
         return answers.pop() if answers else web.json_response({"running": False})
 
     scene._serve = jobs
-    await scene.start(wait_for_jobs=True)
+    await scene.prepare(wait_for_jobs=True)
+    await asyncio.sleep(0.6)  # the router looks while there is no pod to ask
+    await scene.let_start()
     await scene.until_asleep()
     assert answers == []
 
@@ -282,7 +303,8 @@ async def test_a_router_with_an_earlier_role_still_serves_and_says_that_it_canno
         return Reply(201, b'{"status": {"allowed": false}}')
 
     scene.env.proxy.inject(asks_about_activities, refuse, math.inf)
-    await scene.start(spans=("2s",))
+    await scene.start(spans=("1h",))
     assert (await scene.ask()).status == 200
+    await scene.suspend_after("1s")
     await scene.until_asleep()
     assert (await scene.ask()).headers["X-Sandbox-Error"] == "CannotWake"
