@@ -31,7 +31,7 @@ from controller.blueprint.policy import policy_key
 from controller.blueprint.stamping import is_managed
 from controller.confinement.binding import fixed_rules_of, verified_rules
 from controller.confinement.hardening import harden
-from controller.confinement.violations import violations
+from controller.confinement.violations import refusals
 from controller.warmpool.members import member_selector
 from dataplane.egress.credentials import secret_named_by
 from sandboxctl.advice import NO_CONTROLLER, advice_for, has_archive_trouble, how_a_fix_applies
@@ -76,11 +76,11 @@ def _clash(
     template: SandboxTemplate, policy: SandboxPolicy | None, name: str
 ) -> tuple[str, str] | None:
     """The reason and the message, if its pods would be refused."""
-    if policy is None:
+    if policy is None or policy.deleting:
         return POLICY_NOT_FOUND, f'there is no SandboxPolicy "{name}"'
     pod = template.spec.pod_template
     harden(spec := unpack(pod.spec), policy.spec)
-    if faults := violations(spec, pod.metadata.annotations, policy.spec):
+    if faults := refusals(spec, pod.metadata.annotations, policy.spec):
         return POLICY_VIOLATED, f'it does not meet SandboxPolicy "{name}": {"; ".join(faults)}'
     return None
 

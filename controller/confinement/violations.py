@@ -31,6 +31,12 @@ def violations(spec: Json, annotations: Mapping[str, str], policy: SandboxPolicy
     return found
 
 
+def refusals(spec: Json, annotations: Mapping[str, str], policy: SandboxPolicySpec) -> list[str]:
+    """Why a hardened pod may not be created. One that exists has a node by right."""
+    placed = ["nodeName would bypass the scheduling gate"] if spec.get("nodeName") else []
+    return [*violations(spec, annotations, policy), *placed]
+
+
 def alterations(admitted: Json, wanted: Json) -> list[str]:
     """Where admission has changed the runtime, or how sandboxd is started."""
     found = []

@@ -40,7 +40,7 @@ from controller.confinement.binding import (
 )
 from controller.confinement.hardening import harden
 from controller.confinement.network import carrier_in_force
-from controller.confinement.violations import alterations, violations
+from controller.confinement.violations import alterations, refusals, violations
 from controller.runtime.context import Context
 from controller.sandbox.pod_shape import new_pod, pod_spec
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
@@ -77,10 +77,7 @@ class Gate:
             raise Unconfined(earlier.reason, str(earlier))
         policy = _require(Key(sandbox.namespace, name), ctx)
         spec = _wanted_spec(sandbox, policy)
-        faults = violations(spec, pod.annotations, policy.spec)
-        if spec.get("nodeName"):
-            faults.append("nodeName would bypass the scheduling gate")
-        if faults:
+        if faults := refusals(spec, pod.annotations, policy.spec):
             raise _violated("the pod template", policy, faults)
         metadata = pod.metadata.replace(
             labels={**pod.labels, **_labels(sandbox, name)},
