@@ -348,20 +348,21 @@ async def test_volumes_that_could_not_come_back_stay(sandboxes, changes, spec, w
     assert await helpers(env) == []
 
 
-async def test_only_so_many_helpers_run_unless_someone_waits(env):
+@pytest.mark.parametrize(("places", "running"), [(2, 2), (0, 1)])  # a namespace always gets one
+async def test_only_so_many_helpers_run_unless_someone_waits(env, places, running):
     await env.start_sandbox_controllers(
-        Settings(policies=True, hibernation=True, archive_helpers=2)
+        Settings(policies=True, hibernation=True, archive_helpers=places)
     )
     await ready_policy(env, idle_policy("1s", "1s"))
     boxes = [sandbox(f"box{n}", under(), volume_claim_templates=(volume(),)) for n in range(4)]
     for box in await asyncio.gather(*map(env.create, boxes)):
         await until_reason(env, box, "SandboxIdle")
     await env.settled()
-    assert len(await helpers(env)) == 2
+    assert len(await helpers(env)) == running
 
     waiting = next(s for s in await env.list(Sandbox) if record_of(s).job is None)
     await request_archive(env, waiting)
-    await env.eventually(lambda: helpers(env), lambda pods: len(pods) == 3)
+    await env.eventually(lambda: helpers(env), lambda pods: len(pods) == running + 1)
 
 
 async def test_a_volume_that_will_not_go_is_named_and_holds_up_the_wake(sandboxes, monkeypatch):
