@@ -181,6 +181,19 @@ async def run(program, *arguments, stdin="", **options):
     return Ran(process.returncode, out.decode(), err.decode())
 
 
+async def ctl(env, *arguments):
+    """`sandboxctl`, in the test's cluster and namespace."""
+    where = (f"--kubeconfig={env.cluster.kubeconfig}", "-n", env.namespace)
+    return await run("sandboxctl", *where, *arguments)
+
+
+async def said(env, *arguments):
+    """What it prints, if it succeeds."""
+    ran = await ctl(env, *arguments)
+    assert ran.code == 0, ran
+    return ran.out
+
+
 def is_alive(pid):
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"

@@ -35,7 +35,7 @@ from tests.support import (
     ready,
     ready_policy,
     ready_pool,
-    run,
+    said,
     sandbox,
     says,
     short_form,
@@ -219,13 +219,9 @@ async def test_rules_that_make_no_sense_are_refused(env, rules, complaint):
 
 
 async def test_sandboxctl_shows_it_and_wakes_it(env):
-    async def ctl(*arguments):
-        where = (f"--kubeconfig={env.cluster.kubeconfig}", "-n", env.namespace)
-        return (await run("sandboxctl", *where, *arguments)).out
-
     box = await sleeper(env)
     await until_reason(env, box, "SandboxIdle")
-    status, explanation = await asyncio.gather(ctl("status"), ctl("explain", "box"))
+    status, explanation = await asyncio.gather(said(env, "status"), said(env, "explain", "box"))
     assert "POD-HOURS SAVED" in status
     assert [line.split()[1] for line in status.splitlines() if line.startswith("box")] == [
         "Idle",
@@ -234,9 +230,9 @@ async def test_sandboxctl_shows_it_and_wakes_it(env):
     assert explanation.startswith("ok ")
     assert "A request through the router wakes it" in explanation
 
-    assert await ctl("resume", "box") == "sandbox/box resumed\n"
-    await ctl("keep-awake", "box", "2h")
+    assert await said(env, "resume", "box") == "sandbox/box resumed\n"
+    await said(env, "keep-awake", "box", "2h")
     activity = await until_state(env, box, "Running")
     assert activity.spec.active_until > in_seconds(7100)
-    await ctl("keep-awake", "box", "1s")
+    await said(env, "keep-awake", "box", "1s")
     await until_state(env, box, "Suspended")

@@ -20,12 +20,12 @@ from controller import Settings
 from envtest import faults
 from tests.integration.webhook import mutating_pods
 from tests.support import (
+    ctl,
     pod_of,
     pod_template,
     policy,
     ready,
     ready_policy,
-    run,
     sandbox,
     says,
     template,
@@ -188,19 +188,18 @@ async def test_a_template_that_contradicts_the_policy_is_reported_not_overruled(
 
 async def test_explain_tells_whether_a_template_meets_its_policy(env):
     async def explain(name):
-        target = (f"--kubeconfig={env.cluster.kubeconfig}", "-n", env.namespace)
-        ran = await run("sandboxctl", *target, "explain", f"template/{name}", "-o", "json")
-        return json.loads(ran.out)
+        return json.loads((await ctl(env, "explain", f"template/{name}", "-o", "json")).out)
 
     await env.create(template("modest", under()))
-    await env.create(template("greedy", under(), pod_template=pod_template(hostPID=True)))
+    grasping = pod_template(hostPID=True, nodeName="mine")
+    await env.create(template("greedy", under(), pod_template=grasping))
     orphan = await explain("modest")
     await env.create(policy())
     modest, greedy = await explain("modest"), await explain("greedy")
 
     assert [found["healthy"] for found in (orphan, modest, greedy)] == [False, True, False]
     assert orphan["advice"].startswith("Create that SandboxPolicy")
-    assert "hostPID is set" in greedy["chain"][0]["state"]
+    assert "hostPID is set; nodeName would bypass" in greedy["chain"][0]["state"]
 
 
 SIDECAR = {"op": "add", "path": "/spec/containers/-", "value": {"name": "mesh", "image": "mesh"}}

@@ -36,6 +36,7 @@ from tests.support import (
     ready,
     ready_policy,
     run,
+    said,
     sandbox,
     says,
     short_form,
@@ -45,14 +46,6 @@ from tests.support import (
     write_to,
     writes,
 )
-
-
-async def ctl(env, *arguments):
-    ran = await run(
-        "sandboxctl", f"--kubeconfig={env.cluster.kubeconfig}", "-n", env.namespace, *arguments
-    )
-    assert ran.code == 0, ran.err
-    return ran.out
 
 
 async def test_the_sample_becomes_a_sandbox_and_a_policy_and_takes_them_with_it(sandboxes):
@@ -159,11 +152,11 @@ async def test_suspension_expiry_and_storage(sandboxes):
         env, short_form(storage=SandboxStorage(size="1Gi"), shutdown_time=in_seconds(3600))
     )
     [volume] = await env.list(PersistentVolumeClaim)
-    assert await ctl(env, "suspend", "agent") == "sbx/agent suspended\n"
+    assert await said(env, "suspend", "agent") == "sbx/agent suspended\n"
     assert (await env.list(Pod), (await env.get(short)).spec.operating_mode) == ([], "Suspended")
-    await ctl(env, "resume", "agent")
-    assert "sbx/agent now expires" in await ctl(env, "extend", "agent", "1h")
-    assert "sbx/agent" in await ctl(env, "status")
+    await said(env, "resume", "agent")
+    assert "sbx/agent now expires" in await said(env, "extend", "agent", "1h")
+    assert "sbx/agent" in await said(env, "status")
 
     await env.patch(short, {"spec": {"shutdownTime": in_seconds(-1)}})
     await until_reason(env, short, "SandboxExpired")
@@ -178,7 +171,7 @@ async def test_it_can_move_between_its_own_policy_and_a_shared_one(sandboxes):
     pod = await pod_of(env, short := await ready(env, short_form()))
     await env.patch(short, {"spec": {"policyRef": PolicyReference(name="shared")}})
     await until_reason(env, short, "PolicyNotFound")
-    assert "Create that SandboxPolicy" in await ctl(env, "explain", "agent")
+    assert "Create that SandboxPolicy" in await said(env, "explain", "agent")
     [kept] = await env.list(NetworkPolicy)
     assert kept.name == f"agent-{short.uid[:8]}-sandbox-policy"
     await env.create(policy("shared"))
@@ -207,7 +200,7 @@ async def test_the_policy_label_is_never_overlooked(sandboxes):
         await env.create(short_form(), {"metadata": under()}), lambda s: s.ready
     )
     assert (await pod_of(env, labelled)).labels[names.POLICY] == "tight"
-    assert "network none, which shuts out the router" in await ctl(env, "explain", "agent")
+    assert "network none, which shuts out the router" in await said(env, "explain", "agent")
     both = await env.create(
         short_form("both"), {"metadata": under(), "spec": {"policy": {"network": "internet"}}}
     )
@@ -216,9 +209,9 @@ async def test_the_policy_label_is_never_overlooked(sandboxes):
 
     made = await env.find(SandboxPolicy, "tight")
     await env.patch(made, {"spec": {"network": "restricted", "process": {"runAsUser": 7}}})
-    assert "started under earlier" in await ctl(env, "explain", "agent")
+    assert "started under earlier" in await said(env, "explain", "agent")
     await env.delete(made)
-    assert "could not start another" in await ctl(env, "explain", "agent")
+    assert "could not start another" in await said(env, "explain", "agent")
 
 
 async def test_it_takes_over_nothing(sandboxes):

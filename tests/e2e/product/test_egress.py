@@ -31,7 +31,7 @@ from sandboxctl.local.image import library_files
 from sandboxctl.local.origins import LocalOrigin, start_origin
 from tests.e2e import forge
 from tests.egress.rig import secret
-from tests.support import ROOT, policy, ready, run, short_form, under
+from tests.support import ROOT, ctl, policy, ready, short_form, under
 
 TOOLS = "localhost/tools:dev"
 TOKEN = f"real_{secrets.token_hex(12)}"
@@ -207,29 +207,26 @@ async def test_a_claim_brings_its_secret_to_a_warm_pod_and_needs_the_gateway(sce
     )
     warm = {pod.name for pod in await env.list(Pod)}
 
-    async def ctl(*arguments):
-        return await run(
-            "sandboxctl", f"--kubeconfig={env.cluster.kubeconfig}", "-n", env.namespace, *arguments
-        )
-
     call = (
         "import os, urllib.request as u; h = {'Authorization': 'Bearer ' + os.environ['TOKEN']};"
         f" r = u.Request('https://{scene.forge.host}/issues', headers=h);"
         " print(u.urlopen(r, timeout=3).read())"
     )
-    claimed = await ctl("claim", "python", "--name=mine", "--secret=forge", "-o", "json")
+    claimed = await ctl(env, "claim", "python", "--name=mine", "--secret=forge", "-o", "json")
     assert json.loads(claimed.out)["status"]["sandbox"]["name"] in warm
-    assert "issues for Bearer ****" in (await ctl("exec", "mine", "--", "python", "-c", call)).out
-    assert "403" in (await ctl("run", "python", "--", "python", "-c", call)).err
+    assert (
+        "issues for Bearer ****" in (await ctl(env, "exec", "mine", "--", "python", "-c", call)).out
+    )
+    assert "403" in (await ctl(env, "run", "python", "--", "python", "-c", call)).err
     assert '"claim": "mine", "user": "admin"' in await gateway_log(scene)
-    assert (await ctl("doctor", "--no-canaries")).out.count("ok Gateway") == 3
+    assert (await ctl(env, "doctor", "--no-canaries")).out.count("ok Gateway") == 3
 
     # As good as down: nothing is behind its Service.
     selector = ("patch", "-n", NAMESPACE, "service/sandbox-egress", "-p")
     await env.cluster.kubectl(*selector, '{"spec": {"selector": {"app": "none"}}}')
     try:
         await env.eventually(
-            lambda: ctl("exec", "mine", "--", "python", "-c", call),
+            lambda: ctl(env, "exec", "mine", "--", "python", "-c", call),
             lambda ran: "URLError" in ran.err,
         )
     finally:

@@ -32,7 +32,7 @@ from sandboxctl.install.manifests import NAME, NAMESPACE
 from sandboxctl.install.sample import sample_pool
 from tests.hibernation.support import idle_policy, until_none, until_state
 from tests.hibernation.test_archiver import SAMPLE, SAMPLES
-from tests.support import assert_one_line, ready, ready_policy, run, short_form, under
+from tests.support import assert_one_line, ctl, ready, ready_policy, said, short_form, under
 
 pytestmark = pytest.mark.usefixtures("at_home")
 
@@ -64,16 +64,6 @@ async def tenant(product):
         shared = await fresh.client.get(Secret, Key("default", ARCHIVE_SECRET))
         await fresh.create(shared.replace(metadata=ObjectMeta(name=ARCHIVE_SECRET)))
         yield fresh
-
-
-def ctl(env, *arguments):
-    return run("sandboxctl", "-n", env.namespace, *arguments)
-
-
-async def said(env, *arguments):
-    ran = await ctl(env, *arguments)
-    assert ran.code == 0, ran
-    return ran.out.strip()
 
 
 async def one_sdk_handle_idles_down_to_an_archive_and_gets_the_same_bytes(env):
@@ -142,12 +132,12 @@ async def archive_and_restore_where_pod_security_forbids_root(env):
     box = await ready(env, short_form(storage=SandboxStorage(size="1Gi")))
     before = await env.exec("agent", "sh", "-c", f"echo hi > noise; {MAKE}; {SURVEY}")
 
-    archive = await said(env, "archive", "agent", "--delete")
+    archive = (await said(env, "archive", "agent", "--delete")).strip()
     await env.until_gone(box)
-    assert await said(env, "restore", archive, "--name=copy") == "sbx/copy restored"
+    assert await said(env, "restore", archive, "--name=copy") == "sbx/copy restored\n"
 
     assert await env.exec("copy", "sh", "-c", SURVEY) == before
-    assert await said(env, "archives", "--delete", archive) == f"archive {archive} deleted"
+    assert await said(env, "archives", "--delete", archive) == f"archive {archive} deleted\n"
 
 
 async def an_archive_from_another_cluster_comes_back_as_its_claim(env):
@@ -159,7 +149,7 @@ async def an_archive_from_another_cluster_comes_back_as_its_claim(env):
     assert_one_line(await ctl(env, "restore", SAMPLE), 1, "there is no archive")
 
     await env.patch(secret, {"stringData": {"tenant": "elsewhere"}})
-    assert (await said(env, "restore", SAMPLE)).endswith("claim/sample restored")
+    assert (await said(env, "restore", SAMPLE)).endswith("claim/sample restored\n")
 
     claim = await env.find(SandboxClaim, "sample")
     assert (claim.ready, claim.pool_key.name) == (True, "pool")

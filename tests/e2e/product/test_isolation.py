@@ -31,10 +31,10 @@ from tests.dataplane import modules
 from tests.support import (
     ROOT,
     claim,
+    ctl,
     pod_template,
     policy,
     ready,
-    run,
     sandbox,
     says,
     short_form,
@@ -88,12 +88,6 @@ def with_public_address(product):
 async def env(with_public_address):
     async with Env(with_public_address) as fresh:
         yield fresh
-
-
-async def ctl(env, *arguments):
-    return await run(
-        "sandboxctl", f"--kubeconfig={env.cluster.kubeconfig}", "-n", env.namespace, *arguments
-    )
 
 
 async def reached_from(env, pod, *targets):
