@@ -28,6 +28,7 @@ from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch, same_key
 from controller.runtime.errors import TerminalError
 from controller.runtime.finalizers import remove_finalizer
+from controller.runtime.liveness import require_alive
 from controller.runtime.ownership import child_of
 from controller.runtime.permissions import Permission
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
@@ -79,6 +80,8 @@ class HibernationReconciler:
         if sandbox.deleting:
             await finalize(it, self._jobs)
             return
+        if activity and not ours:  # a freed one is what tells the finalizer to keep the archive
+            await require_alive(sandbox, ctx)
         if activity and not (ours and _is_tended(it)):
             await ctx.delete(activity)
         if _is_tended(it):

@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from api import AlreadyExists, ApiError, Conflict, Invalid, NamespaceTerminating, Resource, Sandbox
+from api import AlreadyExists, ApiError, Invalid, NamespaceTerminating, Resource, Sandbox
 from api.model import Json
 from api.resource import R
 from api.sandboxes import names
 from controller.runtime.context import Context
+from controller.runtime.liveness import require_alive
 from controller.runtime.ownership import controller_reference
 from controller.runtime.writer import STALE_VIEW
 
@@ -69,12 +70,9 @@ def adoption(child: Resource, sandbox: Sandbox) -> Json:
 
 
 async def patch_child(child: R, patch: Json, sandbox: Sandbox, ctx: Context) -> R:
-    """Before adopting, ask the server whether the Sandbox lives. An orphaning delete frees its
-    children before our cache hears of it, and taking one back would get it collected."""
+    """Taking back what an orphaning delete freed would get it collected."""
     if child.controller_ref is None and patch.get("metadata", {}).get("ownerReferences"):
-        live = await ctx.fetch(Sandbox, sandbox.key)
-        if live is None or live.uid != sandbox.uid or live.deleting:
-            raise Conflict(f"Sandbox {sandbox.key} is being deleted", 409)
+        await require_alive(sandbox, ctx)
     return await ctx.patch(child, patch)
 
 

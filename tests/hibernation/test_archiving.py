@@ -298,6 +298,20 @@ async def test_an_archive_that_is_to_be_kept_stays(sandboxes, how):
     assert not [pod for pod in versions if "-remove-" in pod.name]
 
 
+async def test_an_orphaning_delete_keeps_the_archive_though_the_cache_hears_of_it_late(sandboxes):
+    env = sandboxes
+    box = await archived(env)
+    activity = await until_state(env, box, "Archived")
+    await env.settled()
+    async with env.proxy.hold_events(Sandbox):
+        await env.client.delete(box, propagation="Orphan")
+        await env.until(box, lambda s: "orphan" not in s.metadata.finalizers)
+        await env.settled()
+        assert (await env.get(activity)).uid == activity.uid
+    await env.until_gone(box)
+    assert await helpers(env) == []
+
+
 async def test_a_requested_archive_needs_no_policy_and_outlives_the_wake(sandboxes):
     env = sandboxes
     box = await ready(env, sandbox(volume_claim_templates=(volume(),)))
