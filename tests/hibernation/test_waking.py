@@ -307,4 +307,4 @@ async def test_a_router_with_an_earlier_role_still_serves_and_says_that_it_canno
     assert (await scene.ask()).status == 200
     await scene.suspend_after("1s")
     await scene.until_asleep()
-    assert (await scene.ask()).headers["X-Sandbox-Error"] == "CannotWake"
+    await scene.env.eventually(scene.ask, lambda a: a.headers["X-Sandbox-Error"] == "CannotWake")

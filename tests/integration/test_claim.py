@@ -432,6 +432,7 @@ async def test_a_claims_leftover_policy_is_deleted(sandboxes):
     unrelated = await env.create(
         NetworkPolicy(metadata=ObjectMeta(name="b-network-policy"), spec=spec)
     )
+    await env.settled()  # real leftovers are there before the controller starts
     await env.patch(bound, {"metadata": {"labels": {"poke": "1"}}})
     await ready(env, claim("b"))
     await env.until_gone(leftover)
