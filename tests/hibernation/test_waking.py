@@ -288,6 +288,7 @@ async def test_with_wait_for_jobs_it_stays_up_until_they_end(scene, monkeypatch)
 
     scene._serve = jobs
     await scene.prepare(wait_for_jobs=True)
+    await scene.until_router_knows("Running")
     await asyncio.sleep(0.6)  # the router looks while there is no pod to ask
     await scene.let_start()
     await scene.until_asleep()
@@ -307,4 +308,6 @@ async def test_a_router_with_an_earlier_role_still_serves_and_says_that_it_canno
     assert (await scene.ask()).status == 200
     await scene.suspend_after("1s")
     await scene.until_asleep()
-    await scene.env.eventually(scene.ask, lambda a: a.headers["X-Sandbox-Error"] == "CannotWake")
+    await scene.env.eventually(
+        scene.ask, lambda a: a.headers.get("X-Sandbox-Error") == "CannotWake"
+    )
