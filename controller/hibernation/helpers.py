@@ -24,6 +24,7 @@ from controller.hibernation.helper_pod import Outcome, failed, outcome_of, why_w
 from controller.hibernation.objects import objects_of
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
+from controller.runtime.liveness import require_current
 from controller.runtime.ownership import controller_reference
 
 _START_PATIENCE = timedelta(minutes=10)
@@ -67,6 +68,7 @@ async def follow(sandbox: Sandbox, record: Record, image: str, ctx: Context) -> 
             return failed(f"the helper pod was refused: {error.message[:500]}", untouched=True)
     others = [gate for gate in pod.spec.scheduling_gates if gate.name != names.ARCHIVER]
     if len(others) < len(pod.spec.scheduling_gates) and not pod.deleting:
+        await require_current(sandbox, ctx)  # a restore that ran twice would wipe newer files
         await ctx.patch(pod, {"spec": {"schedulingGates": others or None}})
     if (outcome := outcome_of(pod)) or pod.status.phase == "Running":
         return outcome

@@ -82,9 +82,10 @@ class HibernationReconciler:
             return
         if activity and not ours:  # a freed one is what tells the finalizer to keep the archive
             await require_alive(sandbox, ctx)
-        if activity and not (ours and _is_tended(it)):
+        tended = _is_tended(it, ours)
+        if activity and not (ours and tended):
             await ctx.delete(activity)
-        if _is_tended(it):
+        if tended:
             await self._tend(it, ours or await _create_activity(it))
         await helpers.clear_away(it.sandbox, it.record, ctx)
 
@@ -108,11 +109,15 @@ class HibernationReconciler:
         )
 
 
-def _is_tended(it: Subject) -> bool:
+def _is_tended(it: Subject, activity: SandboxActivity | None) -> bool:
     record = it.record
     unfinished = record.asleep or record.archive or record.job or records.has_garbage(record)
-    wanted = it.rules or unfinished or it.requested
-    return bool(wanted) and not is_unclaimed(it.sandbox)
+    if is_unclaimed(it.sandbox):
+        return False
+    if it.rules or unfinished or it.requested:
+        return True
+    # The rules may be back soon, and whoever keeps it awake counts on that.
+    return activity is not None and not it.has_come(activity.spec.active_until)
 
 
 def _must_be_stored(it: Subject, record: Record) -> bool:

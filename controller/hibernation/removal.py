@@ -37,7 +37,9 @@ async def _is_to_be_kept(it: Subject) -> bool:
         return False
     activity = await it.ctx.fetch(SandboxActivity, it.sandbox.key)
     orphaned = activity is not None and activity.controller_ref is None
-    return it.record.keep or it.requested or orphaned or it.sandbox.retains_volumes
+    rules = await it.fetch_rules()  # the record's copy may be older, but outlives the policy
+    by_policy = it.record.keep or bool(rules and rules.keep_archive)
+    return by_policy or it.requested or orphaned or it.sandbox.retains_volumes
 
 
 async def _leave_in_storage(it: Subject) -> None:

@@ -18,6 +18,7 @@ from controller.hibernation.objects import in_charge_of
 from controller.hibernation.records import Volumes
 from controller.hibernation.status import state_of, status_of
 from controller.hibernation.subject import Subject
+from controller.runtime.liveness import require_current
 
 # For the writes that start the pod. Nobody needs to hear "awake" until it is Ready.
 _HEAD_START_SECONDS = 0.1
@@ -35,7 +36,10 @@ class Steps:
         if self._activity.status.state == "Deleting":
             await self._delete()
             return
-        if self._activity.status.held and not it.held:  # resuming it counts as a call
+        if self._activity.awake == it.record.asleep:  # a move was cut short, or a cache is behind
+            await require_current(it.sandbox, it.ctx)
+            await require_current(self._activity, it.ctx)
+        if self._starts_afresh():
             self._activity = await it.ctx.patch(self._activity, self._activity.report())
         while await self._step():
             pass
@@ -46,10 +50,18 @@ class Steps:
             await asyncio.sleep(_HEAD_START_SECONDS)
         await it.ctx.set_status(self._activity, status)
 
+    def _starts_afresh(self) -> bool:
+        """Resuming it counts as a call. So do new rules, because without any nobody reports."""
+        it, status = self._it, self._activity.status
+        unreported = status.state == "Running" and not status.suspend_after_seconds
+        return bool(it.rules and unreported) or (status.held and not it.held)
+
     async def _step(self) -> bool:
         it = self._it
         if self._has_lost_restored_volumes():
-            await it.store(it.record.replace(phase="Restoring"))
+            await it.fetch_volumes()
+            if self._has_lost_restored_volumes():
+                await it.store(it.record.replace(phase="Restoring"))
             return True
         from_phase = {
             "Running": self._from_running,
@@ -208,6 +220,9 @@ class Steps:
     async def _delete_if_due(self) -> None:
         it = self._it
         if it.rules and it.is_due(it.rules.delete_after, self._activity):
+            await require_current(it.sandbox, it.ctx)
+            if await it.fetch_rules() != it.rules:
+                return  # the change brings another pass
             await self._publish("Deleting")  # fails if a call has come
             await self._delete()
 

@@ -4,10 +4,11 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
-from api import IdleRules, PersistentVolumeClaim, Pod, Sandbox, SandboxActivity
+from api import IdleRules, Key, PersistentVolumeClaim, Pod, Sandbox, SandboxActivity, SandboxPolicy
 from api.clock import utc_now
 from api.sandboxes import names
 from api.sandboxes.hibernation import Record, readable_record_of
+from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import volume_key
 from controller.hibernation import ladder
 from controller.hibernation.records import Volumes, needs_finalizer
@@ -49,6 +50,17 @@ class Subject:
             for template in self.sandbox.spec.volume_claim_templates
         }
         return {name: volume for name, volume in found.items() if volume}
+
+    async def fetch_volumes(self) -> None:
+        """Bring the cache up to date on them."""
+        for template in self.sandbox.spec.volume_claim_templates:
+            await self.ctx.fetch(PersistentVolumeClaim, volume_key(self.sandbox, template))
+
+    async def fetch_rules(self) -> IdleRules | None:
+        """As they are now, for a step that cannot be taken back."""
+        if self.ctx.cache.tracked(SandboxPolicy) and (name := policy_named_by(self.sandbox)):
+            await self.ctx.fetch(SandboxPolicy, Key(self.sandbox.namespace, name))
+        return ladder.rules_for(self.sandbox, self.ctx.cache)
 
     def copied_volumes(self) -> list[PersistentVolumeClaim]:
         return [v for v in self.volumes().values() if v.uid in self.record.volumes.values()]

@@ -7,6 +7,7 @@ from api import Pod, Sandbox
 from api.sandboxes import names
 from api.sandboxes.sandbox import tracked_key
 from controller.runtime.context import Context
+from controller.runtime.liveness import require_current
 from controller.sandbox.announcements import announce
 from controller.sandbox.children import (
     Problem,
@@ -96,6 +97,8 @@ async def _correct_tracked_name(sandbox: Sandbox, pod: Pod | None, ctx: Context)
 async def _suspend(sandbox: Sandbox, pod: Pod | None, ctx: Context) -> PodState:
     if pod is None or not pod.controlled_by(sandbox):
         return PodState(stranger=pod is not None)
+    if not pod.deleting:  # it may be the pod of a wake that the cache has missed
+        await require_current(sandbox, ctx)
     with reported_as("SandboxPodDeleteFailed"):
         return PodState(await ctx.delete(pod))
 

@@ -7,6 +7,7 @@ from api.sandboxes import names
 from api.sandboxes.hibernation import Record
 from api.sandboxes.sandbox import volume_key
 from controller.runtime.context import Context
+from controller.runtime.liveness import require_current
 from controller.runtime.ownership import child_of
 from controller.sandbox.children import (
     adoption,
@@ -30,6 +31,8 @@ async def sync_volumes(sandbox: Sandbox, ctx: Context, record: Record) -> str:
             volume = ctx.cache.get(PersistentVolumeClaim, volume_key(sandbox, template))
             if volume is None and not may_create_volumes(record):
                 continue
+            if volume is None and (sandbox.status.conditions or record.archive):
+                await require_current(sandbox, ctx)  # it may have been archived meanwhile
             volume = volume or await create_or_find(_new_volume(sandbox, template, record), ctx)
             require_ours_or_adoptable(volume, sandbox)
             if volume.deleting:

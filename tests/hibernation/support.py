@@ -26,10 +26,13 @@ async def sleeper(env, *spans, volumes=None, spec=None, **more):
     return await ready(env, sandbox(meta=under(), volume_claim_templates=volumes, **spec or {}))
 
 
+async def edit_rules(env, **rules):
+    await env.patch(await env.find(SandboxPolicy, "tight"), {"spec": {"idle": rules or None}})
+
+
 async def suspend_after(env, span):
     """Start with a long span and call this, so that no step of a test races the clock."""
-    rules = {"spec": {"idle": {"suspendAfter": span}}}
-    await env.patch(await env.find(SandboxPolicy, "tight"), rules)
+    await edit_rules(env, suspendAfter=span)
 
 
 def is_suspension(call):

@@ -12,7 +12,6 @@ from api import (
     Pod,
     Sandbox,
     SandboxActivity,
-    SandboxPolicy,
     SandboxPolicySpec,
 )
 from api.clock import utc_now
@@ -20,11 +19,16 @@ from api.sandboxes import names
 from envtest import faults
 from tests.hibernation.support import (
     call_for,
+    edit_rules,
+    finish,
+    helper,
     idle_policy,
     is_suspension,
+    request_archive,
     sleeper,
     suspend_after,
     until_none,
+    until_record,
     until_state,
 )
 from tests.support import (
@@ -193,13 +197,40 @@ async def test_the_last_rung_deletes_the_claim_or_short_form_too(env):
 async def test_taking_the_rules_away_leaves_it_asleep_until_called_and_then_alone(env):
     box = await sleeper(env, "1s", None, "1h")
     await until_reason(env, box, "SandboxIdle")
-    await env.patch(await env.find(SandboxPolicy, "tight"), {"spec": {"idle": None}})
+    await edit_rules(env)
     await env.settled()
     assert await env.list(Pod) == []
 
     await call_for(env, box, 0)
     await env.until(box, lambda s: s.ready)
     await until_none(env, SandboxActivity)
+
+
+async def test_keep_awake_outlasts_a_gap_in_the_rules(env):
+    box = await sleeper(env, "1h")
+    await until_state(env, box, "Running")
+    kept = await call_for(env, box)
+    await edit_rules(env)
+    await env.settled()
+    await suspend_after(env, "1s")
+    await env.settled()
+    assert (await env.get(kept)).spec.active_until >= kept.spec.active_until
+
+
+async def test_time_without_rules_is_not_taken_for_idleness(env):
+    box = await sleeper(env, "1h", "1h")
+    await request_archive(env, box)
+    await finish(env, "save", reason="StorageUnavailable", message="down")
+    await until_record(env, box, lambda record: record.failure)
+    await edit_rules(env)
+    await call_for(env, box, 0)
+    await helper(env, "remove")  # its SandboxActivity stays while this runs
+    await env.settled()
+
+    began = utc_now()
+    await suspend_after(env, "1h")
+    await env.settled()
+    assert (await env.find(SandboxActivity, "box")).spec.active_until >= began
 
 
 @pytest.mark.parametrize(
