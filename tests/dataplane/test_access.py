@@ -27,7 +27,7 @@ from envtest import faults
 from envtest.pki import Authority
 from tests.dataplane.daemon import call, channel_to, raw, shell
 from tests.dataplane.stage import mirror
-from tests.support import assert_one_line, run, sandbox
+from tests.support import assert_one_line, ctl, sandbox
 
 SECRET = b"0123456789abcdef" * 2
 PEM = serialization.Encoding.PEM
@@ -87,8 +87,7 @@ async def scoped(stage, key_file, content, *flags, **options):
 
 
 async def issue(stage, *flags):
-    where = (f"--kubeconfig={stage.env.cluster.kubeconfig}", "-n", stage.env.namespace)
-    return await run("sandboxctl", "token", "box", *where, *flags)
+    return await ctl(stage.env, "token", "box", *flags)
 
 
 async def test_one_token_for_all(stage, daemon):

@@ -34,10 +34,11 @@ from tests.egress.rig import (
 )
 from tests.support import (
     claim,
+    ctl,
     policy,
     pool,
     restricted_kubeconfig,
-    run,
+    said,
     says,
     short_form,
     template,
@@ -208,13 +209,7 @@ async def test_each_claim_brings_its_own_secret_to_a_warm_pod(rig):
         assert "names no Secret" in await sent(rig, caller={"pod": pods[members[0].name]})
         for name in ("ann", "bob"):
             await env.create(secret(name, f"token-of-{name}"))
-            flags = (
-                f"--kubeconfig={env.cluster.kubeconfig}",
-                "-n",
-                env.namespace,
-                f"--name={name}",
-            )
-            assert (await run("sandboxctl", "claim", "pool", *flags, f"--secret={name}")).code == 0
+            await said(env, "claim", "pool", f"--name={name}", f"--secret={name}")
             pod = pods[(await env.find(SandboxClaim, name)).status.sandbox.name]
             assert await sent(rig, caller={"pod": pod}) == f"Bearer token-of-{name}"
     assert [(line["claim"], line["user"]) for line in log if "claim" in line] == [
@@ -223,7 +218,7 @@ async def test_each_claim_brings_its_own_secret_to_a_warm_pod(rig):
     ]
 
     await env.delete(await env.find(Secret, "bob"))
-    assert 'no Secret "bob"' in (await run("sandboxctl", "explain", "bob", *flags[:3])).out
+    assert 'no Secret "bob"' in (await ctl(env, "explain", "bob")).out
 
     # A Sandbox that only says that it is Ann's.
     ann = await env.find(SandboxClaim, "ann")

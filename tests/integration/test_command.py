@@ -17,6 +17,7 @@ from sandboxctl.output import to_yaml
 from tests.support import (
     assert_one_line,
     claim,
+    ctl,
     http_get,
     pod_template,
     pool,
@@ -125,10 +126,7 @@ async def test_one_malformed_or_huge_object_stops_no_other(env, launch):
     await env.create(pool())
     await ready(env, claim())
     assert "skipping a malformed object" in running.log.read_text()
-    listed = await run(
-        "sandboxctl", "status", f"--kubeconfig={env.cluster.kubeconfig}", "-n", env.namespace
-    )
-    assert_one_line(listed, 0, "Skipping malformed")
+    assert_one_line(await ctl(env, "status"), 0, "Skipping malformed")
     await env.delete(malformed)
 
 
