@@ -128,6 +128,7 @@ def _pod(program: Path) -> Json:
     probe = {
         "exec": {"command": ["python", "-c", write]},
         "periodSeconds": 1,
+        "timeoutSeconds": 15,  # a busy machine takes over the default second just to start Python
         "failureThreshold": 90,
     }
     container = {
