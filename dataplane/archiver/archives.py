@@ -103,7 +103,7 @@ class Archives:
         _step("open")
         if (content := self._bucket.read(f"{archive}/{_SEAL}")) is None:
             self._bucket.folders(archive)  # a missing bucket is another matter
-            place = f"{self._storage.bucket}/{self._storage.prefix}"
+            place = f"bucket {self._storage.bucket}, under {self._storage.prefix}"
             raise Failure("ArchiveMissing", f"there is no archive {archive} in {place}")
         return _read_seal(archive, content)
 
