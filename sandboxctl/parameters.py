@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import re
 from collections.abc import Callable
 
 import click
@@ -11,6 +12,8 @@ from sandboxctl.connection import names_of
 
 
 def positive_duration(text: str) -> float:
+    """As Go writes them, or starting with days, which a policy's times may have."""
+    text = re.sub(r"^([0-9]{1,9})d", lambda days: f"{int(days[1]) * 24}h", text)
     if (seconds := duration(text)) <= 0:
         raise ValueError("expected a duration above 0.")
     return seconds

@@ -262,8 +262,9 @@ async def test_sandboxctl_shows_it_and_wakes_it(env):
     assert "A request through the router wakes it" in explanation
 
     assert await said(env, "resume", "box") == "sandbox/box resumed\n"
-    await said(env, "keep-awake", "box", "2h")
+    await said(env, "keep-awake", "box", "1d2h")
     activity = await until_state(env, box, "Running")
-    assert activity.spec.active_until > in_seconds(7100)
+    assert in_seconds(26 * 3600 - 100) < activity.spec.active_until <= in_seconds(26 * 3600 + 1)
+    assert "starts in 25h" in await said(env, "status")
     await said(env, "keep-awake", "box", "1s")
     await until_state(env, box, "Suspended")
