@@ -131,6 +131,7 @@ async def test_a_simulated_cluster_keeps_the_users_files_and_refuses_a_second_up
     assert [path.name for path in folder.iterdir()] == ["notes"]
 
 
+@pytest.mark.slow
 async def test_the_demo():
     ran = await run(BIN / "sandboxctl", "demo")
     assert ran.code == 0, ran

@@ -279,6 +279,7 @@ async def test_a_sandbox_in_a_dedicated_namespace_is_reached_by_its_own_name(env
     assert await env.client.find(Namespace, Key("", short.status.namespace)) is None
 
 
+@pytest.mark.slow
 async def test_the_doctor_tells_an_enforcing_cluster_from_one_that_is_not(env):
     ran = await ctl(env, "doctor", "-o", "json")
     verdicts = {check["check"]: check["verdict"] for check in json.loads(ran.out)["checks"]}
