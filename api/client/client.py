@@ -190,10 +190,12 @@ class Client:
         params: Mapping[str, str] | None = None,
         content_type: str = "application/json",
         raw: bool = False,
+        retry: bool = True,
     ) -> Any:
         """Call any endpoint, untyped. The reply is decoded as JSON unless `raw`."""
         encoded = None if body is None else msgspec.json.encode(body)
-        reply = await self._transport.send(Request(method, path, params, encoded, content_type))
+        request = Request(method, path, params, encoded, content_type, retry)
+        reply = await self._transport.send(request)
         return reply if raw else _decode(reply, object)
 
     async def websocket(

@@ -40,6 +40,8 @@ class Request:
     params: Mapping[str, str] | None = None
     body: bytes | None = None
     content_type: str = "application/json"
+    retry: bool = True
+    """Whether to wait and send it again when the answer has a Retry-After."""
 
 
 class _CheckedBody(aiohttp.BytesPayload):
@@ -71,7 +73,7 @@ class Transport:
             self._session = None
 
     async def send(self, request: Request) -> bytes:
-        retries, relogged = 0, False
+        retries, relogged = _MOST_RETRIES if request.retry else 0, False
         while True:
             if self._hooks.throttle is not None:
                 await self._hooks.throttle()
@@ -83,8 +85,8 @@ class Transport:
                 return body
             if response.status == 401 and not relogged:
                 relogged = True
-            elif (wait := _retry_after(response)) is not None and retries < _MOST_RETRIES:
-                retries += 1
+            elif (wait := _retry_after(response)) is not None and retries:
+                retries -= 1
                 await asyncio.sleep(wait)
             else:
                 raise error_from(body, response.status)

@@ -126,7 +126,7 @@ class Manager:
             await self._elector.release()
 
     async def _start(self, tasks: asyncio.TaskGroup, services: list[asyncio.Task[None]]) -> None:
-        await self._check_cluster()
+        await preflight.retry_startup(self._check_cluster)
         services.append(tasks.create_task(self.informers.run(), name="informers"))
         # Standbys keep warm caches too, so that taking over needs no list.
         await self.informers.wait_until_synced()
@@ -152,12 +152,11 @@ class Manager:
     async def _check_cluster(self) -> None:
         client = self._side_client
         await preflight.check_connection(client)
-        with preflight.starting_up():
-            kinds = [informer.kind for informer in self.informers]
-            await preflight.check_kinds(client, kinds, self._missing_crd_remedy)
-            await preflight.check_permissions(client, self.permissions(), self._namespace)
-            if self._election:
-                await self._prepare_election(self._election)
+        kinds = [informer.kind for informer in self.informers]
+        await preflight.check_kinds(client, kinds, self._missing_crd_remedy)
+        await preflight.check_permissions(client, self.permissions(), self._namespace)
+        if self._election:
+            await self._prepare_election(self._election)
 
     async def _prepare_election(self, election: Election) -> None:
         namespace = election.namespace or (await self.client.credentials.current()).namespace

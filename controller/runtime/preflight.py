@@ -2,19 +2,58 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Iterator
+import itertools
+import random
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import TypeVar
+
+import structlog
 
 from api.client.apply import discover
 from api.client.client import Client, collection_path
 from api.core import Lease
-from api.errors import ApiError, Forbidden, NotFound, SetupError, Unauthorized
+from api.errors import (
+    ApiError,
+    Forbidden,
+    NotFound,
+    SetupError,
+    TooManyRequests,
+    Unauthorized,
+    Unavailable,
+)
 from api.resource import ObjectMeta, Resource
 from controller.runtime.permissions import Access, Permission, accesses
+from workqueue import Backoff
+
+T = TypeVar("T")
 
 _ANSWER_SECONDS = 10
+_RETRY_BACKOFF = Backoff(first=0.5, longest=15)
 _MOST_NAMED = 4
 _CHECKS_AT_ONCE = 4  # each needs a connection, whose handshake costs more than many checks
 _EVERYTHING = Access(group="*", plural="*", subresource="", verb="*", namespaced=False)
+
+
+class ServerBusy(SetupError):
+    """The API server is there, but is overloaded or failing. No setting of ours is wrong."""
+
+    def __init__(self, error: ApiError) -> None:
+        super().__init__(f"the API server is overloaded or failing: {error}", "Try again.")
+
+
+async def retry_startup(step: Callable[[], Awaitable[T]]) -> T:
+    """Run `step` again, for as long as the API server answers it with 429 or a 5xx.
+
+    Any other error of the API server becomes a SetupError. Cancel it to give up.
+    """
+    failures = itertools.count()
+    while True:
+        try:
+            with starting_up():
+                return await step()
+        except ServerBusy as error:
+            structlog.get_logger().warning("cannot start yet; retrying", error=error.cause)
+        await asyncio.sleep(_RETRY_BACKOFF.delay(next(failures)) * random.uniform(1.0, 1.5))
 
 
 @contextlib.contextmanager
@@ -22,21 +61,31 @@ def starting_up() -> Iterator[None]:
     """An error from the API server in the block becomes one line too."""
     try:
         yield
+    except (TooManyRequests, Unavailable) as error:
+        raise ServerBusy(error) from None
     except ApiError as error:
         raise SetupError(f"the cluster failed a start-up check: {error}", "Try again.") from None
 
 
 async def check_connection(client: Client) -> None:
     server = (await client.credentials.current()).server
+    throttled: ApiError | None = None
     try:
         async with asyncio.timeout(_ANSWER_SECONDS):
-            await client.request("GET", "/api")
+            try:
+                await client.request("GET", "/api", retry=False)
+            except TooManyRequests as error:
+                throttled = error  # waiting as it says may use up the time, but it did answer
+                await client.request("GET", "/api")
     except (Forbidden, Unauthorized) as error:
         raise SetupError(
             f"the cluster at {server} refused our credentials: {error}",
             "Log in again, or use a kubeconfig that works with `kubectl auth whoami`.",
         ) from None
     except (ApiError, TimeoutError) as error:
+        failing = error if isinstance(error, Unavailable) and error.code else None
+        if refusal := throttled or failing:
+            raise ServerBusy(refusal) from None
         cause = str(error) or f"no answer in {_ANSWER_SECONDS} s"
         raise SetupError(
             f"cannot reach the cluster at {server}: {cause}",
