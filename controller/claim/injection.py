@@ -6,21 +6,29 @@ from api import EnvVar, VolumeClaimTemplate
 from api.model import Json
 from api.sandboxes.template import InjectionPolicy
 from controller.claim.rejection import Rejection
+from controller.confinement.claim_variables import annotation_for
 
 _ENV_REJECTED = "EnvVarsInjectionRejected"
 _VOLUMES_REJECTED = "VolumeClaimTemplatesError"
 
 
-def inject_env(pod_spec: Json, variables: Sequence[EnvVar], policy: InjectionPolicy) -> None:
-    """Changes `pod_spec` in place."""
+def inject_env(
+    pod_spec: Json, variables: Sequence[EnvVar], policy: InjectionPolicy
+) -> dict[str, str]:
+    """Changes `pod_spec` in place. Returns the annotations that its Sandbox must have."""
     if variables and policy == "Disallowed":
         raise Rejection(
             _ENV_REJECTED,
             "environment variable injection rejected: environment variable injection is not"
             " allowed by the template policy",
         )
+    replaced: dict[str, Json | None] = {}
     for variable in sorted(variables, key=lambda v: not v.container_name):
-        _set_variable(_target(pod_spec, variable), variable, may_override=policy == "Overrides")
+        container = _target(pod_spec, variable)
+        earlier = _set_variable(container, variable, may_override=policy == "Overrides")
+        if container is pod_spec["containers"][0]:
+            replaced.setdefault(variable.name, earlier)
+    return annotation_for(replaced)
 
 
 def _target(pod_spec: Json, variable: EnvVar) -> Json:
@@ -35,7 +43,8 @@ def _target(pod_spec: Json, variable: EnvVar) -> Json:
     )
 
 
-def _set_variable(container: Json, variable: EnvVar, may_override: bool) -> None:
+def _set_variable(container: Json, variable: EnvVar, may_override: bool) -> Json | None:
+    """Returns the entry that it replaced."""
     if container.get("envFrom") and not may_override:
         raise Rejection(
             _ENV_REJECTED,
@@ -49,8 +58,9 @@ def _set_variable(container: Json, variable: EnvVar, may_override: bool) -> None
             "environment variable override is not allowed by the template policy for variable"
             f' "{variable.name}"',
         )
-    entries[variable.name] = {"name": variable.name, "value": variable.value}
-    container["env"] = list(entries.values())
+    entry = {"name": variable.name, "value": variable.value}
+    container["env"] = list((entries | {variable.name: entry}).values())
+    return entries.get(variable.name)
 
 
 def merge_volumes(

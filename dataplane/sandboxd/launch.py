@@ -19,5 +19,11 @@ class Command:
 Launcher: TypeAlias = Callable[[Command], Command]
 
 
+def take_prefixed_variables(prefix: str) -> dict[str, str]:
+    """Remove them from our own environment, and return them without the prefix."""
+    names = [name for name in os.environ if prefix and name.startswith(prefix) and name != prefix]
+    return {name.removeprefix(prefix): os.environ.pop(name) for name in names}
+
+
 def natively(command: Command) -> Command:
     return Command(command.arguments, {**os.environ, **command.env}, command.cwd)

@@ -22,7 +22,7 @@ from dataplane.sandboxd.errors import Refused
 from dataplane.sandboxd.files import Files
 from dataplane.sandboxd.grpc_api import GrpcApi
 from dataplane.sandboxd.landlock import NoLandlock, Rules, Unenforceable, confine
-from dataplane.sandboxd.launch import SHELL, Command, Launcher, natively
+from dataplane.sandboxd.launch import SHELL, Command, Launcher, natively, take_prefixed_variables
 from dataplane.sandboxd.options import read_options
 from dataplane.sandboxd.processes import Processes
 from dataplane.sandboxd.rest_api import RestApi
@@ -69,7 +69,8 @@ async def _serve(options: argparse.Namespace, root: Root) -> int:
     stop, host = asyncio.Event(), options.listen_host or None
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    files, processes = Files(root), Processes(root, options.max_processes, _launcher(options, root))
+    files, variables = Files(root), take_prefixed_variables(options.command_env_prefix)
+    processes = Processes(root, options.max_processes, _launcher(options, root), variables)
     access = Access(options.auth_token_file or options.auth_token_sha256)
     limit = options.max_output_bytes
     default_api = DefaultApi(files, processes, access, limit, options.exec_timeout_seconds)

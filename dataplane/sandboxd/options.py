@@ -89,6 +89,7 @@ OPTIONS = (
     Option("max-processes", _count, "256", "Commands at once, not counting their children"),
     Option("filesystem", _rules, "", "A policy's filesystem rules as JSON, for Landlock",
            "SANDBOX_FILESYSTEM"),
+    Option("command-env-prefix", str, "", "Commands get a variable PREFIXNAME as NAME"),
     Option("runtime", _runtime, "native", "With wasm, each command is a WASI module"),
     Option("wasm-memory-bytes", _count, "268435456", "The most memory of each module"),
     Option("auth-token-file", _token_file, "", "A file with a token that callers must send"),

@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from dataplane.sandboxd.capture import Capture
@@ -25,7 +25,11 @@ class Outcome:
 
 
 class Processes:
-    def __init__(self, root: Root, most_at_once: int, launcher: Launcher) -> None:
+    def __init__(
+        self, root: Root, most_at_once: int, launcher: Launcher, variables: Mapping[str, str]
+    ) -> None:
+        self.variables = variables
+        """What commands get on top of our own environment."""
         self._launcher = launcher
         self._root = root
         self._most_at_once = most_at_once
@@ -39,7 +43,7 @@ class Processes:
     ) -> Iterator[Process]:
         """If the block ends before the command does, it is killed with all that it started."""
         self._admit(command)
-        env = {**({"TERM": "xterm"} if terminal else {}), **command.env}
+        env = {**({"TERM": "xterm"} if terminal else {}), **self.variables, **command.env}
         launch = self._launcher(Command(command.arguments, env, self._folder(command.cwd)))
         with concerning(command.arguments[0]):
             process = Process(

@@ -63,7 +63,7 @@ class RestApi:
             return self._health()
         self.access.check(request.headers)
         if reading and route == "/v1/metadata":
-            return json_reply({"env": _public_variables()})
+            return json_reply({"env": _public({**os.environ, **self.processes.variables})})
         if not (matched := _FILES.fullmatch(route)):
             raise Refused(Code.NOT_FOUND, f"there is no {request.method} {route} in this API")
         encoded = matched[1] or ""
@@ -193,9 +193,9 @@ def _described(entry: Entry) -> dict[str, object]:
     }
 
 
-def _public_variables() -> dict[str, str]:
+def _public(variables: dict[str, str]) -> dict[str, str]:
     return {
         as_text(name): as_text(value)
-        for name, value in os.environ.items()
+        for name, value in variables.items()
         if name.startswith("SANDBOX_") and not _SECRET.search(name)
     }
