@@ -20,14 +20,18 @@ _TERM = re.compile(
 )
 
 
+def is_object_name(name: str) -> bool:
+    return len(name) <= 253 and _DOMAIN.fullmatch(name) is not None
+
+
 def is_namespace_name(name: str) -> bool:
-    return len(name) <= 63 and "." not in name and _DOMAIN.fullmatch(name) is not None
+    return len(name) <= 63 and "." not in name and is_object_name(name)
 
 
 def label_key_fault(key: str) -> str | None:
     """Say why `key` cannot name a label or annotation, or None if it can."""
     domain, slash, name = key.rpartition("/")
-    if slash and not (len(domain) <= 253 and _DOMAIN.fullmatch(domain)):
+    if slash and not is_object_name(domain):
         return "the part before '/' must be a lower-case DNS name of at most 253 characters"
     return None if _NAME.fullmatch(name) else f"the name must be {_NAME_RULE}"
 

@@ -4,6 +4,7 @@ kind: Kustomization
 resources:
 - crd
 - manager
+- rbac
 - router
 images:
 - name: localhost/agent-sandbox-py

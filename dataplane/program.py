@@ -7,10 +7,11 @@ import gc
 import resource
 import signal
 import sys
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import structlog
 import uvloop
 
 from api import SetupError
@@ -30,6 +31,11 @@ from controller.flag_syntax import (
 from controller.runtime.endpoints import metrics_routes, probe_routes, serving
 from controller.runtime.metrics import Series
 from dataplane import ports
+
+# As long as a stream may last, so that a rolling update cuts off no command or transfer.
+DRAIN_HOURS = 24
+
+_RESTART_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,17 @@ class Server(abc.ABC):
         return not self.stopping.is_set()
 
 
+async def supervised(loop: Callable[[], Awaitable[None]]) -> None:
+    """Run a background loop until cancelled. A fault in it must not cut every open stream."""
+    while True:
+        try:
+            return await loop()
+        except Exception:
+            log = structlog.get_logger()
+            log.exception("a background task failed; restarting it", task=loop.__qualname__)
+        await asyncio.sleep(_RESTART_SECONDS)
+
+
 def process_flags(port: int) -> tuple[Flag, ...]:
     # fmt: off
     return (
@@ -92,7 +109,8 @@ def process_flags(port: int) -> tuple[Flag, ...]:
         Flag("metrics-bind-address", str, f":{ports.METRICS}", "Where to serve /metrics, or 0"),
         Flag("shutdown-delay", duration, "5s",
              "How long to accept after SIGTERM, while the Service catches up", NOT_NEGATIVE),
-        Flag("drain-timeout", duration, "30s", "How long requests then get to end", NOT_NEGATIVE),
+        Flag("drain-timeout", duration, f"{DRAIN_HOURS}h",
+             "How long requests then get to end. It exits as soon as they have", NOT_NEGATIVE),
     )
     # fmt: on
 

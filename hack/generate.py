@@ -6,11 +6,13 @@ from pathlib import Path
 from api.version import VERSION
 from hack.dashboard import dashboard
 from hack.reference import api_page, flags_page, metrics_page
+from sandboxctl.install.components import PROXY_POD
 from sandboxctl.install.credential_guard import credential_guard
 from sandboxctl.install.egress import egress_rules
 from sandboxctl.install.manifests import IMAGE, Install, crds, role_rules
 from sandboxctl.install.router import AUTH_FLAGS, router_rules
 from sandboxctl.install.sample import sample_pool
+from sandboxctl.install.user_roles import user_roles
 from sandboxctl.output import to_yaml
 
 ROOT = Path(__file__).parent.parent
@@ -26,6 +28,7 @@ def generated_files() -> dict[str, str]:
         "rbac.yaml": _yaml(*install.rbac()),
         "deployment.yaml": _yaml(*install.workload()),
     }
+    roles = {"roles.yaml": _yaml(*user_roles())}
     router = {"router.yaml": _yaml(*install.router())}
     egress = {"egress.yaml": _yaml(*Install(egress_flags=()).egress())}
     repository, _, tag = IMAGE.rpartition(":")
@@ -40,13 +43,16 @@ def generated_files() -> dict[str, str]:
     return {
         **_folder("config/crd", definitions | _kustomization(list(definitions))),
         **_folder("config/manager", manager | _kustomization(list(manager))),
+        **_folder("config/rbac", roles | _kustomization(list(roles))),
         **_folder("config/router", router | _kustomization(list(router))),
         **_folder("config/egress", egress | _kustomization(list(egress), images=[image])),
         "config/samples/python-pool.yaml": _yaml(*sample_pool()),
-        **_folder("config", _kustomization(["crd", "manager", "router"], images=[image])),
+        **_folder("config", _kustomization(["crd", "manager", "rbac", "router"], images=[image])),
         **_folder(f"{_CHART}/crds", definitions),
         f"{_CHART}/Chart.yaml": _yaml(chart),
         f"{_CHART}/files/rules.yaml": _yaml(role_rules()),
+        f"{_CHART}/files/roles.yaml": roles["roles.yaml"],
+        f"{_CHART}/files/proxy-pod.yaml": _yaml(PROXY_POD),
         f"{_CHART}/files/router.yaml": _yaml({"rules": router_rules(), "authFlags": AUTH_FLAGS}),
         f"{_CHART}/files/egress.yaml": _yaml(
             {"rules": egress_rules(), "guard": credential_guard()}

@@ -398,9 +398,15 @@ spec:
     metadata:
       labels:
         app: sandbox-egress
+        sidecar.istio.io/inject: 'false'
+        istio.io/dataplane-mode: none
+        kuma.io/sidecar-injection: disabled
+      annotations:
+        consul.hashicorp.com/connect-inject: 'false'
+        linkerd.io/inject: disabled
     spec:
       serviceAccountName: sandbox-egress
-      terminationGracePeriodSeconds: 40
+      terminationGracePeriodSeconds: 86440
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532

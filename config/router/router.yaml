@@ -58,6 +58,22 @@ subjects:
   name: sandbox-router
   namespace: agent-sandbox-system
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: sandbox-router-reviews-agent-sandbox-system
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: system:auth-delegator
+subjects:
+- kind: ServiceAccount
+  name: sandbox-router
+  namespace: agent-sandbox-system
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -79,9 +95,15 @@ spec:
     metadata:
       labels:
         app: sandbox-router
+        sidecar.istio.io/inject: 'false'
+        istio.io/dataplane-mode: none
+        kuma.io/sidecar-injection: disabled
+      annotations:
+        consul.hashicorp.com/connect-inject: 'false'
+        linkerd.io/inject: disabled
     spec:
       serviceAccountName: sandbox-router
-      terminationGracePeriodSeconds: 40
+      terminationGracePeriodSeconds: 86440
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532

@@ -8,12 +8,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from api import Key
-from api.selectors import is_namespace_name
+from api.selectors import is_namespace_name, is_object_name
 from dataplane import ports
 from dataplane.router.refusal import bad_request
 from dataplane.router.settings import Settings
 
 _PORT = re.compile(r"[0-9]{1,5}")
+_GRPC_UNITS = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
+_GRPC_TIMEOUT = re.compile(f"([0-9]{{1,8}})([{''.join(_GRPC_UNITS)}])")
 
 
 class Target(NamedTuple):
@@ -53,6 +55,12 @@ def patience(headers: Mapping[str, str], cap: float) -> float:
     return min(asked, cap) if 0 < asked < math.inf else cap
 
 
+def grpc_timeout(headers: Mapping[str, str]) -> float:
+    """The seconds that are left of a call's deadline."""
+    given = _GRPC_TIMEOUT.fullmatch(headers.get("grpc-timeout", ""))
+    return int(given[1]) * _GRPC_UNITS[given[2]] if given else math.inf
+
+
 def _from_path(path: str, prefix: str) -> Target:
     if not (parts := re.match(r"/([^/?]+)/([^/?]+)/([^/?]+)", path[len(prefix) :])):
         raise bad_request(f"The path must start with {prefix}/NAMESPACE/NAME/PORT.")
@@ -63,7 +71,7 @@ def _from_path(path: str, prefix: str) -> Target:
 
 
 def _key(name: str, namespace: str) -> Key:
-    if not is_namespace_name(name):  # both must be DNS labels
+    if not is_object_name(name):
         raise bad_request("Invalid sandbox ID format.")
     if not is_namespace_name(namespace):
         raise bad_request("Invalid namespace format.")

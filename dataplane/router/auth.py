@@ -1,5 +1,6 @@
 """Who may reach which sandbox: one class for each mode."""
 
+import asyncio
 import hashlib
 import hmac
 import time
@@ -7,20 +8,27 @@ from typing import NamedTuple, Protocol
 
 from cachetools import TTLCache
 
-from api import ApiError, Client, Key, Resource, Sandbox, SetupError
+from api import ApiError, Client, Forbidden, Key, Resource, Sandbox, SetupError
 from api.client.client import collection_path
 from api.model import Json
 from controller import Permission
 from dataplane.router.addressing import Target
 from dataplane.router.refusal import Refusal, forbidden, unauthenticated, unsure
 from dataplane.router.reloading import Reloading
-from dataplane.router.settings import Settings
+from dataplane.router.settings import DEFAULT_AUTHZ_MODE, Settings
 from dataplane.router.tokens import Keys, read_keys
 from workqueue import TokenBucket
 
 # What RBAC must grant. It is one verb for every method, because a GET can open a shell too.
 ACCESS_VERB, ACCESS_SUBRESOURCE = "create", "proxy"
 
+# A dual-stack listener sees the first as the third. Istio's sidecar calls from 127.0.0.6.
+_OWN_LOOPBACK = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+_SEND_A_TOKEN = (
+    "unauthenticated: send a Kubernetes token as `Authorization: Bearer TOKEN`, of someone who may"
+    f" {ACCESS_VERB} sandboxes/{ACCESS_SUBRESOURCE} (the roles edit and agent-sandbox-edit may)"
+)
+_BAD_TOKEN = "unauthenticated: the cluster does not accept this token, which may have expired"
 _REVIEW_SECONDS = 30
 _REVIEWS_KEPT = 10_000
 _REVIEWS_A_SECOND = 200
@@ -35,6 +43,19 @@ class SubjectAccessReview(Resource, group="authorization.k8s.io", version="v1", 
 
 
 REVIEW_PERMISSIONS = [Permission(kind, "create") for kind in (TokenReview, SubjectAccessReview)]
+
+
+class Peer(NamedTuple):
+    address: str
+    is_port_forward: bool
+    """The container runtime opened the connection, for someone with pods/portforward."""
+
+    @classmethod
+    def of(cls, transport: asyncio.BaseTransport) -> "Peer":
+        theirs, ours = (
+            (transport.get_extra_info(end) or [""])[0] for end in ("peername", "sockname")
+        )
+        return cls(theirs, theirs == ours and theirs in _OWN_LOOPBACK)
 
 
 class Caller(NamedTuple):
@@ -52,9 +73,13 @@ def authorizer_for(settings: Settings, client: Client) -> Authorizer:
         return _OneToken(settings.static_token)
     if settings.authz_mode == "scoped-token":
         return _ScopedTokens(settings.authz_key_file)
-    if settings.authz_mode == "tokenreview":
-        return _Reviews(client, settings)
-    return _Anyone()
+    return _Anyone() if settings.authz_mode == "allow-all" else _Reviews(client, settings)
+
+
+def needs_no_token(peer: Peer, settings: Settings) -> bool:
+    """The SDKs' tunnels cannot send one, but the API server has checked whoever forwards."""
+    by_default = settings.authz_mode == DEFAULT_AUTHZ_MODE and not settings.static_token
+    return by_default and peer.is_port_forward
 
 
 def bearer_token(authorization: str) -> str:
@@ -98,7 +123,6 @@ class _ScopedTokens:
 class _Reviews:
     def __init__(self, client: Client, settings: Settings) -> None:
         self._client = client
-        self._required = settings.authz_tokenreview_require_token
         self._audiences = settings.authz_tokenreview_audiences
         # Apart, so that a flood of bad tokens pushes out no good one.
         self._users: TTLCache[bytes, Json] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
@@ -107,26 +131,26 @@ class _Reviews:
         self._budget = TokenBucket(_REVIEWS_A_SECOND, 5 * _REVIEWS_A_SECOND)
 
     async def authorize(self, token: str, target: Target, method: str) -> Caller:
-        if not token and not self._required:
-            return Caller()
         if not (token and token.isascii()):
-            raise unauthenticated()
+            raise unauthenticated(_SEND_A_TOKEN)
         digest = _digest(token)
         user = self._users.get(digest) or await self._identify(token, digest)
         if (allowed := self._verdicts.get((digest, target.key))) is None:
             allowed = self._verdicts[digest, target.key] = await self._may_reach(user, target.key)
+        name = user.get("username", "")
         if not allowed:
-            raise forbidden()
-        return Caller(user=user.get("username", ""))
+            right = f"{ACCESS_VERB} sandboxes/{ACCESS_SUBRESOURCE}"
+            raise forbidden(f"forbidden: {name} may not {right} for {target.key}")
+        return Caller(user=name)
 
     async def _identify(self, token: str, digest: bytes) -> Json:
         if digest in self._strangers:
-            raise unauthenticated()
+            raise unauthenticated(_BAD_TOKEN)
         status = await self._review(TokenReview, {"token": token, "audiences": self._audiences})
         for_us = not self._audiences or set(self._audiences) & set(status.get("audiences", ()))
         if not (status.get("authenticated") and for_us):
             self._strangers[digest] = True
-            raise unauthenticated()
+            raise unauthenticated(_BAD_TOKEN)
         user: Json = status["user"]
         self._users[digest] = user
         return user
@@ -150,6 +174,9 @@ class _Reviews:
         try:
             path = collection_path(kind.info, None)
             status: Json = (await self._client.request("POST", path, {"spec": spec}))["status"]
+        except Forbidden:
+            detail = "The router may not check tokens: bind it to system:auth-delegator."
+            raise Refusal(503, "Unverified", detail) from None
         except ApiError:
             raise unsure("tokens") from None
         return status

@@ -11,6 +11,7 @@ from aiohttp.http_exceptions import LineTooLong
 from h2.errors import ErrorCodes
 
 from dataplane.request_handler import RequestHandler
+from dataplane.router.auth import Peer
 from dataplane.router.grpc_proxy import GrpcProxy
 from dataplane.router.http2 import Link, Stream
 from dataplane.router.http_client import BUFFER_BYTES, LONGEST_LINE_BYTES, MOST_HEADERS
@@ -22,6 +23,7 @@ from dataplane.router.settings import Settings
 _HTTP2_PREFACE = b"PRI * HTTP/2.0"
 _SWEEP_SECONDS = 0.25
 _TURNING_AWAY_SECONDS = 1
+_FIRST_REQUEST_SECONDS = 1
 _FULL = Refusal(503, "TooManyConnections", "The router has too many connections.")
 
 
@@ -46,12 +48,14 @@ class Front:
                 connection.dismiss()
 
     async def drain(self, seconds: float) -> None:
+        """New callers are still served: one refused connection ends a whole port-forward."""
         deadline = time.monotonic() + seconds
         self.http.draining.set()
-        for connection in list(self.connections):
-            connection.dismiss()
-        while self.connections and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(_SWEEP_SECONDS / 10)
+        while self.connections and (now := time.monotonic()) < deadline:
+            for connection in list(self.connections):
+                if now > connection.opened_at + _FIRST_REQUEST_SECONDS:
+                    connection.dismiss()
+            await asyncio.sleep(_SWEEP_SECONDS)
 
     def abort(self) -> None:
         for connection in list(self.connections):
@@ -61,7 +65,7 @@ class Front:
         connection = cast(_HttpProtocol, request.protocol).connection
         connection.begin_request()
         try:
-            return await self.http.handle(request)
+            return await self.http.handle(request, connection.peer)
         finally:
             connection.end_request()
 
@@ -97,6 +101,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self.peer, self.opened_at = Peer.of(transport), time.monotonic()
         self._surplus = len(self._front.connections) >= self._settings.max_connections
         if self._surplus:
             self._front.metrics.refusals.labels(_FULL.reason).inc()
@@ -157,9 +162,8 @@ class _Connection(asyncio.Protocol):
             self.end_request()
 
         self.begin_request()
-        peer = (self.transport.get_extra_info("peername") or [""])[0]
         scheme = "https" if self._settings.tls_cert_file else "http"
-        call = asyncio.create_task(self._front.grpc.handle(stream, peer, scheme))
+        call = asyncio.create_task(self._front.grpc.handle(stream, self.peer, scheme))
         self._calls.add(call)
         call.add_done_callback(ended)
         stream.on_reset = call.cancel

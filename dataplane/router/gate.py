@@ -14,7 +14,7 @@ import structlog
 from api import Key
 from dataplane.activity import Activities, count_down
 from dataplane.router.addressing import Target
-from dataplane.router.auth import Authorizer, Caller
+from dataplane.router.auth import Authorizer, Caller, Peer, needs_no_token
 from dataplane.router.directory import Directory
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.refusal import Moved, NotDelivered, Refusal, forbidden, missing
@@ -38,7 +38,7 @@ class Visit:
 
     protocol: str
     method: str
-    peer: str
+    peer: Peer
     target: Target | None = None
     caller: Caller | None = None
     """Set once it is admitted."""
@@ -76,7 +76,7 @@ class Gate:
         metrics.in_flight.set_function(self._admitted.total)
 
     @contextlib.contextmanager
-    def visit(self, protocol: str, method: str, peer: str) -> Iterator[Visit]:
+    def visit(self, protocol: str, method: str, peer: Peer) -> Iterator[Visit]:
         visit, began = Visit(protocol, method, peer), time.monotonic()
         try:
             yield visit
@@ -90,7 +90,10 @@ class Gate:
     async def admit(self, visit: Visit, target: Target, token: str) -> None:
         """Before any lookup, so that a stranger cannot learn which sandboxes exist."""
         visit.target = target
-        caller = await self._authorizer.authorize(token, target, visit.method)
+        if needs_no_token(visit.peer, self._settings):
+            caller = Caller()
+        else:
+            caller = await self._authorizer.authorize(token, target, visit.method)
         if (busy := self._admitted[target.key]) >= self._settings.max_requests_per_sandbox:
             detail = f"The sandbox has {busy} requests in flight already: {target.key.name}"
             raise Refusal(429, "TooManyRequests", detail)
@@ -155,6 +158,6 @@ class Gate:
                 method=visit.method,
                 status=visit.status,
                 ms=round(seconds * 1000, 1),
-                peer=visit.peer,
+                peer=visit.peer.address,
                 **{name: value for name, value in facts.items() if value},
             )

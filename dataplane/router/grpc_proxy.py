@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from dataclasses import dataclass
 from urllib.parse import quote
 
 from h2.errors import ErrorCodes
 
-from dataplane.router.addressing import Target, target_of
-from dataplane.router.auth import bearer_token
+from dataplane.router.addressing import Target, grpc_timeout, target_of
+from dataplane.router.auth import Peer, bearer_token
 from dataplane.router.gate import Gate, Visit
 from dataplane.router.grpc_client import LinkPool
 from dataplane.router.headers import Headers, Origin, for_client, for_sandbox
@@ -20,6 +22,8 @@ from dataplane.router.watchdog import Watchdog
 
 _UNAVAILABLE = 14
 _GRPC_CODES = {400: 3, 401: 16, 403: 7, 404: 5, 409: 9, 410: 9, 429: 8, 504: 4}
+# How long before a deadline our error must leave, and the most delay that a call may be charged.
+_MARGIN_SECONDS = 0.5
 
 
 @dataclass
@@ -28,18 +32,17 @@ class GrpcProxy:
     gate: Gate
     links: LinkPool
 
-    async def handle(self, client: Stream, peer: str, scheme: str) -> None:
+    async def handle(self, client: Stream, peer: Peer, scheme: str) -> None:
         received = _as_text(await client.read_head())
         fields = dict(reversed(received))  # of two with one name, the first counts
-        origin = Origin(peer, fields.get(":authority", ""), scheme)
+        origin = Origin(peer.address, fields.get(":authority", ""), scheme)
         with self.gate.visit("grpc", fields[":method"], peer) as visit:
-            call = _Call(self, client, visit)
+            call = _Call(self, client, visit, grpc_timeout(fields))
             try:
                 target = target_of(fields, fields.get(":path", ""), self.settings)
-                await self.gate.admit(visit, target, bearer_token(fields.get("authorization", "")))
-                await self.gate.awaken(visit)
+                token = bearer_token(fields.get("authorization", ""))
                 plain = [(name, value) for name, value in received if not name.startswith(":")]
-                await call.run(target, for_sandbox(plain, origin, target.mount))
+                await call.run(target, token, for_sandbox(plain, origin, target.mount))
             except Refusal as refusal:
                 visit.refused(refusal)
                 with contextlib.suppress(StreamBroke):
@@ -47,12 +50,37 @@ class GrpcProxy:
 
 
 class _Call:
-    def __init__(self, proxy: GrpcProxy, client: Stream, visit: Visit) -> None:
+    def __init__(self, proxy: GrpcProxy, client: Stream, visit: Visit, timeout: float) -> None:
         self._proxy, self._client, self._visit = proxy, client, visit
         self._watchdog = Watchdog(proxy.settings.stream_idle_timeout, proxy.settings.stream_max_age)
         self._answer_began = False
+        self._timeout = timeout - min(timeout / 10, _MARGIN_SECONDS)
+        self._arrived_at = time.monotonic()
+        self._delay: float | None = None  # until the sandbox got it
 
-    async def run(self, target: Target, headers: Headers) -> None:
+    async def run(self, target: Target, token: str, headers: Headers) -> None:
+        """The SDKs report a passed deadline as "the command ran that long", with exit code 124.
+
+        So if we have used up part of it, as a wake does, the call ends in an error just before.
+        """
+        try:
+            async with asyncio.timeout(
+                self._timeout if self._timeout < math.inf else None
+            ) as timer:
+                await self._proxy.gate.admit(self._visit, target, token)
+                await self._proxy.gate.awaken(self._visit, self._timeout)
+                await self._deliver(target, headers, timer)
+        except TimeoutError:
+            if self._delay is None:
+                detail = f"The deadline came before the call was delivered: {target.key.name}"
+                raise Refusal(503, "NotDelivered", detail) from None
+            detail = (
+                f"The call was cut short, since reaching the sandbox took {self._delay:.1f} s of"
+                f" its deadline: {target.key.name}"
+            )
+            raise Refusal(502, "Interrupted", detail) from None
+
+    async def _deliver(self, target: Target, headers: Headers, timer: asyncio.Timeout) -> None:
         async def send(backend: Backend) -> None:
             control = {
                 ":method": self._visit.method,
@@ -63,6 +91,9 @@ class _Call:
             }
             head = _as_bytes([*control.items(), *headers])
             link = await self._proxy.links.take(backend.pod_uid, target.port)
+            self._delay = time.monotonic() - self._arrived_at
+            if self._delay < _MARGIN_SECONDS and not timer.expired():
+                timer.reschedule(None)
             with contextlib.ExitStack() as unless_complete:
                 unless_complete.callback(link.close)
                 await self._exchange(link.open_stream(head, end=self._client.is_only_head))

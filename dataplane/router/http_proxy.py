@@ -12,7 +12,7 @@ from dataplane.request_handler import invite_body
 from dataplane.router import browsers
 from dataplane.router.addressing import Target, patience, target_of
 from dataplane.router.answers import PassedOn, PassedOnWhole, is_utf8, sound_headers
-from dataplane.router.auth import bearer_token
+from dataplane.router.auth import Peer, bearer_token
 from dataplane.router.gate import Gate, Visit
 from dataplane.router.headers import Headers, Origin, for_client, for_sandbox
 from dataplane.router.http_client import Broke, NotUpgraded, url_of
@@ -34,13 +34,13 @@ class HttpProxy:
     """From SIGTERM on, clients are asked to take their next request elsewhere."""
     draining: asyncio.Event
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def handle(self, request: web.BaseRequest, peer: Peer) -> web.StreamResponse:
         """The response has been sent by the time that it is returned."""
         if request.raw_path == "/healthz" and request.method in ("GET", "HEAD"):
             return await self.send(request, web.json_response({"status": "ok"}))
         upgrading = request.headers.get(hdrs.UPGRADE, "").lower() == "websocket"
         protocol = "websocket" if upgrading else "http"
-        with self.gate.visit(protocol, request.method, request.remote or "") as visit:
+        with self.gate.visit(protocol, request.method, peer) as visit:
             try:
                 target = target_of(request.headers, request.raw_path, self.settings)
                 return await _Exchange(self, request, visit, target).run()
@@ -136,7 +136,9 @@ class _Exchange:
 
     def _headers_for(self, backend: Backend) -> Headers:
         request = self._request
-        origin = Origin(self._visit.peer, request.headers.get(hdrs.HOST, ""), request.scheme)
+        origin = Origin(
+            self._visit.peer.address, request.headers.get(hdrs.HOST, ""), request.scheme
+        )
         headers = for_sandbox(request.headers.items(), origin, self._target.mount)
         if self._sessions:
             headers = self._sessions.hidden(headers)

@@ -44,8 +44,8 @@ def unauthenticated(detail: str = "unauthenticated") -> Refusal:
     return Refusal(401, "Unauthenticated", detail)
 
 
-def forbidden() -> Refusal:
-    return Refusal(403, "Forbidden", "forbidden")
+def forbidden(detail: str = "forbidden") -> Refusal:
+    return Refusal(403, "Forbidden", detail)
 
 
 def missing(name: str) -> Refusal:

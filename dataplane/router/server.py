@@ -12,7 +12,7 @@ from controller.runtime.endpoints import listen
 from controller.runtime.manager import first_cause
 from controller.runtime.preflight import check_connection, check_kinds, check_permissions
 from dataplane.activity import Activities
-from dataplane.program import Server
+from dataplane.program import Server, supervised
 from dataplane.router.auth import REVIEW_PERMISSIONS, authorizer_for
 from dataplane.router.directory import PERMISSIONS, Directory
 from dataplane.router.front import Front
@@ -48,8 +48,10 @@ class Router(Server):
                 await self.serve_endpoints(stack, self._settings, self._metrics)
                 await self._check_cluster()
                 async with asyncio.TaskGroup() as tasks:
-                    watchers = (self._directory.informers, self._activities)
-                    watching = [tasks.create_task(watcher.run()) for watcher in watchers]
+                    watching = [
+                        tasks.create_task(self._directory.informers.run()),
+                        tasks.create_task(supervised(self._activities.run)),
+                    ]
                     if await self.unless_stopped(self._until_synced()):
                         await self._serve_sandboxes()
                     for task in watching:
@@ -62,14 +64,13 @@ class Router(Server):
         await self._activities.settled.wait()
 
     async def _check_cluster(self) -> None:
-        settings, reviewing = self._settings, self._settings.authz_mode == "tokenreview"
+        settings = self._settings
         await check_connection(self._client)
         await check_kinds(self._client, [Sandbox], MISSING_CRD_REMEDY)
         await check_permissions(self._client, PERMISSIONS, settings.namespace or None)
-        if reviewing:
+        # In the default mode, port-forwards work without this, and a token's 503 names the lack.
+        if settings.authz_mode == "tokenreview":
             await check_permissions(self._client, REVIEW_PERMISSIONS, None)
-        if reviewing and not settings.authz_tokenreview_require_token:
-            self._log.warning("calls with no token pass; see --authz-tokenreview-require-token")
 
     async def _serve_sandboxes(self) -> None:
         settings, links = self._settings, LinkPool(self._directory)
@@ -78,16 +79,14 @@ class Router(Server):
             http = HttpProxy(settings, gate, session, self.stopping, draining=asyncio.Event())
             front = Front(settings, http, GrpcProxy(settings, gate, links), self._metrics)
             listener = await self._listen(front)
-            sweeping = asyncio.create_task(front.sweep())
-            looking = asyncio.create_task(Lookout(self._directory, self._activities, session).run())
-            stack.callback(looking.cancel)
-            for clean_up in (links.close, front.abort, listener.close, sweeping.cancel):
+            for loop in (front.sweep, Lookout(self._directory, self._activities, session).run):
+                stack.callback(asyncio.create_task(supervised(loop)).cancel)
+            for clean_up in (links.close, front.abort, listener.close):
                 stack.callback(clean_up)
             self.accepting.set()
             self._log.info("started", address=settings.bind_address)
             await self.stopping.wait()
             await asyncio.sleep(settings.shutdown_delay)
-            listener.close()
             await front.drain(settings.drain_timeout)
             self._log.info("stopped", connections_cut=len(front.connections))
 

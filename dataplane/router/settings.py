@@ -19,6 +19,7 @@ from dataplane import ports
 from dataplane.program import ProcessSettings, process_flags, values_of
 
 STATIC_TOKEN_VARIABLE = "ROUTER_AUTH_TOKEN"
+DEFAULT_AUTHZ_MODE = "port-forward-or-token"
 
 _TIMEOUT_VARIABLE = "PROXY_TIMEOUT_SECONDS"
 _PREFIX = Bound(
@@ -43,11 +44,11 @@ SECTIONS = {
         Flag("cache-enabled", boolean, "true", "Ignored: the cache is always on"),
     ),
     "Access": (
-        Flag("authz-mode", str, "allow-all",
+        Flag("authz-mode", str, DEFAULT_AUTHZ_MODE,
              f"Who may reach a sandbox. With ${STATIC_TOKEN_VARIABLE} set, whoever sends that",
-             one_of("allow-all", "tokenreview", "scoped-token")),
-        Flag("authz-tokenreview-require-token", boolean, "false",
-             "Refuse calls with no token. Without this, tokenreview keeps nobody out"),
+             one_of(DEFAULT_AUTHZ_MODE, "tokenreview", "scoped-token", "allow-all")),
+        Flag("authz-tokenreview-require-token", boolean, "true",
+             "Refuse calls with no token", Bound(bool, "true; to admit anyone, name allow-all")),
         Flag("authz-tokenreview-audiences", items, "",
              "Accept only tokens for these audiences; by default the API server's"),
         Flag("authz-key-file", str, "",
@@ -118,6 +119,10 @@ class Settings(ProcessSettings):
     wake_timeout: float = 120
     max_waiting_requests: int = 2048
 
+    @property
+    def reviews_tokens(self) -> bool:
+        return self.authz_mode in (DEFAULT_AUTHZ_MODE, "tokenreview") and not self.static_token
+
 
 def read_settings(given: Mapping[str, str], environment: Mapping[str, str]) -> Settings:
     if seconds := environment.get(_TIMEOUT_VARIABLE, "").strip():
@@ -137,15 +142,15 @@ def read_settings(given: Mapping[str, str], environment: Mapping[str, str]) -> S
 
 def _require_companions(s: Settings) -> None:
     """A setting that would silently protect nothing is an error."""
-    scoped, reviewing = s.authz_mode == "scoped-token", s.authz_mode == "tokenreview"
+    scoped = s.authz_mode == "scoped-token"
     for flag, given, companion, present in (
         ("--authz-mode=scoped-token", scoped, "--authz-key-file", s.authz_key_file),
         ("--authz-key-file", s.authz_key_file, "--authz-mode=scoped-token", scoped),
         (
-            "--authz-tokenreview-*",
-            s.authz_tokenreview_require_token or s.authz_tokenreview_audiences,
+            "--authz-tokenreview-audiences",
+            s.authz_tokenreview_audiences,
             "--authz-mode=tokenreview",
-            reviewing,
+            s.reviews_tokens,
         ),
         (
             "--authz-cookie-name",

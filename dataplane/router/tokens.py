@@ -1,7 +1,7 @@
 """Scoped tokens: `VERSION.PAYLOAD.SIGNATURE`, each good for one sandbox. No I/O.
 
-v1 is signed with a shared secret, and names a sandbox. v2 is signed with an Ed25519 key, so the
-router holds nothing that could issue one. It also names the UID, and may narrow the request.
+v1 is signed with a shared secret. v2 is signed with an Ed25519 key, so the router holds nothing
+that could issue one.
 """
 
 import base64

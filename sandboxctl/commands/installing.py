@@ -11,7 +11,7 @@ import click
 from api.sandboxes.runtime import RUNTIME_IMAGE
 from controller.flag_syntax import UsageError, split_arguments
 from dataplane.egress import settings as gateway_settings
-from dataplane.router.settings import FLAGS, read_settings
+from dataplane.router.settings import DEFAULT_AUTHZ_MODE, FLAGS, read_settings
 from sandboxctl.connection import Target, asynchronous, cluster_options
 from sandboxctl.install.manifests import IMAGE, NAMESPACE, Install, crds
 from sandboxctl.install.removal import Removal
@@ -35,7 +35,7 @@ _namespaced_option = click.option(
 @click.option(
     "--router-auth",
     type=click.Choice(list(AUTH_FLAGS)),
-    default="allow-all",
+    default=DEFAULT_AUTHZ_MODE,
     show_default=True,
     help="Who may reach sandboxes through the router.",
 )

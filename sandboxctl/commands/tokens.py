@@ -54,7 +54,7 @@ async def token(
         keys = read_keys(key_file) if key_file else await _routers_keys(session, router_namespace)
         sandbox = await resolve_sandbox(session, name)
         uid = sandbox.uid
-        if keys.private and isinstance(short := await in_charge_of(session, sandbox), ShortSandbox):
+        if isinstance(short := await in_charge_of(session, sandbox), ShortSandbox):
             uid = (await session.client.get(Sandbox, short.sandbox_key)).uid
     if not (keys.secret or keys.private):
         raise SetupError("a public key cannot issue tokens", "Give the private one as --key-file.")
@@ -65,7 +65,7 @@ async def token(
     elif port or methods or path:
         raise click.UsageError("--port, --method and --path need an Ed25519 key.")
     else:
-        grant = Grant(*sandbox.key, expiry)
+        grant = Grant(*sandbox.key, expiry, uid)
     click.echo(keys.issue(grant))
 
 

@@ -3,11 +3,32 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from api.mergepatch import merge
 from api.model import Json
 from dataplane import ports
+from dataplane.program import DRAIN_HOURS
 
 USER = 65532
 RBAC = "rbac.authorization.k8s.io"
+PART_OF = {"app.kubernetes.io/part-of": "agent-sandbox-py"}
+GRACE_SECONDS = 40  # 30 to finish the reconciles in progress, and time to hand over
+
+# The proxies judge a caller by its address, and behind a mesh every caller is the mesh's proxy.
+# Consul's even calls from 127.0.0.1, as a port-forward does.
+PROXY_POD = {
+    "metadata": {
+        "labels": {
+            "sidecar.istio.io/inject": "false",
+            "istio.io/dataplane-mode": "none",
+            "kuma.io/sidecar-injection": "disabled",
+        },
+        "annotations": {
+            "consul.hashicorp.com/connect-inject": "false",
+            "linkerd.io/inject": "disabled",
+        },
+    },
+    "spec": {"terminationGracePeriodSeconds": DRAIN_HOURS * 3600 + GRACE_SECONDS},
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +72,12 @@ class Component:
         }
         return self.manifest("apps/v1", "Deployment", spec=spec)
 
+    def proxy_deployment(self, container: Json, *volumes: Json) -> Json:
+        merged: Json = merge(
+            self.deployment(container, *volumes), {"spec": {"template": PROXY_POD}}
+        )
+        return merged
+
     def disruption_budget(self) -> Json:
         spec = {"selector": {"matchLabels": self.selector}, "maxUnavailable": 1}
         return self.manifest("policy/v1", "PodDisruptionBudget", spec=spec)
@@ -76,7 +103,7 @@ class Component:
         }
         return {
             "serviceAccountName": self.name,
-            "terminationGracePeriodSeconds": 40,  # 30 to drain, and time to hand over
+            "terminationGracePeriodSeconds": GRACE_SECONDS,
             "securityContext": {
                 "runAsNonRoot": True,
                 "runAsUser": USER,

@@ -58,6 +58,6 @@ class EgressInstall:
         container = proxy_container(GATEWAY, self.image, [*scope, *self.more_flags], GATEWAY_PORT)
         return [
             component.manifest("v1", "Service", spec=service),
-            component.deployment(container),
+            component.proxy_deployment(container),
             component.disruption_budget(),
         ]

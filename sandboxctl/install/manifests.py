@@ -9,10 +9,12 @@ from api.sandboxes.runtime import CONTROL_IMAGE, RUNTIME_IMAGE
 from controller import Manager, Settings, add_sandbox_controllers
 from controller.runtime.manager import LEASE_PERMISSION
 from controller.runtime.permissions import rbac_rules
+from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.install.components import Component
 from sandboxctl.install.credential_guard import credential_guard
 from sandboxctl.install.egress import EgressInstall
 from sandboxctl.install.router import RouterInstall
+from sandboxctl.install.user_roles import user_roles
 
 NAME = "agent-sandbox-controller"
 NAMESPACE = "agent-sandbox-system"
@@ -53,7 +55,7 @@ class Install:
     image: str = IMAGE
     namespaced: bool = False
     """Serve only `namespace`, with Roles alone. The namespace and the CRDs must exist."""
-    router_auth: str | None = "allow-all"
+    router_auth: str | None = DEFAULT_AUTHZ_MODE
     """None leaves the router out."""
     router_flags: tuple[str, ...] = ()
     runtime_image: str = RUNTIME_IMAGE
@@ -62,7 +64,7 @@ class Install:
     """None leaves the egress gateway out."""
 
     def everything(self) -> list[Json]:
-        shared = [] if self.namespaced else [*crds(), self.own_namespace()]
+        shared = [] if self.namespaced else [*crds(), self.own_namespace(), *user_roles()]
         return [*shared, *self.rbac(), *self.workload(), *self.router(), *self.egress()]
 
     def own_namespace(self) -> Json:

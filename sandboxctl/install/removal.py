@@ -39,9 +39,11 @@ from api.selectors import EVERYTHING
 from controller.blueprint.policy import stand_in_key, template_named_by
 from controller.confinement.network import carried_by, new_carrier
 from dataplane.egress import keyring, publisher
+from sandboxctl.install.components import GRACE_SECONDS, PART_OF
 from sandboxctl.install.credential_guard import credential_guard
 from sandboxctl.install.manifests import Install, crds
-from sandboxctl.install.router import OURS, RouterInstall
+from sandboxctl.install.router import RouterInstall
+from sandboxctl.install.user_roles import user_roles
 
 _PATIENCE_SECONDS = 180
 _POLL_SECONDS = 0.25
@@ -81,6 +83,9 @@ class Removal:
         apps = Selector.parse(
             f"app in ({','.join({m['metadata']['labels']['app'] for m in workloads})})"
         )
+        for pod in await self.client.list(Pod, install.namespace, apps):
+            with contextlib.suppress(NotFound):  # or an open stream could hold a proxy for a day
+                await self.client.delete(pod, grace_seconds=GRACE_SECONDS)
         await _until_none("our pods", lambda: self.client.list(Pod, install.namespace, apps))
         own = replace(install, dedicated_namespaces=not install.namespaced).rbac()
         others = [
@@ -143,7 +148,7 @@ class Removal:
             for namespace in await self.client.list(Namespace, None, _DEDICATED):
                 await self.client.delete(namespace)
                 self.say(f"deleted namespace/{namespace.name}")
-            await self._delete_manifests([*crds(), *credential_guard()])
+            await self._delete_manifests([*crds(), *credential_guard(), *user_roles()])
 
     async def _delete_what_the_gateway_made(self) -> None:
         ours = Selector.of(publisher.OURS)
@@ -182,7 +187,7 @@ class Removal:
             raise
 
     async def _those_of_ours(self, manifests: list[Json]) -> list[Json]:
-        return await self._existing(manifests, Selector.of(OURS))
+        return await self._existing(manifests, Selector.of(PART_OF))
 
     async def _existing(self, manifests: list[Json], labelled: Selector = EVERYTHING) -> list[Json]:
         ours = []

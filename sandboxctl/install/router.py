@@ -7,22 +7,23 @@ from controller.runtime.permissions import rbac_rules
 from dataplane import ports
 from dataplane.activity import ACTIVITY_PERMISSIONS
 from dataplane.router.directory import PERMISSIONS
-from sandboxctl.install.components import Component, proxy_container
+from dataplane.router.settings import DEFAULT_AUTHZ_MODE
+from sandboxctl.install.components import PART_OF, Component, proxy_container
 
 ROUTER = "sandbox-router"
 SECRET_KEY = "key"  # in the Secret that is named like the router
-# The original's router has the same names, and is not ours to delete.
-OURS = {"app.kubernetes.io/part-of": "agent-sandbox-py"}
+SERVICE = f"{ROUTER}-svc"
 
 _SECRET_FOLDER = "/etc/sandbox-router"
 
 AUTH_FLAGS = {
-    "allow-all": [],
-    "tokenreview": ["--authz-mode=tokenreview", "--authz-tokenreview-require-token"],
+    DEFAULT_AUTHZ_MODE: [],
+    "tokenreview": ["--authz-mode=tokenreview"],
     "scoped-token": [
         "--authz-mode=scoped-token",
         f"--authz-key-file={_SECRET_FOLDER}/{SECRET_KEY}",
     ],
+    "allow-all": ["--authz-mode=allow-all"],
 }
 
 
@@ -40,7 +41,8 @@ class RouterInstall:
 
     @property
     def _component(self) -> Component:
-        return Component(ROUTER, self.namespace, OURS)
+        # The original's router has the same names, and is not ours to delete.
+        return Component(ROUTER, self.namespace, PART_OF)
 
     def rbac(self) -> list[Json]:
         component = self._component
@@ -48,7 +50,8 @@ class RouterInstall:
             component.manifest("v1", "ServiceAccount"),
             *component.role("Role" if self.namespaced else "ClusterRole", "", router_rules()),
         ]
-        if self.auth == "tokenreview":
+        # A namespace's administrator cannot bind this, and port-forwards work without it.
+        if self.auth == "tokenreview" or (self.auth == DEFAULT_AUTHZ_MODE and not self.namespaced):
             suffix = f"-reviews-{self.namespace}"
             objects.append(component.binding("ClusterRole", suffix, "system:auth-delegator"))
         return objects
@@ -62,7 +65,7 @@ class RouterInstall:
             "ports": [{"name": "proxy", "port": ports.ROUTER, "targetPort": "proxy"}],
         }
         return [
-            component.deployment(self._container(), secret),
+            component.proxy_deployment(self._container(), secret),
             component.manifest("v1", "Service", "-svc", spec=service),
             component.disruption_budget(),
         ]

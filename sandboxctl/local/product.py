@@ -23,6 +23,7 @@ from envtest.storage import start_storage_pod
 from sandboxctl.install.manifests import NAME, NAMESPACE, Install
 from sandboxctl.install.router import ROUTER
 from sandboxctl.install.sample import sample_pool
+from sandboxctl.install.user_roles import user_roles
 from sandboxctl.local.image import build_control_image, build_runtime_image
 from sandboxctl.local.origins import ORIGIN_RANGE
 
@@ -67,6 +68,7 @@ async def deploy(cluster: Cluster, egress: bool = False, storage: bool = False) 
         cluster,
         [
             install.own_namespace(),
+            *user_roles(),
             *install.rbac(),
             *install.workload(),
             *install.router(),

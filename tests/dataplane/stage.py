@@ -108,6 +108,7 @@ class Stage:
         return "\r\n".join([*lines, "", ""]).encode()
 
     async def ask(self, method="GET", path="/", *, data=None, **headers):
+        """From 127.0.0.1, as a port-forward would."""
         return await call(self.port, method, path, data=data, headers=self.headers(**headers))
 
     async def metrics(self):

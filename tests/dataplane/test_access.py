@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from k8s_agent_sandbox.commands._process_stubs import process_pb2 as pb
 from k8s_agent_sandbox.commands._process_stubs import process_pb2_grpc
+from yarl import URL
 
 from api import SetupError
 from controller.flag_syntax import split_arguments
@@ -28,6 +29,7 @@ from envtest.pki import Authority
 from tests.dataplane.daemon import call, channel_to, raw, shell
 from tests.dataplane.stage import mirror
 from tests.support import assert_one_line, ctl, sandbox
+from tests.teams import account_token
 
 SECRET = b"0123456789abcdef" * 2
 PEM = serialization.Encoding.PEM
@@ -90,6 +92,12 @@ async def issue(stage, *flags):
     return await ctl(stage.env, "token", "box", *flags)
 
 
+async def replace_box(stage):
+    await stage.remove(stage.pod)
+    await stage.env.delete(stage.box)
+    await stage.ready_pod(await stage.env.create(sandbox()))
+
+
 async def test_one_token_for_all(stage, daemon):
     await stage.start(environment={"ROUTER_AUTH_TOKEN": "sesame\n"})
     assert (await stage.ask()).json == {"detail": "Missing or invalid Authorization header."}
@@ -136,6 +144,15 @@ async def test_a_scoped_token_reaches_one_sandbox_while_its_secret_lasts(stage, 
     assert await status_with(stage, good) == 401
 
 
+async def test_a_token_from_a_secret_does_not_fit_a_later_sandbox_of_that_name(stage, tmp_path):
+    await scoped(stage, tmp_path / "key", SECRET)
+    token = (await issue(stage, f"--key-file={tmp_path}/key")).out.strip()
+    assert await status_with(stage, token) == 200
+    await replace_box(stage)
+    assert await status_with(stage, v1(stage.env.namespace, "box")) == 200
+    await stage.env.eventually(lambda: status_with(stage, token), (403).__eq__)
+
+
 async def test_a_signed_token_binds_the_uid_and_may_bind_the_request(stage, tmp_path):
     (private, public), (_, older) = key_pair(), key_pair()
     await scoped(stage, tmp_path / "public", older + public)
@@ -155,9 +172,7 @@ async def test_a_signed_token_binds_the_uid_and_may_bind_the_request(stage, tmp_
         Grant(*stage.box.key, int(time.time()) + 60, stage.box.uid)
     )
     assert await status_with(stage, whole, "PUT", "/b") == 200
-    await stage.remove(stage.pod)
-    await stage.env.delete(stage.box)
-    await stage.ready_pod(await stage.env.create(sandbox()))
+    await replace_box(stage)
     await stage.env.eventually(lambda: status_with(stage, whole), (403).__eq__)
 
 
@@ -198,9 +213,64 @@ async def test_tokenreview_asks_rbac_about_this_user_and_this_sandbox(stage):
     ]
 
 
-async def test_tokenreview_alone_admits_calls_with_no_token(stage):
+async def test_tokenreview_wants_a_token_even_of_a_port_forward(stage):
     await stage.start("--authz-mode=tokenreview")
-    assert [(await stage.ask()).status, await status_with(stage, "junk")] == [200, 401]
+    assert [(await stage.ask()).status, await status_with(stage, "junk")] == [401, 401]
+
+
+async def between(stage, source, destination, **headers):
+    """The status and detail of a request."""
+    connector = aiohttp.TCPConnector(local_addr=(source, 0))
+    url = URL.build(scheme="http", host=destination, port=stage.port, path="/")
+    async with (
+        aiohttp.ClientSession(connector=connector) as session,
+        session.get(url, headers=stage.headers(**headers)) as response,
+    ):
+        return response.status, (await response.json()).get("detail", "")
+
+
+async def test_by_default_only_a_port_forward_needs_no_token(stage, daemon):
+    await stage.start(f"--bind-address=:{stage.port}")
+    assert await between(stage, "127.0.0.1", "127.0.0.1") == (200, "")
+    sidecar, other_address = ("127.0.0.6", "127.0.0.1"), ("127.0.0.1", "127.0.0.2")
+    for ends in (sidecar, other_address, ("127.0.0.2", "127.0.0.2")):
+        status, detail = await between(stage, *ends, x_forwarded_for="127.0.0.1")
+        assert (status, "Bearer" in detail, "sandboxes/proxy" in detail) == (401, True, True)
+    for host, code in (("127.0.0.1", "OK"), ("127.0.0.2", "UNAUTHENTICATED")):
+        options = [("grpc.enable_http_proxy", 0)]
+        async with grpc.aio.insecure_channel(f"{host}:{stage.port}", options) as channel:
+            call = process_pb2_grpc.ProcessServiceStub(channel).Execute(
+                pb.ExecuteRequest(config=shell("true")),
+                metadata=[*stage.headers(port=daemon.grpc).items()],
+            )
+            assert (await call.code()).name == code
+
+
+async def test_by_default_anyone_else_needs_the_right_to_this_sandbox(stage):
+    await stage.start()
+    await stage.env.apply(REACH_BOX)
+    answers = []
+    for account in ("owner", "stranger"):
+        token = await account_token(stage.env, account)
+        answers.append(
+            await between(stage, "127.0.0.6", "127.0.0.1", authorization=f"Bearer {token}")
+        )
+    assert [status for status, _ in answers] == [200, 403]
+    assert "stranger may not create sandboxes/proxy" in answers[1][1]
+
+
+async def test_a_router_that_may_not_check_tokens_says_so_and_serves_port_forwards(stage):
+    reviews = ("/apis/authentication.k8s.io/v1/tokenreviews",)
+    stage.env.proxy.inject(lambda c: c.url.path in reviews, faults.refuse(403), times=math.inf)
+    await stage.start()
+    status, detail = await between(stage, "127.0.0.6", "127.0.0.1", authorization="Bearer any")
+    assert (status, "system:auth-delegator" in detail) == (503, True)
+    assert (await stage.ask()).status == 200
+
+
+async def test_allow_all_admits_anyone(stage):
+    await stage.start("--authz-mode=allow-all")
+    assert await between(stage, "127.0.0.6", "127.0.0.1") == (200, "")
 
 
 @pytest.mark.parametrize(
@@ -329,10 +399,16 @@ async def test_a_browser_trades_its_token_for_a_cookie_that_the_sandbox_never_se
 @pytest.mark.parametrize(
     ("flags", "key", "environment", "cause"),
     [
-        ("--authz-mode=open", b"", {}, "allow-all, tokenreview or scoped-token"),
+        ("--authz-mode=open", b"", {}, "tokenreview, scoped-token or allow-all"),
         ("--authz-mode=scoped-token", b"", {}, "needs --authz-key-file"),
         ("--authz-key-file=KEY", SECRET, {}, "needs --authz-mode=scoped-token"),
-        ("--authz-tokenreview-require-token", b"", {}, "needs --authz-mode=tokenreview"),
+        ("--authz-tokenreview-require-token=false", b"", {}, "name allow-all"),
+        (
+            "--authz-mode=allow-all --authz-tokenreview-audiences=a",
+            b"",
+            {},
+            "needs --authz-mode=tokenreview",
+        ),
         ("--authz-mode=scoped-token --authz-key-file=KEY", b"short", {}, "under 32 bytes"),
         (
             "--authz-mode=scoped-token --authz-key-file=KEY",

@@ -374,7 +374,7 @@ async def test_on_sigterm_it_finishes_what_it_began_and_logs_no_secret(stage):
             await readiness_is(503)
             assert (await stage.ask()).headers["Connection"] == "close"
             assert await idle.read() == b""
-            assert await http_get(f"http://127.0.0.1:{stage.port}/healthz") == (None, "")
+            assert (await stage.ask()).status == 200  # as over a port-forward that is in use
             writer.write(b"gu")
             assert hashlib.sha256(b"begu").hexdigest().encode() in await reader.read()
         log = (await process.communicate())[1].decode()

@@ -32,7 +32,7 @@ async def test_bad_headers_are_refused_in_order(stage):
         (worst, "X-Sandbox-ID header is required."),
         *(
             ({**worst, "x-sandbox-id": name}, "Invalid sandbox ID format.")
-            for name in ("a.b", "A", "-a", "a" * 64)
+            for name in ("a..b", "A", "-a", "a/b", "a" * 254)
         ),
         ({**worst, "x-sandbox-id": "a"}, "Invalid namespace format."),
         *(
@@ -187,3 +187,10 @@ async def test_a_signpost_leads_only_to_a_sandbox_that_names_it(stage):
         back = {names.SHORT_FORM: f"{elsewhere.namespace}/box"}
         await stage.env.patch(stage.box, {"metadata": {"annotations": back}})
         assert (await stage.ask(**asking)).status == 200
+
+
+@pytest.mark.parametrize("name", ["python3.12-x7k2p", "a" * 64, "b." * 126 + "c"], ids=len)
+async def test_any_name_that_a_sandbox_can_have_is_routed(stage, name):
+    await stage.start()
+    await stage.ready_pod(await stage.env.create(sandbox(name)))
+    assert (await stage.ask(name=name)).status == 200

@@ -9,8 +9,8 @@ from subprocess import DEVNULL
 import pytest
 
 from envtest.pki import Authority
-from tests.dataplane.daemon import pids_in, running_sandboxd, until
-from tests.support import BIN, assert_one_line, http_get, is_alive, run
+from tests.dataplane.daemon import pids_in, raw, running_sandboxd, until
+from tests.support import BIN, assert_one_line, is_alive, run
 
 
 @contextlib.asynccontextmanager
@@ -95,8 +95,8 @@ async def test_exec_outlasts_the_start_of_a_drain(stage, root, ctl):
     running = asyncio.create_task(run(*ctl, "exec", "box", "--", "sh", "-c", f"cat; {script}"))
     await pids_in(root / "pids")
     stage.router.stop()
-    health = f"http://127.0.0.1:{stage.port}/healthz"
-    await stage.env.eventually(lambda: http_get(health), (None, "").__eq__)
+    async with raw(stage.port) as (idle, _):
+        assert await idle.read() == b""  # so the drain has begun
     (root / "go").touch()
     assert await running == (0, "done\n", "")
 

@@ -15,7 +15,8 @@ from k8s_agent_sandbox.commands._process_stubs import process_pb2 as pb
 from k8s_agent_sandbox.commands._process_stubs import process_pb2_grpc
 
 from dataplane.router.http2 import Link
-from tests.dataplane.daemon import channel_to, pids_in, shell, until
+from dataplane.router.settings import FLAGS
+from tests.dataplane.daemon import channel_to, pids_in, raw, shell, until
 from tests.dataplane.stage import mirror
 from tests.support import is_alive
 
@@ -256,15 +257,14 @@ async def test_a_flood_of_frames_is_taken_in_turns():
 
 
 async def test_a_drain_lets_a_call_finish(stage, routed, daemon):
-    await stage.start("--drain-timeout=30s")
+    await stage.start(f"--drain-timeout={FLAGS['drain-timeout'].default}")
     running = routed("Execute", "echo $$ > pids; until [ -e go ]; do sleep 0.01; done; echo done")
     await pids_in(daemon.root / "pids")
     stage.router.stop()
 
-    async def new_call():
-        return (await routed("Execute", "true").code()).name
-
-    await stage.env.eventually(new_call, "UNAVAILABLE".__eq__)
+    async with raw(stage.port) as (idle, _):
+        assert await idle.read() == b""  # so the drain has begun
+    assert (await routed("Execute", "echo new")).stdout == b"new\n"
     (daemon.root / "go").touch()
     assert (await running).stdout == b"done\n"
     await asyncio.wait_for(stage.running, 10)

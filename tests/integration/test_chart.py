@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
+from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.install.manifests import NAMESPACE, Install, crds
 from tests.support import CHART, ROOT, assert_one_line, helm, run
 
@@ -27,7 +28,9 @@ async def test_kustomize_equals_sandboxctl(cluster):
 @pytest.mark.parametrize(
     ("namespace", "namespaced", "auth"),
     [
-        (NAMESPACE, False, "allow-all"),
+        (NAMESPACE, False, DEFAULT_AUTHZ_MODE),
+        ("a", True, DEFAULT_AUTHZ_MODE),
+        ("a", False, "allow-all"),
         ("123", True, "tokenreview"),
         ("a", False, "scoped-token"),
         ("a", True, None),
@@ -35,21 +38,21 @@ async def test_kustomize_equals_sandboxctl(cluster):
 )
 async def test_helm_equals_sandboxctl(cluster, namespace, namespaced, auth):
     values = f"namespaced={str(namespaced).lower()},image.repository=example.com/c,image.tag=7"
-    values += f",router.auth={auth}" if auth else ",router.enabled=false"
+    if auth != DEFAULT_AUTHZ_MODE:
+        values += f",router.auth={auth}" if auth else ",router.enabled=false"
     install = Install(namespace, "example.com/c:7", namespaced, auth)
     if auth == "scoped-token":
         values += ",runtimeImage=example.com/r:7,dedicatedNamespaces=true"
         install = replace(install, runtime_image="example.com/r:7", dedicated_namespaces=True)
-    if auth != "allow-all":
+    if namespace != NAMESPACE:
         flags = () if auth else ("--idle-timeout=1m",)
         values += ",egress.enabled=true" + "".join(f",egress.extraArgs={{{f}}}" for f in flags)
         install = replace(install, egress_flags=flags)
     rendered = await helm(
         cluster, "template", "x", CHART, "-n", namespace, "--include-crds", "--set", values
     )
-    assert by_identity(read(rendered)) == by_identity(
-        [*crds(), *install.rbac(), *install.workload(), *install.router(), *install.egress()]
-    )
+    expected = (each for each in install.everything() if each["kind"] != "Namespace")
+    assert by_identity(read(rendered)) == by_identity([*crds(), *expected])
 
 
 async def test_the_charts_options(cluster):

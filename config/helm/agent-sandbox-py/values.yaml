@@ -36,8 +36,8 @@ resources:
 router:
   enabled: true
   replicas: 2
-  # allow-all, tokenreview or scoped-token. See docs/router.md for what each protects.
-  auth: allow-all
+  # Or tokenreview, scoped-token or allow-all. See docs/router.md for whom each admits.
+  auth: port-forward-or-token
   # The Secret sandbox-router, if there is one, is mounted at /etc/sandbox-router.
   extraArgs: []
   env: []

@@ -26,10 +26,11 @@ rules:
   - patch
   - watch
 authFlags:
-  allow-all: []
+  port-forward-or-token: []
   tokenreview:
   - --authz-mode=tokenreview
-  - --authz-tokenreview-require-token
   scoped-token:
   - --authz-mode=scoped-token
   - --authz-key-file=/etc/sandbox-router/key
+  allow-all:
+  - --authz-mode=allow-all

@@ -15,7 +15,6 @@ labels:
 {{/* What the controller's and the router's pods share. Takes the name and the chart's root. */}}
 {{- define "pod" -}}
 serviceAccountName: {{ .name }}
-terminationGracePeriodSeconds: 40
 securityContext:
   runAsNonRoot: true
   runAsUser: 65532
@@ -40,6 +39,15 @@ topologySpreadConstraints:
     labelSelector:
       matchLabels:
         app: {{ .name }}
+{{- end }}
+
+{{/* The start of the router's and the gateway's pod template. Takes the same. */}}
+{{- define "proxyPod" -}}
+{{- $generated := .root.Files.Get "files/proxy-pod.yaml" | fromYaml -}}
+metadata: {{ merge (dict "labels" (dict "app" .name)) $generated.metadata | toJson }}
+spec:
+  terminationGracePeriodSeconds: {{ int $generated.spec.terminationGracePeriodSeconds }}
+  {{- include "pod" . | nindent 2 }}
 {{- end }}
 
 {{- define "container" -}}

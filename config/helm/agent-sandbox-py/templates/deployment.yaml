@@ -19,6 +19,7 @@ spec:
       {{- end }}
     spec:
       {{- include "pod" (dict "name" (include "name" .) "root" .) | nindent 6 }}
+      terminationGracePeriodSeconds: 40
       containers:
         - name: {{ include "name" . }}
           {{- include "container" . | nindent 10 }}

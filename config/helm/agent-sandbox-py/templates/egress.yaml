@@ -56,10 +56,7 @@ spec:
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   template:
-    metadata:
-      labels: {app: sandbox-egress}
-    spec:
-      {{- include "pod" (dict "name" "sandbox-egress" "root" .) | nindent 6 }}
+    {{- include "proxyPod" (dict "name" "sandbox-egress" "root" .) | nindent 4 }}
       containers:
         - name: sandbox-egress
           {{- include "container" . | nindent 10 }}

@@ -24,7 +24,7 @@ metadata: {{ $roleMetadata }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: sandbox-router}
 subjects:
   - {kind: ServiceAccount, name: sandbox-router, namespace: {{ $namespace }}}
-{{- if eq $router.auth "tokenreview" }}
+{{- if or (eq $router.auth "tokenreview") (and (eq $router.auth "port-forward-or-token") (not .Values.namespaced)) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -46,10 +46,7 @@ spec:
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   template:
-    metadata:
-      labels: {app: sandbox-router}
-    spec:
-      {{- include "pod" (dict "name" "sandbox-router" "root" .) | nindent 6 }}
+    {{- include "proxyPod" (dict "name" "sandbox-router" "root" .) | nindent 4 }}
       containers:
         - name: sandbox-router
           {{- include "container" . | nindent 10 }}

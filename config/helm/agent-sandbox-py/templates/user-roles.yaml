@@ -1,0 +1,3 @@
+{{- if not .Values.namespaced }}
+{{ .Files.Get "files/roles.yaml" }}
+{{- end }}

@@ -1,0 +1,54 @@
+"""The ClusterRoles for people and agents. Each also joins the built-in role of its last word.
+
+None has pods/portforward: bound cluster-wide, that would reach the router, and so every sandbox.
+"""
+
+from api import (
+    Sandbox,
+    SandboxActivity,
+    SandboxClaim,
+    SandboxPolicy,
+    SandboxTemplate,
+    SandboxWarmPool,
+    ShortSandbox,
+)
+from api.model import Json
+from api.sandboxes import ALL_KINDS
+from controller import Permission
+from controller.runtime.permissions import rbac_rules
+from dataplane.router.auth import ACCESS_SUBRESOURCE, ACCESS_VERB
+from sandboxctl.install.components import PART_OF, RBAC
+
+_WRITE = ("create", "update", "patch", "delete", "deletecollection")
+
+_VIEW = [Permission(kind, "get", "list", "watch") for kind in ALL_KINDS]
+# Whoever may write the other kinds may, in effect, create any pod.
+_EDIT = [
+    *_VIEW,
+    *(Permission(kind, *_WRITE) for kind in (SandboxClaim, ShortSandbox)),
+    Permission(Sandbox, ACCESS_VERB, subresource=ACCESS_SUBRESOURCE),
+    Permission(SandboxActivity, "patch"),
+]
+_ADMIN = [
+    *_EDIT,
+    *(
+        Permission(kind, *_WRITE)
+        for kind in (Sandbox, SandboxPolicy, SandboxTemplate, SandboxWarmPool)
+    ),
+    Permission(SandboxWarmPool, "get", "update", "patch", subresource="scale"),
+]
+
+
+def user_roles() -> list[Json]:
+    return [
+        {
+            "apiVersion": f"{RBAC}/v1",
+            "kind": "ClusterRole",
+            "metadata": {
+                "name": f"agent-sandbox-{level}",
+                "labels": {**PART_OF, f"{RBAC}/aggregate-to-{level}": "true"},
+            },
+            "rules": rbac_rules(permissions),
+        }
+        for level, permissions in (("view", _VIEW), ("edit", _EDIT), ("admin", _ADMIN))
+    ]
