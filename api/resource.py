@@ -110,7 +110,7 @@ class Resource(Model):
     def decode(cls, encoded: bytes | msgspec.Raw) -> Self:
         try:
             decoded: Self = _decoder(cls).decode(encoded)
-        except (msgspec.DecodeError, RecursionError) as error:
+        except Exception as error:  # a kind's own __post_init__ may raise anything
             raise MalformedObject(f"cannot read this {cls.__name__}: {error}") from None
         return decoded
 

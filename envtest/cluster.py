@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
@@ -109,6 +110,27 @@ class Cluster:
         if with_etcd:
             self._daemons.stop("etcd")
             plane.start_etcd()
+        await plane.start_api_server()
+
+    async def back_up_etcd(self, backup: Path) -> None:
+        """Stop a simulated cluster, copy etcd's data to a new folder, and start it again."""
+        await self._while_stopped(lambda data: shutil.copytree(data, backup))
+
+    async def restore_etcd(self, backup: Path) -> None:
+        """Go back to what `back_up_etcd` saved, resourceVersions and all."""
+
+        def put_back(data: Path) -> None:
+            shutil.rmtree(data)
+            shutil.copytree(backup, data)
+
+        await self._while_stopped(put_back)
+
+    async def _while_stopped(self, act_on_etcd_data: Callable[[Path], object]) -> None:
+        plane = self._loopback_plane()
+        for program in reversed(control_plane.PROGRAMS):
+            self._daemons.stop(program)
+        await asyncio.to_thread(act_on_etcd_data, plane.state / "etcd")
+        plane.start_etcd()
         await plane.start_api_server()
 
     @property

@@ -24,7 +24,8 @@ class InformerFactory:
         if (kind, scope) not in self._informers:
             if self._started:
                 raise RuntimeError(f"ask for the {kind.__name__} informer before the factory runs")
-            self._informers[kind, scope] = Informer(self._client, kind, scope)
+            self._informers[kind, scope] = informer = Informer(self._client, kind, scope)
+            informer.on_restore = self._relist_all
         return self._informers[kind, scope]
 
     async def run(self) -> None:
@@ -37,6 +38,15 @@ class InformerFactory:
     @property
     def synced(self) -> bool:
         return all(informer.synced.is_set() for informer in self)
+
+    @property
+    def current(self) -> bool:
+        return all(informer.current for informer in self)
+
+    def _relist_all(self) -> None:
+        """The other kinds were restored too, and their watches may not have noticed."""
+        for informer in self:
+            informer.relist()
 
     async def wait_until_synced(self) -> None:
         for informer in list(self):

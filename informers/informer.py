@@ -1,14 +1,15 @@
 """One kind's cache. It merges what the watch reports with what this process has just written.
 
 A write's reply goes into the store at once, so every reader sees it and the watch's echo is
-dropped. For each key, the higher resourceVersion wins, whichever way it arrived.
+dropped. For each key, the higher resourceVersion wins, whichever way it arrived. Only a restore of
+etcd turns versions back. A list that contradicts what was known before it shows one, and then wins.
 """
 
 import asyncio
-import traceback
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, cast
+from typing import Generic, NamedTuple, cast
 
 import structlog
 
@@ -16,6 +17,7 @@ from api.client.client import Client
 from api.errors import MalformedObject
 from api.resource import Key, R, Resource
 from api.selectors import EVERYTHING, Selector
+from informers.callbacks import FAILURES, log_failure
 from informers.reflector import Reflector, Unreadable, version_of
 from informers.store import Store
 
@@ -46,6 +48,19 @@ class Change(Generic[R]):
     def versions(self) -> list[R]:
         return [obj for obj in (self.old, self.new) if obj is not None]
 
+    @property
+    def rewound(self) -> bool:
+        """An update to an earlier state, because etcd was restored from a backup."""
+        return bool(self.old and self.new and version_of(self.new) <= version_of(self.old))
+
+
+class _Past(NamedTuple):
+    """What was known when a list was asked for. Unless etcd was restored, the list is later."""
+
+    version: int
+    floors: dict[Key, int]
+    deleted_uids: set[str]
+
 
 class Informer(Generic[R]):
     def __init__(self, client: Client, kind: type[R], scope: Scope) -> None:
@@ -54,6 +69,11 @@ class Informer(Generic[R]):
         self.scope = scope
         self.store: Store[R] = Store()
         self.synced = asyncio.Event()
+        self.on_restore: Callable[[], None] = self.relist
+        """Called at a sign that etcd was restored."""
+        self._relist_asked = False
+        self._interruption: asyncio.Timeout | None = None
+        self._before_list = _Past(0, {}, set())
         self._reflector = Reflector(client, kind, scope.namespace, scope.selector, sink=self)
         self._handlers: list[Callable[[Change[R]], None]] = []
         self._position = 0  # the store reflects every change up to this resourceVersion
@@ -64,13 +84,34 @@ class Informer(Generic[R]):
         self._log = structlog.get_logger(component="informer", kind=kind.info.kind)
 
     async def run(self) -> None:
-        await self._reflector.run()
+        while True:
+            with contextlib.suppress(TimeoutError):
+                try:
+                    async with asyncio.timeout(None) as self._interruption:
+                        await self._reflector.run()
+                finally:
+                    self._interruption = None
+
+    @property
+    def current(self) -> bool:
+        """False while it waits for a list: at start, and after an outage or a restore of etcd."""
+        return not (self._reflector.needs_list or self._relist_asked)
+
+    @property
+    def position(self) -> int:
+        return self._position
+
+    def relist(self) -> None:
+        """Leave the watch, or the wait before a retry, and list now."""
+        self._relist_asked = True
+        if self._interruption and not (self._interruption.expired() or self._reflector.listing):
+            self._interruption.reschedule(0)
 
     def subscribe(self, handler: Callable[[Change[R]], None]) -> None:
         """Call `handler` after each change to the store, starting with what it holds now."""
         self._handlers.append(handler)
         for obj in self.store:
-            handler(Change(None, obj, initial=True))
+            self._call(handler, Change(None, obj, initial=True))
 
     def get(self, key: Key) -> R | None:
         """Raises MalformedObject for one that exists but cannot be read: that is not "gone"."""
@@ -84,10 +125,22 @@ class Informer(Generic[R]):
         """Read it live. The answer goes into the store, where the newer version wins."""
         cached = self.store.get(key)
         if live := await self._client.find(self.kind, key):
+            if cached and version_of(live) < version_of(cached):
+                self._suspect_restore()
             self.note_stored(live)
         elif cached:
             self.note_gone(cached)
         return live
+
+    def note_created(self, obj: R, position_before: int) -> None:
+        """`position_before` is what `position` was when the request was sent."""
+        if version_of(obj) <= position_before:
+            self._suspect_restore()
+        self.note_stored(obj)
+
+    def _suspect_restore(self) -> None:
+        if not self._relist_asked:
+            self.on_restore()
 
     def note_stored(self, obj: R) -> None:
         version = version_of(obj)
@@ -130,6 +183,9 @@ class Informer(Generic[R]):
         if obj.uid in self._tombstones:
             self._hide_through(obj.key, version)  # it still outdates a predecessor
             return
+        self._put(obj, known)
+
+    def _put(self, obj: Resource, known: Resource | None) -> None:
         if isinstance(obj, Unreadable):
             self._log.warning("skipping a malformed object", object=str(obj.key), error=obj.error)
             self._unreadable[obj.key] = obj
@@ -149,13 +205,18 @@ class Informer(Generic[R]):
         if known is not None and version_of(known) <= version_of(obj):
             self._forget(obj.key)
 
+    def list_begins(self) -> None:
+        versions = [*map(version_of, self.store), *self._floors.values()]
+        self._before_list = _Past(max(versions, default=0), {**self._floors}, {*self._tombstones})
+
     async def replace(self, objects: list[Resource], version: int) -> None:
         """Adopt a complete list, reporting what changed while no watch was open."""
-        if version < self._position:  # etcd was restored from a backup: trust nothing we hold
-            self._floors.clear()
-            self._tombstones.clear()
-            for key in self._keys():
-                self._forget(key)
+        if self._is_contradicted_by(objects, version):
+            self._log.warning(
+                "versions went back, as after a restore of etcd; rebuilding the cache"
+            )
+            self._suspect_restore()
+            self._rewind(objects, version)
         for count, obj in enumerate(objects, 1):
             self.changed(obj)
             if count % _CHANGES_BETWEEN_YIELDS == 0:
@@ -169,7 +230,34 @@ class Informer(Generic[R]):
         self._drop_spent_tombstones(listed, version)
         self._position = version
         self._drop_spent_floors()
+        self._relist_asked = False
         self.synced.set()
+
+    def _is_contradicted_by(self, objects: list[Resource], version: int) -> bool:
+        """A restore may also raise the revision, so the list's own version is not enough."""
+        past = self._before_list
+        if version < max(self._position, past.version):
+            return True
+        for obj in objects if self.synced.is_set() else ():
+            known, listed = self._known(obj.key), version_of(obj)
+            if known is not None and listed < version_of(known) <= version:
+                return True
+            if obj.uid in past.deleted_uids or listed <= past.floors.get(obj.key, 0):
+                return True
+        return False
+
+    def _rewind(self, objects: list[Resource], version: int) -> None:
+        """In one step, so that no reader sees two histories mixed. What is the same stays."""
+        self._floors.clear()
+        self._tombstones.clear()
+        self._position = version
+        listed = {obj.key for obj in objects}
+        for key in self._keys():
+            if key not in listed:
+                self._forget(key)
+        for obj in objects:
+            if obj != (known := self._known(obj.key)):
+                self._put(obj, known)
 
     def _drop_spent_tombstones(self, listed_uids: set[str], version: int) -> None:
         """Keep only those whose DELETED event is still to come."""
@@ -199,11 +287,11 @@ class Informer(Generic[R]):
 
     def _notify(self, change: Change[R]) -> None:
         for handler in self._handlers:
-            try:
-                handler(change)
-            except Exception:  # one odd object must not stop the informer
-                self._log.error(
-                    "a handler failed",
-                    object=str(change.versions[0].key),
-                    exception=traceback.format_exc(),
-                )
+            self._call(handler, change)
+
+    def _call(self, handler: Callable[[Change[R]], None], change: Change[R]) -> None:
+        try:
+            handler(change)
+        except FAILURES:
+            key = change.versions[0].key
+            log_failure("a handler failed", kind=self.kind.info.kind, object=str(key))

@@ -11,9 +11,11 @@ import msgspec
 import structlog
 
 from api.client.client import Client
+from api.client.nesting import split_below
 from api.errors import ApiError, Expired, MalformedObject, Unavailable
 from api.resource import ObjectMeta, R, Resource
 from api.selectors import Selector
+from informers.callbacks import log_failure
 
 _PAGE_SIZE = 500
 _DECODES_BETWEEN_YIELDS = 200
@@ -41,6 +43,7 @@ class _Envelope(msgspec.Struct):
 
 
 class Sink(Protocol):
+    def list_begins(self) -> None: ...
     async def replace(self, objects: list[Resource], version: int) -> None: ...
     def changed(self, obj: Resource) -> None: ...
     def deleted(self, obj: Resource) -> None: ...
@@ -59,15 +62,22 @@ class Reflector(Generic[R]):
     namespace: str | None
     selector: Selector
     sink: Sink
+    listing: bool = False
     _resume_from: str | None = None
 
+    @property
+    def needs_list(self) -> bool:
+        return self._resume_from is None
+
     async def run(self) -> None:
+        """Each call starts with a list."""
+        self._resume_from = None
         log = structlog.get_logger(component="informer", kind=self.kind.info.kind)
         backoff = 0.0
         while True:
             started = time.monotonic()
             try:
-                await self._watch(self._resume_from or await self._list())
+                await self._watch(await self._resumable_version() or await self._list())
                 backoff = 0.0
                 continue
             except Expired as error:
@@ -76,17 +86,44 @@ class Reflector(Generic[R]):
             except ApiError as error:
                 log.warning("list or watch failed; retrying", error=error.message)
                 first_wait = _FIRST_BACKOFF_SECONDS
+            except Exception:
+                log_failure("list or watch failed; listing again", kind=self.kind.info.kind)
+                self._resume_from, first_wait = None, _FIRST_BACKOFF_SECONDS
             if time.monotonic() - started > _HEALTHY_AFTER_SECONDS:
                 backoff = 0.0
             await asyncio.sleep(max(first_wait, backoff) * random.uniform(0.75, 1.0))
             backoff = min(_LONGEST_BACKOFF_SECONDS, 2 * max(backoff, _FIRST_BACKOFF_SECONDS))
 
-    async def _list(self) -> str:
+    async def _resumable_version(self) -> str | None:
+        """After etcd is restored, a watch from a version of the lost history gives no error.
+
+        It is silent until the server reaches that number again. So ask where the server is, and
+        after an outage list anyway: a restored server may already be past that number.
+        """
+        if self._resume_from is None:
+            return None
+        pages = self.client.pages(self.kind, self.namespace, self.selector, 1)
         try:
-            objects, version = await self._read_snapshot(_PAGE_SIZE)
-        except Expired:  # the continue token ran out, and would again
-            objects, version = await self._read_snapshot(0)
-        await self.sink.replace(objects, int(version))
+            async with contextlib.aclosing(pages):
+                latest = (await anext(pages)).metadata.resource_version
+        except Unavailable:
+            self._resume_from = None
+            raise
+        if int(latest) < int(self._resume_from):
+            self._resume_from = None
+        return self._resume_from
+
+    async def _list(self) -> str:
+        self.listing = True
+        self.sink.list_begins()
+        try:
+            try:
+                objects, version = await self._read_snapshot(_PAGE_SIZE)
+            except Expired:  # the continue token ran out, and would again
+                objects, version = await self._read_snapshot(0)
+            await self.sink.replace(objects, int(version))
+        finally:
+            self.listing = False
         self._resume_from = version
         return version
 
@@ -133,4 +170,7 @@ class Reflector(Generic[R]):
 
 
 def _identity(encoded: msgspec.Raw) -> _Identity:
-    return msgspec.json.decode(encoded, type=_Envelope).metadata
+    try:
+        return msgspec.json.decode(encoded, type=_Envelope).metadata
+    except RecursionError:
+        return msgspec.json.decode(split_below(bytes(encoded), 2)[0], type=_Envelope).metadata

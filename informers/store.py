@@ -1,17 +1,13 @@
 """Objects of one kind by key, with secondary indexes."""
 
-import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Generic, TypeAlias
 
-import structlog
-
 from api.resource import Key, R
+from informers.callbacks import FAILURES, log_failure
 
 # Gives the values that an object is filed under. The function itself names the index.
 Index: TypeAlias = Callable[[R], Iterable[Hashable]]
-
-_log = structlog.get_logger(component="informer")
 
 
 class Store(Generic[R]):
@@ -40,7 +36,8 @@ class Store(Generic[R]):
         """The objects filed under `value`, longest there first."""
         if index not in self._indexes:
             raise LookupError(f"the index {index!r} was never added to this store")
-        return [self._objects[key] for key in self._indexes[index].get(value, ())]
+        keys = self._indexes[index].get(value, ())
+        return [obj for key in keys if (obj := self._objects.get(key)) is not None]
 
     def put(self, obj: R) -> R | None:
         """Store an object, and return the one that it replaces."""
@@ -62,8 +59,9 @@ class Store(Generic[R]):
         if before == after:
             return
         files = self._indexes[index]
-        for value in before - after:
-            del files[value][key]
+        # An index that does not answer the same twice may name values that it never filed.
+        for value in files.keys() & (before - after):
+            files[value].pop(key, None)
             if not files[value]:
                 del files[value]
         for value in after - before:
@@ -75,6 +73,6 @@ def _values(index: Index[R], obj: R | None) -> set[Hashable]:
         return set()
     try:
         return set(index(obj))
-    except Exception:  # one odd object must not stop the informer
-        _log.error("an index failed", object=str(obj.key), exception=traceback.format_exc())
+    except FAILURES:
+        log_failure("an index failed", kind=type(obj).__name__, object=str(obj.key))
         return set()

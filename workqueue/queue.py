@@ -3,9 +3,12 @@
 import asyncio
 import enum
 import time
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
+
+import structlog
 
 from workqueue.limiters import Backoff, TokenBucket
 
@@ -32,6 +35,14 @@ class QueueObserver:
     def retried(self) -> None: ...
     def started(self, waited_seconds: float) -> None: ...
     def finished(self, ran_seconds: float) -> None: ...
+
+
+def _report(observe: Callable[..., None], *seconds: float) -> None:
+    """An observer that fails must not leave a key half taken, or half added."""
+    try:
+        observe(*seconds)
+    except Exception:
+        structlog.get_logger().error("a queue's observer failed", exception=traceback.format_exc())
 
 
 class _Timer(NamedTuple):
@@ -115,7 +126,7 @@ class WorkQueue(Generic[K]):
         failures = self.failures(key)
         self._failures[key] = failures + 1
         shared_wait = self._shared_wait() if limited else 0.0
-        self._observer.retried()
+        _report(self._observer.retried)
         self.add_after(key, max(self._backoff.delay(failures), shared_wait), priority)
 
     def failures(self, key: K) -> int:
@@ -149,12 +160,12 @@ class WorkQueue(Generic[K]):
         """Like `get`, for a key that `waiting_since` has shown. `on_waiting` says when to look."""
         key, added = self._lanes[priority].popitem(last=False)
         self._running[key] = now = time.monotonic()
-        self._observer.started(now - added)
+        _report(self._observer.started, now - added)
         return key
 
     def done(self, key: K, rest_seconds: float = 0.0) -> None:
         """While it rests, adds of the key merge and wait, as if it were still running."""
-        self._observer.finished(time.monotonic() - self._running.pop(key))
+        _report(self._observer.finished, time.monotonic() - self._running.pop(key))
         if rest_seconds and not self._closed:
             loop = asyncio.get_running_loop()
             self._resting[key] = loop.call_later(rest_seconds, self._release, key)
@@ -188,7 +199,7 @@ class WorkQueue(Generic[K]):
 
     def _enqueue(self, key: K, priority: Priority) -> None:
         self._lanes[priority][key] = time.monotonic()
-        self._observer.added()
+        _report(self._observer.added)
         self._idle.clear()
         self._available.release()
         self._on_waiting(priority)

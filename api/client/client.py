@@ -11,6 +11,7 @@ import msgspec
 from aiohttp import ClientWebSocketResponse
 
 from api.client.credentials import Credentials
+from api.client.nesting import split_below
 from api.client.transport import Hooks, Request, Transport
 from api.client.watch import LineSplitter, WatchEvent, parse_event
 from api.errors import NotFound, Unavailable
@@ -90,7 +91,7 @@ class Client:
         params = {"limit": str(size), "labelSelector": str(selector)}
         while True:
             request = Request("GET", collection_path(kind.info, namespace), params)
-            page = _decode(await self._transport.send(request), Page)
+            page = _decode_page(await self._transport.send(request))
             yield page
             if not page.metadata.continue_token:
                 return
@@ -124,14 +125,23 @@ class Client:
                     yield parse_event(line)
 
     async def create(
-        self, obj: R, *, extra: Mapping[str, Any] | None = None, field_manager: str = ""
+        self,
+        obj: R,
+        *,
+        extra: Mapping[str, Any] | None = None,
+        strict: bool = False,
+        field_manager: str = "",
     ) -> R:
-        """Create `obj`. `extra` is merged in, for fields that its type does not model."""
+        """Create `obj`. `extra` is merged in, for fields that its type does not model.
+
+        With `strict`, the API server refuses a field that it does not know.
+        """
         if obj.info.namespaced and not obj.namespace:
             raise ValueError(f"{obj.info.kind} {obj.name!r} needs a metadata.namespace")
         body = msgspec.json.encode(merge(obj.manifest(), extra) if extra else obj.manifest())
         path = collection_path(obj.info, obj.namespace)
-        request = Request("POST", path, _managed_by(field_manager), body)
+        params = _managed_by(field_manager) | ({"fieldValidation": "Strict"} if strict else {})
+        request = Request("POST", path, params, body)
         return type(obj).decode(await self._transport.send(request))
 
     async def patch(
@@ -189,12 +199,13 @@ class Client:
         *,
         params: Mapping[str, str] | None = None,
         content_type: str = "application/json",
+        headers: Mapping[str, str] | None = None,
         raw: bool = False,
         retry: bool = True,
     ) -> Any:
         """Call any endpoint, untyped. The reply is decoded as JSON unless `raw`."""
         encoded = None if body is None else msgspec.json.encode(body)
-        request = Request(method, path, params, encoded, content_type, retry)
+        request = Request(method, path, params, encoded, content_type, retry, headers)
         reply = await self._transport.send(request)
         return reply if raw else _decode(reply, object)
 
@@ -224,8 +235,15 @@ def _segment(name: str) -> str:
     return quote(name, safe="")
 
 
-def _managed_by(field_manager: str) -> dict[str, str] | None:
-    return {"fieldManager": field_manager} if field_manager else None
+def _managed_by(field_manager: str) -> dict[str, str]:
+    return {"fieldManager": field_manager} if field_manager else {}
+
+
+def _decode_page(reply: bytes) -> Page:
+    with contextlib.suppress(Unavailable):
+        return _decode(reply, Page)
+    outline, items = split_below(reply, 2)
+    return Page(_decode(outline, Page).metadata, items)
 
 
 def _decode(reply: bytes, shape: type[T]) -> T:

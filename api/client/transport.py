@@ -42,6 +42,7 @@ class Request:
     content_type: str = "application/json"
     retry: bool = True
     """Whether to wait and send it again when the answer has a Retry-After."""
+    headers: Mapping[str, str] | None = None
 
 
 class _CheckedBody(aiohttp.BytesPayload):
@@ -177,6 +178,7 @@ def _url(request: Request, login: Login) -> URL:
 
 def _headers(request: Request, login: Login) -> dict[str, str]:
     headers = {"Content-Type": request.content_type} if request.body is not None else {}
+    headers.update(request.headers or {})
     if login.authorization:
         headers["Authorization"] = login.authorization
     return headers

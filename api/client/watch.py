@@ -2,6 +2,7 @@
 
 import msgspec
 
+from api.client.nesting import split_below
 from api.errors import Unavailable, error_from
 
 
@@ -10,7 +11,7 @@ class WatchEvent(msgspec.Struct, gc=False):
     object: msgspec.Raw
 
 
-_decode_event = msgspec.json.Decoder(WatchEvent).decode
+_decode = msgspec.json.Decoder(WatchEvent).decode
 
 
 class LineSplitter:
@@ -33,8 +34,16 @@ def parse_event(line: bytes) -> WatchEvent:
     """Decode one line, raising the error that an ERROR event carries."""
     try:
         event = _decode_event(line)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise Unavailable(f"the watch sent something other than an event: {error}") from None
     if event.type == "ERROR":
         raise error_from(bytes(event.object))
     return event
+
+
+def _decode_event(line: bytes) -> WatchEvent:
+    try:
+        return _decode(line)
+    except RecursionError:
+        outline, [obj] = split_below(line, 1)
+        return WatchEvent(_decode(outline).type, obj)

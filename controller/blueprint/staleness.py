@@ -75,9 +75,11 @@ class Revisions:
 
     def of(self, template: SandboxTemplate) -> Revision:
         key = (template.uid, template.metadata.generation, policy_named_by(template))
-        if key not in self._known:
-            self._known[key] = Revision(template, self._settings)
-        return self._known[key]
+        known = self._known.get(key)
+        # After a restore of etcd, a generation can come a second time with other content.
+        if known is None or known.template.spec != template.spec:
+            known = self._known[key] = Revision(template, self._settings)
+        return known
 
 
 def _content_hash(content: object) -> str:

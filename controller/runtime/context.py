@@ -71,9 +71,14 @@ class Context:
             obj = cast(R, successor)
         return obj
 
-    async def create(self, obj: R, extra: Mapping[str, Any] | None = None) -> R:
-        """`extra` is merged in, for fields that the type does not model."""
-        return await self._writer.create(obj, extra)
+    async def create(
+        self, obj: R, extra: Mapping[str, Any] | None = None, *, strict: bool = False
+    ) -> R:
+        """`extra` is merged in, for fields that the type does not model.
+
+        With `strict`, a field that the API server does not know raises Invalid, and is not dropped.
+        """
+        return await self._writer.create(obj, extra, strict)
 
     async def patch(self, obj: R, patch: Mapping[str, Any]) -> R:
         """Apply a JSON merge patch."""

@@ -72,6 +72,8 @@ class Controller(Generic[R]):
     rest_seconds: Callable[[R], float] | None = None
     """The least time between an object's passes, if they are costly and its children many."""
     longest_backoff: float = 1000.0
+    timeout_seconds: float | None = 120.0
+    """A pass that runs longer is cancelled and retried. None lets it run for ever."""
     name: str = ""
     permissions: Sequence[Permission] = ()
     """What it needs beyond reading what it watches, and writing its status and its children."""
@@ -83,6 +85,8 @@ class Controller(Generic[R]):
             raise ValueError("give a controller `finalizer` or `include_deleting`, not both")
         if self.workers < 1:
             raise ValueError(f"a controller needs at least one worker, not {self.workers}")
+        if self.timeout_seconds is not None and not self.timeout_seconds > 0:
+            raise ValueError(f"timeout_seconds must be positive, not {self.timeout_seconds}")
 
     @property
     def label(self) -> str:

@@ -8,20 +8,51 @@ from collections.abc import AsyncIterator, Callable
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.registry import Collector
 
 from api.errors import SetupError
+from informers.callbacks import FAILURES, log_failure
 
 
-def metrics_routes(registry: CollectorRegistry) -> list[web.RouteDef]:
+class Registry(CollectorRegistry):
+    """A collector that fails costs a scrape only its own series."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._collectors: dict[Collector, None] = {}
+
+    def register(self, collector: Collector) -> None:
+        super().register(collector)
+        self._collectors[collector] = None
+
+    def unregister(self, collector: Collector) -> None:
+        super().unregister(collector)
+        del self._collectors[collector]
+
+    def exposition(self) -> bytes:
+        parts = []
+        for collector in [*self._collectors]:
+            try:
+                parts.append(generate_latest(collector))
+            except FAILURES:
+                log_failure("a metric could not be collected", collector=type(collector).__name__)
+        return b"".join(parts)
+
+
+def metrics_routes(registry: Registry) -> list[web.RouteDef]:
     async def metrics(_: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(body=generate_latest(registry), headers=headers)
+        return web.Response(body=registry.exposition(), headers=headers)
 
     return [web.get("/metrics", metrics)]
 
 
-def probe_routes(ready: Callable[[], bool]) -> list[web.RouteDef]:
+def probe_routes(
+    ready: Callable[[], bool], why_unhealthy: Callable[[], str] = str
+) -> list[web.RouteDef]:
     async def healthz(_: web.Request) -> web.Response:
+        if cause := why_unhealthy():
+            return web.Response(status=503, text=cause)
         return web.Response(text="ok")
 
     async def readyz(_: web.Request) -> web.Response:

@@ -15,7 +15,9 @@ from api.clock import micro_time, utc_now
 from api.core import Event, EventSeries, ObjectReference
 from api.errors import AlreadyExists, ApiError, NamespaceTerminating, NotFound
 from api.resource import ObjectMeta, Resource
+from controller.runtime.leader import LeadershipLost
 from controller.runtime.pacing import Pace
+from informers.callbacks import log_failure
 from workqueue import ShutDown, WorkQueue
 
 _MOST_REMEMBERED = 4096
@@ -78,6 +80,10 @@ class Recorder:
                     pass
                 except ApiError as error:
                     _log.warning("dropped an event", reason=sameness.reason, error=error.message)
+                except LeadershipLost:
+                    raise
+                except Exception:  # such as a reason that is not text
+                    log_failure("dropped an event", reason=repr(sameness.reason))
                 finally:
                     self._queue.done(sameness)
 

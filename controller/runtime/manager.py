@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import structlog
@@ -13,7 +13,7 @@ import structlog
 from api.client.client import Client
 from api.client.transport import Hooks
 from api.core import Event, Lease
-from api.resource import Resource
+from api.resource import Key, Resource
 from api.selectors import Selector
 from controller.runtime import preflight
 from controller.runtime.cache import Cache
@@ -85,6 +85,13 @@ class Manager:
             raise ValueError(f"two controllers are called {controller.label!r}: pass `name`")
         runner = Runner(controller, self.client, self.cache, self.metrics, self._scheduler)
         self._runners.append(runner)
+
+    def enqueue(self, kind: type[Resource], keys: Iterable[Key]) -> None:
+        """Reconcile these objects, for a change that no watch shows. A standby does nothing."""
+        runners = [runner for runner in self._runners if runner.controller.kind is kind]
+        for key in keys:
+            for runner in runners:
+                runner.enqueue(key)
 
     def permissions(self) -> list[Permission]:
         """What its controllers need where it watches. Electing also needs LEASE_PERMISSION."""
@@ -170,8 +177,12 @@ class Manager:
             routes = metrics_routes(self.metrics.registry)
             await stack.enter_async_context(serving("metrics", address, routes, self._metrics_tls))
         if address := self._probe_address:
-            routes = probe_routes(lambda: self.informers.synced)
+            routes = probe_routes(lambda: self.informers.current, self._why_unhealthy)
             await stack.enter_async_context(serving("health probe", address, routes))
+
+    def _why_unhealthy(self) -> str:
+        stuck = ", ".join(runner.controller.label for runner in self._runners if runner.stuck)
+        return stuck and f"every worker of {stuck} runs a reconcile that cannot be cancelled"
 
     @contextlib.contextmanager
     def _stopped_by_signals(self) -> Iterator[None]:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from controller.runtime.endpoints import Registry
 from controller.runtime.retirement import Retirement
 from workqueue import QueueObserver, WorkQueue
 
@@ -42,7 +43,7 @@ class Series:
 
     def __init__(self) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = CollectorRegistry()
+        self.registry = Registry()
         self.label_names: dict[str, tuple[str, ...]] = {}
         self.retirement = Retirement()
         ProcessCollector(registry=self.registry)
@@ -106,6 +107,11 @@ class Metrics(Series):
         self.terminal_errors = self.counter(
             f"{prefix}terminal_reconcile_errors_total", "Failures not retried", *_CONTROLLER
         )
+        self.timeouts = self.counter(
+            f"{prefix}reconcile_timeouts_total",
+            "Passes cancelled for taking too long",
+            *_CONTROLLER,
+        )
         self.pass_time = self.histogram(
             f"{prefix}reconcile_time_seconds", "Length of a pass", *_CONTROLLER
         )
@@ -138,6 +144,7 @@ class ControllerMeter(QueueObserver):
         self._passes = {result: metrics.passes.labels(name, result) for result in results}
         self._errors = metrics.errors.labels(name)
         self._terminal_errors = metrics.terminal_errors.labels(name)
+        self._timeouts = metrics.timeouts.labels(name)
         self._pass_time = metrics.pass_time.labels(name)
         self._adds = metrics.adds.labels(name, name)
         self._retries = metrics.retries.labels(name, name)
@@ -159,6 +166,9 @@ class ControllerMeter(QueueObserver):
             self._errors.inc()
         self._passes[outcome].inc()
         self._pass_time.observe(seconds)
+
+    def timed_out(self) -> None:
+        self._timeouts.inc()
 
     def added(self) -> None:
         self._adds.inc()

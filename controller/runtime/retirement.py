@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 from prometheus_client import Counter, Histogram
 
+from informers.callbacks import FAILURES, log_failure
+
 Labels: TypeAlias = Mapping[str, str]
 _Series: TypeAlias = tuple[str, tuple[str, ...]]  # the metric's name, and the label values
 
@@ -26,7 +28,10 @@ class Retirement:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
-            self.sweep()
+            try:
+                self.sweep()
+            except FAILURES:
+                log_failure("could not drop old metric series")
 
     def sweep(self) -> None:
         earlier, self._sweeps_orphaned = self._sweeps_orphaned, {}

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 import time
 import traceback
 from collections.abc import Callable, Iterable
@@ -25,9 +26,11 @@ from controller.runtime.leader import LeadershipLost
 from controller.runtime.metrics import Metrics, Outcome
 from controller.runtime.pacing import Line, Pace, Pacer
 from controller.runtime.scheduler import Scheduler, Turn
+from controller.runtime.timeouts import ReconcileTimeout, Timeouts
 from controller.runtime.workers import Workers
 from controller.runtime.writer import STALE_VIEW, Doubts, Revision, Writer, revision_of
 from informers import Change
+from informers.callbacks import FAILURES, log_failure
 from workqueue import Backoff, Priority, TokenBucket, WorkQueue
 
 T = TypeVar("T")
@@ -71,6 +74,7 @@ class Runner(Generic[R]):
         self._passes: asyncio.TaskGroup | None = None  # while it takes on work
         reserved = controller.workers // 8 if controller.priority else 0
         self._workers = Workers(self._queue, controller.workers, reserved)
+        self._timeouts = Timeouts(controller.timeout_seconds, controller.workers)
         self._loading = False
         self._stopped = asyncio.Event()
         self._ensured = LRUCache[Revision, bytes](_ENSURED_BYTES, getsizeof=len)
@@ -98,6 +102,15 @@ class Runner(Generic[R]):
     @property
     def idle(self) -> bool:
         return self._queue.idle and self._recorder.idle and not (self._loading or self._deferrals)
+
+    @property
+    def stuck(self) -> bool:
+        """Every worker runs a pass that ignores its cancellation. Only a restart can help."""
+        return self._timeouts.hold_every_worker(self._queue.running_seconds())
+
+    def enqueue(self, key: Key) -> None:
+        if self._passes and self._own_objects.get(key) is not None:
+            self._queue.add(key, self._priority_of(key))
 
     def waiting_since(self, priority: Priority) -> float | None:
         return self._workers.waiting_since(priority) if self._passes else None
@@ -134,10 +147,9 @@ class Runner(Generic[R]):
     def _enqueue(self, watch: Watch[Any], change: Change[Any]) -> None:
         if not self._passes:  # a standby would collect every key that ever existed
             return
-        # No predicate may hide the start of a deletion, or a finalizer would hold it for ever.
-        if not (watch.when(change) or (change.new and change.new.deleting)):
+        if not self._is_wanted(watch, change):
             return
-        for key in {key for obj in change.versions for key in watch.keys(obj, self._cache)}:
+        for key in self._keys_for(watch, change):
             if self._own_objects.get(key) is None:
                 self._forget(key)
             elif key in self._seen_during_pass:
@@ -147,17 +159,45 @@ class Runner(Generic[R]):
                 routine = change.initial and priority is Priority.NORMAL
                 self._queue.add(key, Priority.IDLE if routine else priority)
 
+    def _is_wanted(self, watch: Watch[Any], change: Change[Any]) -> bool:
+        try:
+            # No predicate may hide the start of a deletion, or a finalizer would hold it for ever.
+            return bool(
+                watch.when(change) or (change.new and change.new.deleting) or change.rewound
+            )
+        except FAILURES:
+            self._log_failure("a predicate failed; reconciling anyway", change.versions[0])
+            return True
+
+    def _keys_for(self, watch: Watch[Any], change: Change[Any]) -> set[Key]:
+        keys: set[Key] = set()
+        for obj in change.versions:
+            try:
+                keys.update(Key(*key) for key in watch.keys(obj, self._cache))
+            except FAILURES:
+                self._log_failure("a watch's `keys` failed", obj)
+        return keys
+
+    def _log_failure(self, message: str, obj: Resource) -> None:
+        log_failure(
+            message, controller=self.controller.label, kind=obj.info.kind, object=str(obj.key)
+        )
+
     def _priority_of(self, key: Key) -> Priority:
-        rank = self.controller.priority
-        return self._ask(rank and (lambda obj: rank(obj, self._cache)), key, Priority.NORMAL)
+        rank, usual = self.controller.priority, Priority.NORMAL
+        return self._ask(rank and (lambda obj: Priority(rank(obj, self._cache))), key, usual)
+
+    def _rest_of(self, key: Key) -> float:
+        rest = self.controller.rest_seconds
+        return self._ask(rest and (lambda obj: _finite(rest(obj))), key, 0.0)
 
     def _ask(self, question: Callable[[R], T] | None, key: Key, default: T) -> T:
         if question is None or (obj := self._own_objects.get(key)) is None:
             return default
         try:
             return question(obj)
-        except Exception:  # one odd object must not stop the manager
-            self._log.error("a callback failed", object=str(key), exception=traceback.format_exc())
+        except FAILURES:
+            self._log_failure("a callback failed", obj)
             return default
 
     def _unhurried_priority_of(self, key: Key) -> Priority:
@@ -172,20 +212,29 @@ class Runner(Generic[R]):
         self._queue.cancel_delay(key)
         self._deferrals.forget(key)
         self._doubts.pop(key, None)
+        self._timeouts.forget(key)
 
     async def _work(self, key: Key, turn: Turn) -> None:
         try:
+            if wait := self._timeouts.wait_for(key):
+                self._wake_after(key, wait)
+                return
             outcome = await self._process(key, turn)
             self._meter.reconciled(outcome, time.monotonic() - turn.started)
-        except Exception:
+        except LeadershipLost:
             self._passes = None  # the group is about to be cancelled, and takes no more tasks
             raise
+        except Exception:  # such as an error that cannot be printed
+            log_failure(
+                "a pass failed; retrying", controller=self.controller.label, object=str(key)
+            )
+            self._queue.retry(key)
         finally:
             self._finish(key, turn)
 
     def _finish(self, key: Key, turn: Turn) -> None:
         self._deferrals.pass_ended(key)
-        self._queue.done(key, self._ask(self.controller.rest_seconds, key, 0.0))
+        self._queue.done(key, self._rest_of(key))
         self._workers.release(turn.priority)
         self._scheduler.end(turn)
         for lane in self._workers.waiting_lanes():
@@ -208,11 +257,12 @@ class Runner(Generic[R]):
         )
         seen = self._seen_during_pass[key] = set()
         try:
-            await writer.settle_doubts()
-            outcome = await self._reconcile(key, ctx)
-        except LeadershipLost:
-            raise
-        except Exception as error:
+            async with self._timeouts.limit(key, lambda at: self._note_slow(turn, ctx, at)):
+                await writer.settle_doubts()
+                outcome = await self._reconcile(key, ctx)
+        except FAILURES as error:
+            if _must_end_task(error):
+                raise
             # Its own writes, such as the error in its status, must not cut the backoff short.
             seen -= writer.written
             return self._after_failure(key, error, ctx)
@@ -224,6 +274,11 @@ class Runner(Generic[R]):
                 self._doubts.pop(key, None)
         self._queue.forget(key)
         return outcome
+
+    def _note_slow(self, turn: Turn, ctx: Context, waiting_at: str) -> None:
+        self._scheduler.end(turn)  # however urgent it was, nothing gives way to it any longer
+        seconds = round(time.monotonic() - turn.started)
+        ctx.log.warning("a reconcile is still running", seconds=seconds, waiting_at=waiting_at)
 
     async def _reconcile(self, key: Key, ctx: Context) -> Outcome:
         controller, finalizer = self.controller, self.controller.finalizer
@@ -242,7 +297,7 @@ class Runner(Generic[R]):
             return "requeue_after"
         return "success"
 
-    def _after_failure(self, key: Key, error: Exception, ctx: Context) -> Outcome:
+    def _after_failure(self, key: Key, error: BaseException, ctx: Context) -> Outcome:
         obj = self._own_objects.get(key)
         if obj and isinstance(error, ReportedError):
             ctx.warn(obj, error.reason, str(error))
@@ -250,6 +305,8 @@ class Runner(Generic[R]):
             ctx.log.warning("giving up until something changes", error=str(error))
             self._queue.forget(key)
             return "terminal_error"
+        if isinstance(error, ReconcileTimeout):
+            self._meter.timed_out()
         if isinstance(error, NamespaceTerminating):
             self._wake_after(key, _TERMINATING_NAMESPACE_SECONDS)
             return "requeue_after"
@@ -265,3 +322,16 @@ class Runner(Generic[R]):
         ctx.log.error("reconcile failed; retrying", error=str(error) or repr(error), **trace)
         self._queue.retry(key, self._unhurried_priority_of(key))
         return "error"
+
+
+def _must_end_task(error: BaseException) -> bool:
+    """A reconciler that awaits something cancelled gets a CancelledError too, and has failed."""
+    task = asyncio.current_task()
+    cancelled = isinstance(error, asyncio.CancelledError) and task and task.cancelling()
+    return bool(cancelled) or isinstance(error, LeadershipLost)
+
+
+def _finite(seconds: float) -> float:
+    if not math.isfinite(seconds):
+        raise ValueError(f"{seconds} is not a number of seconds")
+    return float(seconds)

@@ -48,13 +48,19 @@ class Writer:
     async def fetch_all(self, kind: type[R], namespace: str | None, selector: Selector) -> list[R]:
         return [self._stored(obj) for obj in await self._client.list(kind, namespace, selector)]
 
-    async def create(self, obj: R, extra: Mapping[str, Any] | None) -> R:
+    async def create(self, obj: R, extra: Mapping[str, Any] | None, strict: bool) -> R:
         if not obj.name:
             raise ValueError("choose the name yourself: a lost reply cannot be traced without it")
+        informer = self._cache.tracked(type(obj))
+        position = informer.position if informer else 0
         async with self._repairing(obj):
-            created = await self._client.create(obj, extra=extra, field_manager=self._field_manager)
+            created = await self._client.create(
+                obj, extra=extra, strict=strict, field_manager=self._field_manager
+            )
         self.written.add(revision_of(created))
-        return self._stored(created)
+        if informer:
+            informer.note_created(created, position)
+        return created
 
     async def patch(self, obj: R, patch: Mapping[str, Any], subresource: str = "") -> R:
         if not obj.metadata.resource_version:

@@ -36,6 +36,8 @@ from informers import Change, Informer
 from workqueue import Priority
 
 _COUNTS_LAG_SECONDS = 1.0
+# One pass makes hundreds of writes, each of which gives way to claims.
+_TIMEOUT_SECONDS = 600.0
 # Some fifty times what a member adds to a pass.
 _REST_SECONDS_PER_MEMBER = 0.0005
 
@@ -58,6 +60,7 @@ class PoolReconciler:
             priority=lambda pool, cache: Priority.LOW,
             rest_seconds=_rest_seconds,
             longest_backoff=LONGEST_BACKOFF_SECONDS,
+            timeout_seconds=_TIMEOUT_SECONDS,
         )
 
     async def reconcile(self, pool: SandboxWarmPool, ctx: Context) -> None:

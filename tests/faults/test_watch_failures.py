@@ -50,7 +50,8 @@ def watches(env):
 
 
 def lists(env):
-    return [call for call in env.proxy.calls if not call.is_watch]
+    """Not the requests for one item, which only ask for the server's version."""
+    return [c for c in env.proxy.calls if not c.is_watch and c.url.query.get("limit") != "1"]
 
 
 async def until(env, holds):

@@ -1,9 +1,13 @@
 """The watch and our own writes report the same objects, in any order."""
 
+import itertools
+import sys
+from unittest import mock
+
 import pytest
 
-from api import Client, ConfigMap, Key, ObjectMeta, Selector
-from informers import Informer, Scope
+from api import Client, ConfigMap, Key, ObjectMeta, Pod, Selector
+from informers import Informer, InformerFactory, Scope
 
 KEY = Key("ns", "a")
 
@@ -104,3 +108,52 @@ def test_indexes_follow_changes_and_are_current_when_handlers_run(informer):
         informer.changed(version(number, labels=labels))
     informer.deleted(version(9))
     assert reds == [1, 0, 0, 1, 0]
+
+
+async def test_a_restore_that_raised_the_revision_still_turns_objects_back(informer, changes):
+    same, edited = version(3, uid="b", name="b"), version(50)
+    await informer.replace([same, edited], 60)
+    changes.clear()
+    await informer.replace([same, version(5)], 1_000_000)
+    assert changes == [(edited, version(5))]
+
+
+async def test_a_restore_brings_back_what_we_deleted(informer):
+    await informer.replace([version(5)], 5)
+    informer.note_gone(version(5))
+    informer.list_begins()
+    await informer.replace([version(5)], 1_000_000)
+    assert informer.get(KEY) == version(5)
+
+
+async def test_a_create_that_is_older_than_the_cache_makes_every_kind_list_again():
+    factory = InformerFactory(Client())
+    maps, pods = factory.informer(ConfigMap), factory.informer(Pod)
+    await maps.replace([], 60)
+    with mock.patch.object(pods, "relist") as relist:
+        maps.note_created(version(61), maps.position)
+        relist.assert_not_called()
+        maps.note_created(version(7), maps.position)
+        relist.assert_called_once()
+
+
+def test_an_index_that_changes_its_mind_breaks_nothing(informer):
+    answers = itertools.count()
+
+    def unsteady(obj):
+        return [next(answers)]
+
+    informer.store.add_index(unsteady)
+    informer.changed(version(1))
+    informer.changed(version(2))
+    assert informer.get(KEY) == version(2)
+    informer.deleted(version(3))
+    assert informer.store.lookup(unsteady, 0) == []
+
+
+def test_a_handler_that_fails_on_what_is_there_already_is_still_subscribed(informer):
+    seen = []
+    informer.changed(version(1))
+    informer.subscribe(lambda change: (seen.append(change.new), sys.exit(1)))
+    informer.changed(version(2))
+    assert seen == [version(1), version(2)]

@@ -42,7 +42,9 @@ async def until_holds(env, informer, *names):
 
 
 def lists(env):
-    return [c for c in env.proxy.calls if c.is_for(ConfigMap) and not c.is_watch]
+    """Not the requests for one item, which only ask for the server's version."""
+    reads = [c for c in env.proxy.calls if c.is_for(ConfigMap) and not c.is_watch]
+    return [call for call in reads if call.url.query.get("limit") != "1"]
 
 
 async def test_one_informer_is_shared_for_each_kind_and_scope(env):
@@ -169,3 +171,14 @@ async def test_a_bookmark_moves_the_point_that_a_quiet_watch_resumes_from(env, m
     latest = int(unseen.metadata.resource_version)
     await env.eventually(lambda: asyncio.sleep(0, resumed_from()), lambda seen: seen[-1] >= latest)
     assert len(lists(env)) == 1
+
+
+async def test_a_relist_on_request_leaves_a_watch_that_has_gone_silent(env):
+    informer = await started(env)
+    silenced = env.proxy.inject_event(lambda call: call.is_for(ConfigMap), faults.silence)
+    await env.create(config_map("missed"))
+    await silenced.fired.wait()
+    informer.relist()
+    assert not informer.current
+    await until_holds(env, informer, "missed")
+    assert informer.current

@@ -10,6 +10,7 @@ import structlog
 from api import (
     Condition,
     ConfigMap,
+    Invalid,
     Lease,
     Model,
     ObjectMeta,
@@ -357,3 +358,24 @@ async def test_a_crash_logs_one_traceback_and_no_local_values(env, capsys):
     logged = capsys.readouterr().out
     assert logged.count("Traceback") == 1
     assert "hunter2" not in logged
+
+
+async def test_a_key_can_be_queued_from_outside_even_during_its_pass(env):
+    passes, manager = [], env.manager()
+
+    async def reconcile(obj, ctx):
+        passes.append(obj.name)
+        if len(passes) == 1:
+            manager.enqueue(Widget, [obj.key, env.key("absent")])
+
+    manager.add(Controller(Widget, reconcile))
+    await env.run(manager)
+    await env.create(widget())
+    await env.settled()
+    assert passes == ["w", "w"]
+
+
+async def test_a_strict_create_refuses_a_field_that_the_server_would_drop(env):
+    unknown = {"spec": {"colour": "red"}}
+    with pytest.raises(Invalid, match="colour"):
+        await env.client.create(widget(namespace=env.namespace), extra=unknown, strict=True)

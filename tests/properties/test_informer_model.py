@@ -138,6 +138,7 @@ class InformerMachine(RuleBasedStateMachine):
     @precondition(lambda self: not self.listing)
     @rule()
     def start_relist(self):
+        self.informer.list_begins()
         objects, version = self.server.list(), self.server.version
         self.listing = (self.informer.replace(objects, version), objects, version)
 
