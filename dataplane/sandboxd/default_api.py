@@ -1,19 +1,21 @@
 """The HTTP API that the SDKs speak by default."""
 
 import base64
+import codecs
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
 from aiohttp import web
 
-from dataplane.sandboxd.access import Access
-from dataplane.sandboxd.capture import Capture
-from dataplane.sandboxd.errors import Code, Refused, as_text
-from dataplane.sandboxd.files import Files
+from dataplane.sandboxd.budget import FREE_BYTES
+from dataplane.sandboxd.errors import Code, Refused, as_text, concerning
+from dataplane.sandboxd.files import Entry
 from dataplane.sandboxd.launch import SHELL, Command
-from dataplane.sandboxd.processes import Processes
 from dataplane.sandboxd.root import Escape
+from dataplane.sandboxd.services import Services
 from dataplane.sandboxd.staging import is_folder
 from dataplane.sandboxd.threads import in_thread
 from dataplane.sandboxd.transfers import (
@@ -21,13 +23,15 @@ from dataplane.sandboxd.transfers import (
     download,
     file_part,
     json_reply,
+    small_body,
+    streamed_json,
     upload,
-    whole_body,
 )
 
 TIMEOUT_VARIABLE = "SANDBOX_EXEC_TIMEOUT_SECONDS"
 
 _LARGEST_REQUEST_BYTES = 1024 * 1024
+_PIECE_BYTES = 48 * 1024  # a multiple of 3, so that pieces of base64 join up
 _TIMED_OUT = 124  # as timeout(1) reports it, and the SDKs over gRPC
 _FAILED = "Failed to execute command"
 
@@ -38,11 +42,16 @@ class _Execution(msgspec.Struct):
 
 
 @dataclass(frozen=True)
+class _Result:
+    stdout: bytes
+    stderr: bytes
+    exit_code: int
+    timed_out: bool = False
+
+
+@dataclass(frozen=True)
 class DefaultApi:
-    files: Files
-    processes: Processes
-    access: Access
-    output_limit: int
+    services: Services
     longest_seconds: float
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -55,93 +64,116 @@ class DefaultApi:
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         action, _, encoded = request.rel_url.raw_path.lstrip("/").partition("/")
         method = "GET" if request.method == "HEAD" else request.method
-        if (method, action) == ("GET", ""):
-            return self._health()
-        if (method, action) == ("GET", "jobs"):  # for the router, which has no token
-            return json_reply({"running": self.processes.are_running()})
-        self.access.check(request.headers)
-        asked = decode_path(encoded)
-        path = asked.lstrip("/")
+        match method, action:  # for the kubelet and the router, which have no token
+            case "GET", "":
+                self.services.processes.refuse_if_stopping()
+                return json_reply({"status": "ok"})
+            case "GET", "jobs":
+                return json_reply({"running": self.services.processes.are_running()})
+            case "GET", "usage":
+                with concerning("/proc"):
+                    return json_reply(self.services.usage.report())
+        with self.services.admitted(request.headers):
+            return await self._serve(request, method, action, decode_path(encoded))
+
+    async def _serve(
+        self, request: web.BaseRequest, method: str, action: str, asked: str
+    ) -> web.StreamResponse:
+        files, path = self.services.files, asked.lstrip("/")
         match method, action:
             case "POST", "execute":
-                return json_reply(await self._execute(await _read_execution(request)))
+                execution = await self._read_execution(request)
+                with contextlib.ExitStack() as replying:
+                    return await _reply(request, await self._execute(execution, replying))
             case "POST", "upload":
                 return await self._upload(request)
             case "GET", "download":
-                status = await in_thread(self.files.stat, path)
+                status = await in_thread(files.stat, path)
                 if status is None or is_folder(status):
                     raise Refused(Code.NOT_FOUND, "File not found")
-                return await download(request, self.files, path)
+                return await download(request, files, path, self.services.transfers)
             case "GET", "list":
-                return json_reply(await in_thread(self._list, path))
+                if not is_folder(await in_thread(files.stat, path)):
+                    raise Refused(Code.NOT_FOUND, "Path is not a directory")
+                return await self.services.listings.send(request, path, 1, _described)
             case "GET", "exists":
-                exists = await in_thread(self.files.stat, path) is not None
+                exists = await in_thread(files.stat, path) is not None
                 return json_reply({"path": as_text(asked), "exists": exists})
         raise Refused(Code.NOT_FOUND, f"there is no {request.method} /{action} in this API")
 
-    def _health(self) -> web.Response:
-        self.processes.refuse_if_stopping()
-        return json_reply({"status": "ok"})
+    async def _read_execution(self, request: web.BaseRequest) -> _Execution:
+        body = await small_body(request, self.services.transfers, _LARGEST_REQUEST_BYTES)
+        if body is None:
+            message = "the request is over 1 MiB; upload a script instead"
+            raise Refused(Code.INVALID_ARGUMENT, message)
+        try:
+            return msgspec.json.decode(body, type=_Execution)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise Refused(Code.INVALID_ARGUMENT, f"cannot read the request: {error}") from None
 
-    async def _execute(self, execution: _Execution) -> dict[str, object]:
-        stdout, stderr = Capture(self.output_limit), Capture(self.output_limit)
+    async def _execute(self, execution: _Execution, replying: contextlib.ExitStack) -> _Result:
+        stdout, stderr = self.services.capture(replying), self.services.capture(replying)
         seconds = min(execution.timeout_seconds or self.longest_seconds, self.longest_seconds)
         command = Command([SHELL, "-c", execution.command])
         try:
-            outcome = await self.processes.run(command, seconds, stdout, stderr)
+            outcome = await self.services.processes.run(command, seconds, stdout, stderr)
         except Refused as refusal:
-            if refusal.code in (Code.TOO_MANY_REQUESTS, Code.UNAVAILABLE):
+            if refusal.code in (Code.TOO_MANY_REQUESTS, Code.UNAVAILABLE, Code.ABORTED):
                 raise
-            return _result(b"", f"{_FAILED}: {refusal.message}".encode(), 1, timed_out=False)
-        exit_code, errors = outcome.exit_code, bytes(stderr)
+            return _Result(b"", f"{_FAILED}: {refusal.message}".encode(), 1)
+        exit_code, errors = outcome.exit_code, stderr.take()
         if outcome.timed_out and seconds == execution.timeout_seconds:
             exit_code = _TIMED_OUT
         elif outcome.timed_out:
             cause = f"{_FAILED}: it ran for longer than {TIMEOUT_VARIABLE}, {seconds:g}\n"
             exit_code, errors = 1, cause.encode() + errors
-        return _result(bytes(stdout), errors, exit_code, outcome.timed_out)
+        return _Result(stdout.take(), errors, exit_code, outcome.timed_out)
 
     async def _upload(self, request: web.BaseRequest) -> web.Response:
         filename, content = await file_part(request)
         if not filename:
             raise Refused(Code.INVALID_ARGUMENT, "the part called file has no filename")
-        await upload(content, self.files.writing(filename.lstrip("/"), mode=None))
+        into = self.services.files.writing(filename.lstrip("/"), mode=None)
+        await upload(request, content, into, self.services.transfers)
         return json_reply({"message": f"Stored {as_text(filename)}"})
 
-    def _list(self, path: str) -> list[dict[str, object]]:
-        if not is_folder(self.files.stat(path)):
-            raise Refused(Code.NOT_FOUND, "Path is not a directory")
-        return [
-            {
-                "name": as_text(entry.name),
-                "size": entry.status.st_size,
-                "type": entry.type,
-                "mod_time": entry.status.st_mtime,
-            }
-            for entry in self.files.entries(path)
-        ]
+
+def _described(entry: Entry) -> dict[str, object]:
+    return {
+        "name": as_text(entry.name),
+        "size": entry.status.st_size,
+        "type": entry.type,
+        "mod_time": entry.status.st_mtime,
+    }
 
 
-async def _read_execution(request: web.BaseRequest) -> _Execution:
-    body = bytearray()
-    async for chunk in whole_body(request):
-        body += chunk
-        if len(body) > _LARGEST_REQUEST_BYTES:
-            raise Refused(
-                Code.INVALID_ARGUMENT, "the request is over 1 MiB; upload a script instead"
-            )
+async def _reply(request: web.BaseRequest, result: _Result) -> web.StreamResponse:
+    if len(result.stdout) + len(result.stderr) > FREE_BYTES:
+        return await streamed_json(request, _encoded(result))
+    return web.Response(body=b"".join(_encoded(result)), content_type="application/json")
+
+
+def _encoded(result: _Result) -> Iterator[bytes]:
+    """In pieces, because JSON can take seven times the output's size."""
+    yield msgspec.json.encode({"exit_code": result.exit_code, "timed_out": result.timed_out})[:-1]
+    for name, output in ((b"stdout", result.stdout), (b"stderr", result.stderr)):
+        yield b',"%s":"' % name
+        for text in codecs.iterdecode(_pieces(output), "utf-8", errors="replace"):
+            yield msgspec.json.encode(text)[1:-1]
+        if not _is_text(output):  # JSON has no way to say these bytes
+            yield b'","%s_base64":"' % name
+            yield from map(base64.b64encode, _pieces(output))
+        yield b'"'
+    yield b"}"
+
+
+def _pieces(output: bytes) -> Iterator[bytes]:
+    return (output[start : start + _PIECE_BYTES] for start in range(0, len(output), _PIECE_BYTES))
+
+
+def _is_text(output: bytes) -> bool:
     try:
-        return msgspec.json.decode(body, type=_Execution)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Refused(Code.INVALID_ARGUMENT, f"cannot read the request: {error}") from None
-
-
-def _result(stdout: bytes, stderr: bytes, exit_code: int, timed_out: bool) -> dict[str, object]:
-    result: dict[str, object] = {"exit_code": exit_code, "timed_out": timed_out}
-    for name, output in (("stdout", stdout), ("stderr", stderr)):
-        try:
-            result[name] = output.decode()
-        except UnicodeDecodeError:  # JSON has no way to say these bytes
-            result[name] = output.decode(errors="replace")
-            result[f"{name}_base64"] = base64.b64encode(output).decode()
-    return result
+        output.decode()
+    except UnicodeDecodeError:
+        return False
+    return True

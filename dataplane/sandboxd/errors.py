@@ -16,6 +16,7 @@ class Code(IntEnum):
     NOT_FOUND = 404
     UNIMPLEMENTED = 405
     CONFLICT = 409
+    ABORTED = 410  # no SDK retries this status, as some do a 502 or 503
     FAILED_PRECONDITION = 412
     OUT_OF_RANGE = 416
     TOO_MANY_REQUESTS = 429

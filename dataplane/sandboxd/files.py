@@ -44,20 +44,16 @@ class Files:
                 return None
             raise
 
-    def entries(self, path: str) -> list[Entry]:
-        """Sorted, and without links that are broken or lead outside."""
-        with self.root.locate(path) as place, place.entered() as folder:
-            found = (self._entry(place.child(folder, name)) for name in sorted(os.listdir(folder)))
-            return [entry for entry in found if entry]
-
-    def entries_below(self, path: str, depth: int) -> Iterator[Entry]:
-        """Named from `path` on. Links to folders are listed, but not entered."""
-        for entry in self.entries(path):
-            yield entry
-            if depth > 1 and is_folder(entry.status) and not entry.is_link:
-                with contextlib.suppress(Refused):  # closed to us, or gone since
-                    for inner in self.entries_below(posixpath.join(path, entry.name), depth - 1):
-                        yield inner._replace(name=f"{entry.name}/{inner.name}")
+    def entry(self, place: Place) -> Entry | None:
+        """None for a link that is broken or leads outside."""
+        status = place.stat()
+        is_link = status is not None and stat.S_ISLNK(status.st_mode)
+        if is_link:
+            try:
+                status = self.stat(place.path)
+            except Refused:
+                return None
+        return status and Entry(place.name, status, is_link)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[BinaryIO]:
@@ -154,18 +150,8 @@ class Files:
                 yield old, new
 
     def _leads_to(self, link: Place, file: os.stat_result) -> bool:
-        entry = self._entry(link)
+        entry = self.entry(link)
         return entry is not None and os.path.samestat(entry.status, file)
-
-    def _entry(self, place: Place) -> Entry | None:
-        status = place.stat()
-        is_link = status is not None and stat.S_ISLNK(status.st_mode)
-        if is_link:
-            try:
-                status = self.stat(place.path)
-            except Refused:
-                return None
-        return status and Entry(place.name, status, is_link)
 
     def _append(self, addition: BinaryIO, target: Place, mode: int) -> None:
         addition.seek(0)

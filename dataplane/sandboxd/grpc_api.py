@@ -2,7 +2,9 @@
 
 import contextlib
 import signal
+import struct
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -13,18 +15,16 @@ from grpclib.server import Stream
 
 from dataplane import messages
 from dataplane.messages import PROCESS_SERVICE, WATCHER_SERVICE, Message
-from dataplane.sandboxd.access import Access
-from dataplane.sandboxd.capture import Capture
 from dataplane.sandboxd.errors import Code, Refused, as_text
 from dataplane.sandboxd.launch import Command
 from dataplane.sandboxd.process import Size
-from dataplane.sandboxd.processes import Processes
-from dataplane.sandboxd.root import Root
+from dataplane.sandboxd.processes import result_of
+from dataplane.sandboxd.services import Services
 from dataplane.sandboxd.threads import in_thread
 from dataplane.sandboxd.watcher import Watcher
 
 Call: TypeAlias = Stream[Message, Message]
-Method: TypeAlias = Callable[[Message, Call], Awaitable[Message | None]]
+Method: TypeAlias = Callable[[Message, Call, ExitStack], Awaitable[Message | None]]
 
 _STATUSES = {
     Code.CONFLICT: Status.ALREADY_EXISTS,
@@ -32,15 +32,15 @@ _STATUSES = {
 }
 _SIGNALS = (signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 _LARGEST_SIDE = 65535
+_LARGEST_MESSAGE_BYTES = 4 * 2**20  # as in most gRPC servers
+_COPIES = 3  # of a message, while it is joined and decoded
+_PREFIX = struct.Struct(">?I")
 _NANOSECONDS = 10**9
 
 
 @dataclass(frozen=True)
 class GrpcApi:
-    root: Root
-    processes: Processes
-    access: Access
-    output_limit: int
+    services: Services
 
     def __mapping__(self) -> dict[str, Handler]:
         executing = (messages.ExecuteRequest, messages.ExecuteResponse)
@@ -67,11 +67,10 @@ class GrpcApi:
     def _handler(self, shape: Cardinality, method: Method, takes: type, gives: type) -> Handler:
         async def serve(call: Call) -> None:
             try:
-                self.access.check(call.metadata or {})
-                if (request := await call.recv_message()) is None:
-                    raise DecodeError("there is none")
-                if (reply := await method(request, call)) is not None:
-                    await call.send_message(reply)
+                with self.services.admitted(call.metadata or {}), ExitStack() as held:
+                    request = await self._receive(call, takes, held)
+                    if (reply := await method(request, call, held)) is not None:
+                        await call.send_message(reply)
             except DecodeError as error:
                 raise GRPCError(Status.INVALID_ARGUMENT, f"bad request: {error}") from None
             except Refused as refusal:
@@ -80,72 +79,96 @@ class GrpcApi:
 
         return Handler(serve, shape, takes, gives)
 
-    async def _execute(self, request: Message, call: Call) -> Message:
-        stdout, stderr = Capture(self.output_limit), Capture(self.output_limit)
-        outcome = await self.processes.run(_command(request.config), None, stdout, stderr)
+    async def _receive(self, call: Call, kind: type, held: ExitStack) -> Message:
+        """In place of `recv_message`, which buffers a message of any length."""
+        compressed, size = _PREFIX.unpack(await _read(call, _PREFIX.size))
+        if compressed:
+            raise Refused(Code.UNIMPLEMENTED, "compressed messages are not supported")
+        if size > _LARGEST_MESSAGE_BYTES:
+            message = f"a message has at most {_LARGEST_MESSAGE_BYTES} bytes, not {size}"
+            raise Refused(Code.RESOURCE_EXHAUSTED, message)
+        await self.services.transfers.hold(_COPIES * size, held)
+        request = kind()
+        request.ParseFromString(await _read(call, size))
+        return request
+
+    async def _execute(self, request: Message, call: Call, held: ExitStack) -> Message:
+        stdout, stderr = self.services.capture(held), self.services.capture(held)
+        outcome = await self.services.processes.run(_command(request.config), None, stdout, stderr)
         return messages.ExecuteResponse(
-            exit_code=max(-1, outcome.exit_code), stdout=bytes(stdout), stderr=bytes(stderr)
+            exit_code=max(-1, outcome.exit_code), stdout=stdout.take(), stderr=stderr.take()
         )
 
-    async def _execute_with_limits(self, request: Message, call: Call) -> Message:
-        stdout, stderr = (self._capture(request, f) for f in ("stdout_limit", "stderr_limit"))
+    async def _execute_with_limits(self, request: Message, call: Call, held: ExitStack) -> Message:
+        most = self.services.output_limit
+        stdout, stderr = (
+            self.services.capture(held, getattr(request, f) if request.HasField(f) else most)
+            for f in ("stdout_limit", "stderr_limit")
+        )
         seconds = None
         if request.HasField("time_limit"):
             seconds = request.time_limit.seconds + request.time_limit.nanos / _NANOSECONDS
             if seconds <= 0:
                 raise Refused(Code.INVALID_ARGUMENT, "the time limit must be above 0")
-        outcome = await self.processes.run(_command(request.config), seconds, stdout, stderr)
+        outcome = await self.services.processes.run(
+            _command(request.config), seconds, stdout, stderr
+        )
         whole, nanos = divmod(int(outcome.seconds * _NANOSECONDS), _NANOSECONDS)
         return messages.ExecuteResponse(
             exit_code=max(-1, outcome.exit_code),
-            stdout=bytes(stdout),
-            stderr=bytes(stderr),
+            stdout=stdout.take(),
+            stderr=stderr.take(),
             termination=messages.TIME_LIMIT_EXCEEDED if outcome.timed_out else messages.EXITED,
             elapsed=messages.Duration(seconds=whole, nanos=nanos),
             stdout_truncated=bool(stdout.dropped),
             stderr_truncated=bool(stderr.dropped),
         )
 
-    def _capture(self, request: Message, field: str) -> Capture:
-        asked = getattr(request, field) if request.HasField(field) else self.output_limit
-        return Capture(min(asked, self.output_limit), keep_end=False)
-
-    async def _start(self, request: Message, call: Call) -> None:
+    async def _start(self, request: Message, call: Call, held: ExitStack) -> None:
         command, event = _command(request.config), messages.StartResponse
         terminal = _size(request.pty) if request.HasField("pty") else None
-        with self.processes.started(command, interactive=True, terminal=terminal) as process:
+        with self.services.processes.started(
+            command, interactive=True, terminal=terminal
+        ) as process:
             await call.send_message(event(init=messages.Started(process_id=process.pid)))
             async for channel, chunk in process.output():
                 await call.send_message(event(**{channel: chunk}))
-        code = process.exit_code
-        assert code is not None
+        code = result_of(process)
         await call.send_message(event(exit=messages.Exited(exit_code=max(-1, code))))
         if code < 0:
             await call.send_trailing_metadata(metadata={messages.SIGNAL_TRAILER: str(-code)})
 
-    async def _write_stdin(self, request: Message, call: Call) -> Message:
-        process = self.processes.find(request.process_id)
+    async def _write_stdin(self, request: Message, call: Call, held: ExitStack) -> Message:
+        process = self.services.processes.find(request.process_id)
         await (process.end_input() if request.HasField("eof") else process.write(request.input))
         return messages.Empty()
 
-    async def _send_signal(self, request: Message, call: Call) -> Message:
+    async def _send_signal(self, request: Message, call: Call, held: ExitStack) -> Message:
         if request.signal not in _SIGNALS:
             raise Refused(Code.INVALID_ARGUMENT, f"the signal must be 2, 9 or 15: {request.signal}")
-        self.processes.find(request.process_id).signal(request.signal)
+        self.services.processes.find(request.process_id).signal(request.signal)
         return messages.Empty()
 
-    async def _resize(self, request: Message, call: Call) -> Message:
-        self.processes.find(request.process_id).resize(_size(request))
+    async def _resize(self, request: Message, call: Call, held: ExitStack) -> Message:
+        self.services.processes.find(request.process_id).resize(_size(request))
         return messages.Empty()
 
-    async def _watch(self, request: Message, call: Call) -> None:
-        with contextlib.closing(Watcher(self.root, request.recursive)) as watcher:
-            await in_thread(watcher.begin, self.root.interpret(request.path))
+    async def _watch(self, request: Message, call: Call, held: ExitStack) -> None:
+        root = self.services.files.root
+        with contextlib.closing(Watcher(root, request.recursive)) as watcher:
+            await in_thread(watcher.begin, root.interpret(request.path))
             await call.send_initial_metadata()  # tells the caller that nothing is missed from now
             async for kind, path, error in watcher.changes():
                 await call.send_message(
                     messages.FileEvent(type=kind, path=as_text(path) or ".", error=error)
                 )
+
+
+async def _read(call: Call, size: int) -> bytes:
+    with contextlib.suppress(AssertionError):  # how grpclib says that the stream ended first
+        if len(data := await call._stream.recv_data(size)) == size:
+            return data
+    raise DecodeError("it is missing or cut short")
 
 
 def _command(config: Message) -> Command:

@@ -7,11 +7,13 @@ import importlib.util
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 
 from aiohttp import web
+from grpclib.config import Configuration
 from grpclib.encoding.proto import ProtoCodec
+from grpclib.protocol import H2Protocol
 from grpclib.server import Server
 from setproctitle import setproctitle
 
@@ -27,12 +29,18 @@ from dataplane.sandboxd.options import read_options
 from dataplane.sandboxd.processes import Processes
 from dataplane.sandboxd.rest_api import RestApi
 from dataplane.sandboxd.root import Root
+from dataplane.sandboxd.services import Services
+from dataplane.sandboxd.usage import Usage
 from dataplane.sandboxd.wasi.launcher import WasiLauncher
 
 _OLDER_ROOT = "/app"  # which the image links to the root
 _GRACE_SECONDS = 5
 _LAST_REPLIES_SECONDS = 1
-_BUFFER_BYTES = 256 * 1024
+_BUFFER_BYTES = 128 * 1024
+# What a call that waits for memory may have sent. All of them together must fit in a connection's.
+_GRPC_WINDOWS = Configuration(
+    http2_stream_window_size=256 * 1024, http2_connection_window_size=64 * 2**20
+)
 _LONGEST_REQUEST_LINE = 16 * 1024  # the longest path, with every byte escaped
 
 
@@ -40,12 +48,24 @@ class CannotStart(Exception):
     pass
 
 
+class _GrpcServer(Server):
+    usage: Usage
+
+    def _protocol_factory(self) -> H2Protocol:
+        self.usage.note_accepted()
+        return super()._protocol_factory()
+
+
 class _HttpServer(web.Server):
+    usage: Usage
+
     def __call__(self) -> RequestHandler:
+        self.usage.note_accepted()
         return RequestHandler(
             self,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
+            auto_decompress=False,
             read_bufsize=_BUFFER_BYTES,
             max_line_size=_LONGEST_REQUEST_LINE,
         )
@@ -72,19 +92,15 @@ async def _serve(options: argparse.Namespace, root: Root) -> int:
     files, variables = Files(root), take_prefixed_variables(options.command_env_prefix)
     processes = Processes(root, options.max_processes, _launcher(options, root), variables)
     access = Access(options.auth_token_file or options.auth_token_sha256)
-    limit = options.max_output_bytes
-    default_api = DefaultApi(files, processes, access, limit, options.exec_timeout_seconds)
+    with _starting("read /proc"):
+        usage = Usage({options.http_port, options.rest_port, options.grpc_port})
+    services = Services(files, processes, access, usage, options.max_output_bytes)
+    default_api = DefaultApi(services, options.exec_timeout_seconds)
     # The probe's port opens last, so that Ready means that every API answers.
     servers = [
-        (
-            options.grpc_port,
-            _grpc(GrpcApi(root, processes, access, limit), host, options.grpc_port),
-        ),
-        (
-            options.rest_port,
-            _http(RestApi(files, processes, access).handle, host, options.rest_port),
-        ),
-        (options.http_port, _http(default_api.handle, host, options.http_port)),
+        (options.grpc_port, _grpc(GrpcApi(services), host, options.grpc_port)),
+        (options.rest_port, _http(RestApi(services), host, options.rest_port)),
+        (options.http_port, _http(default_api, host, options.http_port)),
     ]
     async with contextlib.AsyncExitStack() as stack:
         for port, server in servers:
@@ -92,6 +108,7 @@ async def _serve(options: argparse.Namespace, root: Root) -> int:
                 with _starting(f"listen on {options.listen_host}:{port}"):
                     await stack.enter_async_context(server)
         print(f"sandboxd: serving {root.path}", file=sys.stderr, flush=True)
+        stack.callback(asyncio.create_task(usage.keep_sampling()).cancel)
         own = asyncio.create_task(_run_own(options.command, processes, stop))
         await stop.wait()
         await processes.stop(_GRACE_SECONDS)
@@ -154,11 +171,10 @@ def _starting(action: str) -> Iterator[None]:
 
 
 @contextlib.asynccontextmanager
-async def _http(
-    handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]], host: str | None, port: int
-) -> AsyncIterator[None]:
+async def _http(api: DefaultApi | RestApi, host: str | None, port: int) -> AsyncIterator[None]:
     # With cancellation, a caller that hangs up takes its command with it.
-    server = _HttpServer(handle, handler_cancellation=True)
+    server = _HttpServer(api.handle, handler_cancellation=True)
+    server.usage = api.services.usage
     runner = web.ServerRunner(server, shutdown_timeout=_LAST_REPLIES_SECONDS)
     await runner.setup()
     try:
@@ -170,7 +186,8 @@ async def _http(
 
 @contextlib.asynccontextmanager
 async def _grpc(api: GrpcApi, host: str | None, port: int) -> AsyncIterator[None]:
-    server = Server([api], codec=ProtoCodec())
+    server = _GrpcServer([api], codec=ProtoCodec(), config=_GRPC_WINDOWS)
+    server.usage = api.services.usage
     await server.start(host, port)
     try:
         yield

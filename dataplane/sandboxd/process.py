@@ -38,6 +38,8 @@ class Process:
         terminal: Size | None,
     ) -> None:
         self._loop = asyncio.get_running_loop()
+        self.interrupted = False
+        """The sandbox began to stop while it ran, so its exit code is no result."""
         self._has_terminal = terminal is not None
         self._input: int | None = None
         self._outputs: dict[int, Channel] = {}
@@ -71,9 +73,18 @@ class Process:
         for waiter in self._waiters:
             _wake(waiter)
 
-    async def output(self) -> AsyncIterator[tuple[Channel, bytes]]:
+    def interrupt(self) -> None:
+        self.interrupted = True
+        for waiter in self._waiters:
+            _wake(waiter)
+
+    async def output(
+        self, *, until_interrupted: bool = False
+    ) -> AsyncIterator[tuple[Channel, bytes]]:
         """Ends when the command does, even if a background job of its still holds the pipes."""
         while self.exit_code is None:
+            if until_interrupted and self.interrupted:
+                return
             await self._until_ready_or_ended(readable=list(self._outputs))
             for descriptor, channel in list(self._outputs.items()):
                 if chunk := self._read(descriptor):

@@ -15,6 +15,7 @@ from dataplane.sandboxd.process import Process, Size
 from dataplane.sandboxd.root import Escape, Root
 
 _POLL_SECONDS = 0.01
+_LAST_WORDS_SECONDS = 1  # for callers to be told why their commands ended
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,15 @@ class Outcome:
     exit_code: int
     timed_out: bool
     seconds: float
+
+
+def result_of(process: Process) -> int:
+    """Its exit code, which must not pass for a result if the sandbox's stop may have caused it."""
+    if process.interrupted:
+        message = "the sandbox stopped while the command was running, so it has no result"
+        raise Refused(Code.ABORTED, message)
+    assert process.exit_code is not None
+    return process.exit_code
 
 
 class Processes:
@@ -34,6 +44,7 @@ class Processes:
         self._root = root
         self._most_at_once = most_at_once
         self._running: dict[int, Process] = {}
+        self._attended = 0
         self._stopping = False
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
@@ -50,10 +61,13 @@ class Processes:
                 launch.arguments, launch.env, launch.cwd, interactive=interactive, terminal=terminal
             )
         self._running[process.pid] = process
+        self._attended += 1
         try:
             yield process
         finally:
-            process.kill()
+            self._attended -= 1
+            if not process.interrupted:  # or it has its grace, and `stop` kills it
+                process.kill()
             process.close()
 
     async def run(
@@ -70,10 +84,9 @@ class Processes:
             with contextlib.ExitStack() as timers:
                 if seconds is not None:
                     timers.callback(asyncio.get_running_loop().call_later(seconds, expire).cancel)
-                async for channel, chunk in process.output():
+                async for channel, chunk in process.output(until_interrupted=True):
                     (stdout if channel == "stdout" else stderr).add(chunk)
-        assert process.exit_code is not None
-        return Outcome(process.exit_code, timed_out, time.monotonic() - began)
+        return Outcome(result_of(process), timed_out, time.monotonic() - began)
 
     def find(self, pid: int) -> Process:
         if pid not in self._running:
@@ -90,6 +103,8 @@ class Processes:
 
     async def stop(self, grace_seconds: float) -> None:
         self._stopping = True
+        for process in self._running.values():
+            process.interrupt()
         everyone = os.getpid() == 1
         if everyone:  # background jobs end with the container, so they are told too
             with contextlib.suppress(ProcessLookupError):
@@ -102,6 +117,9 @@ class Processes:
             await asyncio.sleep(_POLL_SECONDS)
         for process in self._running.values():
             process.kill()
+        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        while self._attended and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
 
     def _admit(self, command: Command) -> None:
         self.refuse_if_stopping()

@@ -1,22 +1,24 @@
 """The REST API: files, health and metadata, under /v1."""
 
-import itertools
+import asyncio
+import contextlib
 import os
 import re
 import stat
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+import msgspec
 from aiohttp import hdrs, web
 
-from dataplane.sandboxd.access import Access
-from dataplane.sandboxd.archives import unpacking
+from dataplane.sandboxd.archives import unpack
 from dataplane.sandboxd.errors import Code, Refused, as_text
 from dataplane.sandboxd.files import DEFAULT_MODE, Disposition, Entry, Files
-from dataplane.sandboxd.processes import Processes
+from dataplane.sandboxd.services import Services
 from dataplane.sandboxd.staging import is_folder
-from dataplane.sandboxd.threads import in_thread
+from dataplane.sandboxd.threads import entered_in_thread, in_thread
 from dataplane.sandboxd.transfers import (
     decode_path,
     download,
@@ -39,17 +41,22 @@ _PARAMETERS = {
     "recursive",
     "type",
 }
-_MOST_ENTRIES = 200_000
+_TREES_AT_ONCE = 2
 _DEEPEST = 100
 _LATEST_TIME = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
 @dataclass(frozen=True)
 class RestApi:
-    files: Files
-    processes: Processes
-    access: Access
+    services: Services
     started: float = field(default_factory=time.monotonic)
+    trees: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_TREES_AT_ONCE))
+    """Copying or deleting a folder holds the names in it."""
+    archives: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def files(self) -> Files:
+        return self.services.files
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         try:
@@ -61,9 +68,14 @@ class RestApi:
         route, reading = request.rel_url.raw_path, request.method in ("GET", "HEAD")
         if reading and route == "/v1/health":
             return self._health()
-        self.access.check(request.headers)
+        with self.services.admitted(request.headers):
+            return await self._serve(request, route, reading)
+
+    async def _serve(
+        self, request: web.BaseRequest, route: str, reading: bool
+    ) -> web.StreamResponse:
         if reading and route == "/v1/metadata":
-            return json_reply({"env": _public({**os.environ, **self.processes.variables})})
+            return json_reply({"env": _public({**os.environ, **self.services.processes.variables})})
         if not (matched := _FILES.fullmatch(route)):
             raise Refused(Code.NOT_FOUND, f"there is no {request.method} {route} in this API")
         encoded = matched[1] or ""
@@ -75,7 +87,9 @@ class RestApi:
             case "PUT":
                 await self._put(request, self._path(encoded))
             case "DELETE":
-                await in_thread(self.files.delete, self._path(encoded), _flag(request, "recursive"))
+                path, recursive = self._path(encoded), _flag(request, "recursive")
+                async with await self._turn_for(path):
+                    await in_thread(self.files.delete, path, recursive)
             case "POST":
                 await self._transfer(request, encoded)
             case other:
@@ -85,8 +99,14 @@ class RestApi:
     def _path(self, encoded: str) -> str:
         return self.files.root.interpret(decode_path(encoded))
 
+    async def _turn_for(self, path: str) -> contextlib.AbstractAsyncContextManager[None]:
+        with contextlib.suppress(Refused):  # a link that leads outside can still be deleted
+            if is_folder(await in_thread(self.files.stat, path)):
+                return self.trees
+        return contextlib.nullcontext()
+
     def _health(self) -> web.Response:
-        self.processes.refuse_if_stopping()
+        self.services.processes.refuse_if_stopping()
         return json_reply({"status": "ok", "uptime_seconds": int(time.monotonic() - self.started)})
 
     async def _get(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
@@ -100,18 +120,15 @@ class RestApi:
                 raise Refused(Code.INVALID_ARGUMENT, f"{path or '.'}: Is a directory")
             if request.method == "HEAD":
                 return web.Response(content_type="application/json")
-            return json_reply(await in_thread(self._list, path, _depth(request)))
+            folder = msgspec.json.encode(as_text(self.files.root.absolute(path)))
+            around = (b'{"path":%s,"entries":' % folder, b"}")
+            listings = self.services.listings
+            return await listings.send(request, path, _depth(request), _described, around)
         if request.method == "HEAD":  # it exists, even if it cannot be read
             response = web.StreamResponse(headers=file_headers(status))
             response.content_length = status.st_size
             return response
-        return await download(request, self.files, path)
-
-    def _list(self, path: str, depth: int) -> dict[str, object]:
-        found = itertools.islice(self.files.entries_below(path, depth), _MOST_ENTRIES + 1)
-        if len(entries := [_described(entry) for entry in found]) > _MOST_ENTRIES:
-            raise Refused(Code.INVALID_ARGUMENT, f"{path or '.'}: over {_MOST_ENTRIES} entries")
-        return {"path": as_text(self.files.root.absolute(path)), "entries": entries}
+        return await download(request, self.files, path, self.services.transfers)
 
     async def _put(self, request: web.BaseRequest, path: str) -> None:
         mode, kind = _mode(request), request.query.get("type", "file")
@@ -125,16 +142,25 @@ class RestApi:
             return
         if kind != "file":
             raise Refused(Code.INVALID_ARGUMENT, f"type must be file or directory, not {kind!r}")
-        if archive is None:
-            into = self.files.writing(
-                path, DEFAULT_MODE if mode is None else mode, _disposition(request)
-            )
-        elif archive == "tar":
-            into = unpacking(self.files, path)
-        else:
+        if archive not in (None, "tar"):
             raise Refused(Code.INVALID_ARGUMENT, f"extract must be tar, not {archive!r}")
+        if archive is None:
+            mode = DEFAULT_MODE if mode is None else mode
+            await self._receive(request, self.files.writing(path, mode, _disposition(request)))
+            return
+        async with entered_in_thread(self.files.scratch()) as stored:
+            await self._receive(request, contextlib.nullcontext(stored.write))
+            async with self.archives:
+                await in_thread(unpack, stored, self.files, path)
+
+    async def _receive(
+        self,
+        request: web.BaseRequest,
+        into: contextlib.AbstractContextManager[Callable[[bytes], object]],
+    ) -> None:
         in_a_form = request.content_type == "multipart/form-data"
-        await upload((await file_part(request))[1] if in_a_form else whole_body(request), into)
+        body = (await file_part(request))[1] if in_a_form else whole_body(request)
+        await upload(request, body, into, self.services.transfers)
 
     async def _transfer(self, request: web.BaseRequest, encoded: str) -> None:
         source, _, action = encoded.rpartition(":")
@@ -142,12 +168,13 @@ class RestApi:
             raise Refused(Code.UNIMPLEMENTED, "a POST to a file must end in :move or :copy")
         if not (destination := request.query.get("destination")):
             raise Refused(Code.INVALID_ARGUMENT, f"{action} needs a destination")
-        await in_thread(
-            self.files.move if action == "move" else self.files.copy,
-            self._path(source),
-            self.files.root.interpret(destination),
-            _flag(request, "overwrite"),
-        )
+        async with await self._turn_for(self._path(source)):
+            await in_thread(
+                self.files.move if action == "move" else self.files.copy,
+                self._path(source),
+                self.files.root.interpret(destination),
+                _flag(request, "overwrite"),
+            )
 
 
 def _flag(request: web.BaseRequest, name: str) -> bool:

@@ -1,8 +1,9 @@
 """Stream a file into or out of an HTTP message, in constant memory."""
 
+import contextlib
 import os
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractContextManager
 from email.utils import formatdate
 from urllib.parse import unquote
@@ -11,12 +12,15 @@ import msgspec
 from aiohttp import BodyPartReader, hdrs, web
 from aiohttp.http import HttpProcessingError
 
+from dataplane.inflating import ENCODINGS, BadCompression, Inflater
 from dataplane.request_handler import invite_body
+from dataplane.sandboxd.budget import FREE_BYTES, Budget
 from dataplane.sandboxd.errors import Code, Refused
 from dataplane.sandboxd.files import Files
 from dataplane.sandboxd.threads import entered_in_thread, in_thread
 
 _CHUNK_BYTES = 512 * 1024
+_TRANSFER_BYTES = 3 * _CHUNK_BYTES  # a chunk in hand, and the connection's buffer
 _FILENAME = re.compile(r';\s*filename="(.*?)"\s*(?:;\s*[\w*-]+=|;?$)', re.DOTALL | re.IGNORECASE)
 # How aiohttp reports a body that is cut short or badly framed.
 _BAD_BODY = (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError)
@@ -32,11 +36,30 @@ def json_reply(body: object, refusal: Refused | None = None) -> web.Response:
     )
 
 
+async def streamed_json(request: web.BaseRequest, pieces: Iterable[bytes]) -> web.StreamResponse:
+    """Returns once the caller has taken nearly all of it."""
+    response = web.StreamResponse(headers={hdrs.CONTENT_TYPE: "application/json"})
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+        for piece in pieces if request.method != "HEAD" else ():
+            await response.write(piece)
+    return response
+
+
 def decode_path(encoded: str) -> str:
     return unquote(encoded, errors="surrogateescape")
 
 
-async def download(request: web.BaseRequest, files: Files, path: str) -> web.StreamResponse:
+async def download(
+    request: web.BaseRequest, files: Files, path: str, budget: Budget
+) -> web.StreamResponse:
+    with budget.held_if_free(_TRANSFER_BYTES) as held:
+        return await _download(request, files, path, _CHUNK_BYTES if held else FREE_BYTES)
+
+
+async def _download(
+    request: web.BaseRequest, files: Files, path: str, chunk_bytes: int
+) -> web.StreamResponse:
     async with entered_in_thread(files.reading(path)) as file:
         status = os.fstat(file.fileno())
         response = web.StreamResponse(headers=file_headers(status))
@@ -49,7 +72,7 @@ async def download(request: web.BaseRequest, files: Files, path: str) -> web.Str
         try:
             await response.prepare(request)
             while span and request.method != "HEAD":
-                size = min(len(span), _CHUNK_BYTES)
+                size = min(len(span), chunk_bytes)
                 if not (chunk := await in_thread(os.pread, file.fileno(), size, span.start)):
                     raise EOFError
                 await response.write(chunk)
@@ -69,24 +92,65 @@ def file_headers(status: os.stat_result) -> dict[str, str]:
 
 
 async def upload(
-    body: AsyncIterator[bytes], into: AbstractContextManager[Callable[[bytes], object]]
+    request: web.BaseRequest,
+    body: AsyncIterator[bytes],
+    into: AbstractContextManager[Callable[[bytes], object]],
+    budget: Budget,
 ) -> None:
-    async with entered_in_thread(into) as write:
-        try:
-            async for chunk in body:
+    with contextlib.ExitStack() as receiving:
+        chunks = _within(budget, request, body, receiving)
+        async with entered_in_thread(into) as write:
+            async for chunk in chunks:
                 await in_thread(write, chunk)
-        except _BAD_BODY as error:
-            raise _malformed(error) from None
+
+
+async def small_body(request: web.BaseRequest, budget: Budget, most: int) -> bytearray | None:
+    """None if it is longer than that."""
+    body = bytearray()
+    with contextlib.ExitStack() as receiving:
+        async for chunk in _within(budget, request, whole_body(request), receiving):
+            body += chunk
+            if len(body) > most:
+                return None
+    return body
 
 
 async def whole_body(request: web.BaseRequest) -> AsyncIterator[bytes]:
+    """Inflated here, because aiohttp takes a gzip stream that breaks off for a whole one."""
+    inflater = Inflater(encoding) if (encoding := _encoding(request)) else None
     invite_body(request)
     async for chunk in request.content.iter_any():
-        yield chunk
+        for piece in inflater.feed(chunk) if inflater else (chunk,):
+            yield piece
+    if inflater:
+        inflater.finish()
+
+
+async def _within(
+    budget: Budget,
+    request: web.BaseRequest,
+    body: AsyncIterator[bytes],
+    until: contextlib.ExitStack,
+) -> AsyncIterator[bytes]:
+    """A body goes on past its first few bytes only once the budget has room for it."""
+    size, held = 0, False
+    known = None if _encoding(request) else request.content_length
+    try:
+        async for chunk in body:
+            if (size := size + len(chunk)) > FREE_BYTES and not held:
+                await budget.hold(min(known or _TRANSFER_BYTES, _TRANSFER_BYTES), until)
+                held = True
+            yield chunk
+    except BadCompression as fault:
+        raise Refused(Code.INVALID_ARGUMENT, f"the compressed body {fault}") from None
+    except _BAD_BODY as error:
+        raise _malformed(error) from None
 
 
 async def file_part(request: web.BaseRequest) -> tuple[str, AsyncIterator[bytes]]:
     """The filename and the content of the form's part called `file`."""
+    if _encoding(request):
+        raise Refused(Code.INVALID_ARGUMENT, "a form cannot have a Content-Encoding")
     invite_body(request)
     try:
         if request.content_type == "multipart/form-data":
@@ -101,6 +165,13 @@ async def file_part(request: web.BaseRequest) -> tuple[str, AsyncIterator[bytes]
 async def _content(part: BodyPartReader) -> AsyncIterator[bytes]:
     while not part.at_eof():
         yield await part.read_chunk(_CHUNK_BYTES)
+
+
+def _encoding(request: web.BaseRequest) -> str:
+    encoding = request.headers.get(hdrs.CONTENT_ENCODING, "").strip().lower()
+    if encoding not in ("", "identity", *ENCODINGS):
+        raise Refused(Code.INVALID_ARGUMENT, f"Content-Encoding {encoding!r} is not supported")
+    return "" if encoding == "identity" else encoding
 
 
 def _is_file(part: BodyPartReader) -> bool:

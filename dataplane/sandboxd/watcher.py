@@ -1,12 +1,14 @@
 """Changes to the files of a folder, from inotify."""
 
+import collections
 import contextlib
 import errno
+import itertools
 import os
 import posixpath
 from collections.abc import AsyncIterator, Iterator
 from enum import IntEnum
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from asyncinotify import Event, Inotify, Mask, Watch
 
@@ -42,9 +44,14 @@ _KINDS = {
 _ITSELF = Mask.DELETE_SELF | Mask.MOVE_SELF
 _WANTED = Mask(sum(_KINDS)) | _ITSELF | Mask.EXCL_UNLINK
 _EVENTS_AT_ONCE = 256
+_MOST_FOLDERS = 50_000  # of all watchers together
+_MOST_FOUND = 10_000  # reported for a folder that arrives full
+_LOST = "changes came too fast, and some were lost"
 
 
 class Watcher:
+    _open: ClassVar[list["Watcher"]] = []
+
     def __init__(self, root: Root, recursive: bool) -> None:
         self._root = root
         self._recursive = recursive
@@ -52,8 +59,10 @@ class Watcher:
         self._top = ""
         with concerning("starting a watch"):
             self._inotify = Inotify(cache_size=_EVENTS_AT_ONCE)
+        self._open.append(self)
 
     def close(self) -> None:
+        self._open.remove(self)
         self._inotify.close()
 
     def begin(self, path: str) -> None:
@@ -62,14 +71,14 @@ class Watcher:
             if (status := place.stat()) and not is_folder(status):
                 raise Refused(Code.INVALID_ARGUMENT, f"{path}: not a directory")
             self._top = place.path
-            self._cover(place)
+            collections.deque(self._cover(place), maxlen=0)
 
     async def changes(self) -> AsyncIterator[Change]:
         """Ends when the folder is removed or moved."""
         async for event in self._inotify:
             folder = self._folders.get(event.watch)
             if Mask.Q_OVERFLOW in event:
-                yield Change(Kind.ERROR, self._top, "changes came too fast, and some were lost")
+                yield Change(Kind.ERROR, self._top, _LOST)
             elif folder == self._top and event.mask & _ITSELF:
                 yield Change(Kind.ERROR, folder, "the watched directory was removed")
                 return
@@ -92,13 +101,19 @@ class Watcher:
         """Its first files may have come before its watch did."""
         try:
             with self._root.locate(path, follow=False) as place:
-                return [Change(Kind.CREATE, found) for found in self._cover(place)]
+                found = self._cover(place)
+                changes = [Change(Kind.CREATE, p) for p in itertools.islice(found, _MOST_FOUND)]
+                lost = collections.deque(found, maxlen=1)
+                return [*changes, Change(Kind.ERROR, path, _LOST)] if lost else changes
         except Refused as refusal:
             gone = refusal.code is Code.NOT_FOUND
             return [] if gone else [Change(Kind.ERROR, path, refusal.message)]
 
-    def _cover(self, place: Place) -> list[str]:
-        """Watch a folder and, if recursive, those below it. Return what is in them."""
+    def _cover(self, place: Place) -> Iterator[str]:
+        """Watch a folder and, if recursive, those below it. Yield what is in them."""
+        if sum(len(watcher._folders) for watcher in tuple(self._open)) >= _MOST_FOLDERS:
+            message = f"{place.path}: {_MOST_FOLDERS} directories are being watched already"
+            raise Refused(Code.RESOURCE_EXHAUSTED, message)
         with place.entered() as folder:
             try:
                 # By the open folder, which no link can redirect.
@@ -109,12 +124,15 @@ class Watcher:
                     raise Refused(Code.RESOURCE_EXHAUSTED, message) from None
                 raise
             self._folders[watch] = place.path
-            return list(self._cover_children(place, folder)) if self._recursive else []
+            if self._recursive:
+                yield from self._cover_children(place, folder)
 
     def _cover_children(self, place: Place, folder: int) -> Iterator[str]:
-        for name in os.listdir(folder):
-            if not name.startswith(STAGING_PREFIX):
-                child = place.child(folder, name)
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name.startswith(STAGING_PREFIX):
+                    continue
+                child = place.child(folder, entry.name)
                 yield child.path
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                     yield from self._cover(child)

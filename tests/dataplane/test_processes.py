@@ -239,7 +239,8 @@ async def test_the_operators_limits_and_a_gentle_stop(tmp_path):
             await until((tmp_path / "told").exists)
             assert (await call(daemon.rest, "GET", "/v1/health")).status == 503
             await processes.WriteStdin(pb.WriteStdinRequest(process_id=pid, eof={}))
-            assert (await rest_of(stream))[0] == 5
+            with pytest.raises(grpc.aio.AioRpcError, match="the sandbox stopped"):
+                await rest_of(stream)
         assert daemon.process.wait(10) == 0
 
 

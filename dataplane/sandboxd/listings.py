@@ -1,0 +1,94 @@
+"""A folder's entries as JSON, in bounded memory."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import posixpath
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import msgspec
+from aiohttp import web
+
+from dataplane.sandboxd.budget import Budget
+from dataplane.sandboxd.errors import Code, Refused
+from dataplane.sandboxd.files import Entry, Files
+from dataplane.sandboxd.staging import is_folder
+from dataplane.sandboxd.threads import in_thread
+from dataplane.sandboxd.transfers import streamed_json
+
+Describe: TypeAlias = Callable[[Entry], object]
+
+MOST_ENTRIES = 200_000
+MOST_BYTES = 32 * 2**20
+
+_BATCH = 200
+_LEAST_ENTRY_BYTES = 60  # of JSON, beside its name
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class Listings:
+    """One is built at a time, and then counts against the budget until it has been sent."""
+
+    def __init__(self, files: Files, budget: Budget) -> None:
+        self._files, self._budget = files, budget
+        self._building = asyncio.Lock()
+
+    async def send(
+        self,
+        request: web.BaseRequest,
+        path: str,
+        depth: int,
+        describe: Describe,
+        around: tuple[bytes, bytes] = (b"", b""),
+    ) -> web.StreamResponse:
+        """The reply is an array, between the two parts of `around`."""
+        with contextlib.ExitStack() as sending:
+            async with self._building:
+                pieces = await in_thread(self._encoded, path, depth, describe)
+                await self._budget.hold(sum(map(len, pieces)), sending)
+            return await streamed_json(request, [around[0] + b"[", *pieces, b"]" + around[1]])
+
+    def _encoded(self, path: str, depth: int, describe: Describe) -> list[bytes]:
+        pieces: list[bytes] = []
+        entries, size = map(describe, _Walk(self._files).entries(path, depth)), 0
+        try:
+            while batch := list(itertools.islice(entries, _BATCH)):
+                pieces.append(b"," * bool(pieces) + msgspec.json.encode(batch)[1:-1])
+                if (size := size + len(pieces[-1])) > MOST_BYTES:
+                    raise _TooLarge
+        except _TooLarge:
+            limits = f"over {MOST_ENTRIES} entries, or {MOST_BYTES >> 20} MiB; list a part of it"
+            raise Refused(Code.INVALID_ARGUMENT, f"{path or '.'}: {limits}") from None
+        return pieces
+
+
+class _Walk:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._count = self._bytes = 0
+
+    def entries(self, path: str, depth: int) -> Iterator[Entry]:
+        """Sorted, and named from `path` on. Links to folders are listed, but not entered."""
+        with self._files.root.locate(path) as place, place.entered() as folder:
+            for name in sorted(self._names(folder)):
+                if (entry := self._files.entry(place.child(folder, name))) is None:
+                    continue
+                yield entry
+                if depth > 1 and is_folder(entry.status) and not entry.is_link:
+                    with contextlib.suppress(Refused):  # closed to us, or gone since
+                        for inner in self.entries(posixpath.join(path, name), depth - 1):
+                            yield inner._replace(name=f"{name}/{inner.name}")
+
+    def _names(self, folder: int) -> Iterator[str]:
+        with os.scandir(folder) as found:
+            for each in found:
+                self._count += 1
+                self._bytes += len(each.name) + _LEAST_ENTRY_BYTES
+                if self._count > MOST_ENTRIES or self._bytes > MOST_BYTES:
+                    raise _TooLarge
+                yield each.name

@@ -1,0 +1,45 @@
+"""What the three APIs share."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from dataplane.sandboxd.access import Access
+from dataplane.sandboxd.budget import Budget
+from dataplane.sandboxd.capture import Capture
+from dataplane.sandboxd.files import Files
+from dataplane.sandboxd.listings import Listings
+from dataplane.sandboxd.processes import Processes
+from dataplane.sandboxd.usage import Usage
+
+_TRANSFER_BYTES = 48 * 2**20
+_FULL_OUTPUTS = 24
+
+
+@dataclass
+class Services:
+    files: Files
+    processes: Processes
+    access: Access
+    usage: Usage
+    output_limit: int
+    transfers: Budget = field(default_factory=lambda: Budget(_TRANSFER_BYTES))
+    """For bodies, messages and listings on their way."""
+
+    def __post_init__(self) -> None:
+        self.listings = Listings(self.files, self.transfers)
+        # Apart, because a command holds its share for as long as it runs.
+        self._outputs = Budget(_FULL_OUTPUTS * self.output_limit)
+
+    @contextlib.contextmanager
+    def admitted(self, headers: Mapping[str, object]) -> Iterator[None]:
+        self.access.check(headers)
+        with self.usage.request():
+            yield
+
+    def capture(self, until: contextlib.ExitStack, asked: int | None = None) -> Capture:
+        """For a command's stdout or stderr. A caller that asks for a limit gets the start."""
+        limit = self.output_limit if asked is None else min(asked, self.output_limit)
+        capture = Capture(limit, self._outputs, keep_end=asked is None)
+        until.callback(capture.close)
+        return capture
