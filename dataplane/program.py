@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import structlog
 import uvloop
 
 from api import SetupError
@@ -31,6 +30,7 @@ from controller.flag_syntax import (
 from controller.runtime.endpoints import metrics_routes, probe_routes, serving
 from controller.runtime.metrics import Series
 from dataplane import ports
+from informers.callbacks import log_failure
 
 # As long as a stream may last, so that a rolling update cuts off no command or transfer.
 DRAIN_HOURS = 24
@@ -79,7 +79,9 @@ class Server(abc.ABC):
     async def unless_stopped(self, wait: Coroutine[Any, Any, object]) -> bool:
         waits = [asyncio.create_task(wait), asyncio.create_task(self.stopping.wait())]
         try:
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            for each in done:
+                each.result()
         finally:
             for each in waits:
                 each.cancel()
@@ -92,8 +94,7 @@ async def supervised(loop: Callable[[], Awaitable[None]]) -> None:
         try:
             return await loop()
         except Exception:
-            log = structlog.get_logger()
-            log.exception("a background task failed; restarting it", task=loop.__qualname__)
+            log_failure("a background task failed; restarting it", task=loop.__qualname__)
         await asyncio.sleep(_RESTART_SECONDS)
 
 

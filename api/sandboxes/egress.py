@@ -9,6 +9,7 @@ from api.model import Model
 
 GATEWAY = "sandbox-egress"  # its pods' label, its Service, and its ConfigMap in each namespace
 GATEWAY_PORT = 3128
+SECRET_READER_ROLE = f"{GATEWAY}-secrets"  # a ClusterRole, bound only where credentials are used
 ADDRESS_KEY, BUNDLE_KEY = "address", "ca.crt"  # in that ConfigMap
 PLACEHOLDER_PREFIX = "sandbox-placeholder-"
 MOST_CREDENTIALS = 16

@@ -186,14 +186,6 @@ rules:
   - list
   - watch
 - apiGroups:
-  - ''
-  resources:
-  - secrets
-  verbs:
-  - get
-  - list
-  - watch
-- apiGroups:
   - agents.x-k8s.io
   resources:
   - sandboxes
@@ -256,6 +248,21 @@ subjects:
   namespace: agent-sandbox-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sandbox-egress-secrets
+  labels:
+    app: sandbox-egress
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - secrets
+  verbs:
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: sandbox-egress-home
@@ -269,14 +276,21 @@ rules:
   - secrets
   verbs:
   - create
-  - get
-  - patch
 - apiGroups:
   - ''
   resources:
   - services
   verbs:
   - get
+- apiGroups:
+  - ''
+  resources:
+  - secrets
+  verbs:
+  - get
+  - patch
+  resourceNames:
+  - sandbox-egress-ca
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -346,6 +360,28 @@ rules:
   - secrets/sandbox-credential
   verbs:
   - get
+- apiGroups:
+  - rbac.authorization.k8s.io
+  resources:
+  - rolebindings
+  verbs:
+  - create
+  - delete
+  - get
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxpolicies/finalizers
+  verbs:
+  - update
+- apiGroups:
+  - rbac.authorization.k8s.io
+  resources:
+  - clusterroles
+  verbs:
+  - bind
+  resourceNames:
+  - sandbox-egress-secrets
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

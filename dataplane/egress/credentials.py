@@ -7,16 +7,14 @@ import re
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
-from cachetools import TTLCache
-
 from api import Credential, Key, Resource, SandboxPolicy, Secret
 from api.sandboxes import names
-from api.sandboxes.egress import PLACEHOLDER_PREFIX
+from api.sandboxes.egress import PLACEHOLDER_PREFIX, SECRET_READER_ROLE
 from api.sandboxes.policy import first_written
 from controller.runtime.cache import Cache
 from dataplane.egress.headers import Headers
 from dataplane.egress.refusal import Refusal
-from informers import Change
+from dataplane.egress.secrets import CredentialSecrets
 
 GUARD = "sandbox-credentials"
 
@@ -24,7 +22,6 @@ _PLACEHOLDER = re.compile(re.escape(PLACEHOLDER_PREFIX.encode()) + rb"([A-Za-z_]
 _USABLE = re.compile(rb"[ -~]{8,8192}")
 # An API server enforces a new admission policy about a second after storing it.
 _GUARD_WARM_UP = timedelta(seconds=2)
-_OLD_VALUES_SECONDS = 3600
 
 
 class ValidatingAdmissionPolicy(
@@ -53,10 +50,8 @@ class Unavailable(Refusal):
 
 
 class Vault:
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
-        self._replaced: TTLCache[Key, Secret] = TTLCache(10_000, _OLD_VALUES_SECONDS)
-        cache.track(Secret).subscribe(self._note_replaced)
+    def __init__(self, cache: Cache, secrets: CredentialSecrets) -> None:
+        self._cache, self._secrets = cache, secrets
 
     def was_guarded(self, obj: Resource) -> bool:
         """Whether admission has checked each write of it, and so who may use what it names."""
@@ -70,7 +65,7 @@ class Vault:
                 raise Unavailable(credential, self._why_unguarded(source))
         if key is None:
             raise Unavailable(credential, f"its claim names no Secret in {names.SECRET}")
-        if (secret := self._cache.get(Secret, key)) is None:
+        if (secret := self._secret(credential, key)) is None:
             raise Unavailable(
                 credential, f'there is no Secret "{key.name}" labelled {names.CREDENTIAL}=true'
             )
@@ -90,10 +85,20 @@ class Vault:
         """With the value before the last rotation, which may be valid still."""
         if (key := _secret_key(credential, policy, claim)) is None:
             return []
-        versions = filter(None, [self._cache.get(Secret, key), self._replaced.get(key)])
+        versions = filter(None, [self._secret(credential, key), self._secrets.previous(key)])
         return list(
             filter(None, (_usable(each.data.get(credential.key, b"")) for each in versions))
         )
+
+    def _secret(self, credential: Credential, key: Key) -> Secret | None:
+        """Raises if we cannot tell, since a value that we do not know cannot be masked."""
+        if not self._secrets.is_readable(key.namespace):
+            raise Unavailable(
+                credential,
+                "the gateway may not read this namespace's Secrets until the controller has bound"
+                f' the ClusterRole "{SECRET_READER_ROLE}" here',
+            )
+        return self._secrets.get(key)
 
     def _guarded_since(self) -> datetime | None:
         parts = [self._cache.get(kind, Key("", GUARD)) for kind in GUARD_KINDS]
@@ -103,10 +108,6 @@ class Vault:
         if self._guarded_since() is None:
             return f'the admission policy "{GUARD}", or its binding, is not installed'
         return f'{obj.info.kind} "{obj.name}" predates the admission policy; create it again'
-
-    def _note_replaced(self, change: Change[Secret]) -> None:
-        if change.old and (change.new is None or change.new.data != change.old.data):
-            self._replaced[change.old.key] = change.old
 
 
 def swapped(

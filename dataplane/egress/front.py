@@ -39,10 +39,8 @@ class Front:
         try:
             with contextlib.suppress(asyncio.CancelledError):
                 await session.run()
-        except Exception as error:  # only its kind and place: its text might quote a secret
-            structlog.get_logger().error(
-                "a connection failed", error=type(error).__name__, at=_places(error)
-            )
+        except Exception as error:
+            _log_failure(error)
         finally:
             del self.sessions[session]
             self._by_peer[peer] -= 1
@@ -59,7 +57,7 @@ class Front:
             now, edited, self._edited = time.monotonic(), self._edited, set()
             for session, task in list(self.sessions.items()):
                 in_doubt = session.login and ("" in edited or session.login.pod.namespace in edited)
-                if session.deadline < now or (in_doubt and not session.is_still_allowed()):
+                if session.deadline < now or (in_doubt and not _is_still_allowed(session)):
                     task.cancel()
             self._shed()
 
@@ -111,7 +109,17 @@ def _peer_of(writer: asyncio.StreamWriter) -> str:
     return str(getattr(address, "ipv4_mapped", None) or address)
 
 
-def _places(error: Exception) -> list[str]:
-    return [
-        f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)
-    ]
+def _is_still_allowed(session: Session) -> bool:
+    """One that cannot be judged is cut, and the others are still judged."""
+    try:
+        return session.is_still_allowed()
+    except Exception as error:
+        _log_failure(error)
+        return False
+
+
+def _log_failure(error: Exception) -> None:
+    """Only its kind and place: its text might quote a secret."""
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [f"{frame.filename}:{frame.lineno}" for frame in frames]
+    structlog.get_logger().error("a connection failed", error=type(error).__name__, at=places)

@@ -95,10 +95,17 @@ class Identities:
             asked = time.monotonic()
             async with self._confirming.setdefault(login, asyncio.Lock()):
                 if self._age(login) >= at_most_seconds_old + time.monotonic() - asked:
-                    await self._confirm(login)
+                    with contextlib.suppress(MalformedObject):  # `cached` reports it
+                        await self._confirm(login)
         return self.cached(login)
 
     def cached(self, login: Login) -> Caller:
+        try:
+            return self._caller(login)
+        except MalformedObject as error:
+            raise Refusal(403, "NoPolicy", f"the gateway cannot read {error}") from None
+
+    def _caller(self, login: Login) -> Caller:
         pod = self._pod(login)
         if pod is None or login.address not in (each.ip for each in pod.status.pod_ips):
             raise _stranger()

@@ -22,7 +22,6 @@ from api import (
     ObjectMeta,
     Resource,
     SandboxPolicy,
-    Secret,
     Service,
     SetupError,
 )
@@ -73,7 +72,7 @@ class Publisher:
                 structlog.get_logger().error("cannot refresh what we publish", error=str(error))
 
     def controller(self, also_cached: Iterable[type[Resource]]) -> Controller[SandboxPolicy]:
-        sources: list[type[Resource]] = [Published, Secret, *GUARD_KINDS]
+        sources: list[type[Resource]] = [Published, *GUARD_KINDS]
         watches = [Watch(kind, _policies_near) for kind in sources]
         return Controller(
             SandboxPolicy,
@@ -157,6 +156,9 @@ def _oversights(credential: Credential, egress: Egress) -> Iterator[str]:
 
 
 def _policies_near(obj: Resource, cache: Cache) -> Iterable[Key]:
-    return (
-        each.key for each in cache.list(SandboxPolicy, obj.namespace or None) if each.spec.egress
-    )
+    return egress_policies(obj.namespace, cache)
+
+
+def egress_policies(namespace: str, cache: Cache) -> Iterable[Key]:
+    """An empty namespace means all."""
+    return (each.key for each in cache.list(SandboxPolicy, namespace or None) if each.spec.egress)

@@ -6,14 +6,14 @@ from typing import Any
 
 import structlog
 
-from api import Pod, Resource, SandboxPolicy, Secret, Selector, Service, SetupError
+from api import Pod, Resource, SandboxPolicy, Selector, SetupError
 from api.client.kubeconfig import own_namespace
 from api.sandboxes import names
 from controller import Manager, Permission
 from controller.builtin import MISSING_CRD_REMEDY
 from controller.runtime.endpoints import listen
 from controller.runtime.manager import first_cause
-from controller.runtime.preflight import check_connection, check_permissions, starting_up
+from controller.runtime.preflight import check_connection, retry_startup
 from dataplane.activity import ACTIVITY_PERMISSIONS, Activities
 from dataplane.egress.addresses import Addresses
 from dataplane.egress.channels import BUFFER_BYTES
@@ -24,17 +24,17 @@ from dataplane.egress.identity import BoundClaim, Identities, OwnedSandbox
 from dataplane.egress.judge import Judge
 from dataplane.egress.keyring import Keyring
 from dataplane.egress.metrics import EgressMetrics
-from dataplane.egress.publisher import OURS, Published, Publisher
+from dataplane.egress.publisher import OURS, Published, Publisher, egress_policies
+from dataplane.egress.secrets import CredentialSecrets
 from dataplane.egress.session import Services
 from dataplane.egress.settings import Settings
-from dataplane.program import Server
+from dataplane.program import Server, supervised
 from informers import Change
 
-AT_HOME = [Permission(Secret, "get", "create", "patch"), Permission(Service, "get")]
-
 _CALLERS: tuple[type[Resource], ...] = (Pod, OwnedSandbox, BoundClaim)
-_DECIDING: tuple[type[Resource], ...] = (Pod, BoundClaim, SandboxPolicy, Secret, *GUARD_KINDS)
+_DECIDING: tuple[type[Resource], ...] = (Pod, BoundClaim, SandboxPolicy, *GUARD_KINDS)
 _BACKLOG = 1024
+_SECRETS_SECONDS = 60
 
 
 class Gateway(Server):
@@ -47,13 +47,13 @@ class Gateway(Server):
             namespace=settings.namespace or None,
             selectors={
                 Pod: Selector.parse(names.POLICY),
-                Secret: Selector.of({names.CREDENTIAL: "true"}),
                 **dict.fromkeys((Published, *GUARD_KINDS), Selector.of(OURS)),
             },
             drain_seconds=2,
             missing_crd_remedy=MISSING_CRD_REMEDY,
         )
-        vault = Vault(manager.cache)
+        self._secrets = CredentialSecrets(manager.client, manager.cache)
+        vault = Vault(manager.cache, self._secrets)
         self._keyring = Keyring(manager.client, self._home, settings.ca_lifetime)
         self._publisher = Publisher(manager.client, self._home, self._keyring, vault)
         manager.add(self._publisher.controller(also_cached=_CALLERS))
@@ -70,11 +70,12 @@ class Gateway(Server):
         self._front = Front(services)
         for kind in _DECIDING:
             manager.cache.track(kind).subscribe(self._note_edit)
+        self._secrets.subscribe(self._note_secrets)
         self._metrics.connections.set_function(lambda: len(self._front.sessions))
         self._metrics.authority_expiry.set_function(lambda: self._keyring.expires_at)
 
     def permissions(self) -> list[Permission]:
-        """Where it watches. It also needs AT_HOME."""
+        """Where it watches. It also needs its own Service and Secret, and SECRET_PERMISSION."""
         return [*self._manager.permissions(), *ACTIVITY_PERMISSIONS]
 
     async def run(self) -> None:
@@ -82,15 +83,14 @@ class Gateway(Server):
             async with contextlib.AsyncExitStack() as stack:
                 await self.serve_endpoints(stack, self._settings, self._metrics)
                 await stack.enter_async_context(self._manager.client)
-                await self._prepare()
+                if not await self.unless_stopped(retry_startup(self._prepare)):
+                    return
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._manager.run(handle_signals=False))
-                    chores = [
-                        tasks.create_task(self._publisher.keep_fresh()),
-                        tasks.create_task(self._front.sweep()),
-                        tasks.create_task(self._activities.run()),
-                    ]
-                    if await self.unless_stopped(self._manager.working.wait()):
+                    loops = (self._publisher.keep_fresh, self._front.sweep, self._activities.run)
+                    chores = [tasks.create_task(supervised(loop)) for loop in loops]
+                    chores.append(tasks.create_task(self._secrets.run()))
+                    if await self.unless_stopped(self._until_synced()):
                         await self._serve_sandboxes()
                     self._manager.stop()
                     for chore in chores:
@@ -105,9 +105,12 @@ class Gateway(Server):
                 "outside a cluster it has no namespace of its own", "Pass --home-namespace."
             )
         await check_connection(client)
-        with starting_up():
-            await check_permissions(client, AT_HOME, self._home)
-            await self._publisher.refresh()
+        await self._publisher.refresh()
+
+    async def _until_synced(self) -> None:
+        """In a rolling update, the old replicas serve until this one has its Secrets too."""
+        await self._manager.working.wait()
+        await self._secrets.wait_until_readable(_SECRETS_SECONDS)
 
     async def _serve_sandboxes(self) -> None:
         settings, log = self._settings, structlog.get_logger()
@@ -132,3 +135,7 @@ class Gateway(Server):
     def _note_edit(self, change: Change[Any]) -> None:
         if change.old:
             self._front.note_edit(change.old.namespace)
+
+    def _note_secrets(self, namespace: str) -> None:
+        self._front.note_edit(namespace)
+        self._manager.enqueue(SandboxPolicy, egress_policies(namespace, self._manager.cache))

@@ -10,7 +10,12 @@ from api import Client, Sandbox
 from controller.builtin import MISSING_CRD_REMEDY
 from controller.runtime.endpoints import listen
 from controller.runtime.manager import first_cause
-from controller.runtime.preflight import check_connection, check_kinds, check_permissions
+from controller.runtime.preflight import (
+    check_connection,
+    check_kinds,
+    check_permissions,
+    retry_startup,
+)
 from dataplane.activity import Activities
 from dataplane.program import Server, supervised
 from dataplane.router.auth import REVIEW_PERMISSIONS, authorizer_for
@@ -46,7 +51,8 @@ class Router(Server):
         try:
             async with self._client, contextlib.AsyncExitStack() as stack:
                 await self.serve_endpoints(stack, self._settings, self._metrics)
-                await self._check_cluster()
+                if not await self.unless_stopped(retry_startup(self._check_cluster)):
+                    return
                 async with asyncio.TaskGroup() as tasks:
                     watching = [
                         tasks.create_task(self._directory.informers.run()),

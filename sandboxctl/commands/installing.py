@@ -43,7 +43,7 @@ _namespaced_option = click.option(
     "--router-flag", "router_flags", multiple=True, metavar="--NAME=VALUE", help="Pass it on."
 )
 @click.option("--no-router", is_flag=True, help="Leave the router out.")
-@click.option("--egress", is_flag=True, help="Add the egress gateway, which may read Secrets.")
+@click.option("--egress", is_flag=True, help="Add the egress gateway.")
 @click.option(
     "--egress-flag", "egress_flags", multiple=True, metavar="--NAME=VALUE", help="Pass it on."
 )

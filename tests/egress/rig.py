@@ -27,7 +27,7 @@ from dataplane.egress.server import Gateway
 from dataplane.egress.settings import FLAGS, read_settings
 from envtest.control_plane import free_ports
 from envtest.pki import Authority
-from tests.dataplane.daemon import Answer
+from tests.dataplane.daemon import Answer, until
 from tests.support import pod_of, policy, sandbox, under
 
 GUARD_WARM_UP_SECONDS = 3
@@ -95,6 +95,8 @@ class Rig:
         spec = Egress(rules=rules, **{"ca_bundle": self.origin_ca, **egress})
         self.policy = await self.env.create(policy(egress=spec))
         self.pod = await self.running(await self.env.create(sandbox(meta=under())), "127.0.0.2")
+        if spec.credentials:
+            await until(lambda: self.gateway._secrets.is_readable(self.env.namespace))
         self.bundle = (await self.env.find(ConfigMap, "sandbox-egress")).data["ca.crt"]
 
     async def start_with_a_credential(self, *rules, **credential):

@@ -20,14 +20,6 @@ rules:
     - list
     - watch
   - apiGroups:
-    - ''
-    resources:
-    - secrets
-    verbs:
-    - get
-    - list
-    - watch
-  - apiGroups:
     - agents.x-k8s.io
     resources:
     - sandboxes
@@ -73,6 +65,14 @@ rules:
     - sandboxpolicies/status
     verbs:
     - patch
+  secrets:
+  - apiGroups:
+    - ''
+    resources:
+    - secrets
+    verbs:
+    - list
+    - watch
   home:
   - apiGroups:
     - ''
@@ -80,14 +80,21 @@ rules:
     - secrets
     verbs:
     - create
-    - get
-    - patch
   - apiGroups:
     - ''
     resources:
     - services
     verbs:
     - get
+  - apiGroups:
+    - ''
+    resources:
+    - secrets
+    verbs:
+    - get
+    - patch
+    resourceNames:
+    - sandbox-egress-ca
   guard:
   - apiGroups:
     - admissionregistration.k8s.io
@@ -112,6 +119,29 @@ rules:
     - secrets/sandbox-credential
     verbs:
     - get
+  binding:
+  - apiGroups:
+    - rbac.authorization.k8s.io
+    resources:
+    - rolebindings
+    verbs:
+    - create
+    - delete
+    - get
+  - apiGroups:
+    - sandbox.k8s.io
+    resources:
+    - sandboxpolicies/finalizers
+    verbs:
+    - update
+  - apiGroups:
+    - rbac.authorization.k8s.io
+    resources:
+    - clusterroles
+    verbs:
+    - bind
+    resourceNames:
+    - sandbox-egress-secrets
 guard:
 - apiVersion: admissionregistration.k8s.io/v1
   kind: ValidatingAdmissionPolicy

@@ -9,6 +9,7 @@ kind: ServiceAccount
 metadata: {{ $metadata }}
 {{- range $role := list
   (list "sandbox-egress" "" $wide "watching")
+  (list "sandbox-egress" "-secrets" $wide "secrets")
   (list "sandbox-egress" "-home" "Role" "home")
   (list "sandbox-egress" (print "-guard-" $namespace) "ClusterRole" "guard")
   (list (include "name" .) "-credentials" $wide "delegate") }}
@@ -21,7 +22,12 @@ metadata: {{ $metadata }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}
 metadata: {{ toJson $roleMetadata }}
-rules: {{ index $role 3 | get $generated.rules | toJson }}
+{{- $part := index $role 3 }}
+{{- $rules := get $generated.rules $part }}
+{{- if and (eq $part "delegate") (not $.Values.namespaced) }}{{ $rules = concat $rules $generated.rules.binding }}{{ end }}
+rules: {{ toJson $rules }}
+{{- /* Cluster-wide, the controller binds the Secrets' role in each namespace that needs it. */}}
+{{- if or (ne $part "secrets") $.Values.namespaced }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
@@ -29,6 +35,7 @@ metadata: {{ toJson $roleMetadata }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $account }}, namespace: {{ quote $namespace }}}
+{{- end }}
 {{- end }}
 {{- if $egress.guard }}
 {{- range $generated.guard }}
