@@ -12,7 +12,7 @@ from api.errors import SetupError
 LABEL_FILE = "allowed-label-domains"
 ANNOTATION_FILE = "allowed-annotation-domains"
 
-_DEFAULT_LABEL_DOMAINS = ("sandbox.users.io",)
+_DEFAULT_DOMAINS = ("sandbox.users.io",)
 _REREAD_SECONDS = 5.0
 
 
@@ -26,12 +26,11 @@ class MetadataDomains:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return self._current()[LABEL_FILE] or _DEFAULT_LABEL_DOMAINS
+        return self._current()[LABEL_FILE] or _DEFAULT_DOMAINS
 
     @property
     def annotations(self) -> tuple[str, ...]:
-        """Empty means any domain that is not known to grant privileges."""
-        return self._current()[ANNOTATION_FILE]
+        return self._current()[ANNOTATION_FILE] or _DEFAULT_DOMAINS
 
     def _current(self) -> dict[str, tuple[str, ...]]:
         if time.monotonic() - self._read_at > _REREAD_SECONDS:

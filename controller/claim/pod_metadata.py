@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from api import PodMetadata, SandboxClaim
+from api import PodMetadata, Sandbox, SandboxClaim
 from api.sandboxes import names
 from api.selectors import label_key_fault, label_value_fault
 from controller.claim.rejection import Rejection
@@ -12,37 +12,22 @@ POOL_LABELS = (names.POOL_HASH, names.TEMPLATE_CONTENT_HASH, names.POD_TEMPLATE_
 
 _NOT_ALLOWED = "is not allowed in AdditionalPodMetadata"
 _SYSTEM_DOMAINS = ("kubernetes.io", "k8s.io", names.GROUP)
-# Annotations that attach networks, bypass a mesh, inject secrets or assume a cloud identity.
-_PRIVILEGED_DOMAINS = (
-    "amazonaws.com",
-    "cilium.io",
-    "cncf.io",
-    "istio.io",
-    "linkerd.io",
-    "networking.gke.io",
-    "ovn.org",
-    "projectcalico.org",
-    "vault.hashicorp.com",
-)
-# Container runtimes read these, and they have no domain part.
-_RUNTIME_PREFIXES = (
-    "dev.gvisor.",
-    "io.cilium.",
-    "io.containerd.",
-    "io.katacontainers.",
-    "io.kubernetes.",
-    "org.systemd.",
-    "run.oci.",
-)
+# The autoscaler's, and the one that the official SDK's snapshot client sets.
+_ALWAYS_ALLOWED_ANNOTATIONS = (names.SAFE_TO_EVICT, "podsnapshot.gke.io/ps-name")
 
 
-def check_requested(claim: SandboxClaim, domains: MetadataDomains) -> None:
+def check_requested(
+    claim: SandboxClaim, domains: MetadataDomains, sandbox: Sandbox | None = None
+) -> None:
+    """An annotation that its Sandbox has already passes: refusing it would not take it off."""
     requested = claim.spec.additional_pod_metadata
+    present = sandbox.spec.pod_template.metadata.annotations if sandbox else {}
     faults = [
         *(("label", k, _label_fault(k, v, domains.labels)) for k, v in requested.labels.items()),
         *(
             ("annotation", k, _annotation_fault(k, domains.annotations))
-            for k in requested.annotations
+            for k, v in requested.annotations.items()
+            if present.get(k) != v
         ),
     ]
     for sort, key, fault in faults:
@@ -119,15 +104,13 @@ def _annotation_fault(key: str, allowed: tuple[str, ...]) -> str | None:
     domain = key.rpartition("/")[0]
     if fault := label_key_fault(key):
         return f'invalid annotation key: "{key}": {fault}'
-    if key == names.SAFE_TO_EVICT:
+    if key in _ALWAYS_ALLOWED_ANNOTATIONS:
         return None
-    listed = _is_within(domain, allowed)
-    privileged = _is_within(domain, _PRIVILEGED_DOMAINS) or key.lower().startswith(
-        _RUNTIME_PREFIXES
-    )
-    if _is_within(domain, _SYSTEM_DOMAINS) or (privileged and not listed):
+    if _is_within(domain, _SYSTEM_DOMAINS):
         return f'restricted system domain: "{key}" {_NOT_ALLOWED}'
-    if allowed and not listed:
+    if not domain:  # container runtimes read such keys, as in io.katacontainers.config
+        return f"annotation \"{key}\" must have a domain prefix (e.g. '{allowed[0]}/my-note')"
+    if not _is_within(domain, allowed):
         return f'annotation domain "{domain}" is not in the allowlist'
     return None
 

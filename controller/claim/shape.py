@@ -29,7 +29,7 @@ def cold_sandbox(claim: SandboxClaim, template: SandboxTemplate, settings: Setti
     )
     pod_metadata = merged(claim, spec.pod_template.metadata, digest)
     pod_spec = unpack(spec.pod_template.spec)
-    inject_env(pod_spec, claim.spec.env, rules.env_vars_injection_policy)
+    annotations = inject_env(pod_spec, claim.spec.env, rules.env_vars_injection_policy)
     spec = spec.replace(
         pod_template=PodTemplate(spec=pod_spec, metadata=pod_metadata),
         volume_claim_templates=volumes,
@@ -37,10 +37,9 @@ def cold_sandbox(claim: SandboxClaim, template: SandboxTemplate, settings: Setti
     labels = {k: v for k, v in identity_labels(claim, digest).items() if v} | {
         names.LAUNCH_TYPE: "cold"
     }
-    trace = settings.tracer.context_for(claim)
-    return stamp(
-        template, spec, claim, claim.name, labels, {names.TRACE_CONTEXT: trace} if trace else {}
-    )
+    if trace := settings.tracer.context_for(claim):
+        annotations[names.TRACE_CONTEXT] = trace
+    return stamp(template, spec, claim, claim.name, labels, annotations)
 
 
 def bound_patch(claim: SandboxClaim, sandbox: Sandbox, template: SandboxTemplate | None) -> Json:

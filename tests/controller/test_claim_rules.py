@@ -56,12 +56,15 @@ def rejection(action, *arguments):
             'restricted system domain: "node.kubernetes.io/a" is',
         ),
         ("annotation", "agents.x-k8s.io/a", "", "restricted system domain: "),
-        ("annotation", "k8s.v1.cni.cncf.io/networks", "", "restricted system domain: "),
+        ("annotation", "k8s.v1.cni.cncf.io/networks", "", 'annotation domain "k8s.v1.cni.cncf.io"'),
+        ("annotation", "consul.hashicorp.com/connect-inject", "", "annotation domain "),
+        ("annotation", "evilsandbox.users.io/a", "", "annotation domain "),
+        ("annotation", "note", "", 'annotation "note" must have a domain prefix'),
         (
             "annotation",
             "io.katacontainers.config.hypervisor.path",
             "",
-            "restricted system domain: ",
+            'annotation "io.katacontainers.config.hypervisor.path" must have a domain prefix',
         ),
     ],
 )
@@ -78,8 +81,7 @@ def test_refused_metadata(sort, key, value, fault):
 def test_allowed_metadata_is_merged_with_the_templates():
     notes = {
         "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-        "example.com/a": "",
-        "note": "",
+        "sandbox.users.io/a": "",
     }
     wanted = asking(labels={"sub.sandbox.users.io/a": "same"}, annotations=notes)
     check_requested(wanted, MetadataDomains())
