@@ -18,7 +18,7 @@ from api import (
 )
 from api.resource import R
 from api.sandboxes.claim import FATAL_REASONS
-from api.sandboxes.hibernation import LASTING_FAILURES, RESTORING
+from api.sandboxes.hibernation import ARCHIVED, IDLE, LASTING_FAILURES, RESTORING
 from api.sandboxes.policy import POLICY_FAULTS
 from api.selectors import EVERYTHING
 from sandboxctl.output import printable
@@ -55,6 +55,8 @@ async def wait_until_ready(client: Client, obj: Served, seconds: float) -> Serve
     def decided(latest: Served) -> bool:
         ready = latest.status.condition("Ready")
         if ready is None or ready.observed_generation < obj.metadata.generation:
+            return False
+        if ready.reason in (IDLE, ARCHIVED):  # such a claim is Ready, but has no pod yet
             return False
         unrestorable = ready.reason == RESTORING and any(f in ready.message for f in _LASTING)
         return latest.ready or ready.reason in HOPELESS or unrestorable

@@ -47,6 +47,7 @@ HIBERNATION = f"{OUR_GROUP}/hibernation"
 KEEP_ARCHIVE = f"{OUR_GROUP}/keep-archive"
 NETWORK_POLICY = f"{OUR_GROUP}/network-policy"  # "required" or "unmanaged"
 PUBLISHED = f"{OUR_GROUP}/published"
+REQUESTED_MODE = f"{OUR_GROUP}/requested-mode"  # on a claim, until its Sandbox has that mode
 RESTORES = f"{OUR_GROUP}/restores"  # on a PVC that was made for an archive's files
 RUNS_IN = f"{OUR_GROUP}/runs-in"
 SHORT_FORM = f"{OUR_GROUP}/short-form"

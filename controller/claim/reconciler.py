@@ -25,6 +25,7 @@ from controller.claim.rejection import Rejection
 from controller.claim.shape import bound_patch
 from controller.claim.status import mirrored, unbound, unready
 from controller.claim.stock import Stock
+from controller.claim.suspension import apply_requested_mode
 from controller.claim.timeline import Timeline
 from controller.claim.watches import watches
 from controller.confinement.binding import awaited_binding
@@ -106,7 +107,8 @@ class ClaimReconciler:
                     ctx.defer()  # all that the next pass has left to do
         elif sandbox := await _bound_sandbox(claim, claim.sandbox_key, ctx):
             try:
-                check_requested(claim, self._settings.metadata_domains)
+                await apply_requested_mode(claim, sandbox, ctx)
+                check_requested(claim, self._settings.metadata_domains, sandbox)
                 await self._keep_in_step(claim, sandbox, ctx)
             finally:
                 await delete_surplus(claim, ctx)

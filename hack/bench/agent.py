@@ -17,6 +17,7 @@ from kubernetes.config import new_client_from_config
 from api import SandboxWarmPool
 from dataplane import ports
 from sandboxctl.install.sample import POOL, POOL_SIZE
+from sandboxctl.remote.failures import ROUTER_TOKEN
 
 _MEBIBYTE = 2**20
 _WARM_UP_REQUESTS = 100
@@ -28,11 +29,12 @@ def requests(sandbox: str, addresses: dict[str, str], count: int) -> dict[str, l
     """By turns, so that drift strikes each way alike."""
     connections = {way: http.client.HTTPConnection(address) for way, address in addresses.items()}
     seconds: dict[str, list[float]] = {way: [] for way in addresses}
+    headers = {"X-Sandbox-ID": sandbox, **_login()}
     orders = itertools.cycle(itertools.permutations(connections))
     for order in itertools.islice(orders, _WARM_UP_REQUESTS + count):
         for way in order:
             began = time.perf_counter()
-            _exchange(connections[way], "GET", "/", {"X-Sandbox-ID": sandbox})
+            _exchange(connections[way], "GET", "/", headers)
             seconds[way].append(time.perf_counter() - began)
     return {way: times[_WARM_UP_REQUESTS:] for way, times in seconds.items()}
 
@@ -40,7 +42,7 @@ def requests(sandbox: str, addresses: dict[str, str], count: int) -> dict[str, l
 def transfers(sandbox: str, address: str, mebibytes: int) -> dict[str, float]:
     """Seconds for an upload as the SDKs' default API takes it, and for the download."""
     connection = http.client.HTTPConnection(address)
-    headers = {"X-Sandbox-ID": sandbox, "X-Sandbox-Port": str(ports.SANDBOXD_HTTP)}
+    headers = {"X-Sandbox-ID": sandbox, "X-Sandbox-Port": str(ports.SANDBOXD_HTTP), **_login()}
     form = itertools.chain(
         [b'--edge-of-file\r\nContent-Disposition: form-data; name="file"; filename="big"\r\n\r\n'],
         itertools.repeat(os.urandom(_MEBIBYTE), mebibytes),
@@ -56,7 +58,8 @@ def transfers(sandbox: str, address: str, mebibytes: int) -> dict[str, float]:
 
 def first_outputs(url: str, count: int) -> list[float]:
     api = new_client_from_config(os.environ["KUBECONFIG"], persist_config=False)  # type: ignore[no-untyped-call]
-    client: Any = SandboxClient(SandboxDirectConnectionConfig(api_url=url), api_client=api)
+    config = SandboxDirectConnectionConfig(api_url=url, extra_headers=_login())
+    client: Any = SandboxClient(config, api_client=api)
     seconds = []
     for _ in range(count):
         _until_refilled(CustomObjectsApi(api))
@@ -67,6 +70,10 @@ def first_outputs(url: str, count: int) -> list[float]:
         assert (output, sandbox.sandbox_id.startswith(f"{POOL}-")) == ("hello\n", True)
         sandbox.terminate()
     return seconds
+
+
+def _login() -> dict[str, str]:
+    return {"Authorization": f"Bearer {os.environ[ROUTER_TOKEN]}"}
 
 
 def _until_refilled(objects: Any) -> None:

@@ -1,6 +1,7 @@
 """Benchmarks of the shipped router and runtime on the real node, with nginx as the baseline."""
 
 import json
+import os
 import sys
 from dataclasses import dataclass
 from statistics import median
@@ -12,10 +13,12 @@ from envtest import Cluster, commands
 from envtest.node.plan import NODE_ADDRESS
 from envtest.programs.debian import system_programs
 from hack.bench import meters
+from hack.bench.accounts import account_token
 from hack.bench.figures import Results
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.install.sample import POOL
 from sandboxctl.local.product import deploy
+from sandboxctl.remote.failures import ROUTER_TOKEN
 from sandboxctl.remote.tunnel import ready_router
 from sandboxctl.waiting import wait_until_ready
 
@@ -58,7 +61,8 @@ async def measure_on(cluster: Cluster, results: Results, runs: int) -> None:
         claim = await wait_until_ready(client, await client.create(claim), 90)
         sandbox = await client.get(Pod, Key("default", claim.status.sandbox.name))
         router = await client.get(Pod, await ready_router(client, NAMESPACE))
-    bench, daemons = _Bench(cluster, results, sandbox, router), cluster.new_daemons("nginx")
+        token = await account_token(client, "default", "bench")
+    bench, daemons = _Bench(cluster, results, sandbox, router, token), cluster.new_daemons("nginx")
     config = _NGINX_CONFIG.format(address=_NGINX_ADDRESS, sandbox=bench.addresses["direct"])
     (daemons.logs / "nginx.conf").write_text(config)
     nginx = (await system_programs({"nginx": ("nginx",)}))["nginx"]
@@ -80,6 +84,7 @@ class _Bench:
     results: Results
     sandbox: Pod
     router: Pod
+    token: str
 
     @property
     def addresses(self) -> dict[str, str]:
@@ -119,4 +124,5 @@ class _Bench:
 
     async def _agent(self, task: str, *arguments: object) -> Any:
         command = (sys.executable, "-m", "hack.bench.agent", task, json.dumps(arguments))
-        return json.loads(await commands.run(*self.cluster.on_node(*command)))
+        env = os.environ | {ROUTER_TOKEN: self.token}
+        return json.loads(await commands.run(*self.cluster.on_node(*command), env=env))

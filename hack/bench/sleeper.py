@@ -39,6 +39,7 @@ from dataplane import ports
 from dataplane.archiver.volumes import flush
 from envtest import commands
 from hack.bench import meters
+from hack.bench.accounts import account_token
 from informers import Change, InformerFactory, Scope
 from sandboxctl.archives.requests import keep_awake
 from sandboxctl.install.manifests import IMAGE, NAMESPACE
@@ -216,6 +217,7 @@ async def _until(holds: Callable[[], object]) -> None:
 
 async def main(plan: Json) -> None:
     async with Client(os.environ["KUBECONFIG"]) as client, aiohttp.ClientSession() as http:
+        http.headers["Authorization"] = f"Bearer {await account_token(client, _HOME, 'bench')}"
         run = Run(client, http, plan)
         watching = asyncio.create_task(run.informers.run())
         await run.informers.wait_until_synced()

@@ -8,7 +8,7 @@ import click
 
 from api import ApiError, Forbidden, Key, SetupError
 from sandboxctl.connection import Session, Target, asynchronous, cluster_options, ending_on_signals
-from sandboxctl.doctor import canaries
+from sandboxctl.doctor import canaries, open_router
 from sandboxctl.doctor.finding import Finding
 from sandboxctl.doctor.installation import (
     PROGRAMS,
@@ -53,7 +53,7 @@ async def doctor(
     timeout: float,
     output: str | None,
 ) -> None:
-    """Check a cluster: CRDs, RBAC, RuntimeClasses, and whether it enforces NetworkPolicy.
+    """Check a cluster: CRDs, RBAC, the router, RuntimeClasses, and NetworkPolicy enforcement.
 
     It exits 1 if a check failed or could not be made. The canaries run in the namespace of -n.
     """
@@ -66,6 +66,9 @@ async def doctor(
                     title: check_program(session.client, Key(install_namespace, name))
                     for name, title in PROGRAMS.items()
                 },
+                open_router.CHECK: open_router.check_router_access(
+                    session.client, install_namespace
+                ),
                 "Runtimes": check_runtimes(session.client, controller),
             }
             if with_canaries:

@@ -10,6 +10,7 @@ import click
 from api import (
     Conflict,
     EnvVar,
+    Forbidden,
     PodMetadata,
     Resource,
     Sandbox,
@@ -20,12 +21,15 @@ from api import (
 )
 from api.client.client import object_path
 from api.clock import utc_now
+from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE
+from api.sandboxes.runtime import WORKSPACE
+from api.sandboxes.workspace import workspace_of, workspace_outlives_pod
 from sandboxctl.archives.requests import keep_awake, running_part
 from sandboxctl.claiming import claim_spec, create_claim, served_or_withdrawn
 from sandboxctl.connection import Session, Target, asynchronous, cluster_options, names_of
 from sandboxctl.naming import in_charge_of, reference, resolve, resolve_sandbox
-from sandboxctl.output import emit, output_option
+from sandboxctl.output import emit, output_option, printable
 from sandboxctl.parameters import (
     pair,
     policy_option,
@@ -105,16 +109,20 @@ async def release(target: Target, claims: list[str]) -> None:
 
 @click.command()
 @served_name
+@click.option("--discard-files", is_flag=True, help="Even if its workspace is on no volume.")
 @_waiting_options
 @output_option
 @cluster_options
 @asynchronous
 async def suspend(
-    target: Target, name: str, wait: bool, timeout: float, output: str | None
+    target: Target, name: str, discard_files: bool, wait: bool, timeout: float, output: str | None
 ) -> None:
     """Stop the pod of a claim or sandbox. Volumes are kept; memory and other files are not."""
     async with target.connect(Sandbox) as session:
-        sandbox = await _set_mode(session, name, "Suspended")
+        named = await resolve_sandbox(session, name)
+        if not discard_files:
+            await _require_lasting_workspace(session, named)
+        sandbox = await _set_mode(session, named, "Suspended", timeout)
         if wait:
             await wait_for(session.client, sandbox, _is_stopped, timeout, "suspended")
         await _report(session, sandbox, "suspended" if wait else "is suspending", output)
@@ -129,7 +137,7 @@ async def suspend(
 async def resume(target: Target, name: str, wait: bool, timeout: float, output: str | None) -> None:
     """Start a suspended, idle or archived claim or sandbox again, with its files."""
     async with target.connect(Sandbox) as session:
-        sandbox = await _set_mode(session, name, "Running")
+        sandbox = await _set_mode(session, await resolve_sandbox(session, name), "Running", timeout)
         if sandbox.status.reason("Ready") in (IDLE, ARCHIVED):
             await keep_awake(session.client, await running_part(session.client, sandbox), 0)
         if wait:
@@ -153,11 +161,40 @@ async def extend(target: Target, name: str, extra: float, output: str | None) ->
         await _extend(session, name, timedelta(seconds=extra), output)
 
 
-async def _set_mode(session: Session, name: str, mode: str) -> Sandbox | ShortSandbox:
-    found = await in_charge_of(session, await resolve_sandbox(session, name))
+async def _require_lasting_workspace(session: Session, named: Sandbox | ShortSandbox) -> None:
+    found = await in_charge_of(session, named)
+    if isinstance(found, ShortSandbox):  # its Sandbox may be in a namespace that we may not read
+        lasts, workspace = found.spec.storage is not None, WORKSPACE
+    else:
+        lasts, workspace = workspace_outlives_pod(found), workspace_of(found)
+    if not (lasts or _is_stopped(found)):
+        raise SetupError(
+            printable(
+                f"{reference(found)} has no volume at {workspace}, so its files would be lost"
+            ),
+            "Copy them out with `sandboxctl cp`, or add --discard-files.",
+        )
+
+
+async def _set_mode(
+    session: Session, named: Sandbox | ShortSandbox, mode: str, timeout: float
+) -> Sandbox | ShortSandbox:
+    found = await in_charge_of(session, named)
     # With the UID, so that a successor of the same name is left alone.
     patch = {"metadata": {"uid": found.uid}, "spec": {"operatingMode": mode}}
-    return await session.client.patch(type(found), found.key, patch)
+    try:
+        return await session.client.patch(type(found), found.key, patch)
+    except Forbidden:
+        if (claim_key := found.controller_key(SandboxClaim)) is None or not found.controller_ref:
+            raise
+    request = {"uid": found.controller_ref.uid, "annotations": {names.REQUESTED_MODE: mode}}
+    asked = await session.client.patch(SandboxClaim, claim_key, {"metadata": request})
+    await wait_for(session.client, asked, _has_no_request, timeout, "seen by the controller")
+    return await session.client.get(Sandbox, found.key)
+
+
+def _has_no_request(claim: SandboxClaim) -> bool:
+    return names.REQUESTED_MODE not in claim.annotations
 
 
 def _is_stopped(sandbox: Sandbox | ShortSandbox) -> bool:

@@ -11,11 +11,11 @@ import click
 from yarl import URL
 
 from api import (
-    Key,
     NotFound,
     Sandbox,
     SandboxClaim,
     SandboxWarmPool,
+    ShortSandbox,
 )
 from sandboxctl.claiming import claim_spec, create_claim, served_or_withdrawn
 from sandboxctl.connection import (
@@ -88,7 +88,7 @@ def _route_options(command: Callable[..., object]) -> Callable[..., object]:
         type=_router_url,
         envvar="SANDBOX_ROUTER_URL",
         metavar="URL",
-        help="The router's address; by default a port is forwarded to it.",
+        help="The router's address; by default a port is forwarded, to it or to the sandbox.",
     )
     return url_option(router_namespace_option(with_route))
 
@@ -152,7 +152,8 @@ async def run(
             )
             try:
                 served = await served_or_withdrawn(session, claim, timeout)
-                await _execute(session, session.key(served.status.sandbox.name), route, invocation)
+                sandbox = await session.client.get(Sandbox, session.key(served.status.sandbox.name))
+                await _execute(session, sandbox, route, invocation)
             finally:
                 with contextlib.suppress(NotFound):
                     await session.client.delete(claim)
@@ -215,7 +216,7 @@ async def cp(target: Target, source: str, destination: str, route: Route) -> Non
     with ending_on_signals():
         async with target.connect(Sandbox) as session:
             sandbox = await resolve_sandbox(session, remote[0])
-            async with door_to(sandbox.key, session.client, route) as door:
+            async with door_to(sandbox, session.client, route) as door:
                 copier = Copier(door, lambda text: click.echo(f"sandboxctl: {text}", err=True))
                 if outgoing:
                     await copier.upload(source, remote[1])
@@ -226,10 +227,12 @@ async def cp(target: Target, source: str, destination: str, route: Route) -> Non
 async def _execute_in(target: Target, name: str, route: Route, invocation: Invocation) -> None:
     with ending_on_signals():
         async with target.connect(Sandbox) as session:
-            await _execute(session, (await resolve_sandbox(session, name)).key, route, invocation)
+            await _execute(session, await resolve_sandbox(session, name), route, invocation)
 
 
-async def _execute(session: Session, sandbox: Key, route: Route, invocation: Invocation) -> None:
+async def _execute(
+    session: Session, sandbox: Sandbox | ShortSandbox, route: Route, invocation: Invocation
+) -> None:
     async with door_to(sandbox, session.client, route) as door:
         code = await Execution(door, invocation).run()
     raise click.exceptions.Exit(code)

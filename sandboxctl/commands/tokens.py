@@ -5,17 +5,19 @@ import time
 
 import click
 
-from api import Key, Sandbox, Secret, SetupError, ShortSandbox
+from api import Key, Sandbox, SandboxClaim, Secret, SetupError, ShortSandbox
+from dataplane.router.auth import bearer_token
 from dataplane.router.tokens import Grant, Keys, parse_keys, read_keys
 from sandboxctl.commands.reaching import router_namespace_option
-from sandboxctl.connection import Session, Target, asynchronous, cluster_options
+from sandboxctl.connection import Session, Target, asynchronous, cluster_options, names_of
 from sandboxctl.install.router import ROUTER, SECRET_KEY
 from sandboxctl.naming import in_charge_of, resolve_sandbox
-from sandboxctl.parameters import positive_duration, served_name, unicode_text
+from sandboxctl.parameters import positive_duration, unicode_text
 
 
 @click.command()
-@served_name
+@click.argument("name", required=False, shell_complete=names_of(SandboxClaim, Sandbox))
+@click.option("--own", is_flag=True, help="Print your kubeconfig's own token, in place of NAME's.")
 @click.option(
     "--ttl",
     type=positive_duration,
@@ -39,7 +41,8 @@ from sandboxctl.parameters import positive_duration, served_name, unicode_text
 @asynchronous
 async def token(
     target: Target,
-    name: str,
+    name: str | None,
+    own: bool,
     ttl: float,
     key_file: str | None,
     port: int | None,
@@ -47,7 +50,12 @@ async def token(
     path: str,
     router_namespace: str,
 ) -> None:
-    """Print a token that reaches one claim or sandbox, for a router in scoped-token mode."""
+    """Print a token for the router: your own, or for scoped-token mode one for NAME alone."""
+    if own == (name is not None) or (own and (key_file or port or methods or path)):
+        raise click.UsageError("Give NAME, or --own alone.")
+    if name is None:
+        click.echo(await _own_token(target))
+        return
     if path and (not path.startswith("/") or "?" in path):
         raise click.UsageError("--path starts with / and has no query.")
     async with target.connect(Sandbox) as session:
@@ -67,6 +75,17 @@ async def token(
     else:
         grant = Grant(*sandbox.key, expiry, uid)
     click.echo(keys.issue(grant))
+
+
+async def _own_token(target: Target) -> str:
+    async with target.connect() as session:
+        login = await session.client.credentials.current()
+    if not (found := bearer_token(login.authorization or "")):
+        raise SetupError(
+            "your kubeconfig has no token, as when it logs in by certificate",
+            "Forward a port, as sandboxctl does without --router, or use `kubectl create token`.",
+        )
+    return found
 
 
 async def _routers_keys(session: Session, namespace: str) -> Keys:

@@ -1,4 +1,4 @@
-"""Connections to one sandbox's `sandboxd`, by way of the router."""
+"""Connections to one sandbox's `sandboxd`, by way of the router or else of its own pod."""
 
 import asyncio
 import contextlib
@@ -15,21 +15,23 @@ import aiohttp
 import grpc
 from yarl import URL
 
-from api import Client, Key, SetupError
+from api import Client, Key, Sandbox, SetupError, ShortSandbox
 from dataplane import ports
 from sandboxctl.output import printable
+from sandboxctl.remote.direct import may_forward, serving_pod
 from sandboxctl.remote.failures import ROUTER_TOKEN, RUNTIME_TOKEN, Refused, refusal_in
 from sandboxctl.remote.tunnel import Tunnel, ready_router
 
 _CERTIFICATE = "SANDBOX_ROUTER_CLIENT_CERT"
 _AUTHORITIES = "SSL_CERT_FILE"
 _CONNECT_SECONDS = 10
+_PORTS = (ports.SANDBOXD_REST, ports.SANDBOXD_GRPC)
 _NO_PROXY = [("grpc.enable_http_proxy", 0)]
 
 
 @dataclass(frozen=True)
 class Route:
-    """How to get to the router: at `url`, or else through the API server."""
+    """Where the router is: at `url`, or else behind the API server, in `namespace`."""
 
     url: URL | None
     namespace: str
@@ -55,12 +57,12 @@ class Door:
 
 
 @contextlib.asynccontextmanager
-async def door_to(sandbox: Key, client: Client, route: Route) -> AsyncIterator[Door]:
+async def door_to(
+    named: Sandbox | ShortSandbox, client: Client, route: Route
+) -> AsyncIterator[Door]:
+    sandbox, tunnels = named.key, [] if route.url else await _tunnels(named, client, route)
     async with contextlib.AsyncExitStack() as stack:
-        tunnel = Tunnel(
-            client, functools.partial(ready_router, client, route.namespace), ports.ROUTER
-        )
-        connector, channel = _towards(route.url) if route.url else await _through(tunnel, stack)
+        connector, channel = _towards(route.url) if route.url else await _through(tunnels, stack)
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS)
         http = aiohttp.ClientSession(connector=connector, timeout=timeout, auto_decompress=False)
         async with http, channel:
@@ -71,27 +73,38 @@ async def door_to(sandbox: Key, client: Client, route: Route) -> AsyncIterator[D
             except (grpc.aio.AioRpcError, aiohttp.ClientError) as error:
                 if answer := refusal_in(error):
                     raise answer.explained(sandbox) from None
-                raise tunnel.failure or _lost(error) from None
+                failures = (tunnel.failure for tunnel in tunnels if tunnel.failure)
+                raise next(failures, _lost(error)) from None
+
+
+async def _tunnels(sandbox: Sandbox | ShortSandbox, client: Client, route: Route) -> list[Tunnel]:
+    """One for REST and one for gRPC."""
+    if await may_forward(client, route.namespace):
+        router = functools.partial(ready_router, client, route.namespace)
+        return [Tunnel(client, router, ports.ROUTER) for _ in _PORTS]
+    pod = await serving_pod(client, sandbox)
+    return [Tunnel(client, lambda: asyncio.sleep(0, pod), port) for port in _PORTS]
 
 
 def _lost(error: Exception) -> SetupError:
     cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
     return SetupError(
-        printable(f"the connection to the router failed: {cause}"),
-        "Check that it is running. If it serves TLS, name it with --router https://HOST:PORT.",
+        printable(f"the connection to the router or the sandbox failed: {cause}"),
+        "Check that both are running. Name a router that serves TLS with --router https://HOST.",
     )
 
 
 async def _through(
-    tunnel: Tunnel, stack: contextlib.AsyncExitStack
+    tunnels: list[Tunnel], stack: contextlib.AsyncExitStack
 ) -> tuple[aiohttp.BaseConnector, grpc.aio.Channel]:
     # In a private folder: a port on loopback would be open to every user of this machine.
-    path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/router"
-    await stack.enter_async_context(
-        tunnel.behind(await asyncio.start_unix_server(tunnel.carry, path))
-    )
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    rest, rpc = paths = [f"{folder}/{port}" for port in _PORTS]
+    for tunnel, path in zip(tunnels, paths, strict=True):
+        server = await asyncio.start_unix_server(tunnel.carry, path)
+        await stack.enter_async_context(tunnel.behind(server))
     named = [("grpc.default_authority", "sandbox-router")]
-    return aiohttp.UnixConnector(path), grpc.aio.insecure_channel(f"unix:{path}", _NO_PROXY + named)
+    return aiohttp.UnixConnector(rest), grpc.aio.insecure_channel(f"unix:{rpc}", _NO_PROXY + named)
 
 
 def _towards(url: URL) -> tuple[aiohttp.BaseConnector, grpc.aio.Channel]:

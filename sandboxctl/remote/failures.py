@@ -37,7 +37,7 @@ class Refused(Exception):
     def explained(self, sandbox: Key) -> SetupError:
         remedy = _REMEDIES.get(self.reason, _OTHERWISE).format(sandbox)
         if self.reason == "Unauthenticated" and not os.environ.get(ROUTER_TOKEN):
-            remedy = f"The router wants a token: put it in ${ROUTER_TOKEN}."
+            remedy = f"For your own login: export {ROUTER_TOKEN}=$(sandboxctl token --own)"
         return SetupError(printable(str(self)), remedy)
 
 

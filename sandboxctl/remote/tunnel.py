@@ -96,8 +96,8 @@ async def ready_router(client: Client, namespace: str) -> Key:
 
 def _not_forwarded(cause: str) -> SetupError:
     return SetupError(
-        printable(f"cannot forward a port to the router: {cause}"),
-        "You need its pods/portforward, or its address as --router.",
+        printable(f"cannot forward a port: {cause}"),
+        "You need pods/portforward in the router's namespace or the sandbox's, or else --router.",
     )
 
 

@@ -26,10 +26,10 @@ from dataplane.router.settings import FLAGS, read_settings
 from dataplane.router.tokens import Grant, Keys, parse_keys
 from envtest import faults
 from envtest.pki import Authority
+from hack.bench.accounts import account_token
 from tests.dataplane.daemon import call, channel_to, raw, shell
 from tests.dataplane.stage import mirror
 from tests.support import assert_one_line, ctl, sandbox
-from tests.teams import account_token
 
 SECRET = b"0123456789abcdef" * 2
 PEM = serialization.Encoding.PEM
@@ -251,7 +251,7 @@ async def test_by_default_anyone_else_needs_the_right_to_this_sandbox(stage):
     await stage.env.apply(REACH_BOX)
     answers = []
     for account in ("owner", "stranger"):
-        token = await account_token(stage.env, account)
+        token = await account_token(stage.env.client, stage.env.namespace, account, role=None)
         answers.append(
             await between(stage, "127.0.0.6", "127.0.0.1", authorization=f"Bearer {token}")
         )

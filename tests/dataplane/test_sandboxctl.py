@@ -140,7 +140,7 @@ async def test_exec_and_cp_speak_mutual_tls(stage, ctl, tmp_path):
         assert_one_line(
             await run(*ctl, "exec", "box", "--", "true", env=env),
             1,
-            "connection to the router failed",
+            "connection to the router or the sandbox failed",
         )
         env["SANDBOX_ROUTER_CLIENT_CERT"] = str(tmp_path / "own.pem")
         assert (await run(*ctl, "cp", tmp_path / "own.pem", "box:", env=env)).code == 0

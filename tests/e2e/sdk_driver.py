@@ -18,7 +18,8 @@ from kubernetes_asyncio import config as async_config
 WAYS = {
     "tunnel": models.SandboxLocalTunnelConnectionConfig(),
     "direct": models.SandboxDirectConnectionConfig(
-        api_url="http://sandbox-router-svc.agent-sandbox-system.svc.cluster.local:8080"
+        api_url="http://sandbox-router-svc.agent-sandbox-system.svc.cluster.local:8080",
+        extra_headers={"Authorization": f"Bearer {os.environ.get('SANDBOX_ROUTER_TOKEN')}"},
     ),
     "gateway": models.SandboxGatewayConnectionConfig(gateway_name="sandboxes"),
     "in-cluster": models.SandboxInClusterConnectionConfig(),

@@ -59,7 +59,9 @@ async def test_a_claims_life(sandboxes):
     before = (await env.find(SandboxClaim, "mine")).spec.lifecycle
     assert before.shutdown_policy == "Delete"
 
-    assert await ctl(env, "suspend", "mine") == f"sandbox/{member.name} suspended\n"
+    assert (
+        await ctl(env, "suspend", "mine", "--discard-files") == f"sandbox/{member.name} suspended\n"
+    )
     assert await env.find(Pod, member.name) is None
     assert "sandboxctl resume" in await ctl(env, "explain", "mine")
     resumed = json.loads(await ctl(env, "resume", f"sandbox/{member.name}", "-o", "json"))

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
 from api import Lease, NetworkPolicy, Pod, Sandbox, SandboxClaim, SandboxTemplate
 from envtest import Env
+from hack.bench.accounts import account_token
 from sandboxctl.install.manifests import NAME, NAMESPACE
 from sandboxctl.install.router import ROUTER
 from sandboxctl.remote.tunnel import ready_router
@@ -58,6 +60,8 @@ async def through_the_router(env, name):
     router = await ready_router(env.client, NAMESPACE)
     headers = {"ID": name, "Namespace": env.namespace, "Port": 8000}
     flags = [f"--header=X-Sandbox-{header}: {value}" for header, value in headers.items()]
+    token = await account_token(env.client, env.namespace, "caller")
+    flags.append(f"--header=Authorization: Bearer {token}")
     address = (await env.client.get(Pod, router)).status.pod_ips[0].ip
     await ready(env, sandbox("caller"))  # a template's own pods may not call the router
     return await env.exec("caller", "wget", "-qO-", *flags, f"http://{address}:8080/page")
@@ -93,7 +97,10 @@ async def test_kustomize_installs_it_and_uninstall_leaves_sandboxes_running(env)
 
     await ctl(env, "uninstall")
     assert await env.client.list(Pod, NAMESPACE) == []
-    assert "sandbox" not in await env.cluster.kubectl("get", "clusterroles,clusterrolebindings")
+    left = await env.cluster.kubectl("get", "clusterroles,clusterrolebindings", "-o", "name")
+    assert re.findall(r"[^/]*sandbox.*", left) == [  # for the kinds, which stay too
+        f"agent-sandbox-{level}" for level in ("admin", "edit", "view")
+    ]
     assert [policy.metadata.finalizers for policy in await env.list(NetworkPolicy)] == [()]
     assert await env.exec(name, "echo", "still here") == "still here\n"
 

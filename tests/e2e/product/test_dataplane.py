@@ -17,10 +17,13 @@ from kubernetes import config
 from api import Client, Key, Sandbox, SandboxClaim, SandboxWarmPool
 from api.client.apply import apply
 from envtest import commands
+from envtest.node.plan import NODE_ADDRESS
 from envtest.programs.conda import kubernetes_program
 from hack.bench import dataplane as bench
+from hack.bench.accounts import account_token
 from hack.bench.figures import Results
 from sandboxctl.install.manifests import NAMESPACE
+from sandboxctl.install.router import SERVICE
 from sandboxctl.install.sample import sample_pool
 from sandboxctl.waiting import wait_for
 from tests.dataplane.daemon import until
@@ -65,18 +68,32 @@ def agent(product):
     return "agent"
 
 
-async def add_gateway(cluster, client):
-    """A Service on port 80 does what a Gateway's controller would."""
+@contextlib.asynccontextmanager
+async def gateway_in_front(cluster, client):
+    """The SDKs send a Gateway no token, so it must hold a right of its own. This one forwards."""
     await cluster.install(GATEWAY_CRD)
-    spec = {"selector": {"app": "sandbox-router"}, "ports": [{"port": 80, "targetPort": 8080}]}
-    front = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "front"}, "spec": spec}
-    address = (await apply(client, front, NAMESPACE))["spec"]["clusterIP"]
     gateway = {
         "apiVersion": f"{GATEWAY_GROUP}/v1",
         "kind": "Gateway",
         "metadata": {"name": "sandboxes"},
     }
-    await apply(client, gateway | {"status": {"addresses": [{"value": address}]}})
+    await apply(client, gateway | {"status": {"addresses": [{"value": NODE_ADDRESS}]}})
+    forward = (
+        "port-forward",
+        "-n",
+        NAMESPACE,
+        f"--address={NODE_ADDRESS}",
+        f"svc/{SERVICE}",
+        "80:8080",
+    )
+    kubectl = (await kubernetes_program("kubectl"), f"--cache-dir={cluster.scratch}/kubectl")
+    daemons = cluster.new_daemons("front")
+    daemons.start("front", cluster.on_node(*kubectl, *forward))
+    try:
+        await until(lambda: "Forwarding from" in (daemons.logs / "front.log").read_text(), 60)
+        yield
+    finally:
+        daemons.stop_all()
 
 
 async def drive(cluster, *driver):
@@ -86,14 +103,14 @@ async def drive(cluster, *driver):
     del template["spec"]["volumeClaimTemplates"]
     del template["spec"]["podTemplate"]["spec"]["containers"][0]["volumeMounts"]
     pool["spec"] = {"replicas": 3, "sandboxTemplateRef": {"name": "named"}}
-    async with Client(cluster.kubeconfig) as client:
+    async with Client(cluster.kubeconfig) as client, gateway_in_front(cluster, client):
         for manifest in (template, pool):
             await apply(client, manifest)
-        await add_gateway(cluster, client)
         made = await client.get(SandboxWarmPool, Key("default", "named"))
         await wait_for(client, made, lambda p: p.status.ready_replicas == 3, 90, "full")
         env = {
             "HOME": str(cluster.scratch),
+            "SANDBOX_ROUTER_TOKEN": await account_token(client, "default", "agent"),
             "PATH": str((await kubernetes_program("kubectl")).parent),
         }
         command = cluster.on_node(*driver, "named")

@@ -1,14 +1,13 @@
-"""People and agents who have rights in one namespace alone."""
+"""A token for callers that reach the router over the network, as an agent in the cluster does."""
 
+from api import Client
 from api.client.apply import apply
 
 
-async def account_token(env, name, role=None):
-    """Of a new ServiceAccount, which has the ClusterRole `role` in the test's namespace."""
-    return await token_of(env.client, env.namespace, name, role)
-
-
-async def token_of(client, namespace, name, role=None):
+async def account_token(
+    client: Client, namespace: str, name: str, role: str | None = "agent-sandbox-edit"
+) -> str:
+    """Of a ServiceAccount that has the ClusterRole `role` in its own namespace."""
     account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": name}}
     await apply(client, account, namespace)
     if role:
@@ -21,4 +20,5 @@ async def token_of(client, namespace, name, role=None):
         }
         await apply(client, binding, namespace)
     path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{name}/token"
-    return (await client.request("POST", path, {"spec": {}}))["status"]["token"]
+    issued = await client.request("POST", path, {"spec": {"expirationSeconds": 24 * 3600}})
+    return str(issued["status"]["token"])
