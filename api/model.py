@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, dataclass_transform
 
 import msgspec
 from msgspec import inspect
 from msgspec.structs import force_setattr
 
+from api.clock import nearest_time
 from api.frozen import freeze
 
 Json: TypeAlias = dict[str, Any]
@@ -30,6 +32,32 @@ def unpack(opaque: Opaque) -> Json:
 def to_json(value: object) -> Any:
     """Convert models, at any depth, to plain writable data under their wire names."""
     return msgspec.json.decode(msgspec.json.encode(value))
+
+
+def with_readable_times(encoded: bytes | msgspec.Raw, model: type) -> bytes:
+    """The API server admits times that Python has no value for, such as the year 0."""
+    return msgspec.json.encode(_mend_times(msgspec.json.decode(encoded), inspect.type_info(model)))
+
+
+def _mend_times(value: Any, info: inspect.Type) -> Any:
+    match info, value:
+        case inspect.Metadata(type=inner), _:
+            return _mend_times(value, inner)
+        case inspect.UnionType(types=types), _:
+            return functools.reduce(_mend_times, types, value)
+        case inspect.StructType(fields=fields), dict():
+            held = (field for field in fields if field.encode_name in value)
+            return value | {f.encode_name: _mend_times(value[f.encode_name], f.type) for f in held}
+        case inspect.DictType(value_type=inner), dict():
+            return {key: _mend_times(item, inner) for key, item in value.items()}
+        case inspect.CollectionType(item_type=inner), list():
+            return [_mend_times(item, inner) for item in value]
+        case inspect.DateTimeType(), str():
+            try:
+                return msgspec.convert(value, datetime)
+            except msgspec.ValidationError:
+                return nearest_time(value) or value
+    return value
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(msgspec.field,))

@@ -11,7 +11,7 @@ import msgspec
 
 from api.errors import MalformedObject
 from api.frozen import EMPTY
-from api.model import Json, Model, to_json
+from api.model import Json, Model, to_json, with_readable_times
 
 
 class Key(NamedTuple):
@@ -109,7 +109,10 @@ class Resource(Model):
     @classmethod
     def decode(cls, encoded: bytes | msgspec.Raw) -> Self:
         try:
-            decoded: Self = _decoder(cls).decode(encoded)
+            try:
+                decoded: Self = _decoder(cls).decode(encoded)
+            except msgspec.ValidationError:
+                decoded = _decoder(cls).decode(with_readable_times(encoded, cls))
         except Exception as error:  # a kind's own __post_init__ may raise anything
             raise MalformedObject(f"cannot read this {cls.__name__}: {error}") from None
         return decoded

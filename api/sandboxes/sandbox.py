@@ -1,5 +1,6 @@
 """The Sandbox kind, and the parts that it shares with templates and claims."""
 
+import re
 from collections.abc import Hashable, Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Literal
@@ -160,6 +161,17 @@ class Sandbox(
     @property
     def retains_volumes(self) -> bool:
         return self.spec.persistent_volume_claim_retention_policy.when_deleted == "Retain"
+
+
+def is_service_name(name: str) -> bool:
+    """Stricter than other objects' names: at most 63 characters, no dot, and a letter first."""
+    return bool(re.fullmatch("[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name))
+
+
+def service_name(name: str, suffix: str) -> str:
+    """A name like this object's that also suits a Service, and so a host."""
+    stem = name.replace(".", "-") if name[0].isalpha() else f"s{name.replace('.', '-')}"
+    return f"{stem[: 62 - len(suffix)]}-{suffix}"
 
 
 def volume_key(sandbox: Sandbox, template: VolumeClaimTemplate) -> Key:

@@ -64,5 +64,9 @@ class SandboxWarmPool(
     """The observed state."""
 
     @property
+    def recreates(self) -> bool:
+        return self.spec.update_strategy.type == "Recreate"
+
+    @property
     def template_key(self) -> Key:
         return Key(self.namespace, self.spec.sandbox_template_ref.name)

@@ -5,6 +5,8 @@ conditional on the version that was read, so this is safe with stale caches, cra
 second controller. docs/architecture.md lists the five guards that this rests on.
 """
 
+import hashlib
+
 from api import (
     Forbidden,
     Invalid,
@@ -18,6 +20,7 @@ from api import (
 )
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
+from api.sandboxes.sandbox import is_service_name, service_name, volume_key
 from controller.blueprint.lookup import live_template, template_key_of
 from controller.blueprint.staleness import Revisions
 from controller.claim.choice import can_serve, check_variables, policy_for
@@ -30,6 +33,8 @@ from controller.confinement.binding import awaited_binding
 from controller.runtime.context import Context
 from controller.runtime.errors import RetryError
 from controller.settings import Settings
+
+_LONGEST_NAME = 253
 
 
 class Binder:
@@ -75,18 +80,18 @@ class Binder:
         policy: SandboxPolicy | None,
         ctx: Context,
     ) -> Sandbox | None:
-        recreate = pool.spec.update_strategy.type == "Recreate"
-        if template is None:  # each member keeps the policy that it has
-            return None if recreate else self._stock.best(pool, lambda m: _has_sound_pod(m, ctx))
-        revision = self._revisions.of(template) if recreate else None
-        return self._stock.best(
-            pool,
-            lambda member: (
-                not (revision and revision.outdates(member))
-                and _has_sound_pod(member, ctx)
-                and can_serve(member, policy, ctx.cache)
-            ),
-        )
+        def acceptable(member: Sandbox) -> bool:
+            if (pod := _sound_pod_of(member, ctx)) is None:
+                return False
+            if template is None:  # each member keeps the policy that it has
+                return not pool.recreates
+            # The edit may be the very thing that an unready member lacks.
+            must_be_current = pool.recreates or not pod.ready
+            if must_be_current and self._revisions.of(template).outdates(member):
+                return False
+            return can_serve(member, policy, ctx.cache)
+
+        return self._stock.best(pool, acceptable)
 
     async def _adopt(
         self, claim: SandboxClaim, member: Sandbox, policy: SandboxPolicy | None, ctx: Context
@@ -114,7 +119,7 @@ class Binder:
         self, claim: SandboxClaim, template: SandboxTemplate, ctx: Context
     ) -> None:
         try:
-            sandbox = await ctx.create(cold_sandbox(claim, template, self._settings))
+            sandbox = await ctx.create(_usably_named(cold_sandbox(claim, template, self._settings)))
         except NamespaceTerminating:
             raise
         except Forbidden as error:
@@ -163,9 +168,26 @@ def _require_free_name(claim: SandboxClaim, ctx: Context) -> None:
         )
 
 
-def _has_sound_pod(member: Sandbox, ctx: Context) -> bool:
+def _sound_pod_of(member: Sandbox, ctx: Context) -> Pod | None:
     """The pod is the fresher witness: the member's status follows it by a write."""
     match ctx.cache.owned_by(member, Pod):
-        case [pod]:
-            return not (pod.deleting or pod.ended or (pod.trouble and not pod.ready))
-    return False
+        case [pod] if not (pod.deleting or pod.ended):
+            return pod if pod.ready or not (pod.trouble or _was_ready(member)) else None
+    return None
+
+
+def _was_ready(member: Sandbox) -> bool:
+    """One that is still starting will turn Ready. One that has stopped being so may never."""
+    changed, scheduled = member.status.since("Ready"), member.status.since("PodScheduled")
+    return member.ready or bool(changed and scheduled and changed > scheduled)
+
+
+def _usably_named(cold: Sandbox) -> Sandbox:
+    """It has its claim's name, unless no Service or PVC could be named after that."""
+    volumes = (volume_key(cold, each).name for each in cold.spec.volume_claim_templates)
+    if all(len(name) <= _LONGEST_NAME for name in volumes) and (
+        not cold.spec.service or is_service_name(cold.name)
+    ):
+        return cold
+    name = service_name(cold.name, hashlib.sha256(cold.name.encode()).hexdigest()[:10])
+    return cold.replace(metadata=cold.metadata.replace(name=name))

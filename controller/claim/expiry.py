@@ -1,8 +1,9 @@
 """The end of a claim's life."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from api import Sandbox, SandboxClaim
+from api.clock import later, time_span
 from controller.claim.status import unbound, unready
 from controller.runtime.context import Context
 
@@ -12,7 +13,7 @@ def deadline_of(claim: SandboxClaim) -> datetime | None:
     deadlines = [lifecycle.shutdown_time]
     finished = claim.status.since("Finished") if claim.status.holds("Finished") else None
     if finished and lifecycle.ttl_seconds_after_finished is not None:
-        deadlines.append(finished + timedelta(seconds=lifecycle.ttl_seconds_after_finished))
+        deadlines.append(later(finished, time_span(lifecycle.ttl_seconds_after_finished)))
     return min(filter(None, deadlines), default=None)
 
 

@@ -1,6 +1,6 @@
 """Everything a reconciler does to the world goes through its Context."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, cast
@@ -40,6 +40,7 @@ class Context:
     _wake_after: Callable[[float], None]
     _defer: Callable[[float], bool]
     _ensured: MutableMapping[Revision, bytes]
+    _enqueue: Callable[[type[Resource], Iterable[Key]], None]
     now: datetime = field(default_factory=utc_now)
     """When the pass began."""
     _successors: dict[Revision, Resource] = field(default_factory=dict)
@@ -47,6 +48,10 @@ class Context:
     def wake_at(self, moment: datetime) -> None:
         """Run again at this time at the latest, even if this pass goes on to fail."""
         self._wake_after((moment - utc_now()).total_seconds())
+
+    def enqueue(self, kind: type[Resource], key: Key) -> None:
+        """Have another object reconciled now, even if it waits for a retry."""
+        self._enqueue(kind, (key,))
 
     def defer(self, seconds: float = 0.0) -> bool:
         """Put off work that nobody waits for: `if not ctx.defer(): await ...`.

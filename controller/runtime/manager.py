@@ -83,7 +83,9 @@ class Manager:
     def add(self, controller: Controller[Any]) -> None:
         if any(runner.controller.label == controller.label for runner in self._runners):
             raise ValueError(f"two controllers are called {controller.label!r}: pass `name`")
-        runner = Runner(controller, self.client, self.cache, self.metrics, self._scheduler)
+        runner = Runner(
+            controller, self.client, self.cache, self.metrics, self._scheduler, self.enqueue
+        )
         self._runners.append(runner)
 
     def enqueue(self, kind: type[Resource], keys: Iterable[Key]) -> None:

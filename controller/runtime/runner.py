@@ -50,7 +50,9 @@ class Runner(Generic[R]):
         cache: Cache,
         metrics: Metrics,
         scheduler: Scheduler,
+        enqueue_any: Callable[[type[Resource], Iterable[Key]], None],
     ) -> None:
+        self._enqueue_any = enqueue_any
         self._scheduler = scheduler
         self.controller = controller
         self._client = client
@@ -254,6 +256,7 @@ class Runner(Generic[R]):
             functools.partial(self._wake_after, key),
             functools.partial(self._deferrals.defer, key, turn.priority),
             self._ensured,
+            self._enqueue_any,
         )
         seen = self._seen_during_pass[key] = set()
         try:

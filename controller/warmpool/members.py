@@ -14,6 +14,11 @@ def membership_labels(pool: SandboxWarmPool) -> dict[str, str]:
     return {names.POOL_HASH: names.name_hash(pool.name), names.LAUNCH_TYPE: "warm"}
 
 
+def is_offered(member: Sandbox, pool: SandboxWarmPool, revision: Revision | None) -> bool:
+    """Under Recreate no claim gets an outdated member, so it does not count as ready."""
+    return not pool.recreates or (revision is not None and not revision.outdates(member))
+
+
 def new_member(pool: SandboxWarmPool, revision: Revision, name: str, evictable: bool) -> Sandbox:
     hashes = {
         names.POOL_HASH: names.name_hash(pool.name),

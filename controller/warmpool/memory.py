@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from api import SandboxWarmPool
+from api.sandboxes.sandbox import service_name
 from controller.settings import Settings
 from controller.warmpool.plan import Member
 from workqueue import Backoff, TokenBucket
@@ -13,7 +14,6 @@ from workqueue import Backoff, TokenBucket
 _REPLACEMENT_BACKOFF = Backoff(first=10, longest=3600)
 _PROVEN_AFTER = timedelta(minutes=1)
 _NAME_ALPHABET = "bcdfghjklmnpqrstvwxz2456789"  # no vowels, so no words
-_LONGEST_STEM = 57  # with the suffix, a valid Service name
 
 
 class Pacing:
@@ -94,4 +94,4 @@ class PoolMemory:
         if self.unanswered_names:
             return self.unanswered_names.pop()
         suffix = "".join(secrets.choice(_NAME_ALPHABET) for _ in range(5))
-        return f"{pool.name[:_LONGEST_STEM].rstrip('.')}-{suffix}"
+        return service_name(pool.name, suffix)

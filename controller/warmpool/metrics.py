@@ -1,22 +1,31 @@
 """Pool sizes, counted when Prometheus asks."""
 
 from api import Sandbox, SandboxWarmPool
+from controller.blueprint.lookup import live_template
+from controller.blueprint.staleness import Revisions
 from controller.runtime.manager import Manager
+from controller.settings import Settings
+from controller.warmpool.members import is_offered
 
 _POOL = ("namespace", "warmpool_name", "sandbox_template")
-_STATES = ("ready", "pending", "succeeded", "failed")
+_STATES = ("ready", "outdated", "pending", "succeeded", "failed")
 _STATE_BY_REASON = {"PodSucceeded": "succeeded", "PodFailed": "failed"}
 
 
-def export_pool_metrics(manager: Manager) -> None:
+def export_pool_metrics(manager: Manager, settings: Settings | None = None) -> None:
+    revisions = Revisions(settings or Settings())
+
     def pools() -> list[SandboxWarmPool]:
         return manager.cache.list(SandboxWarmPool) if manager.working.is_set() else []
 
     def sizes() -> dict[tuple[str, ...], int]:
         counts = {(*_labels(pool), state): 0 for pool in pools() for state in _STATES}
         for pool in pools():
+            template = live_template(manager.cache, pool.template_key)
+            revision = revisions.of(template) if template else None
             for member in manager.cache.owned_by(pool, Sandbox):
-                counts[*_labels(pool), _state(member)] += not member.deleting
+                state = _state(member, is_offered(member, pool, revision))
+                counts[*_labels(pool), state] += not member.deleting
         return counts
 
     def desired() -> dict[tuple[str, ...], int]:
@@ -31,7 +40,7 @@ def _labels(pool: SandboxWarmPool) -> tuple[str, ...]:
     return pool.namespace, pool.name, pool.template_key.name
 
 
-def _state(member: Sandbox) -> str:
-    return (
-        "ready" if member.ready else _STATE_BY_REASON.get(member.status.reason("Ready"), "pending")
-    )
+def _state(member: Sandbox, offered: bool) -> str:
+    if member.ready:
+        return "ready" if offered else "outdated"
+    return _STATE_BY_REASON.get(member.status.reason("Ready"), "pending")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from api import Sandbox
+from api.clock import later
 from api.sandboxes.policy import POLICY_FAULTS
 
 # Status times are cut to whole seconds, and must never make a member look older than it is.
@@ -21,7 +22,7 @@ class Member:
     overdue: bool = False
     """It has had its time to become Ready."""
     troubled: bool = False
-    """A container cannot be pulled or started, or keeps exiting."""
+    """A container cannot be pulled or started, keeps exiting, or runs and is not ready."""
     unfit: bool = False
     """It started under other rules than its template's policy now has, so it is not handed out."""
 
@@ -67,7 +68,7 @@ def due_ready_by(sandbox: Sandbox, grace: timedelta) -> datetime | None:
         return status.since("Finished")
     scheduled = status.since("PodScheduled") if status.holds("PodScheduled") else None
     start = max(filter(None, [sandbox.created, status.since("Ready"), scheduled]))
-    return start + grace + _TIMESTAMP_SLACK
+    return later(start, grace + _TIMESTAMP_SLACK)
 
 
 def plan(replicas: int, members: Sequence[Member], terminating: int, recreate: bool) -> Plan:
@@ -88,9 +89,8 @@ def plan(replicas: int, members: Sequence[Member], terminating: int, recreate: b
 
 def _is_useless(stale: Member, recreate: bool) -> bool:
     """Once a template is fixed, the members that it broke go without waiting."""
-    invalid = stale.sandbox.status.reason("Ready") in _INVALID
     return not stale.ready and (
-        recreate or stale.overdue or invalid or stale.troubled or stale.unschedulable
+        recreate or stale.overdue or stale.refused or stale.troubled or stale.unschedulable
     )
 
 

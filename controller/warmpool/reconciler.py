@@ -1,10 +1,14 @@
 """One pass over a pool: count its members, add and remove, then report."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from cachetools import LRUCache
+
 from api import (
+    ApiError,
     Forbidden,
     Invalid,
     Key,
@@ -16,6 +20,7 @@ from api import (
     SandboxWarmPool,
     Unavailable,
 )
+from api.clock import later, time_span
 from api.mergepatch import changes
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.warmpool import SandboxWarmPoolStatus
@@ -27,10 +32,18 @@ from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch
 from controller.runtime.errors import RetryError, TerminalError
+from controller.runtime.permissions import Permission
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
-from controller.warmpool.members import member_selector, membership_labels, new_member
+from controller.warmpool.members import is_offered, member_selector, membership_labels, new_member
 from controller.warmpool.memory import PoolMemory
 from controller.warmpool.plan import Member, Plan, due_ready_by, plan
+from controller.warmpool.preemption import (
+    Preemption,
+    Refusal,
+    competes,
+    refusal_watches,
+    refusals_in,
+)
 from controller.warmpool.warnings import announce, current_warnings, describe
 from informers import Change, Informer
 from workqueue import Priority
@@ -47,6 +60,7 @@ class PoolReconciler:
         self._settings = settings
         self._revisions = Revisions(settings)
         self._memories: dict[str, PoolMemory] = {}
+        self._preemptions: MutableMapping[str, Preemption] = LRUCache(maxsize=1024)
         pools.subscribe(self._forget_deleted)
 
     def controller(self) -> Controller[SandboxWarmPool]:
@@ -55,7 +69,8 @@ class PoolReconciler:
             SandboxWarmPool,
             self.reconcile,
             owns=[Sandbox],
-            watches=[Watch(SandboxTemplate, pools_of), Watch(Pod), *policies],
+            watches=[Watch(SandboxTemplate, pools_of), Watch(Pod), *policies, *refusal_watches()],
+            permissions=[Permission(Pod, "delete")],
             workers=self._settings.pool_workers,
             priority=lambda pool, cache: Priority.LOW,
             rest_seconds=_rest_seconds,
@@ -69,11 +84,12 @@ class PoolReconciler:
         template = live_template(ctx.cache, pool.template_key)
         revision = self._revisions.of(template) if template else None
         try:
-            await _Round(pool, revision, self._memories[pool.uid], self._settings, ctx).play()
+            memory = self._memories[pool.uid]
+            await _Round(pool, revision, memory, self._preemptions, self._settings, ctx).play()
         except Exception:  # the counts matter most when a round has failed
-            await ctx.set_status(pool, _status(pool, ctx))
+            await ctx.set_status(pool, _status(pool, revision, ctx))
             raise
-        status = _status(pool, ctx)
+        status = _status(pool, revision, ctx)
         if not (_is_in_passing(pool, status) and ctx.defer(_COUNTS_LAG_SECONDS)):
             await ctx.set_status(pool, status)
 
@@ -87,6 +103,7 @@ class _Round:
     pool: SandboxWarmPool
     revision: Revision | None
     memory: PoolMemory
+    preemptions: MutableMapping[str, Preemption]
     settings: Settings
     ctx: Context
     _checks: list[datetime] = field(default_factory=list)
@@ -103,6 +120,10 @@ class _Round:
         self.memory.strikes.observe(
             self.revision.content_hash if self.revision else "", members, self.ctx.now
         )
+        if refusals := self._refusals(members):
+            await self._give_way(refusals, members)
+            members, planned = self._plan()
+            planned = Plan(remove=planned.remove)
         try:
             await self._remove(planned.remove[: self.settings.pool_batch_size], members)
         finally:  # a member that cannot be deleted must not stop the refill
@@ -120,15 +141,15 @@ class _Round:
     @property
     def _grace(self) -> timedelta:
         own = self.pool.spec.readiness_grace_period_seconds
-        return timedelta(seconds=own or self.settings.pool_readiness_grace_seconds)
+        return time_span(own or self.settings.pool_readiness_grace_seconds)
 
     def _plan(self) -> tuple[list[Member], Plan]:
         owned = self.ctx.cache.owned_by(self.pool, Sandbox)
         members = [self._assess(sandbox) for sandbox in owned if not sandbox.deleting]
         if self._checks:
             self.ctx.wake_at(min(self._checks))
-        recreate = self.pool.spec.update_strategy.type == "Recreate"
-        return members, plan(self._replicas, members, len(owned) - len(members), recreate)
+        terminating = len(owned) - len(members)
+        return members, plan(self._replicas, members, terminating, self.pool.recreates)
 
     def _assess(self, sandbox: Sandbox) -> Member:
         if self.revision and self._is_unfit(sandbox, policy_named_by(self.revision.template)):
@@ -137,11 +158,12 @@ class _Round:
         if (due := due_ready_by(sandbox, self._grace)) is None:
             return Member(sandbox, stale)
         if not stale:
-            due += self.memory.strikes.extra_grace
+            due = later(due, self.memory.strikes.extra_grace)
         overdue = due <= self.ctx.now
         recheck = self.ctx.now + timedelta(seconds=self.settings.pool_recheck_seconds)
         self._checks.append(recheck if overdue else due)
-        troubled = any(pod.trouble for pod in self.ctx.cache.owned_by(sandbox, Pod))
+        pods = self.ctx.cache.owned_by(sandbox, Pod)
+        troubled = any(p.trouble or (p.status.phase == "Running" and not p.ready) for p in pods)
         return Member(sandbox, stale, overdue, troubled)
 
     def _is_unfit(self, member: Sandbox, name: str | None) -> bool:
@@ -152,6 +174,33 @@ class _Round:
             return False
         started_under = {verified_rules(pod) for pod in self.ctx.cache.owned_by(member, Pod)}
         return not started_under <= {"", fixed_rules_of(policy.spec)}
+
+    def _refusals(self, members: list[Member]) -> list[Refusal]:
+        """Of others in the namespace, for quota that our members use or would use."""
+        if not (refusals := refusals_in(self.pool.namespace, self.ctx.cache)):
+            self.preemptions.pop(self.pool.namespace, None)
+            return []
+        specs = [m.sandbox.spec for m in members] + ([self.revision.spec] if self.revision else [])
+        return [refusal for refusal in refusals if any(competes(s, refusal) for s in specs)]
+
+    async def _give_way(self, refusals: list[Refusal], members: list[Member]) -> None:
+        preemption, ctx = self.preemptions.setdefault(self.pool.namespace, Preemption()), self.ctx
+        first = refusals[0].obj
+
+        async def delete(member: Member) -> None:
+            pods = ctx.cache.owned_by(member.sandbox, Pod)
+            try:  # in the foreground, so that it is seen for as long as it holds any quota
+                await ctx.delete_if_unchanged(member.sandbox, "Foreground")
+            except ApiError:
+                preemption.spared(member)
+                raise
+            note = f'Giving up members, and adding none, while {first.info.kind} "{first.name}"'
+            ctx.warn(self.pool, "WarmPoolPreempted", f"{note} waits for quota")
+            for pod in pods:  # it has no work to finish, and someone waits
+                with contextlib.suppress(ApiError):
+                    await ctx.client.delete(pod, grace_seconds=1)
+
+        await slow_start(delete, preemption.choose(members, refusals, ctx))
 
     def _warn(self, members: list[Member]) -> None:
         warnings = current_warnings(
@@ -222,11 +271,13 @@ def _is_in_passing(pool: SandboxWarmPool, status: SandboxWarmPoolStatus) -> bool
     return status != pool.status and not (answers_an_edit or full)
 
 
-def _status(pool: SandboxWarmPool, ctx: Context) -> SandboxWarmPoolStatus:
+def _status(
+    pool: SandboxWarmPool, revision: Revision | None, ctx: Context
+) -> SandboxWarmPoolStatus:
     active = [sandbox for sandbox in ctx.cache.owned_by(pool, Sandbox) if not sandbox.deleting]
     return SandboxWarmPoolStatus(
         replicas=len(active),
-        ready_replicas=sum(sandbox.ready for sandbox in active),
+        ready_replicas=sum(each.ready and is_offered(each, pool, revision) for each in active),
         selector=str(member_selector(pool)),
         observed_generation=pool.metadata.generation,
     )

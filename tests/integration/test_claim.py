@@ -22,6 +22,7 @@ from api import (
 from api.sandboxes import names
 from controller import Settings, child_of
 from controller.runtime.ownership import controller_reference
+from envtest import faults
 from tests.support import (
     claim,
     in_seconds,
@@ -39,6 +40,7 @@ from tests.support import (
     until_message,
     until_reason,
     volume,
+    write_to,
     writes,
 )
 
@@ -308,9 +310,10 @@ async def test_a_sandbox_holding_the_claims_name_blocks_it(sandboxes):
 
 async def test_a_refused_cold_start_says_why(sandboxes):
     env = sandboxes
-    await ready_pool(env, 0, template(service=True))
-    refused = await until_reason(env, await env.create(claim("x" * 64)), "InvalidConfiguration")
-    assert "at most 63" in says(refused)[2]
+    await ready_pool(env, 0)
+    env.proxy.inject(write_to(Sandbox, "POST"), faults.refuse(422, "a rule forbids it"), times=1000)
+    refused = await until_reason(env, await env.create(claim()), "InvalidConfiguration")
+    assert "a rule forbids it" in says(refused)[2]
 
 
 async def test_metadata_edits_reach_the_pod_and_bad_ones_keep_the_binding(sandboxes):
