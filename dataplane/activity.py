@@ -25,6 +25,7 @@ from api import (
     SetupError,
 )
 from api.clock import utc_now
+from api.model import Json
 from controller import Permission
 from controller.availability import what_is_lacking
 from informers import Informer, Scope
@@ -115,6 +116,16 @@ class Activities:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_ANSWER_SECONDS):
                     await first_try.wait()
+
+    async def annotate(self, activity: SandboxActivity, patch: Json) -> None:
+        """Unless it has changed, as when another replica was first."""
+        version = activity.metadata.resource_version
+        try:
+            self.informer.note_stored(
+                await self._client.patch(SandboxActivity, activity.key, patch, if_version=version)
+            )
+        except (Conflict, NotFound):
+            await self.informer.refresh(activity.key)
 
     def _needing_report(self, key: Key) -> SandboxActivity | None:
         if (activity := self.informer.store.get(key)) is None:

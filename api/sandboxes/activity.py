@@ -4,12 +4,16 @@ Every write to it is conditional. So either a proxy's report of activity lands f
 suspension fails, or the suspension does and the proxy learns of it before it delivers.
 """
 
+import contextlib
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Annotated, Literal, TypeAlias
 
+import msgspec
 from msgspec import Meta
 
 from api.clock import micro_time, utc_now
+from api.frozen import EMPTY
 from api.model import Json, Model
 from api.resource import Column, Resource
 from api.sandboxes.names import OUR_GROUP
@@ -18,7 +22,22 @@ State: TypeAlias = Literal[
     "Running", "Suspended", "Archiving", "Archived", "Restoring", "Waking", "Deleting"
 ]
 
+SecondsSince: TypeAlias = Mapping[str, Annotated[float, Meta(ge=0)]]
+
 _LONGEST_REPORT_SECONDS = 60
+_PROBE_RESULT = f"{OUR_GROUP}/probe-result"
+
+
+class ProbeResult(Model):
+    """What the sandbox told the router. It is an annotation, since a change to the spec wakes."""
+
+    requested_at: datetime
+    seconds_since: SecondsSince = EMPTY
+    """For each kind of use that sandboxd has seen."""
+    failure: str = ""
+
+    def patch(self) -> Json:
+        return {"metadata": {"annotations": {_PROBE_RESULT: msgspec.json.encode(self).decode()}}}
 
 
 class ActivitySpec(Model):
@@ -30,15 +49,15 @@ class ActivityStatus(Model):
     state: State | None = None
     """Where it is on the ladder."""
     message: str = ""
-    """Why it is not getting further, if it should be."""
+    """What keeps it up, or why it is not getting further."""
     archive: str = ""
     """The ID of the archive that holds its files."""
     record: str = ""
     """A spare of the Sandbox's hibernation annotation, which `kubectl replace` would drop."""
     suspend_after_seconds: int = 0
     """From its policy, for the proxies; 0 if it is never suspended."""
-    wait_for_jobs: bool = False
-    """From its policy, for the router."""
+    probe_requested_at: datetime | None = None
+    """When the controller last asked the router to find out whether it is in use."""
     held: bool = False
     """A person suspended it, or it expired or finished, so no request wakes it."""
     slept_at_generation: int = 0
@@ -62,7 +81,7 @@ class SandboxActivity(
         Column("State", ".status.state"),
         Column("Active until", ".spec.activeUntil"),
         Column("Archive", ".status.archive"),
-        Column("Message", ".status.message", wide=True),
+        Column("Message", ".status.message"),
     ),
 ):
     """When the Sandbox of the same name was last used. The controller creates and deletes it."""
@@ -80,6 +99,18 @@ class SandboxActivity(
     @property
     def wake_requested(self) -> bool:
         return not self.awake and self.metadata.generation > self.status.slept_at_generation
+
+    @property
+    def probe_result(self) -> ProbeResult | None:
+        """The last, which may be for an earlier request."""
+        with contextlib.suppress(KeyError, msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(self.annotations[_PROBE_RESULT], type=ProbeResult)
+        return None
+
+    @property
+    def probe_answer(self) -> ProbeResult | None:
+        result = self.probe_result
+        return result if result and result.requested_at == self.status.probe_requested_at else None
 
     def saved_seconds(self, now: datetime) -> float:
         since = self.status.asleep_since

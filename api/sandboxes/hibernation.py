@@ -34,7 +34,7 @@ LASTING_FAILURES = (
 )
 
 Phase: TypeAlias = Literal["Running", "Suspended", "Archiving", "Archived", "Restoring"]
-Verb: TypeAlias = Literal["save", "amend", "restore", "remove"]
+Verb: TypeAlias = Literal["check", "save", "amend", "restore", "remove"]
 
 
 class Archive(Model):
@@ -88,6 +88,8 @@ class Record(Model):
     """The sizes of the archived PVCs, which may have been enlarged."""
     job: Job | None = None
     failure: Failure | None = None
+    checked: bool = False
+    """A helper has found storage usable, so the pod may stop for a person's request."""
     last_job: int = 0
     last_written: int = 0
     """The highest number under which something may have been stored."""

@@ -35,8 +35,10 @@ class IdleRules(Model):
     """When it is deleted, with its claim or short form; by default never."""
     keep_archive: bool = False
     """Leave the archive in storage when an archived sandbox is deleted."""
-    wait_for_jobs: bool = False
-    """Count it as active while any process that sandboxd started runs, as in the background."""
+    wait_for_jobs: bool = True
+    """False suspends it even if background jobs run, or it cannot say whether it is in use."""
+    discard_files: bool = False
+    """Suspend it even if no volume holds its workspace, whose files are then lost."""
 
 
 def _not_before(later: str, earlier: str) -> Meta:

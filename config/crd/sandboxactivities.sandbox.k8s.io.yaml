@@ -32,7 +32,6 @@ spec:
     - name: Message
       type: string
       jsonPath: .status.message
-      priority: 1
     subresources:
       status: {}
     schema:
@@ -71,7 +70,7 @@ spec:
                 description: Where it is on the ladder.
               message:
                 type: string
-                description: Why it is not getting further, if it should be.
+                description: What keeps it up, or why it is not getting further.
               archive:
                 type: string
                 description: The ID of the archive that holds its files.
@@ -83,9 +82,10 @@ spec:
                 type: integer
                 format: int64
                 description: From its policy, for the proxies; 0 if it is never suspended.
-              waitForJobs:
-                type: boolean
-                description: From its policy, for the router.
+              probeRequestedAt:
+                type: string
+                format: date-time
+                description: When the controller last asked the router to find out whether it is in use.
               held:
                 type: boolean
                 description: A person suspended it, or it expired or finished, so no request wakes it.

@@ -4,6 +4,7 @@ from datetime import datetime
 
 from api import Condition, Sandbox, SandboxClaim
 from api.sandboxes.claim import BoundSandbox, SandboxClaimStatus
+from api.sandboxes.hibernation import ARCHIVED, IDLE
 
 
 def mirrored(
@@ -39,6 +40,8 @@ def _ready(sandbox: Sandbox) -> Condition:
     if ready.reason == "SandboxExpired":
         message = "Underlying Sandbox resource has expired independently of the Claim."
         return ready.replace(message=message)
+    if ready.reason in (IDLE, ARCHIVED):  # a request wakes it, and SDKs send none until this holds
+        return ready.replace(status="True")
     return ready
 
 

@@ -19,7 +19,6 @@ _LONGEST_JOB_SECONDS = 6 * 3600
 _NOBODY = 65532
 # To read any file, and make it again with its owner and mode. Pod Security's baseline allows them.
 _CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "MKNOD", "SETFCAP"]
-_PLACEMENT = ("nodeSelector", "tolerations", "imagePullSecrets")
 
 
 class Outcome(Model):
@@ -77,10 +76,16 @@ def helper_spec(image: str, namespace: str, arguments: Sequence[str]) -> Json:
     }
 
 
+def admit_like(spec: Json, sandbox: Sandbox) -> None:
+    theirs = unpack(sandbox.spec.pod_template.spec)
+    spec |= {name: theirs[name] for name in ("tolerations", "imagePullSecrets") if name in theirs}
+
+
 def place_like(spec: Json, sandbox: Sandbox) -> None:
     """A new volume is made where its first pod runs, and the sandbox must be able to follow."""
     theirs = unpack(sandbox.spec.pod_template.spec)
-    spec |= {field: theirs[field] for field in _PLACEMENT if field in theirs}
+    if "nodeSelector" in theirs:
+        spec["nodeSelector"] = theirs["nodeSelector"]
     if nodes := theirs.get("affinity", {}).get("nodeAffinity"):
         spec["affinity"] = {"nodeAffinity": nodes}
 
@@ -105,6 +110,8 @@ def run_as_owner(spec: Json, sandbox: Sandbox, policys_user: int | None) -> None
     context = theirs.get("securityContext", {}) | first.get("securityContext", {})
     if policys_user:
         context = {"runAsGroup": policys_user, **context, "runAsUser": policys_user}
+    if context.get("runAsUser") == 0:  # beside runAsNonRoot, the kubelet would never start it
+        del context["runAsUser"]
     fields = ("runAsUser", "runAsGroup", "fsGroup", "supplementalGroups")
     spec["securityContext"] |= {field: context[field] for field in fields if field in context}
     spec["securityContext"]["fsGroupChangePolicy"] = "OnRootMismatch"

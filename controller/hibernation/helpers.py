@@ -19,7 +19,7 @@ from api.sandboxes import names
 from api.sandboxes.hibernation import Job, Record
 from api.sandboxes.policy import policy_named_by
 from controller.confinement.binding import live_policy
-from controller.hibernation import helper_pod
+from controller.hibernation import helper_pod, mounts
 from controller.hibernation.helper_pod import Outcome, failed, outcome_of, why_waiting
 from controller.hibernation.objects import objects_of
 from controller.runtime.cache import Cache
@@ -55,11 +55,13 @@ async def clear_away(sandbox: Sandbox, record: Record, ctx: Context) -> None:
 async def follow(sandbox: Sandbox, record: Record, image: str, ctx: Context) -> Outcome | None:
     """See that the record's job has a pod, and return its outcome once it has one."""
     assert record.job
-    key = helper_key(sandbox, record, record.job)
+    key, verb = helper_key(sandbox, record, record.job), record.job.verb
     helpers = {pod.key: pod for pod in helpers_of(sandbox, ctx.cache)}
     if (pod := helpers.pop(key, None)) is None:
         if not all(other.ended for other in helpers.values()):
             return None
+        if verb in ("check", "save") and (why := await mounts.why_in_use(sandbox, ctx)):
+            return Outcome(reason=mounts.VOLUME_IN_USE, message=why, untouched=True)
         try:
             pod = await _create(sandbox, record, key, image, ctx)
         except NamespaceTerminating:
@@ -70,7 +72,11 @@ async def follow(sandbox: Sandbox, record: Record, image: str, ctx: Context) -> 
     if len(others) < len(pod.spec.scheduling_gates) and not pod.deleting:
         await require_current(sandbox, ctx)  # a restore that ran twice would wipe newer files
         await ctx.patch(pod, {"spec": {"schedulingGates": others or None}})
-    if (outcome := outcome_of(pod)) or pod.status.phase == "Running":
+    outcome = outcome_of(pod)
+    saved = verb == "save" and outcome and not outcome.reason
+    if saved and (why := await mounts.why_in_use(sandbox, ctx)):
+        return Outcome(reason=mounts.VOLUME_IN_USE, message=why)
+    if outcome or pod.status.phase == "Running":
         return outcome
     if ctx.now < pod.created + _START_PATIENCE:
         ctx.wake_at(pod.created + _START_PATIENCE)
@@ -96,8 +102,9 @@ async def _create(sandbox: Sandbox, record: Record, key: Key, image: str, ctx: C
 
     def spec() -> Json:
         fresh = helper_pod.helper_spec(image, sandbox.namespace, _arguments(record, record.job))
-        helper_pod.place_like(fresh, sandbox)
+        helper_pod.admit_like(fresh, sandbox)
         if verb in ("save", "restore"):
+            helper_pod.place_like(fresh, sandbox)
             helper_pod.mount_volumes(fresh, sandbox, read_only=verb == "save")
         return fresh | {"schedulingGates": [{"name": names.ARCHIVER}]}
 
@@ -115,6 +122,8 @@ async def _create(sandbox: Sandbox, record: Record, key: Key, image: str, ctx: C
 
 def _arguments(record: Record, job: Job | None) -> list[str]:
     assert job
+    if job.verb == "check":
+        return ["check", record.family]
     if job.verb == "save":
         return ["save", f"{record.family}/{job.number}", str(record.swept)]
     if job.verb == "remove":

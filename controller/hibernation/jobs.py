@@ -12,6 +12,7 @@ from controller.hibernation.subject import Subject
 from controller.settings import Settings
 
 _TURN_POLL = timedelta(seconds=3)
+_ON_REQUEST = ("check", "save", "amend")
 _EVENTS = {
     "save": "Archived",
     "amend": "Archived",
@@ -27,7 +28,7 @@ class Jobs:
 
     async def begin(self, it: Subject, verb: Verb, record: Record | None = None) -> bool:
         """False if it must wait: for another job, after a failure, or for its turn."""
-        record, requested = record or it.record, it.requested and verb in ("save", "amend")
+        record, requested = record or it.record, it.requested and verb in _ON_REQUEST
         failure, awaited = record.failure, requested or verb == "restore"
         if record.job:
             return False
@@ -59,10 +60,12 @@ class Jobs:
         if outcome is None:
             return False
         after = records.ended(it.record, outcome, utc_now())
-        await it.store(after, answering=job.requested)
+        await it.store(
+            after, answering=job.requested and (job.verb != "check" or bool(after.failure))
+        )
         if after.failure:
             it.ctx.warn(it.sandbox, after.failure.reason, str(after.failure))
-        else:
+        elif job.verb in _EVENTS:
             note = after.archive.id if after.archive else after.family
             it.ctx.event(it.sandbox, _EVENTS[job.verb], f"Archive {note}")
         return True

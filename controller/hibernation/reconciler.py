@@ -10,6 +10,7 @@ from api import (
     Sandbox,
     SandboxActivity,
     SandboxPolicy,
+    ShortSandbox,
 )
 from api.sandboxes import names
 from api.sandboxes.activity import ActivitySpec
@@ -21,11 +22,12 @@ from controller.hibernation.jobs import Jobs
 from controller.hibernation.ladder import rules_for
 from controller.hibernation.notices import Notices
 from controller.hibernation.removal import finalize
+from controller.hibernation.retention import keeps_archive
 from controller.hibernation.steps import Steps
 from controller.hibernation.subject import Subject
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
-from controller.runtime.controller import Controller, Watch, same_key
+from controller.runtime.controller import Controller, Watch, generation_changed, same_key
 from controller.runtime.errors import TerminalError
 from controller.runtime.finalizers import remove_finalizer
 from controller.runtime.liveness import require_alive
@@ -50,6 +52,7 @@ class HibernationReconciler:
         watches: list[Watch[Any]] = [
             Watch(SandboxActivity, same_key),
             Watch(SandboxPolicy, _under_it, when=_idle_rules_changed),
+            Watch(ShortSandbox, _made_for_it, when=generation_changed),
             Watch(Pod, _served_by),
             Watch(PersistentVolumeClaim, _mounting_it),
         ]
@@ -93,8 +96,8 @@ class HibernationReconciler:
         record = it.record
         if record.uid != it.sandbox.uid:
             record = records.adopted(record, it.sandbox)
-        if it.rules:
-            record = record.replace(keep=it.rules.keep_archive)
+        if (keep := keeps_archive(it.sandbox, self._cache)) is not None:
+            record = record.replace(keep=keep)
         if _must_be_stored(it, record):
             await it.store(record)
         it.record = record
@@ -139,12 +142,16 @@ def _has_our_annotations(sandbox: Sandbox) -> bool:
 
 
 def _idle_rules_changed(change: Change[SandboxPolicy]) -> bool:
-    old, new = (p.spec.idle if p and not p.deleting else None for p in (change.old, change.new))
+    old, new = (p and p.spec.idle and (p.spec.idle, p.deleting) for p in (change.old, change.new))
     return old != new
 
 
 def _under_it(policy: SandboxPolicy, cache: Cache) -> Iterable[Key]:
     return (sandbox.key for sandbox in cache.lookup(Sandbox, by_policy, policy.key))
+
+
+def _made_for_it(short: ShortSandbox, cache: Cache) -> Iterable[Key]:
+    return (each.key for each in cache.owned_by(short, Sandbox) if _has_our_annotations(each))
 
 
 def _served_by(pod: Pod, cache: Cache) -> Iterable[Key]:

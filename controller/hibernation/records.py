@@ -48,6 +48,12 @@ def begun(record: Record, verb: Verb, requested: bool = False) -> Record:
     return record.replace(job=Job(verb=verb, number=number, requested=requested), last_job=number)
 
 
+def suspended(record: Record, now: datetime) -> Record:
+    """A request that was declined while it ran is over."""
+    failure = None if record.failure and record.failure.verb == "save" else record.failure
+    return record.replace(phase="Suspended", slept_at=now, checked=False, failure=failure)
+
+
 def abandoned(record: Record) -> Record:
     """Whatever a save has stored so far is now garbage."""
     if record.job and record.job.verb == "save":
@@ -64,6 +70,8 @@ def ended(record: Record, outcome: Outcome, now: datetime) -> Record:
         return over.replace(swept=record.last_written)
     if outcome.reason:
         return _failed(record, job, outcome, now)
+    if job.verb == "check":
+        return over.replace(checked=not record.asleep)
     if job.verb == "restore":
         return over.replace(phase="Running")
     if job.verb == "save":
@@ -91,9 +99,10 @@ def _kept(record: Record) -> Record:
 
 
 def _failed(record: Record, job: Job, outcome: Outcome, now: datetime) -> Record:
-    earlier = record.failure.count if record.failure and record.failure.verb == job.verb else 0
+    verb = "save" if job.verb == "check" else job.verb
+    earlier = record.failure.count if record.failure and record.failure.verb == verb else 0
     failure = Failure(
-        verb=job.verb, reason=outcome.reason, message=outcome.message, at=now, count=earlier + 1
+        verb=verb, reason=outcome.reason, message=outcome.message, at=now, count=earlier + 1
     )
     after = abandoned(record).replace(failure=failure)
     return after.replace(last_written=record.last_written) if outcome.untouched else after

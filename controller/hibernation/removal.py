@@ -4,6 +4,7 @@ from api import NamespaceTerminating, SandboxActivity
 from api.sandboxes import names
 from controller.hibernation import helpers, records
 from controller.hibernation.jobs import Jobs
+from controller.hibernation.retention import fetch_keeps_archive
 from controller.hibernation.subject import Subject
 from controller.runtime.finalizers import remove_finalizer
 
@@ -37,8 +38,8 @@ async def _is_to_be_kept(it: Subject) -> bool:
         return False
     activity = await it.ctx.fetch(SandboxActivity, it.sandbox.key)
     orphaned = activity is not None and activity.controller_ref is None
-    rules = await it.fetch_rules()  # the record's copy may be older, but outlives the policy
-    by_policy = it.record.keep or bool(rules and rules.keep_archive)
+    keep = await fetch_keeps_archive(it.sandbox, it.ctx)
+    by_policy = it.record.keep if keep is None else keep  # the record outlives the policy
     return by_policy or it.requested or orphaned or it.sandbox.retains_volumes
 
 

@@ -6,6 +6,7 @@ from api import Pod, SandboxActivity
 from api.sandboxes import names
 from api.sandboxes.activity import ActivityStatus, State
 from api.sandboxes.idle import seconds_in
+from controller.hibernation import usage
 from controller.hibernation.helper_pod import why_waiting
 from controller.hibernation.helpers import helper_key
 from controller.hibernation.ladder import why_idleness_cannot_archive
@@ -27,11 +28,11 @@ def status_of(
     old, rules = activity.status, it.rules
     status = old.replace(
         state=state,
-        message=_message(it),
+        message="; ".join(filter(None, [_why_up(it, activity, state), _message(it)])),
         archive=it.record.archive.id if it.record.archive else "",
         record=it.sandbox.annotations.get(names.HIBERNATION, "") if it.record.archive else "",
         suspend_after_seconds=(rules and seconds_in(rules.suspend_after)) or 0,
-        wait_for_jobs=bool(rules and rules.wait_for_jobs),
+        probe_requested_at=old.probe_requested_at if state == "Running" else None,
         held=it.held,
     )
     if state not in ("Running", "Waking") and (activity.awake or it.held):
@@ -50,6 +51,14 @@ def _timed(status: ActivityStatus, activity: SandboxActivity, now: datetime) -> 
     if status.state in ("Suspended", "Archiving", "Archived", "Deleting") and not status.held:
         return status.replace(asleep_since=status.asleep_since or now)
     return status.replace(asleep_since=None, saved_seconds=round(activity.saved_seconds(now)))
+
+
+def _why_up(it: Subject, activity: SandboxActivity, state: State) -> str:
+    if it.rules is None or it.held or state != "Running":
+        return ""
+    asked = None if activity.probe_answer else activity.status.probe_requested_at
+    overdue = it.has_come(asked and asked + usage.answer_timeout(activity))
+    return usage.why_up(it.sandbox, it.rules, activity, overdue)
 
 
 def _message(it: Subject) -> str:

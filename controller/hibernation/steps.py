@@ -5,13 +5,14 @@ and "awake" after. docs/architecture.md says why the rest is safe wherever the c
 """
 
 import asyncio
+from datetime import datetime, timedelta
 
-from api import SandboxActivity
-from api.clock import utc_now
+from api import IdleRules, PersistentVolumeClaim, SandboxActivity
+from api.clock import micro_time, utc_now
 from api.sandboxes import names
 from api.sandboxes.activity import State
 from api.sandboxes.hibernation import LASTING_FAILURES, Failure
-from controller.hibernation import ladder, records
+from controller.hibernation import ladder, mounts, records, usage
 from controller.hibernation.jobs import Jobs
 from controller.hibernation.notices import Notices
 from controller.hibernation.objects import in_charge_of
@@ -83,7 +84,7 @@ class Steps:
     async def _from_running(self) -> bool:
         it, state = self._it, self._activity.status.state
         if state == "Suspended" and not self._called:
-            await it.store(it.record.replace(phase="Suspended", slept_at=utc_now()))
+            await it.store(records.suspended(it.record, utc_now()))
             note = "A person asked for an archive" if it.requested else "Nothing is using it"
             it.ctx.event(it.sandbox, "Hibernating", note)
             return True
@@ -96,10 +97,22 @@ class Steps:
             return await self._decline(why)
         if not self._activity.awake:
             return False
-        if it.requested or await self._has_been_idle():
+        if it.requested and not (it.record.checked or it.held):
+            return await self._jobs.begin(it, "check")
+        if it.requested or await self._may_suspend():
             await self._publish("Suspended")
             return True
         return False
+
+    async def _may_suspend(self) -> bool:
+        it, rules = self._it, self._it.rules
+        if not (rules and await self._has_been_idle(rules)):
+            return False
+        if not it.held and usage.would_lose_files(it.sandbox, rules):
+            await self._delete_if_due()
+            return False
+        # If the rules have changed, that brings another pass.
+        return not rules.discard_files or await it.fetch_rules() == rules
 
     async def _let_go_of_archive(self) -> None:
         it = self._it
@@ -108,13 +121,50 @@ class Steps:
                 await it.ctx.patch(volume, {"metadata": {"annotations": {names.RESTORES: None}}})
         await it.store(it.without_archive())
 
-    async def _has_been_idle(self) -> bool:
+    async def _has_been_idle(self, rules: IdleRules) -> bool:
         """One that is not Ready may be starting, and someone may be waiting for that."""
         it, activity = self._it, self._activity
-        if not (it.rules and activity.status.state == "Running" and (it.ready or it.held)):
+        if not (activity.status.state == "Running" and (it.ready or it.held)):
             return False
-        due = ladder.due(it.rules.suspend_after, it.rules, it.sandbox, it.record, activity)
-        return due is not None and await self._notices.has_run_out(it, activity, due)
+        span = rules.suspend_after if it.held else usage.span_until_stop(it.sandbox, rules)
+        length = ladder.length_of(span)
+        if not (length and (due := ladder.due(span, rules, it.sandbox, it.record, activity))):
+            return False
+        if it.held:  # nothing runs that could be asked
+            return await self._notices.has_run_out(it, activity, due)
+        asked = activity.status.probe_requested_at
+        if asked and asked >= due:
+            if (verdict := await self._weigh_answer(asked, rules, length)) is not None:
+                return verdict
+            due = max(due, self._activity.spec.active_until + length)
+        if await self._notices.has_run_out(it, self._activity, due):
+            await self._request_probe()
+        return False
+
+    async def _weigh_answer(
+        self, asked: datetime, rules: IdleRules, length: timedelta
+    ) -> bool | None:
+        """Whether it has gone unused for `length`. None if that takes another probe."""
+        it, activity, answer = self._it, self._activity, self._activity.probe_answer
+        if answer is None or answer.failure:
+            if not rules.wait_for_jobs:
+                timeout = asked + usage.answer_timeout(activity)
+                return await self._notices.has_run_out(it, activity, timeout)
+            return None if answer and it.has_come(asked + usage.retry_pause(activity)) else False
+        if (now := utc_now()) > asked + usage.FRESH_FOR:
+            return None
+        use = usage.latest_use(answer, it.sandbox, rules)
+        if use is None or use.seconds_ago >= length.total_seconds():
+            return True
+        used_at = micro_time(now - timedelta(seconds=use.seconds_ago))
+        self._activity = await it.ctx.patch(activity, {"spec": {"activeUntil": used_at}})
+        return None
+
+    async def _request_probe(self) -> None:
+        status = status_of(self._it, self._activity, "Running", now := utc_now())
+        status = status.replace(probe_requested_at=now)
+        self._activity = await self._it.ctx.set_status(self._activity, status)
+        self._it.ctx.wake_at(now + usage.answer_timeout(self._activity) / 2)
 
     async def _from_suspended(self) -> bool:
         it, rules = self._it, self._it.rules
@@ -162,9 +212,11 @@ class Steps:
     async def _from_archived(self) -> bool:
         it, archive = self._it, self._it.record.archive
         if copied := it.copied_volumes():  # even if it is called: a delete may be on its way
+            if await self._was_mounted_meanwhile(copied):
+                return True
             await self._publish("Archived")
             for volume in copied:
-                await it.ctx.delete(volume)
+                await it.ctx.delete_if_unchanged(volume)
             return False
         if it.requested and archive and not archive.borrowed:
             return await self._jobs.begin(it, "amend")
@@ -177,6 +229,19 @@ class Steps:
             return True
         await self._delete_if_due()
         return False
+
+    async def _was_mounted_meanwhile(self, copied: list[PersistentVolumeClaim]) -> bool:
+        """If an earlier pass recorded the copy but deleted nothing, the volumes can still stay."""
+        it = self._it
+        intact = len(copied) == len(it.record.volumes) and not any(v.deleting for v in copied)
+        resumed = it.sandbox.metadata.resource_version == self._first_version
+        if not (intact and resumed and (why := await mounts.why_in_use(it.sandbox, it.ctx))):
+            return False
+        for volume in copied:  # which defeats any delete that is still on its way
+            await it.ctx.touch(volume)
+        failure = Failure(verb="save", reason=mounts.VOLUME_IN_USE, message=why, at=utc_now())
+        await it.store(it.without_archive().replace(phase="Suspended", failure=failure))
+        return True
 
     async def _from_restoring(self) -> bool:
         it, volumes = self._it, self._it.usable_volumes()

@@ -20,6 +20,7 @@ from dataplane.archiver.settings import Storage
 FORMAT = 1
 
 _SEAL = "archive.json"
+_TRIAL = "write-test"
 _VOLUMES, _OBJECTS = "volumes", "objects.json"
 _SEAL_FIELDS = {"created": str, "size": int, "snapshot": str, "objects": str}
 
@@ -34,6 +35,16 @@ class Archives:
         wait_for_network(storage.endpoint)
         self.has_written = False
 
+    def check(self, family: str) -> None:
+        """Fail now if the keys do not allow all that a save and its removal need."""
+        _step("check")
+        self._bucket.folders(family)
+        self._bucket.write(path := f"{family}/{_TRIAL}", b"")
+        try:
+            self._bucket.read(path)
+        finally:
+            self._bucket.remove(path)
+
     def save(self, archive: str, swept: int) -> Seal:
         family, _, number = archive.partition("/")
         volumes.require_restorable(self._root / _VOLUMES)
@@ -43,10 +54,14 @@ class Archives:
         repository.create()
         _step("copy")
         (self._root / _VOLUMES).mkdir(exist_ok=True)
+        before = volumes.fingerprint(self._root / _VOLUMES)
         snapshot, size = repository.back_up(self._staged_objects(), _VOLUMES)
         created = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         seal = {"format": FORMAT, "created": created, "size": size, "snapshot": snapshot}
-        return self._seal(archive, {**seal, "objects": snapshot})
+        sealed = self._seal(archive, {**seal, "objects": snapshot})
+        if volumes.fingerprint(self._root / _VOLUMES) != before:
+            raise Failure("VolumeInUse", "its files changed while they were being copied")
+        return sealed
 
     def amend(self, archive: str) -> Seal:
         """Store the objects as they are now."""

@@ -39,6 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(archives: Archives, options: argparse.Namespace) -> dict[str, Any]:
     match options.verb:
+        case "check":
+            archives.check(options.family)
+            return {}
         case "save":
             return archives.save(options.archive, options.swept)
         case "amend":
@@ -63,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--outcome-file", type=Path, default=Path("/dev/termination-log"))
     archive = _matching(rf"{_FAMILY}/[1-9][0-9]*")
     takes: dict[str, dict[str, Callable[[str], object]]] = {
+        "check": {"family": _matching(_FAMILY)},
         "save": {"archive": archive, "swept": int},
         "amend": {"archive": archive},
         "restore": {"archive": archive, "snapshot": _matching("[0-9a-f]{64}")},

@@ -1,5 +1,6 @@
 """The mounted volumes, each a folder under `volumes`."""
 
+import contextlib
 import ctypes
 import os
 import stat
@@ -34,6 +35,17 @@ def _require_disposable(path: Path, volumes: Path, user: int) -> None:
             f"{str(path.relative_to(volumes))!r} is not a file of user {user}'s, and the"
             " namespace's Pod Security does not let the helper run as root",
         )
+
+
+def fingerprint(volumes: Path) -> int:
+    """It changes with any write, even by a pod that has come and gone."""
+    total = 0
+    for folder, _, files in os.walk(volumes):
+        for path in (folder, *(f"{folder}/{name}" for name in files)):
+            with contextlib.suppress(OSError):  # it has gone, or restic will complain of it
+                found = os.lstat(path)
+                total += hash((path, found.st_ctime_ns, found.st_size))
+    return total
 
 
 def flush(volumes: Path) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from api import Forbidden, Key, NotFound, ObjectMeta, Pod, SetupError
 from api.client.client import object_path
 from api.model import Json
+from api.sandboxes import names
 from controller.hibernation.helper_pod import helper_spec, outcome_of
 from sandboxctl.connection import Session
 from sandboxctl.doctor.installation import Deployment
@@ -32,7 +33,8 @@ class Errands:
     async def run(self, *arguments: str) -> Json:
         client, namespace = self.session
         spec = helper_spec(self.image or await self._controllers_image(), namespace, arguments)
-        metadata = ObjectMeta(name=f"sandbox-archiver-{secrets.token_hex(4)}", namespace=namespace)
+        name, labels = f"sandbox-archiver-{secrets.token_hex(4)}", {names.ARCHIVER: "true"}
+        metadata = ObjectMeta(name=name, namespace=namespace, labels=labels)
         pod = await client.create(Pod(metadata=metadata), extra={"spec": spec})
         try:
             return await self._result(pod)

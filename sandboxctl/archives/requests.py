@@ -7,6 +7,7 @@ from api import Client, Conflict, Key, NotServed, Sandbox, SandboxActivity, Setu
 from api.clock import micro_time, utc_now
 from api.sandboxes import names
 from api.sandboxes.hibernation import readable_record_of
+from controller.hibernation.ladder import is_held
 from sandboxctl.output import printable
 from sandboxctl.waiting import wait_for
 
@@ -48,13 +49,19 @@ async def request_archive(client: Client, sandbox: Sandbox, seconds: float) -> S
         answered = await wait_for(client, asked, _is_answered, seconds, "archived")
     except SetupError as error:
         raise SetupError(error.cause, "The request stands: see `sandboxctl status`.") from None
-    if failure := readable_record_of(answered).failure:
-        if not before.asleep:
-            await keep_awake(client, sandbox, 0)
-        raise SetupError(
-            printable(f"{sandbox.name}: {failure}"), "Nothing was deleted. See docs/hibernation.md."
-        )
-    return answered
+    after = readable_record_of(answered)
+    if after.failure is None:
+        return answered
+    remedy = "Its volumes are as they were."
+    if not after.asleep:
+        remedy = "It was not stopped."
+        if "exceeded quota" in after.failure.message:
+            remedy += " Suspend it first, to make room for the helper."
+    elif not (before.asleep or is_held(sandbox, utc_now())):
+        await keep_awake(client, sandbox, 0)
+        remedy = "Its pod was stopped, and a new one is starting on the same volumes."
+    cause = printable(f"{sandbox.name}: {after.failure}")
+    raise SetupError(cause, f"{remedy} See docs/hibernation.md.")
 
 
 async def _set_request(client: Client, sandbox: Sandbox, value: str) -> Sandbox:

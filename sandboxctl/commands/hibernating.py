@@ -11,6 +11,7 @@ from api.clock import utc_now
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVE_ID, Archive, readable_record_of
+from api.sandboxes.workspace import workspace_of, workspace_outlives_pod
 from controller.hibernation.ladder import is_held
 from sandboxctl.archives.errands import Errands
 from sandboxctl.archives.requests import keep_awake, request_archive, running_part
@@ -23,7 +24,7 @@ from sandboxctl.connection import (
     ending_on_signals,
 )
 from sandboxctl.naming import in_charge_of, reference, resolve_sandbox
-from sandboxctl.output import emit, output_option
+from sandboxctl.output import emit, output_option, printable
 from sandboxctl.overview import table_of, wide_console
 from sandboxctl.parameters import positive_duration, served_name, timeout_of
 from sandboxctl.waiting import explain_hint, wait_until_ready
@@ -51,10 +52,13 @@ def new_name(text: str) -> str:
 @click.command()
 @served_name
 @click.option("--delete", is_flag=True, help="Then delete it from the cluster.")
+@click.option("--discard-files", is_flag=True, help="Even if no volume holds its workspace.")
 @_timeout_option
 @cluster_options
 @asynchronous
-async def archive(target: Target, name: str, delete: bool, timeout: float) -> None:
+async def archive(
+    target: Target, name: str, delete: bool, discard_files: bool, timeout: float
+) -> None:
     """Stop a claim or sandbox, and move it with its volumes to object storage.
 
     It prints the archive's ID. The archive stays until you delete it; a request wakes the sandbox.
@@ -66,6 +70,13 @@ async def archive(target: Target, name: str, delete: bool, timeout: float) -> No
             raise SetupError(
                 f"{name} has a dedicated namespace, where there are no keys to the storage",
                 "Copy its files out with `sandboxctl cp`.",
+            )
+        stopped = is_held(sandbox, utc_now()) or readable_record_of(sandbox).asleep
+        if not (stopped or discard_files or workspace_outlives_pod(sandbox)):
+            folder = printable(workspace_of(sandbox))
+            raise SetupError(
+                f"no volume holds {folder} of {name}, so its files would be lost",
+                "Copy them out with `sandboxctl cp`, or give --discard-files.",
             )
         answered = await request_archive(client, sandbox, timeout)
         record, key = readable_record_of(answered), sandbox.controller_key(SandboxClaim)

@@ -16,7 +16,7 @@ from tests.faults.disks import Disks
 from tests.faults.suite import CAMPAIGN as SANDBOXES
 from tests.faults.suite import controller_command
 from tests.hibernation.archiver import kill, objects_of
-from tests.hibernation.support import call_for, fill, request_archive, survey, until_none
+from tests.hibernation.support import UNASKED, ask_for_archive, call_for, fill, survey, until_none
 from tests.support import policy, ready, ready_policy, sandbox, under, volume
 
 STEPS = {
@@ -64,7 +64,7 @@ class Run:
 
     async def idle_and_wake(self):
         trial = self.trial
-        await self._set_rules(IdleRules(suspend_after="1s", archive_after="1s"))
+        await self._set_rules(IdleRules(suspend_after="1s", archive_after="1s", **UNASKED))
         await until_none(trial, PersistentVolumeClaim)
         await self._wake()
         await trial.until(self.box, lambda s: not s.metadata.finalizers)
@@ -75,11 +75,13 @@ class Run:
     async def keep_and_delete(self):
         """An archive on request, which stays; then one for idleness, which goes with it."""
         trial = self.trial
-        await request_archive(trial, self.box)
+        await ask_for_archive(trial, self.box)
         await until_none(trial, PersistentVolumeClaim)
         kept = await self._stored()
         await self._wake(0)
-        await self._set_rules(IdleRules(suspend_after="1s", archive_after="1s", delete_after="1s"))
+        await self._set_rules(
+            IdleRules(suspend_after="1s", archive_after="1s", delete_after="1s", **UNASKED)
+        )
         await trial.until_gone(self.box)
         assert kept, "nothing was stored"
         assert await self._stored() == kept, "storage does not hold just the archive to be kept"

@@ -12,9 +12,12 @@ from sandboxctl.archives.requests import keep_awake
 from tests.support import policy, ready, ready_policy, sandbox, under, volume, whole, write_to
 
 SNAPSHOT = "5" * 64
+UNASKED = {"wait_for_jobs": False, "discard_files": True}
 
 
 def idle_policy(suspend="1s", archive=None, delete=None, name="tight", **more):
+    """Simulated pods have no workspace and cannot be asked, so by default it needs neither."""
+    more = UNASKED | more
     rules = IdleRules(suspend_after=suspend, archive_after=archive, delete_after=delete, **more)
     return policy(name, idle=rules)
 
@@ -27,7 +30,10 @@ async def sleeper(env, *spans, volumes=None, spec=None, **more):
 
 
 async def edit_rules(env, **rules):
-    await env.patch(await env.find(SandboxPolicy, "tight"), {"spec": {"idle": rules or None}})
+    policy = await env.find(SandboxPolicy, "tight")
+    if rules and not policy.spec.idle:
+        rules |= {"waitForJobs": False, "discardFiles": True}
+    await env.patch(policy, {"spec": {"idle": rules or None}})
 
 
 async def suspend_after(env, span):
@@ -60,8 +66,14 @@ async def call_for(env, box, seconds=3600):
     return await keep_awake(env.client, box, seconds)
 
 
-async def request_archive(env, box):
+async def ask_for_archive(env, box):
     return await env.patch(box, {"metadata": {"annotations": {names.ARCHIVE_REQUESTED: "now"}}})
+
+
+async def request_archive(env, box):
+    """If it is running, this also plays the helper that checks storage first."""
+    if not record_of(await ask_for_archive(env, box)).asleep:
+        await finish(env, "check")
 
 
 async def helpers(env):

@@ -71,6 +71,24 @@ def tenant(keys, tmp_path):
     return Tenant(keys, tmp_path)
 
 
+async def test_a_check_tries_the_keys_and_leaves_nothing(tenant):
+    assert await tenant.run("check", "box") == {}
+    assert (await tenant.run("check", "box", secretAccessKey="wrong"))["reason"] == "StorageRefused"
+    assert tenant.paths() == []
+
+
+async def test_a_save_fails_if_files_change_under_it(tenant):
+    (tenant.volume / "log").write_text("early")
+
+    async def write_after_the_copy(step, process):
+        if step == "verify":
+            (tenant.volume / "log").write_text("later")
+
+    given = (tenant.root, tenant.name, tenant.settings, "save", "box/1", "0")
+    _, _, outcome = await run_archiver(*given, at_step=write_after_the_copy)
+    assert outcome.get("reason") == "VolumeInUse"
+
+
 async def test_files_come_back_as_they_were_and_storage_sees_none_of_them(tenant, keys):
     fill(tenant.volume)
     (tenant.volume / "diary").write_text("a telltale phrase" * 100)

@@ -328,7 +328,8 @@ async def test_a_requested_archive_needs_no_policy_and_outlives_the_wake(sandbox
     assert names.ARCHIVE_REQUESTED not in awake.annotations
     assert awake.metadata.finalizers == ()
     await request_archive(env, box)
-    assert (await finish(env, "save"))[2] == "1"  # what it may sweep starts above the kept one
+    swept = (await finish(env, "save"))[2]  # what it may sweep starts above the kept one
+    assert swept == archive.partition("/")[2]
 
 
 async def test_asking_for_an_archive_that_exists_updates_and_keeps_it(sandboxes):

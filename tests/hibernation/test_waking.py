@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import math
 
 import aiohttp
@@ -86,7 +87,7 @@ class Scene:
 
     def reports(self):
         calls = filter(write_to(SandboxActivity, "PATCH"), self.env.proxy.calls)
-        return [call for call in calls if call.code == 200]
+        return [call for call in calls if call.code == 200 and "spec" in call.json()]
 
     async def _serve(self, request):
         if request.path == "/chat":
@@ -101,9 +102,11 @@ class Scene:
 
 
 @pytest.fixture
-async def scene(env):
+async def scene(env, monkeypatch):
     async with env.node.hold(), contextlib.AsyncExitStack() as stack:
-        yield Scene(env, stack)
+        made = Scene(env, stack)
+        monkeypatch.setattr(ports, "SANDBOXD_HTTP", made.stage.closed_port)  # for the probes
+        yield made
 
 
 async def test_many_callers_wake_it_once_and_each_is_delivered_once(scene):
@@ -277,22 +280,32 @@ async def test_a_damaged_archive_is_reported_without_waiting_for_the_deadline(sc
     assert "ArchiveDamaged" in answer.json["detail"]
 
 
-async def test_with_wait_for_jobs_it_stays_up_until_they_end(scene, monkeypatch):
+async def test_it_stays_up_until_it_says_that_it_is_not_in_use(scene, monkeypatch):
     monkeypatch.setattr(ports, "SANDBOXD_HTTP", scene.stage.backend_port)
-    running = [web.json_response({"running": True}) for _ in range(3)]
-    unclear = [web.Response(status=404), web.Response(text="{"), web.Response(text=" " * 999)]
-    answers = running + unclear
 
-    async def jobs(request):
-        return answers.pop() if answers else web.json_response({"running": False})
+    def usage(**seen):
+        return {"text": json.dumps({"version": 1, "secondsSince": seen})}
 
-    scene._serve = jobs
-    await scene.prepare(wait_for_jobs=True)
-    await scene.until_router_knows("Running")
-    await asyncio.sleep(0.6)  # the router looks while there is no pod to ask
-    await scene.let_start()
+    async def serve(request):
+        return web.Response(**answer)
+
+    scene._serve, answer = serve, {"status": 404}  # as an earlier sandboxd answers
+    await scene.start(wait_for_jobs=True)
+    activity = await until_state(scene.env, scene.box, "Running")
+    for answer, told in [  # noqa: B007
+        ({"status": 404}, "lacks this release's sandboxd"),
+        (usage(job=0, request=50), "kept up by a background job"),
+        ({"text": "{}"}, "lacks this release's sandboxd"),
+        (usage(job=0, exec=0), "kept up by kubectl exec"),
+        (usage(job=-1), "lacks this release's sandboxd"),
+        (usage(telepathy=0), "kept up by some use"),
+    ]:
+        await scene.env.until(activity, lambda a, told=told: told in a.status.message)
+    assert not (await scene.env.get(scene.pod)).deleting
+
+    answer = usage(job=1e300, request=50)
     await scene.until_asleep()
-    assert answers == []
+    assert (await scene.env.get(activity)).status.message == ""
 
 
 async def test_a_router_with_an_earlier_role_still_serves_and_says_that_it_cannot_wake(scene):

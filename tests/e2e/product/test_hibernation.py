@@ -13,6 +13,7 @@ from kubernetes import config
 
 from api import (
     Egress,
+    IdleRules,
     Key,
     Namespace,
     ObjectMeta,
@@ -32,7 +33,7 @@ from sandboxctl.install.manifests import NAME, NAMESPACE
 from sandboxctl.install.sample import sample_pool
 from tests.hibernation.support import idle_policy, until_none, until_state
 from tests.hibernation.test_archiver import SAMPLE, SAMPLES
-from tests.support import assert_one_line, ctl, ready, ready_policy, said, short_form, under
+from tests.support import assert_one_line, ctl, policy, ready, ready_policy, said, short_form, under
 
 pytestmark = pytest.mark.usefixtures("at_home")
 
@@ -67,7 +68,7 @@ async def tenant(product):
 
 
 async def one_sdk_handle_idles_down_to_an_archive_and_gets_the_same_bytes(env):
-    await ready_policy(env, idle_policy("4s", "5s"))
+    await ready_policy(env, policy(idle=IdleRules(suspend_after="4s", archive_after="5s")))
     template, pool = sample_pool()
     template["metadata"] |= under()
     pool["spec"]["replicas"] = 0

@@ -506,8 +506,13 @@ spec:
                         description: Leave the archive in storage when an archived sandbox is deleted.
                       waitForJobs:
                         type: boolean
-                        description: Count it as active while any process that sandboxd started runs,
-                          as in the background.
+                        description: False suspends it even if background jobs run, or it cannot say whether
+                          it is in use.
+                        default: true
+                      discardFiles:
+                        type: boolean
+                        description: Suspend it even if no volume holds its workspace, whose files are
+                          then lost.
                     required:
                     - suspendAfter
                     x-kubernetes-validations:
