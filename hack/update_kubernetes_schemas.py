@@ -68,6 +68,9 @@ class Extractor:
             schema["description"] = first_sentence(node["description"])
         if "properties" in node:
             schema["properties"] = {k: self._convert(v) for k, v in node["properties"].items()}
+            for name, field in node["properties"].items():
+                if _is_declared_default(name, field, node):
+                    schema["properties"][name]["default"] = field["default"]
         for key in {"items", "additionalProperties"} & node.keys():
             schema[key] = self._convert(node[key])
         for key in node.get("x-kubernetes-list-map-keys", ()):
@@ -79,6 +82,12 @@ class Extractor:
         if key not in self.schemas[item].get("required", ()):
             default = self._published[item]["properties"][key]["default"]
             self.schemas[item]["properties"][key]["default"] = default
+
+
+def _is_declared_default(name: str, field: Json, parent: Json) -> bool:
+    """Others are only Go's zero values, or constants that a generated CRD leaves out."""
+    optional = name not in parent.get("required", ())
+    return optional and field.get("default", {}) != {} and "enum" not in field
 
 
 def first_sentence(text: str) -> str:

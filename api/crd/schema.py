@@ -1,6 +1,7 @@
 """Turn a model into the structural OpenAPI schema that a CRD needs."""
 
 import functools
+from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
@@ -26,15 +27,24 @@ _BOUNDS = {"ge": "minimum", "gt": "minimum", "le": "maximum", "lt": "maximum", "
 _EXCLUSIVE = {"gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 _LENGTH_UNITS = {"string": "Length", "array": "Items", "object": "Properties"}
 
+_POD_SPEC = "io.k8s.api.core.v1.PodSpec"
+# Most typos are made directly in a container, and kubectl refuses them only in a closed schema.
+_CLOSED = ("io.k8s.api.core.v1.Container", "io.k8s.api.core.v1.EphemeralContainer")
+
 
 def schema_of(model: type) -> Json:
     return _schema(inspect.type_info(model), ())
 
 
+def unknown_pod_fields(spec: Json) -> list[str]:
+    """The paths of those that are newer than our copy of the PodSpec schema, or misspelt."""
+    return [*_unknown_fields(spec, {"$ref": _POD_SPEC}, "")]
+
+
 def _schema(info: inspect.Type, parents: tuple[type, ...]) -> Json:
     if isinstance(info, inspect.Metadata):
         name = (info.extra or {}).get("kubernetes")
-        inner = _inline(_kubernetes_schemas()[name]) if name else _schema(info.type, parents)
+        inner = _inline({"$ref": name}, name == _POD_SPEC) if name else _schema(info.type, parents)
         return inner | (info.extra_json_schema or {})
     shape = _shape(info, parents)
     return shape | _constraints(info, shape.get("type", ""))
@@ -117,11 +127,27 @@ def _kubernetes_schemas() -> dict[str, Json]:
     return schemas
 
 
-def _inline(node: Any) -> Any:
-    """A CRD cannot hold references, so copy each one in."""
+def _inline(node: Any, keep_unknown: bool) -> Any:
+    """A CRD cannot hold references, so copy each one in.
+
+    A newer Kubernetes' field may be a security setting, so a pod spec keeps what we do not know.
+    """
     if isinstance(node, list):
-        return [_inline(item) for item in node]
+        return [_inline(item, keep_unknown) for item in node]
     if not isinstance(node, dict):
         return node
-    target = _inline(_kubernetes_schemas()[node["$ref"]]) if "$ref" in node else {}
-    return target | {key: _inline(value) for key, value in node.items() if key != "$ref"}
+    target = _inline(_kubernetes_schemas()[node["$ref"]], keep_unknown) if "$ref" in node else {}
+    if keep_unknown and "properties" in target and node["$ref"] not in _CLOSED:
+        target |= _ANYTHING
+    return target | {k: _inline(value, keep_unknown) for k, value in node.items() if k != "$ref"}
+
+
+def _unknown_fields(value: Any, schema: Json, path: str) -> Iterator[str]:
+    schema = _kubernetes_schemas()[schema["$ref"]] if "$ref" in schema else schema
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _unknown_fields(item, schema.get("items", {}), f"{path}[{index}]")
+    elif isinstance(value, dict) and (known := schema.get("properties")):
+        for name, item in value.items():
+            inner = f"{path}.{name}" if path else name
+            yield from _unknown_fields(item, known[name], inner) if name in known else [inner]

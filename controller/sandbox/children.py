@@ -82,8 +82,8 @@ def other_owners(child: Resource, sandbox: Sandbox) -> list[object]:
 
 async def create_or_find(child: R, ctx: Context, extra: Mapping[str, Any] | None = None) -> R:
     """What holds the name may be outside the cache's label filter, so it is read live."""
-    try:
-        return await ctx.create(child, extra)
+    try:  # strictly: a pod must not start without a setting that this cluster is too old for
+        return await ctx.create(child, extra, strict=True)
     except AlreadyExists:
         if (holder := await ctx.fetch(type(child), child.key)) is None:
             raise
