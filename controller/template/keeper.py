@@ -18,6 +18,7 @@ from api import (
     Selector,
     unpack,
 )
+from api.mergepatch import diff
 from api.sandboxes import names
 from controller.blueprint.isolation import is_in_force
 from controller.blueprint.lookup import by_template_label, live_template, template_label
@@ -26,7 +27,8 @@ from controller.blueprint.stamping import is_managed
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch
-from controller.runtime.finalizers import remove_finalizer
+from controller.runtime.errors import TerminalError
+from controller.runtime.finalizers import add_finalizer, remove_finalizer
 from controller.runtime.permissions import Permission
 from controller.settings import Settings
 from informers import Change
@@ -96,8 +98,16 @@ async def _stand_in(policy: NetworkPolicy, template: Key, ctx: Context) -> bool:
         return True
     # A terminating copy may vanish even after a touch: the API server checks the version of a
     # patch that removes the last finalizer, and then deletes in a second step that checks none.
-    if copy.deleting or not (_is_ours(copy) and unpack(copy.spec) == unpack(policy.spec)):
+    if copy.deleting:
         return False
+    found, wanted = unpack(copy.spec), unpack(policy.spec)
+    # An uninstall leaves a copy with no finalizer. It is known by the pods that it selects.
+    if not (_is_ours(copy) or found.get("podSelector") == wanted.get("podSelector")):
+        raise TerminalError(
+            "NameTaken", f'it stays until NetworkPolicy "{key.name}" is deleted or renamed'
+        )
+    await add_finalizer(copy, names.POLICY_FINALIZER, ctx)
+    await ctx.patch(copy, diff({"spec": found}, {"spec": wanted}))  # it may predate an edit
     await ctx.touch(copy)  # a delete of the copy may be in flight; this makes it fail
     return True
 
