@@ -31,6 +31,7 @@ class SchedulingGate(Model):
 
 class PodSpec(Model):
     node_name: str = ""
+    host_network: bool = False
     scheduling_gates: tuple[SchedulingGate, ...] = ()
 
 

@@ -1,12 +1,20 @@
 """What every NetworkPolicy of ours keeps closed, and whom it lets in."""
 
+import functools
 import ipaddress
-from typing import TypeAlias
+from collections.abc import Iterable
+from typing import Any
 
 from api.model import Json
+from controller.cluster_ranges import Network, holds
 from controller.settings import Settings
 
-Network: TypeAlias = ipaddress.IPv4Network | ipaddress.IPv6Network
+WORLD = ("0.0.0.0/0", "::/0")
+# Clouds' metadata services outside the link-local range
+METADATA_SERVICES = (
+    *("100.100.100.200/32", "168.63.129.16/32", "192.0.0.192/32"),
+    *("fd00:ec2::/32", "fd20:ce::254/128"),
+)
 
 _LINK_LOCAL = ("169.254.0.0/16", "fe80::/10")
 _NOT_PUBLIC = (
@@ -21,14 +29,26 @@ _NOT_PUBLIC = (
 )
 
 
-def closed_ranges(settings: Settings) -> list[Network]:
-    """What "public addresses" leaves out."""
-    return _networks(*_NOT_PUBLIC, *settings.blocked_cidrs)
+def is_closed(cidr: str, settings: Settings) -> bool:
+    """Whether a SandboxPolicy cannot open any of it, even by listing it."""
+    listed = ipaddress.ip_network(cidr)
+    never = _networks(*_LINK_LOCAL, *METADATA_SERVICES, *settings.blocked_cidrs)
+    return any(holds(each, listed) for each in never) or settings.cluster_ranges.covers(listed)
 
 
-def blocked_ranges(settings: Settings) -> list[Network]:
-    """What a SandboxPolicy cannot open even by listing it."""
-    return _networks(*_LINK_LOCAL, *settings.blocked_cidrs)
+def ip_block(cidr: str, settings: Settings) -> Json:
+    """A peer for this range, without the private ranges and the cluster's own that it holds."""
+    listed = ipaddress.ip_network(cidr)
+    holes = _holes(listed, _always_closed(settings), settings.cluster_ranges.within(listed))
+    return {"ipBlock": {"cidr": str(listed), **({"except": [*holes]} if holes else {})}}
+
+
+def same_rules(stored: Json, wanted: Json, settings: Settings) -> bool:
+    """Apart from the cluster's own ranges, so that no pod waits while a new node's are added."""
+    if stored == wanted:
+        return True
+    kept = {*map(str, _always_closed(settings))}
+    return bool(_with_holes(stored, kept) == _with_holes(wanted, kept))
 
 
 def router_peer(settings: Settings) -> Json:
@@ -42,5 +62,34 @@ def pods_in(namespace: str, labels: dict[str, str]) -> Json:
     }
 
 
-def _networks(*cidrs: str) -> list[Network]:
-    return [*dict.fromkeys(map(ipaddress.ip_network, cidrs))]
+def _always_closed(settings: Settings) -> tuple[Network, ...]:
+    """What "public addresses" leaves out on any cluster."""
+    return _networks(*_NOT_PUBLIC, *METADATA_SERVICES, *settings.blocked_cidrs)
+
+
+@functools.lru_cache(maxsize=256)
+def _holes(
+    listed: Network, closed: tuple[Network, ...], learnt: tuple[Network, ...]
+) -> tuple[str, ...]:
+    inside = [each for each in closed if each != listed and holds(listed, each)]
+    outermost = [each for each in inside if not _is_within(each, set(inside) - {each})]
+    return (*map(str, outermost), *(str(each) for each in learnt if not _is_within(each, inside)))
+
+
+def _is_within(network: Network, others: Iterable[Network]) -> bool:
+    return any(holds(other, network) for other in others)
+
+
+def _with_holes(node: Any, kept: set[str]) -> Any:
+    if isinstance(node, list):
+        return [_with_holes(item, kept) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if isinstance(block := node.get("ipBlock"), dict):
+        return block["cidr"], kept.intersection(block.get("except", ()))
+    return {key: _with_holes(value, kept) for key, value in node.items()}
+
+
+@functools.lru_cache(maxsize=16)
+def _networks(*cidrs: str) -> tuple[Network, ...]:
+    return (*dict.fromkeys(map(ipaddress.ip_network, cidrs)),)

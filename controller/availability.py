@@ -1,11 +1,13 @@
-"""Whether this cluster lets the controller serve the short form, policies and hibernation."""
+"""Whether this cluster lets the controller do all that it can, and if not, why."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
-from api import Client, Resource, SandboxActivity, SetupError
+from api import Client, Resource, SandboxActivity, Service, SetupError
 from api.sandboxes import ADDED_KINDS
 from controller.builtin import MISSING_CRD_REMEDY, add_sandbox_controllers
+from controller.cluster_ranges import RangeSource
+from controller.enforcement.monitor import MONITOR_PERMISSIONS
 from controller.hibernation.reconciler import ACTIVITY_PERMISSIONS
 from controller.runtime import preflight
 from controller.runtime.manager import Manager
@@ -22,6 +24,20 @@ async def why_no_policies(client: Client, settings: Settings, namespace: str | N
 
 async def why_no_hibernation(client: Client, namespace: str | None) -> str:
     return await what_is_lacking(client, [SandboxActivity], ACTIVITY_PERMISSIONS, namespace)
+
+
+async def why_unreadable(client: Client, source: RangeSource) -> str:
+    return await what_is_lacking(
+        client, [source], [Permission(source, "get", "list", "watch")], None
+    )
+
+
+async def why_no_sandbox_dns(client: Client, namespace: str) -> str:
+    return await what_is_lacking(client, [], [Permission(Service, "list", "watch")], namespace)
+
+
+async def why_no_network_check(client: Client, namespace: str) -> str:
+    return await what_is_lacking(client, [], MONITOR_PERMISSIONS, namespace)
 
 
 async def what_is_lacking(

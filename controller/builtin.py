@@ -2,11 +2,13 @@
 
 import functools
 import platform
+from dataclasses import replace
 
 from api import Key, Sandbox, SandboxTemplate, SandboxWarmPool
 from api.version import VERSION, revision
 from controller.claim.metrics import ClaimMetrics
 from controller.claim.reconciler import ClaimReconciler
+from controller.cluster_ranges import ClusterRanges
 from controller.hibernation.metrics import HibernationMetrics
 from controller.hibernation.reconciler import HibernationReconciler
 from controller.policy.keeper import keeper
@@ -16,6 +18,7 @@ from controller.runtime.manager import Manager
 from controller.runtime.retirement import Labels
 from controller.sandbox.metrics import SandboxMetrics
 from controller.sandbox.reconciler import SandboxReconciler
+from controller.secretaccess.reconciler import secret_access_controller
 from controller.settings import Settings
 from controller.shortform.reconciler import ShortFormReconciler
 from controller.template.keeper import PolicyKeeper
@@ -28,14 +31,18 @@ MISSING_CRD_REMEDY = "Install them: sandboxctl manifests --crds | kubectl apply 
 
 def add_sandbox_controllers(manager: Manager, settings: Settings | None = None) -> None:
     """After this, add controllers of your own to the same manager to share its cache."""
-    settings, cache = settings or Settings(), manager.cache
+    settings, cache = replace(settings or Settings(), cluster_ranges=ClusterRanges()), manager.cache
+    settings.cluster_ranges.follow(cache, settings.range_sources)
     _export_build_info(manager)
-    manager.add(SandboxReconciler(settings, cache.track(Sandbox)).controller())
+    manager.add(
+        SandboxReconciler(settings, cache.track(Sandbox), manager.working.is_set).controller()
+    )
     SandboxMetrics(manager)
     manager.metrics.retirement.is_orphaned = functools.partial(_is_orphaned, cache)
     if settings.policies:
         manager.add(PolicyReconciler(settings).controller())
         manager.add(keeper())
+        manager.add(secret_access_controller(settings))
         manager.add(ShortFormReconciler(settings).controller())
     if settings.policies and settings.hibernation:
         manager.add(HibernationReconciler(settings, cache).controller())
@@ -48,7 +55,7 @@ def add_sandbox_controllers(manager: Manager, settings: Settings | None = None) 
     manager.add(TemplateReconciler(settings).controller())
     manager.add(PolicyKeeper(settings).controller())
     ClaimMetrics(manager, claims.timeline)
-    export_pool_metrics(manager)
+    export_pool_metrics(manager, settings)
 
 
 def _is_orphaned(cache: Cache, metric: str, labels: Labels) -> bool:

@@ -117,8 +117,10 @@ SANDBOXES = (
     Flag("sandbox-dns-servers", _addresses, "8.8.8.8,1.1.1.1",
          "Resolvers for pods under the default policy", _RESOLVERS, "dns_servers"),
     Flag("sandbox-blocked-cidrs", networks, "",
-         "More ranges to close, such as public node addresses. No SandboxPolicy can open them",
+         "More ranges to close, besides the cluster's own. No SandboxPolicy can open them",
          _NOT_EVERYTHING, "blocked_cidrs"),
+    Flag("allow-unenforced-network-policy", boolean, "false",
+         "Do not test whether NetworkPolicy is enforced, and start sandboxes even if it is not"),
 )
 POLICIES = (
     Flag("policies", str, "auto",

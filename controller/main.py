@@ -5,29 +5,39 @@ import contextlib
 import gc
 import logging
 import platform
+import socket
 import ssl
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import structlog
 import uvloop
 
-from api import Client, PersistentVolumeClaim, Pod, Selector, Service, SetupError
+from api import Client, Key, PersistentVolumeClaim, Pod, Selector, Service, SetupError
 from api.client.kubeconfig import own_namespace
 from api.sandboxes import names
 from api.version import VERSION, revision
-from controller.availability import why_no_hibernation, why_no_policies
+from controller.availability import (
+    why_no_hibernation,
+    why_no_network_check,
+    why_no_policies,
+    why_no_sandbox_dns,
+    why_unreadable,
+)
 from controller.builtin import MISSING_CRD_REMEDY, add_sandbox_controllers
+from controller.cluster_ranges import RANGE_SOURCES
+from controller.confinement.dns import follow_sandbox_dns
+from controller.enforcement.monitor import EnforcementMonitor, WholePod
 from controller.flag_syntax import UsageError, asks_for_help, split_arguments, usage
 from controller.flags import FLAGS, IGNORED, SECTIONS
 from controller.policy_files import MetadataDomains, read_setting
 from controller.runtime.leader import Election, LeadershipLost
 from controller.runtime.logs import configure_logging
 from controller.runtime.manager import Manager
-from controller.runtime.preflight import check_connection
+from controller.runtime.preflight import check_connection, retry_startup, starting_up
 from controller.settings import Settings
 from controller.tracing import OtlpTracer, Tracer
 from workqueue import TokenBucket
@@ -35,6 +45,7 @@ from workqueue import TokenBucket
 PROGRAM = "agent-sandbox-controller"
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 10_000
+_CLEAN_UP_SECONDS = 3
 
 Options: TypeAlias = Mapping[str, Any]
 
@@ -81,53 +92,104 @@ def settings_from(options: Options) -> Settings:
         sandbox_events=not options["disable-sandbox-events"],
         claim_events=not options["disable-claim-events"],
         claim_observability_annotations=not options["disable-claim-observability-annotations"],
+        sandbox_dns_namespace=own_namespace() or options["router-namespace"],
         metadata_domains=MetadataDomains(folder),
         tracer=OtlpTracer(PROGRAM) if options["enable-tracing"] else Tracer(),
     )
 
 
+@dataclass
+class _Features:
+    """What this cluster lets the controller do."""
+
+    settings: Settings
+    sandbox_dns: bool = False
+    own_pod: WholePod | None = None
+    """Set if it may run canaries beside the pod that it runs in."""
+    lacking: list[tuple[int, str, str]] = field(default_factory=list)
+    """For each that is off: a log level, what it is, and why."""
+
+    def has(self, what: str, why_not: str, level: int = logging.WARNING) -> bool:
+        if why_not:
+            self.lacking.append((level, what, why_not))
+        return not why_not
+
+
 async def _run(options: Options) -> None:
-    settings, manager = settings_from(options), _manager(options)
-    lack, sleepless = await _why_not(options, settings)
-    add_sandbox_controllers(
-        manager, replace(settings, policies=not lack, hibernation=not sleepless)
-    )
+    configured, manager = settings_from(options), _manager(options)
+    features = await retry_startup(lambda: _find_features(options, configured))
+    settings, background = features.settings, [_settle_in(manager, features)]
+    if features.sandbox_dns:
+        address = follow_sandbox_dns(manager, settings.sandbox_dns_namespace)
+        settings = replace(settings, sandbox_dns_address=address)
+    if features.own_pod:
+        monitor = EnforcementMonitor(manager, features.own_pod)
+        settings = replace(settings, why_unenforced=monitor.why_unenforced)
+        background.append(monitor.run())
+    add_sandbox_controllers(manager, settings)
     if not options["enable-rest-client-metrics"]:
         manager.metrics.registry.unregister(manager.metrics.requests)
-    settling = asyncio.create_task(_settle_in(manager, lack, sleepless))
+    tasks = [*map(asyncio.create_task, background)]
     try:
         await manager.run()
     finally:
-        settling.cancel()
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=_CLEAN_UP_SECONDS)
         settings.tracer.flush()
 
 
-async def _why_not(options: Options, settings: Settings) -> tuple[str, str]:
-    """Why it must run without policies, and why without hibernation. Empty where it need not."""
-    namespace = options["namespace"] or None
+async def _find_features(options: Options, settings: Settings) -> _Features:
+    namespace, found = options["namespace"] or None, _Features(settings)
     if settings.dedicated_namespaces and namespace:
         raise SetupError(
             "a controller for one namespace cannot manage others",
             "Drop --namespace or --dedicated-namespaces.",
         )
-    if options["policies"] == "false":
-        return "--policies is false", "--policies is false"
     async with Client(options["kubeconfig"] or None) as client:
         await check_connection(client)
-        insisted = options["policies"] == "true"
-        lack = "" if insisted else await why_no_policies(client, settings, namespace)
-        return lack, lack or await why_no_hibernation(client, namespace)
+        lack = "--policies is false" if options["policies"] == "false" else ""
+        if options["policies"] == "auto":
+            lack = await why_no_policies(client, settings, namespace)
+        hibernation = policies = found.has("policies and the short form", lack, logging.INFO)
+        if policies:
+            hibernation = found.has("hibernation", await why_no_hibernation(client, namespace))
+            lack = await why_no_sandbox_dns(client, settings.sandbox_dns_namespace)
+            found.sandbox_dns = found.has("names for peers", lack)
+        found.settings = replace(settings, policies=policies, hibernation=hibernation)
+        if policies or settings.extensions:
+            await _find_network_features(client, options, found)
+    return found
 
 
-async def _settle_in(manager: Manager, lack: str, sleepless: str) -> None:
+async def _find_network_features(client: Client, options: Options, found: _Features) -> None:
+    sources = [
+        kind
+        for kind in RANGE_SOURCES
+        if found.has(f"the ranges of {kind.info.plural}", await why_unreadable(client, kind))
+    ]
+    found.settings = replace(found.settings, range_sources=tuple(sources))
+    check = "the check that NetworkPolicy is enforced"
+    if options["allow-unenforced-network-policy"]:
+        found.has(check, "--allow-unenforced-network-policy is set")
+        return
+    # Only a pod knows an image that the cluster can run, so a local process starts no canaries.
+    if namespace := own_namespace():
+        if not found.has(check, await why_no_network_check(client, namespace)):
+            return
+        with starting_up():
+            found.own_pod = await client.find(WholePod, Key(namespace, socket.gethostname()))
+    if found.own_pod is None:
+        found.has(check, "the controller does not run in a pod of this cluster", logging.INFO)
+
+
+async def _settle_in(manager: Manager, features: _Features) -> None:
     # Cached objects hold no cycles, and searching them all for some would stall the loop.
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     await manager.working.wait()
     gc.freeze()
-    if lack:  # only now, so that a start that fails says one thing
-        structlog.get_logger().info("running without policies and the short form", cause=lack)
-    elif sleepless:
-        structlog.get_logger().warning("running without hibernation", cause=sleepless)
+    for level, what, cause in features.lacking:  # only now, so that a failed start says one thing
+        structlog.get_logger().log(level, f"running without {what}", cause=cause)
 
 
 def _manager(options: Options) -> Manager:

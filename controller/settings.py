@@ -1,14 +1,17 @@
 """How the sandbox controllers behave. Most fields are set by the flag of much the same name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from api.sandboxes.runtime import CONTROL_IMAGE, RUNTIME_IMAGE
+from controller.cluster_ranges import ClusterRanges, RangeSource
 from controller.policy_files import MetadataDomains
 from controller.tracing import Tracer
 
 # Nothing tells us when a quota is raised or an admission rule is relaxed.
 LONGEST_BACKOFF_SECONDS = 60.0
+
+_NO_RANGES = ClusterRanges()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,16 @@ class Settings:
     dns_servers: tuple[str, ...] = ("8.8.8.8", "1.1.1.1")
     blocked_cidrs: tuple[str, ...] = ()
     cluster_dns_cidrs: tuple[str, ...] = ()
+
+    # What the controller finds out about the cluster's network.
+    range_sources: tuple[RangeSource, ...] = ()
+    """The kinds that it may read to learn the cluster's own addresses, besides pods."""
+    cluster_ranges: ClusterRanges = _NO_RANGES
+    sandbox_dns_namespace: str = "agent-sandbox-system"
+    sandbox_dns_address: Callable[[], str] = str
+    """Empty where that is not installed."""
+    why_unenforced: Callable[[], str] = str
+    """Empty unless the cluster was proved to ignore NetworkPolicy."""
 
     runtime_image: str = RUNTIME_IMAGE
     runtime_classes: Mapping[str, str] = field(default_factory=dict)

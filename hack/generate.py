@@ -8,6 +8,7 @@ from hack.dashboard import dashboard
 from hack.reference import api_page, flags_page, metrics_page
 from sandboxctl.install.components import PROXY_POD
 from sandboxctl.install.credential_guard import credential_guard
+from sandboxctl.install.dns import dns_rules
 from sandboxctl.install.egress import egress_rules
 from sandboxctl.install.manifests import IMAGE, Install, crds, role_rules
 from sandboxctl.install.router import AUTH_FLAGS, router_rules
@@ -29,6 +30,7 @@ def generated_files() -> dict[str, str]:
         "deployment.yaml": _yaml(*install.workload()),
     }
     roles = {"roles.yaml": _yaml(*user_roles())}
+    dns = {"dns.yaml": _yaml(*install.dns())}
     router = {"router.yaml": _yaml(*install.router())}
     egress = {"egress.yaml": _yaml(*Install(egress_flags=()).egress())}
     repository, _, tag = IMAGE.rpartition(":")
@@ -44,15 +46,19 @@ def generated_files() -> dict[str, str]:
         **_folder("config/crd", definitions | _kustomization(list(definitions))),
         **_folder("config/manager", manager | _kustomization(list(manager))),
         **_folder("config/rbac", roles | _kustomization(list(roles))),
+        **_folder("config/dns", dns | _kustomization(list(dns))),
         **_folder("config/router", router | _kustomization(list(router))),
         **_folder("config/egress", egress | _kustomization(list(egress), images=[image])),
         "config/samples/python-pool.yaml": _yaml(*sample_pool()),
-        **_folder("config", _kustomization(["crd", "manager", "rbac", "router"], images=[image])),
+        **_folder(
+            "config", _kustomization(["crd", "dns", "manager", "rbac", "router"], images=[image])
+        ),
         **_folder(f"{_CHART}/crds", definitions),
         f"{_CHART}/Chart.yaml": _yaml(chart),
         f"{_CHART}/files/rules.yaml": _yaml(role_rules()),
         f"{_CHART}/files/roles.yaml": roles["roles.yaml"],
         f"{_CHART}/files/proxy-pod.yaml": _yaml(PROXY_POD),
+        f"{_CHART}/files/dns.yaml": _yaml({"rules": dns_rules()}),
         f"{_CHART}/files/router.yaml": _yaml({"rules": router_rules(), "authFlags": AUTH_FLAGS}),
         f"{_CHART}/files/egress.yaml": _yaml(
             {"rules": egress_rules(), "guard": credential_guard()}

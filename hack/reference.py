@@ -9,6 +9,7 @@ from controller import Manager, Settings, add_sandbox_controllers
 from controller.flag_syntax import Flag
 from controller.flags import IGNORED, SECTIONS
 from controller.runtime.metrics import Series
+from dataplane.dns import main as dns_main
 from dataplane.egress import settings as egress_settings
 from dataplane.egress.metrics import EgressMetrics
 from dataplane.router import settings as router_settings
@@ -85,6 +86,8 @@ def flags_page() -> str:
         *_flag_tables(router_settings.SECTIONS),
         "## sandbox-egress\n",
         *_flag_tables(egress_settings.SECTIONS),
+        "## sandbox-dns\n",
+        *_flag_tables(dns_main.SECTIONS),
         f"## sandboxd\n\n{_SANDBOXD_FLAGS_INTRO}",
         _table(("Flag", "Default", "Meaning", "Variable"), options),
     )

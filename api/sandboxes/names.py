@@ -33,6 +33,7 @@ TRACE_CONTEXT = "opentelemetry.io/trace-context"
 # Labels that only this implementation knows
 ARCHIVER = f"{OUR_GROUP}/archiver"  # on a helper pod; also the name of its scheduling gate
 CREDENTIAL = f"{OUR_GROUP}/credential"
+DNS_RULES = f"{OUR_GROUP}/dns-rules"  # on a pod for which a peer does not open the cluster's DNS
 PEER_NAME = f"{OUR_GROUP}/name"
 POLICY = f"{OUR_GROUP}/policy"  # also read as an annotation, and the name of the scheduling gate
 SECRET = f"{OUR_GROUP}/secret"  # also read as an annotation

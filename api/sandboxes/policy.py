@@ -19,7 +19,16 @@ POLICY_NOT_FOUND = "PolicyNotFound"
 POLICY_VIOLATED = "PolicyViolated"
 LANDLOCK_UNAVAILABLE = "LandlockUnavailable"
 SANDBOXD_MISSING = "SandboxdMissing"
-POLICY_FAULTS = (POLICY_NOT_FOUND, POLICY_VIOLATED, LANDLOCK_UNAVAILABLE, SANDBOXD_MISSING)
+NETWORK_POLICY_CONFLICT = "NetworkPolicyConflict"
+NETWORK_POLICY_NOT_ENFORCED = "NetworkPolicyNotEnforced"
+POLICY_FAULTS = (
+    *(POLICY_NOT_FOUND, POLICY_VIOLATED, LANDLOCK_UNAVAILABLE, SANDBOXD_MISSING),
+    *(NETWORK_POLICY_CONFLICT, NETWORK_POLICY_NOT_ENFORCED),
+)
+
+# What resolves peers' names: its Service and the `app` label of its pods, and their port.
+SANDBOX_DNS = "sandbox-dns"
+SANDBOX_DNS_PORT = 5353
 
 ObjectName: TypeAlias = Annotated[
     str, limits(maxLength=63, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
@@ -47,6 +56,9 @@ _Path: TypeAlias = Annotated[
     ),
 ]
 _Paths: TypeAlias = Annotated[tuple[_Path, ...], limits(maxItems=64)]
+_NetworkPolicyName: TypeAlias = Annotated[
+    str, limits(maxLength=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
+]
 _Profile: TypeAlias = Annotated[str, limits(maxLength=256, pattern=r"^[-\w]+([./][-\w]+)*$")]
 
 
@@ -54,13 +66,13 @@ class Peer(Model):
     """Give one of cidr, sandbox and policy."""
 
     cidr: _Cidr = ""
-    """A range of addresses. Private ranges inside a wider one stay closed."""
+    """A range of addresses. Private ranges inside a wider one stay closed, and the cluster's own always do."""
     sandbox: ObjectName = ""
     """The Sandbox of this name in the same namespace, if it has a policy."""
     policy: ObjectName = ""
     """Every sandbox in the same namespace that is under the policy of this name."""
     ports: Annotated[tuple[Port, ...], limits(minItems=1, maxItems=64)] = ()
-    """The ports that are connected to; by default all."""
+    """The ports that are connected to. By default all, but in allowFrom not sandboxd's: 8080, 8888 and 9090."""
     protocol: Literal["TCP", "UDP", "SCTP"] | None = None
     """By default TCP if ports are listed, and otherwise any."""
 
@@ -107,9 +119,11 @@ class SandboxPolicySpec(Model):
     allow_to: _Peers = ()
     """What the sandbox may connect to."""
     allow_from: _Peers = ()
-    """What may connect to it, besides the router. List ports, or that includes running commands."""
+    """What may connect to it, besides the router. A peer that lists sandboxd's ports can run commands."""
     dns: bool | None = None
-    """Whether it may ask the cluster's DNS. By default only with internet, or with a sandbox or policy in allowTo."""
+    """Whether it may ask the cluster's DNS. By default only with internet. The names of peers resolve without it."""
+    accept_network_policies: Annotated[tuple[_NetworkPolicyName, ...], limits(maxItems=64)] = ()
+    """Other NetworkPolicies of the namespace that may add to these rules. Any other that would, stops new pods."""
     process: ProcessRules = ProcessRules()
     """Every policy means non-root, seccomp, and no capabilities, escalation, API token or host access. These adjust that."""
     filesystem: _CheckedFilesystemRules | None = None
@@ -121,9 +135,11 @@ class SandboxPolicySpec(Model):
 
     @property
     def may_use_dns(self) -> bool:
-        if self.dns is not None:
-            return self.dns
-        return self.network == "internet" or any(not peer.cidr for peer in self.allow_to)
+        return self.network == "internet" if self.dns is None else self.dns
+
+    @property
+    def calls_peers(self) -> bool:
+        return any(not peer.cidr for peer in self.allow_to)
 
 
 CheckedPolicySpec: TypeAlias = Annotated[

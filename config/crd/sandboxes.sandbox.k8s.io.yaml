@@ -119,7 +119,8 @@ spec:
                             message: must be a range with no host bits, such as 203.0.113.0/24 or 203.0.113.7/32
                           - rule: '!isCIDR(self) || !(cidr(''169.254.0.0/16'').containsCIDR(self) || cidr(''fe80::/10'').containsCIDR(self))'
                             message: link-local addresses, where clouds serve credentials, cannot be listed
-                          description: A range of addresses. Private ranges inside a wider one stay closed.
+                          description: A range of addresses. Private ranges inside a wider one stay closed,
+                            and the cluster's own always do.
                         sandbox:
                           type: string
                           maxLength: 63
@@ -140,7 +141,8 @@ spec:
                             maximum: 65535
                           minItems: 1
                           maxItems: 64
-                          description: The ports that are connected to; by default all.
+                          description: 'The ports that are connected to. By default all, but in allowFrom
+                            not sandboxd''s: 8080, 8888 and 9090.'
                         protocol:
                           type: string
                           enum:
@@ -168,7 +170,8 @@ spec:
                             message: must be a range with no host bits, such as 203.0.113.0/24 or 203.0.113.7/32
                           - rule: '!isCIDR(self) || !(cidr(''169.254.0.0/16'').containsCIDR(self) || cidr(''fe80::/10'').containsCIDR(self))'
                             message: link-local addresses, where clouds serve credentials, cannot be listed
-                          description: A range of addresses. Private ranges inside a wider one stay closed.
+                          description: A range of addresses. Private ranges inside a wider one stay closed,
+                            and the cluster's own always do.
                         sandbox:
                           type: string
                           maxLength: 63
@@ -189,7 +192,8 @@ spec:
                             maximum: 65535
                           minItems: 1
                           maxItems: 64
-                          description: The ports that are connected to; by default all.
+                          description: 'The ports that are connected to. By default all, but in allowFrom
+                            not sandboxd''s: 8080, 8888 and 9090.'
                         protocol:
                           type: string
                           enum:
@@ -203,12 +207,21 @@ spec:
                           == 1'
                         message: give exactly one of cidr, sandbox and policy
                     maxItems: 64
-                    description: What may connect to it, besides the router. List ports, or that includes
-                      running commands.
+                    description: What may connect to it, besides the router. A peer that lists sandboxd's
+                      ports can run commands.
                   dns:
                     type: boolean
-                    description: Whether it may ask the cluster's DNS. By default only with internet,
-                      or with a sandbox or policy in allowTo.
+                    description: Whether it may ask the cluster's DNS. By default only with internet.
+                      The names of peers resolve without it.
+                  acceptNetworkPolicies:
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    maxItems: 64
+                    description: Other NetworkPolicies of the namespace that may add to these rules. Any
+                      other that would, stops new pods.
                   process:
                     type: object
                     properties:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from api import Key, NetworkPolicy, Sandbox, SandboxTemplate, unpack
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
+from controller.addresses import same_rules
 from controller.blueprint.lookup import (
     live_template,
     template_key_of,
@@ -22,6 +23,15 @@ def comes_from_template(sandbox: Sandbox) -> bool:
     owner = sandbox.controller_ref
     ours = owner is not None and owner.group == names.EXTENSIONS_GROUP
     return ours and bool(sandbox.labels.get(names.TEMPLATE_HASH))
+
+
+def needs_network_policy(sandbox: Sandbox, cache: Cache) -> bool:
+    if policy_named_by(sandbox) is not None:
+        return True
+    knowable = comes_from_template(sandbox) and cache.tracked(SandboxTemplate)
+    if knowable and (template := live_template(cache, template_key_of(sandbox, cache))):
+        return is_managed(template)
+    return sandbox.annotations.get(names.NETWORK_POLICY) == "required"
 
 
 def missing_isolation(sandbox: Sandbox, cache: Cache, settings: Settings) -> str:
@@ -48,12 +58,12 @@ def missing_isolation(sandbox: Sandbox, cache: Cache, settings: Settings) -> str
 
 def is_in_force(template: SandboxTemplate, cache: Cache, settings: Settings) -> bool:
     policy = cache.get(NetworkPolicy, policy_key(template.key))
-    return (
-        policy is not None
-        and _is_kept(cache, policy.key)
-        and policy.controlled_by(template)
-        and unpack(policy.spec) == policy_spec(template, settings)
-    )
+    if policy is None or not (_is_kept(cache, policy.key) and policy.controlled_by(template)):
+        return False
+    stored, wanted = unpack(policy.spec), policy_spec(template, settings)
+    if template.spec.network_policy is None:
+        return same_rules(stored, wanted, settings)
+    return stored == wanted
 
 
 def rival_of(template: Key, cache: Cache) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any
 from api import Key, NetworkPolicy, SandboxTemplate, unpack
 from api.model import Json
 from api.sandboxes import names
-from controller.addresses import closed_ranges, router_peer
+from controller.addresses import WORLD, ip_block, router_peer
 from controller.settings import Settings
 
 _SUFFIX = "-network-policy"
@@ -49,11 +49,7 @@ def policy_spec(template: SandboxTemplate, settings: Settings) -> Json:
 
 
 def _default_rules(settings: Settings) -> Json:
-    closed = closed_ranges(settings)
-    public = [
-        {"ipBlock": {"cidr": world, "except": [str(n) for n in closed if n.version == version]}}
-        for version, world in ((4, "0.0.0.0/0"), (6, "::/0"))
-    ]
+    public = [ip_block(world, settings) for world in WORLD]
     return {"ingress": [{"from": [router_peer(settings)]}], "egress": [{"to": public}]}
 
 

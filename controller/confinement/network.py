@@ -5,18 +5,27 @@ deleted meanwhile is succeeded under another name, so it is known by an annotati
 """
 
 import ipaddress
+import itertools
 from collections.abc import Hashable, Iterable
 
-from api import Key, NetworkPolicy, ObjectMeta, Opaque, Peer, SandboxPolicy, unpack
+from api import Key, NetworkPolicy, ObjectMeta, Opaque, Peer, Sandbox, SandboxPolicy, unpack
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.egress import GATEWAY, GATEWAY_PORT
-from controller.addresses import Network, blocked_ranges, closed_ranges, pods_in, router_peer
+from api.sandboxes.policy import SANDBOX_DNS, SANDBOX_DNS_PORT, policy_named_by
+from api.sandboxes.runtime import SANDBOXD_PORTS
+from controller.addresses import WORLD, ip_block, is_closed, pods_in, router_peer, same_rules
+from controller.confinement.binding import live_policy
 from controller.runtime.cache import Cache
 from controller.settings import Settings
 
-_WORLD = ("0.0.0.0/0", "::/0")
-_CLUSTER_DNS = pods_in("kube-system", {"k8s-app": "kube-dns"})
+CLUSTER_DNS = pods_in("kube-system", {"k8s-app": "kube-dns"})
+
+_NETWORKS = ("none", "restricted", "internet")  # each allows more than the last
+_TCP_WITHOUT_SANDBOXD = [
+    {"protocol": "TCP", "port": below + 1, "endPort": above - 1}
+    for below, above in itertools.pairwise((0, *sorted(SANDBOXD_PORTS), 65536))
+]
 
 
 def new_carrier(
@@ -51,7 +60,7 @@ def carrier_in_force(
 ) -> NetworkPolicy | None:
     """NetworkPolicies add up, so one that is out of date spoils the rest."""
     carriers, wanted = carriers_of(policy.key, cache), network_spec(policy, settings)
-    if any(unpack(carrier.spec) != wanted for carrier in carriers):
+    if not all(same_rules(unpack(carrier.spec), wanted, settings) for carrier in carriers):
         return None
     return next(filter(is_lasting, carriers), None)
 
@@ -66,19 +75,41 @@ def network_spec(policy: SandboxPolicy, settings: Settings) -> Json:
     }
 
 
+def may_move_to(member: Sandbox, chosen: SandboxPolicy | None, cache: Cache) -> bool:
+    """Whether a warm pod has nothing open that a claim's choice closes.
+
+    Kubernetes never says when a rule has taken effect, so the claim's code could still use it.
+    """
+    name = policy_named_by(member)
+    if chosen is None or name in (None, chosen.name):
+        return True
+    if (current := live_policy(cache, Key(member.namespace, name or ""))) is None:
+        return False
+    old, new = current.spec, chosen.spec
+    outbound = {peer for peer in old.allow_to if not (new.network == "internet" and _public(peer))}
+    return (
+        _NETWORKS.index(old.network) <= _NETWORKS.index(new.network)
+        and old.may_use_dns <= new.may_use_dns
+        and outbound <= {*new.allow_to}
+        and {*old.allow_from} <= {*new.allow_from}
+    )
+
+
 def is_blocked(peer: Peer, settings: Settings) -> bool:
     """Whether it is in a range that no policy may open."""
-    if not peer.cidr:
-        return False
-    listed = ipaddress.ip_network(peer.cidr)
-    return any(_holds(blocked, listed) for blocked in blocked_ranges(settings))
+    return bool(peer.cidr) and is_closed(peer.cidr, settings)
+
+
+def cluster_dns_rule(settings: Settings) -> Json:
+    caches = ({"ipBlock": {"cidr": cidr}} for cidr in settings.cluster_dns_cidrs)
+    return _dns_rule([CLUSTER_DNS, *caches], 53)
 
 
 def _rules(policy: SandboxPolicy, settings: Settings) -> Json:
-    spec, closed = policy.spec, closed_ranges(settings)
-    public = [Peer(cidr=world) for world in _WORLD] if spec.network == "internet" else []
+    spec = policy.spec
+    public = [Peer(cidr=world) for world in WORLD] if spec.network == "internet" else []
     egress = [
-        {"to": [_peer(peer, closed)], **_ports(peer)}
+        {"to": [_peer(peer, settings)], **_ports(peer)}
         for peer in (*public, *spec.allow_to)
         if not is_blocked(peer, settings)
     ]
@@ -86,25 +117,31 @@ def _rules(policy: SandboxPolicy, settings: Settings) -> Json:
         gateway = pods_in(settings.router_namespace, {"app": GATEWAY})
         egress.append({"to": [gateway], "ports": [{"protocol": "TCP", "port": GATEWAY_PORT}]})
     if spec.may_use_dns:
-        servers = [_CLUSTER_DNS, *({"ipBlock": {"cidr": c}} for c in settings.cluster_dns_cidrs)]
-        egress.append(
-            {"to": servers, "ports": [{"protocol": p, "port": 53} for p in ("UDP", "TCP")]}
-        )
+        egress.append(cluster_dns_rule(settings))
+    if spec.may_use_dns or spec.calls_peers:
+        ours = pods_in(settings.sandbox_dns_namespace, {"app": SANDBOX_DNS})
+        egress.append(_dns_rule([ours], SANDBOX_DNS_PORT))
     listed = [
-        {"from": [_peer(peer, closed)], **_ports(peer)}
+        {"from": [_peer(peer, settings)], **_inbound_ports(peer)}
         for peer in spec.allow_from
         if not is_blocked(peer, settings)
     ]
     return {"ingress": [{"from": [router_peer(settings)]}, *listed], "egress": egress}
 
 
-def _peer(peer: Peer, closed: Iterable[Network]) -> Json:
-    if not peer.cidr:
-        label = {names.PEER_NAME: peer.sandbox} if peer.sandbox else {names.POLICY: peer.policy}
-        return {"podSelector": {"matchLabels": label}}
-    listed = ipaddress.ip_network(peer.cidr)
-    holes = [str(each) for each in closed if each != listed and _holds(listed, each)]
-    return {"ipBlock": {"cidr": str(listed), **({"except": holes} if holes else {})}}
+def _public(peer: Peer) -> bool:
+    return bool(peer.cidr) and ipaddress.ip_network(peer.cidr).is_global
+
+
+def _dns_rule(servers: list[Json], port: int) -> Json:
+    return {"to": servers, "ports": [{"protocol": each, "port": port} for each in ("UDP", "TCP")]}
+
+
+def _peer(peer: Peer, settings: Settings) -> Json:
+    if peer.cidr:
+        return ip_block(peer.cidr, settings)
+    label = {names.PEER_NAME: peer.sandbox} if peer.sandbox else {names.POLICY: peer.policy}
+    return {"podSelector": {"matchLabels": label}}
 
 
 def _ports(peer: Peer) -> Json:
@@ -113,8 +150,12 @@ def _ports(peer: Peer) -> Json:
     return {"ports": [{"protocol": peer.protocol}]} if peer.protocol else {}
 
 
-def _holds(outer: Network, inner: Network) -> bool:
-    return inner.network_address in outer and inner.broadcast_address in outer
+def _inbound_ports(peer: Peer) -> Json:
+    """Whoever reaches sandboxd can run commands, so its ports open only where they are listed."""
+    if peer.ports or peer.protocol not in (None, "TCP"):
+        return _ports(peer)
+    others = [] if peer.protocol else [{"protocol": "UDP"}, {"protocol": "SCTP"}]
+    return {"ports": [*_TCP_WITHOUT_SANDBOXD, *others]}
 
 
 def _by_policy(carrier: NetworkPolicy) -> Iterable[Hashable]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from api import SandboxPolicySpec
+from api.crd.schema import unknown_pod_fields
 from api.model import Json
 from api.sandboxes.hibernation import ARCHIVE_SECRET
 from api.sandboxes.runtime import FILESYSTEM_VARIABLE
@@ -23,10 +24,11 @@ _ARCHIVE_KEYS = f'Secret "{ARCHIVE_SECRET}", which opens every archive of the na
 
 def violations(spec: Json, annotations: Mapping[str, str], policy: SandboxPolicySpec) -> list[str]:
     found = [*_of_pod(spec), *_of_volumes(spec), *_of_annotations(annotations)]
+    found += uses_of_archive_secret(spec)
     for container in containers_of(spec):
         own = container.get("securityContext") or {}
         context = (spec.get("securityContext") or {}) | own
-        faults = [*_privileges(container, own), *_identity(context, policy), *_env(container)]
+        faults = [*_privileges(container, own), *_identity(context, policy)]
         found += [f'container "{container["name"]}" {fault}' for fault in faults]
     return found
 
@@ -34,7 +36,17 @@ def violations(spec: Json, annotations: Mapping[str, str], policy: SandboxPolicy
 def refusals(spec: Json, annotations: Mapping[str, str], policy: SandboxPolicySpec) -> list[str]:
     """Why a hardened pod may not be created. One that exists has a node by right."""
     placed = ["nodeName would bypass the scheduling gate"] if spec.get("nodeName") else []
-    return [*violations(spec, annotations, policy), *placed]
+    unknown = [f"{path} is unknown, so it cannot be checked" for path in unknown_pod_fields(spec)]
+    return [*violations(spec, annotations, policy), *placed, *unknown]
+
+
+def uses_of_archive_secret(spec: Json) -> Iterator[str]:
+    for volume in spec.get("volumes") or ():
+        if ARCHIVE_SECRET in _secrets_in(volume):
+            yield f'volume "{volume["name"]}" holds {_ARCHIVE_KEYS}'
+    for container in containers_of(spec):
+        if ARCHIVE_SECRET in _secrets_in([container.get("env"), container.get("envFrom")]):
+            yield f'container "{container["name"]}" has a variable from {_ARCHIVE_KEYS}'
 
 
 def alterations(admitted: Json, wanted: Json) -> list[str]:
@@ -76,23 +88,19 @@ def _of_volumes(spec: Json) -> Iterator[str]:
         for identity in _IDENTITIES:
             if any(identity in source for source in sources):
                 yield f'volume "{volume["name"]}" holds a {identity}'
-        references = [source.get("secret") for source in sources]
-        references.append((volume.get("csi") or {}).get("nodePublishSecretRef"))
-        secrets = [reference.get("name") for reference in references if reference]
-        if ARCHIVE_SECRET in (*secrets, (volume.get("secret") or {}).get("secretName")):
-            yield f'volume "{volume["name"]}" holds {_ARCHIVE_KEYS}'
 
 
-def _env(container: Json) -> Iterator[str]:
-    references = [
-        *(
-            (entry.get("valueFrom") or {}).get("secretKeyRef")
-            for entry in container.get("env") or ()
-        ),
-        *(source.get("secretRef") for source in container.get("envFrom") or ()),
-    ]
-    if any(reference and reference.get("name") == ARCHIVE_SECRET for reference in references):
-        yield f"has a variable from {_ARCHIVE_KEYS}"
+def _secrets_in(node: object, key: str = "") -> Iterator[str]:
+    """By the shape of a reference, so that no type of volume is overlooked."""
+    if isinstance(node, list):
+        for item in node:
+            yield from _secrets_in(item, key)
+    elif isinstance(node, dict):
+        if "secret" in key.lower():
+            yield node.get("name", "")
+        yield node.get("secretName", "")
+        for name, value in node.items():
+            yield from _secrets_in(value, name)
 
 
 def _of_annotations(annotations: Mapping[str, str]) -> Iterator[str]:

@@ -1,6 +1,8 @@
 """Keep a SandboxPolicy's NetworkPolicy as it says."""
 
-from collections.abc import Iterable
+import ipaddress
+from collections.abc import Hashable, Iterable
+from typing import Any
 
 from api import (
     AlreadyExists,
@@ -10,11 +12,16 @@ from api import (
     Key,
     NamespaceTerminating,
     NetworkPolicy,
+    Pod,
+    Resource,
     SandboxPolicy,
     unpack,
 )
 from api.mergepatch import diff
 from api.sandboxes import names
+from api.sandboxes.policy import SANDBOX_DNS
+from controller.cluster_ranges import address_changed, addresses_of, block_of
+from controller.confinement.dns import older_pods_policy
 from controller.confinement.network import (
     carried_by,
     carrier_in_force,
@@ -30,6 +37,7 @@ from controller.runtime.errors import RetryError
 from controller.runtime.finalizers import add_finalizer
 from controller.runtime.permissions import Permission
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
+from informers import Change
 
 
 class PolicyReconciler:
@@ -37,11 +45,19 @@ class PolicyReconciler:
         self._settings = settings
 
     def controller(self) -> Controller[SandboxPolicy]:
+        ranges = self._settings.cluster_ranges
+        sources: list[type[Resource]] = [Pod, *self._settings.range_sources]
+        watches: list[Watch[Any]] = [
+            Watch(NetworkPolicy, _its_policy),
+            *(Watch(kind, _with_ranges, when=ranges.is_news) for kind in sources),
+            Watch(Pod, _listing_its_block, when=address_changed),
+            Watch(Pod, _policy_if_older, when=_stops_being_older),
+        ]
         return Controller(
             SandboxPolicy,
             self.reconcile,
-            watches=[Watch(NetworkPolicy, _its_policy)],
-            permissions=[Permission(NetworkPolicy, "create", "patch")],
+            watches=watches,
+            permissions=[Permission(NetworkPolicy, "create", "patch", "delete")],
             longest_backoff=LONGEST_BACKOFF_SECONDS,
         )
 
@@ -56,6 +72,7 @@ class PolicyReconciler:
     async def _sync(self, policy: SandboxPolicy, ctx: Context) -> None:
         spec, carriers = network_spec(policy, self._settings), carriers_of(policy.key, ctx.cache)
         try:
+            await self._sync_older_pods_dns(policy, ctx)  # first, so that they never lack it
             if not carriers:
                 await _create(new_carrier(policy.key, spec), ctx)
             for carrier in carriers:  # a terminating one is enforced too
@@ -67,6 +84,14 @@ class PolicyReconciler:
             message = f"its NetworkPolicy was refused: {error.message}"
             raise RetryError("NetworkPolicyRefused", message) from None
 
+    async def _sync_older_pods_dns(self, policy: SandboxPolicy, ctx: Context) -> None:
+        spec, wanted = policy.spec, older_pods_policy(policy, self._settings)
+        had_dns_for_peers = spec.calls_peers and spec.dns is None and not spec.may_use_dns
+        if had_dns_for_peers and ctx.cache.lookup(Pod, _older_by_policy, policy.key):
+            await ctx.ensure(wanted)
+        elif (found := ctx.cache.get(NetworkPolicy, wanted.key)) and found.controlled_by(policy):
+            await ctx.delete(found)
+
     def _ready(self, policy: SandboxPolicy, cache: Cache) -> Condition:
         carrier = carrier_in_force(policy, cache, self._settings)
         if carrier is None:
@@ -74,8 +99,13 @@ class PolicyReconciler:
         message = f'NetworkPolicy "{carrier.name}" has its network rules'
         peers = (*policy.spec.allow_to, *policy.spec.allow_from)
         if blocked := [p.cidr for p in peers if is_blocked(p, self._settings)]:
-            note = f"{message}, without {', '.join(blocked)}, which the operator has closed"
+            why = "which is the cluster's own, a metadata service's, or closed by the operator"
+            note = f"{message}, without {', '.join(blocked)}, {why}"
             return Condition.true("Ready", "RangesLeftClosed", note)
+        needs_ours = policy.spec.calls_peers and not policy.spec.may_use_dns
+        if needs_ours and not self._settings.sandbox_dns_address():
+            note = f"{message}, but peers' names do not resolve: {SANDBOX_DNS} is not installed"
+            return Condition.true("Ready", "PeerNamesUnresolved", note)
         return Condition.true("Ready", "InForce", message)
 
 
@@ -91,4 +121,35 @@ async def _create(carrier: NetworkPolicy, ctx: Context) -> None:
 
 
 def _its_policy(carrier: NetworkPolicy, cache: Cache) -> Iterable[Key]:
-    return filter(None, [carried_by(carrier)])
+    return filter(None, [carried_by(carrier), carrier.controller_key(SandboxPolicy)])
+
+
+def _by_listed_block(policy: SandboxPolicy) -> Iterable[Hashable]:
+    """Under each block of which it lists a part, and under None if it has any range at all."""
+    cidrs = [peer.cidr for peer in (*policy.spec.allow_to, *policy.spec.allow_from) if peer.cidr]
+    blocks = {block_of(ipaddress.ip_network(cidr)) for cidr in cidrs}
+    return {*blocks, None} if cidrs or policy.spec.network == "internet" else ()
+
+
+def _with_ranges(obj: Resource, cache: Cache) -> Iterable[Key]:
+    return (policy.key for policy in cache.lookup(SandboxPolicy, _by_listed_block, None))
+
+
+def _listing_its_block(pod: Pod, cache: Cache) -> Iterable[Key]:
+    for block, _ in addresses_of(pod):
+        yield from (policy.key for policy in cache.lookup(SandboxPolicy, _by_listed_block, block))
+
+
+def _older_by_policy(pod: Pod) -> list[Key]:
+    """A pod that an earlier release put under its policy."""
+    name = pod.labels.get(names.POLICY)
+    older = name and names.CONFINEMENT in pod.annotations and names.DNS_RULES not in pod.labels
+    return [Key(pod.namespace, name)] if name and older else []
+
+
+def _policy_if_older(pod: Pod, cache: Cache) -> Iterable[Key]:
+    return _older_by_policy(pod)
+
+
+def _stops_being_older(change: Change[Pod]) -> bool:
+    return change.new is None or (change.old is not None and change.old.labels != change.new.labels)

@@ -14,9 +14,10 @@ from api import (
     Resource,
     Sandbox,
     SandboxPolicy,
+    SandboxWarmPool,
     unpack,
 )
-from api.mergepatch import changes, pruned
+from api.mergepatch import changes, merge, pruned
 from api.model import ABSENT, Json
 from api.sandboxes import names
 from api.sandboxes.policy import (
@@ -38,24 +39,19 @@ from controller.confinement.binding import (
     verified_rules,
     why_missing,
 )
+from controller.confinement.claim_variables import keep_from_sandboxd
+from controller.confinement.dns import use_sandbox_dns
 from controller.confinement.hardening import harden
 from controller.confinement.network import carrier_in_force
 from controller.confinement.violations import alterations, refusals, violations
 from controller.runtime.context import Context
+from controller.sandbox.exposure import Unconfined, conflict_with, conflicts_of, require_unexposed
 from controller.sandbox.pod_shape import new_pod, pod_spec
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 
 WAITING = "DependenciesNotReady"
 
 _GATE = {"name": names.POLICY}
-
-
-class Unconfined(Exception):
-    """Why the pod is not as its policy says. It becomes the Ready condition."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
 
 
 class _AdmittedPod(Resource, kind="Pod", group="", version="v1"):
@@ -72,17 +68,19 @@ class Gate:
         """The pod to create, and its spec. Raises Unconfined if there must be none."""
         pod = new_pod(sandbox)
         if (name := policy_named_by(sandbox)) is None:
+            require_unexposed(sandbox, pod.labels, ctx.cache, self._settings)
             return pod, pod_spec(sandbox)
         if earlier := self._bypassed.get(sandbox.uid):
             raise Unconfined(earlier.reason, str(earlier))
         policy = _require(Key(sandbox.namespace, name), ctx)
-        spec = _wanted_spec(sandbox, policy)
+        spec = self._wanted_spec(sandbox, policy)
         if faults := refusals(spec, pod.annotations, policy.spec):
             raise _violated("the pod template", policy, faults)
         metadata = pod.metadata.replace(
             labels={**pod.labels, **_labels(sandbox, name)},
             annotations={**pod.annotations, names.CONFINEMENT: PENDING + fingerprint(spec)},
         )
+        require_unexposed(sandbox, metadata.labels, ctx.cache, self._settings)
         gates = [*(spec.get("schedulingGates") or ()), _GATE]
         return pod.replace(metadata=metadata), spec | {"schedulingGates": gates}
 
@@ -103,14 +101,25 @@ class Gate:
                     )
                     await ctx.delete(pod)
                 raise
+        labels = ctx.latest(pod).labels
+        if sandbox.controller_key(SandboxWarmPool):  # while it is not Ready, no claim takes it
+            require_unexposed(sandbox, labels, ctx.cache, self._settings)
+        elif found := conflicts_of(sandbox, labels, ctx.cache):  # one in use is left to run
+            conflict = conflict_with(found)
+            ctx.warn(sandbox, conflict.reason, str(conflict))
 
     async def _bind(self, sandbox: Sandbox, pod: Pod, policy: SandboxPolicy, ctx: Context) -> None:
-        wanted, rules = _wanted_spec(sandbox, policy), fixed_rules_of(policy.spec)
+        wanted, rules = self._wanted_spec(sandbox, policy), fixed_rules_of(policy.spec)
         built_for = pod.annotations[names.CONFINEMENT] if _is_pending(pod) else None
         if _is_gated(pod) and built_for not in (None, PENDING + fingerprint(wanted)):
             await _discard(pod, ctx)
+        labels = changes(pod.labels, {**_labels(sandbox, policy.name), names.TEMPLATE_HASH: None})
+        relabelled = merge(pod.labels, labels)
         if _is_gated(pod):
             _require_gateway(policy)
+            require_unexposed(sandbox, relabelled, ctx.cache, self._settings)
+        elif verified_rules(pod) and (found := conflicts_of(sandbox, relabelled, ctx.cache)):
+            raise conflict_with(found)  # it stays under the policy that it has
         # Both read from the API server, and a caller may be waiting.
         inspection = asyncio.create_task(_faults(pod, wanted, policy, ctx))
         try:
@@ -121,9 +130,8 @@ class Gate:
         if faults and (_is_pending(pod) or _is_gated(pod)):
             raise _violated("the pod, as admitted,", policy, faults)
         # A pod that is running already gets the network rules, whatever else it lacks.
-        labels = {**_labels(sandbox, policy.name), names.TEMPLATE_HASH: None}
         metadata = {
-            "labels": changes(pod.labels, labels),
+            "labels": labels,
             "annotations": changes(pod.annotations, {names.CONFINEMENT: None if faults else rules}),
         }
         gates = [gate for gate in pod.spec.scheduling_gates if gate.name != names.POLICY]
@@ -133,6 +141,13 @@ class Gate:
             raise _violated(
                 "the running pod", policy, [*faults, "suspend and resume to replace it"]
             )
+
+    def _wanted_spec(self, sandbox: Sandbox, policy: SandboxPolicy) -> Json:
+        spec = pod_spec(sandbox)
+        keep_from_sandboxd(spec, sandbox, policy.spec)
+        harden(spec, policy.spec)
+        use_sandbox_dns(spec, policy, self._settings)
+        return spec
 
     async def _require_network_rules(self, policy: SandboxPolicy, ctx: Context) -> None:
         if cached := carrier_in_force(policy, ctx.cache, self._settings):
@@ -156,17 +171,11 @@ def _require_gateway(policy: SandboxPolicy) -> None:
         raise Unconfined(WAITING, f"waiting for the egress gateway: {cause}")
 
 
-def _wanted_spec(sandbox: Sandbox, policy: SandboxPolicy) -> Json:
-    spec = pod_spec(sandbox)
-    harden(spec, policy.spec)
-    return spec
-
-
 def _labels(sandbox: Sandbox, policy: str) -> dict[str, str]:
     # A claim chooses the name of a Sandbox that starts cold, and could pose as any peer.
     nameless = comes_from_template(sandbox) or label_value_fault(sandbox.name)
     peer = {} if nameless else {names.PEER_NAME: sandbox.name}
-    return {names.POLICY: policy, **peer}
+    return {names.POLICY: policy, names.DNS_RULES: "v2", **peer}
 
 
 def _is_gated(pod: Pod) -> bool:

@@ -17,6 +17,7 @@ _RESERVED_KEYS = (
     names.TRACE_CONTEXT,
     names.POLICY,
     names.PEER_NAME,
+    names.DNS_RULES,
     names.CONFINEMENT,
     names.ARCHIVER,
 )

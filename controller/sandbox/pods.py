@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from api import Pod, Sandbox
+from api.mergepatch import merge
 from api.sandboxes import names
 from api.sandboxes.sandbox import tracked_key
 from controller.runtime.context import Context
@@ -16,7 +17,8 @@ from controller.sandbox.children import (
     reported_as,
     require_ours_or_adoptable,
 )
-from controller.sandbox.gate import Gate, Unconfined
+from controller.sandbox.exposure import Unconfined, conflict_with, conflicts_of
+from controller.sandbox.gate import Gate
 from controller.sandbox.pod_shape import ignored_keys, metadata_patch
 
 FINISHED_REASONS = ("PodSucceeded", "PodFailed")
@@ -119,9 +121,15 @@ async def _keep_in_step(sandbox: Sandbox, pod: Pod, ctx: Context) -> PodState:
         if pod.controlled_by(sandbox):
             return PodState(pod)
         return PodState(held_back=f'waiting for pod "{pod.name}" to be deleted')
+    patch = metadata_patch(sandbox, pod)
+    if pod.controlled_by(sandbox) and (labels := patch.get("metadata", {}).get("labels")):
+        # A claim chooses labels too, and must not choose its way under another NetworkPolicy.
+        after = conflicts_of(sandbox, merge(pod.labels, labels), ctx.cache)
+        if after and (added := {*after} - {*conflicts_of(sandbox, pod.labels, ctx.cache)}):
+            return PodState(pod, unconfined=conflict_with(sorted(added)))
     try:
         with reported_as("SandboxPodUpdateFailed"):
-            return PodState(await patch_child(pod, metadata_patch(sandbox, pod), sandbox, ctx))
+            return PodState(await patch_child(pod, patch, sandbox, ctx))
     except Problem as problem:
         if not pod.controlled_by(sandbox):
             raise

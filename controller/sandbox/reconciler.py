@@ -1,5 +1,6 @@
 """One pass over a Sandbox: volumes, pod, Service, then status."""
 
+from collections.abc import Callable
 from datetime import timedelta
 
 from api import PersistentVolumeClaim, Pod, Sandbox, Service
@@ -30,8 +31,11 @@ _RECHECK_HELD_BACK = timedelta(seconds=10)
 
 
 class SandboxReconciler:
-    def __init__(self, settings: Settings, sandboxes: Informer[Sandbox]) -> None:
+    def __init__(
+        self, settings: Settings, sandboxes: Informer[Sandbox], is_leading: Callable[[], bool]
+    ) -> None:
         self._settings = settings
+        self._is_leading = is_leading
         self._restarts = Restarts()
         self._gate = Gate(settings)
         self._pod_spec_edited: set[str] = set()
@@ -112,6 +116,8 @@ class SandboxReconciler:
         return Findings(pods, has_service, tuple(problems), record)
 
     def _note_pod_spec_edit(self, change: Change[Sandbox]) -> None:
+        if not self._is_leading():  # the leader announces it, and the pod may be long replaced
+            return
         old, new = change.old, change.new
         if old and not new:
             self._pod_spec_edited.discard(old.uid)

@@ -11,16 +11,18 @@ from api import (
     Sandbox,
     SandboxPolicy,
     SandboxTemplate,
+    SandboxWarmPool,
     Service,
 )
 from api.sandboxes import names
+from api.sandboxes.policy import POLICY_FAULTS, policy_named_by
 from api.sandboxes.sandbox import by_volume
 from controller.blueprint.lookup import by_template_label, template_label
 from controller.blueprint.policy import template_named_by
 from controller.confinement.binding import by_policy, is_bound
 from controller.confinement.network import carried_by
 from controller.runtime.cache import Cache
-from controller.runtime.controller import Watch, same_key
+from controller.runtime.controller import Watch, generation_changed, same_key
 from controller.settings import Settings
 
 
@@ -40,6 +42,8 @@ def watches(settings: Settings) -> list[Watch[Any]]:
         found += [
             Watch(SandboxPolicy, lambda policy, cache: _unbound(policy.key, cache)),
             Watch(NetworkPolicy, lambda carrier, cache: _unbound(carried_by(carrier), cache)),
+            Watch(SandboxPolicy, _depending_on_acceptance, when=generation_changed),
+            Watch(NetworkPolicy, _it_may_open, when=generation_changed),
         ]
     return found
 
@@ -61,7 +65,7 @@ def _podless(template: Key | None, cache: Cache) -> Iterable[Key]:
     if template is None:
         return ()
     made_from_it = cache.lookup(Sandbox, by_template_label, template_label(template))
-    return (sandbox.key for sandbox in made_from_it if not cache.owned_by(sandbox, Pod))
+    return (s.key for s in made_from_it if _is_refused(s) or not cache.owned_by(s, Pod))
 
 
 def _unbound(policy: Key | None, cache: Cache) -> Iterable[Key]:
@@ -70,3 +74,19 @@ def _unbound(policy: Key | None, cache: Cache) -> Iterable[Key]:
     for sandbox in cache.lookup(Sandbox, by_policy, policy):
         if not any(is_bound(pod, policy.name) for pod in cache.owned_by(sandbox, Pod)):
             yield sandbox.key
+
+
+def _is_refused(sandbox: Sandbox) -> bool:
+    return sandbox.status.reason("Ready") in ("InvalidConfiguration", *POLICY_FAULTS)
+
+
+def _depending_on_acceptance(policy: SandboxPolicy, cache: Cache) -> Iterable[Key]:
+    under_it = cache.lookup(Sandbox, by_policy, policy.key)
+    return (s.key for s in under_it if _is_refused(s) or s.controller_key(SandboxWarmPool))
+
+
+def _it_may_open(network_policy: NetworkPolicy, cache: Cache) -> Iterable[Key]:
+    owner = network_policy.controller_ref
+    if carried_by(network_policy) or (owner and owner.is_a(SandboxTemplate)):
+        return ()
+    return (s.key for s in cache.list(Sandbox, network_policy.namespace) if policy_named_by(s))

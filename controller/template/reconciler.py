@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from api import Invalid, Key, NetworkPolicy, SandboxTemplate, unpack
+from api import Invalid, Key, NetworkPolicy, Pod, Resource, SandboxTemplate, unpack
 from api.mergepatch import changes, diff, pruned
 from api.model import Json
 from api.sandboxes import names
@@ -26,13 +26,19 @@ class TemplateReconciler:
         self._settings = settings
 
     def controller(self) -> Controller[SandboxTemplate]:
+        settings = self._settings
+        sources: list[type[Resource]] = [Pod, *settings.range_sources]
         return Controller(
             SandboxTemplate,
             self.reconcile,
             owns=[NetworkPolicy],
-            watches=[Watch(NetworkPolicy, _waiting_for_policy), Watch(SandboxTemplate, _namesakes)],
+            watches=[
+                Watch(NetworkPolicy, _waiting_for_policy),
+                Watch(SandboxTemplate, _namesakes),
+                *(Watch(kind, _every_one, settings.cluster_ranges.is_news) for kind in sources),
+            ],
             permissions=[Permission(SandboxTemplate, "patch")],
-            workers=self._settings.template_workers,
+            workers=settings.template_workers,
         )
 
     async def reconcile(self, template: SandboxTemplate, ctx: Context) -> None:
@@ -84,7 +90,7 @@ def _spec_patch(policy: NetworkPolicy, spec: Json) -> Json:
 def _pitfalls(template: SandboxTemplate) -> Iterable[tuple[str, str]]:
     pod = unpack(template.spec.pod_template.spec)
     if pod.get("hostNetwork"):
-        yield "HostNetwork", "NetworkPolicy does not apply to pods with hostNetwork"
+        yield "HostNetwork", "NetworkPolicy does not apply with hostNetwork, so no pod will start"
     if template.spec.network_policy and (policy := policy_named_by(template)):
         yield (
             "NetworkRulesReplaced",
@@ -98,6 +104,10 @@ def _waiting_for_policy(policy: NetworkPolicy, cache: Cache) -> Iterable[Key]:
     """A policy that is not a template's own can still hold its name, or its hash."""
     key = template_named_by(policy)
     return _hashing_like(key, cache) if key else ()
+
+
+def _every_one(obj: Resource, cache: Cache) -> Iterable[Key]:
+    return (template.key for template in cache.list(SandboxTemplate))
 
 
 def _namesakes(template: SandboxTemplate, cache: Cache) -> Iterable[Key]:

@@ -10,6 +10,9 @@ from envtest.commands import run
 from envtest.node.firewall import Firewall, NetworkedPod, endpoints_of
 from envtest.node.plan import NODE_NAME
 
+# "false" on the Node makes it a cluster whose network plugin ignores NetworkPolicy.
+ENFORCE_ANNOTATION = "sandbox.k8s.io/enforce-network-policy"
+
 
 class Node(Resource, group="", version="v1", namespaced=False):
     pass
@@ -31,7 +34,9 @@ class Enforcer:
     async def _reconcile(self, node: Node, ctx: Context) -> None:
         namespaces = {each.name: each.labels for each in ctx.cache.list(Namespace)}
         endpoints = endpoints_of(ctx.cache.list(NetworkedPod))
-        await self._load(Firewall(endpoints, ctx.cache.list(NetworkPolicy), namespaces))
+        enforcing = node.annotations.get(ENFORCE_ANNOTATION) != "false"
+        policies = ctx.cache.list(NetworkPolicy) if enforcing else []
+        await self._load(Firewall(endpoints, policies, namespaces))
 
     async def _load(self, firewall: Firewall) -> None:
         if (ruleset := firewall.ruleset()) != self._loaded:

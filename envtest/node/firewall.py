@@ -7,6 +7,7 @@ from typing import NamedTuple
 from api import Model, NetworkPolicy, Opaque, Resource, unpack
 from api.core import PodStatus
 from api.model import Json
+from controller.confinement.conflicts import selects
 from envtest.node.plan import BRIDGE, NODE_ADDRESS, POD_RANGE
 
 _TABLE = "inet network-policy"
@@ -145,12 +146,12 @@ class Firewall(NamedTuple):
         def in_scope(name: str) -> bool:
             if "namespaceSelector" not in peer:
                 return name == namespace
-            return name in self.namespaces and _matches(
+            return name in self.namespaces and selects(
                 peer["namespaceSelector"], self.namespaces[name]
             )
 
         pods = peer.get("podSelector", {})
-        return [each for each in among if in_scope(each.namespace) and _matches(pods, each.labels)]
+        return [each for each in among if in_scope(each.namespace) and selects(pods, each.labels)]
 
 
 def _ports(port: Json | None, destinations: Sequence[Endpoint]) -> list[str]:
@@ -171,13 +172,3 @@ def _ports(port: Json | None, destinations: Sequence[Endpoint]) -> list[str]:
 
 def _among(side: str, endpoints: Sequence[Endpoint]) -> str:
     return f"ip {side} {{ {', '.join(endpoint.address for endpoint in endpoints)} }}"
-
-
-def _matches(selector: Json, labels: Mapping[str, str]) -> bool:
-    def holds(term: Json) -> bool:
-        key, operator = term["key"], term["operator"]
-        found = labels.get(key) in term["values"] if operator.endswith("In") else key in labels
-        return bool(found == (operator in ("In", "Exists")))
-
-    exact = selector.get("matchLabels", {}).items() <= labels.items()
-    return exact and all(map(holds, selector.get("matchExpressions", ())))

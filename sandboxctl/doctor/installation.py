@@ -19,7 +19,13 @@ from dataplane.egress.credentials import GUARD, GUARD_KINDS
 from dataplane.router import settings as router_settings
 from sandboxctl.doctor.finding import Finding
 from sandboxctl.install.egress import egress_rules
-from sandboxctl.install.manifests import NAME, NAMESPACES_ROLE, role_rules
+from sandboxctl.install.manifests import (
+    NAME,
+    NAMESPACES_ROLE,
+    NETWORK_CHECK_ROLE,
+    RANGES_ROLE,
+    role_rules,
+)
 from sandboxctl.install.router import ROUTER, router_rules
 
 PROGRAMS = {NAME: "Controller", ROUTER: "Router", GATEWAY: "Gateway"}
@@ -141,6 +147,10 @@ def _needs(deployment: Deployment) -> list[tuple[str, Json]]:
         "-extensions": scope if is_on("extensions") else None,
         "-policies": scope if flags.get("policies") != "false" else None,
         NAMESPACES_ROLE: "" if is_on("dedicated-namespaces") else None,
+        RANGES_ROLE: None if scope else "",
+        NETWORK_CHECK_ROLE: None
+        if is_on("allow-unenforced-network-policy")
+        else deployment.namespace,
         "-leader-election": lease if is_on("leader-elect") else None,
     }
     return [
@@ -160,10 +170,10 @@ async def _lacking(client: Client, deployment: Deployment) -> list[str]:
     }
     slots = asyncio.Semaphore(_REVIEWS_AT_ONCE)
 
-    async def refusal(namespace: str, group: str, path: str, verb: str) -> str:
+    async def refusal(namespace: str, group: str, path: str, verb: str, name: str) -> str:
         resource, _, subresource = path.partition("/")
         asked = {"group": group, "resource": resource, "subresource": subresource, "verb": verb}
-        spec = {**subject, "resourceAttributes": {**asked, "namespace": namespace}}
+        spec = {**subject, "resourceAttributes": {**asked, "namespace": namespace, "name": name}}
         async with slots:
             review = await client.request(
                 "POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", {"spec": spec}
@@ -171,8 +181,9 @@ async def _lacking(client: Client, deployment: Deployment) -> list[str]:
         return "" if review["status"]["allowed"] else f"{verb} {path} ({group or 'core'})"
 
     accesses = {
-        (namespace, *rule["apiGroups"], *rule["resources"], verb)
+        (namespace, *rule["apiGroups"], *rule["resources"], verb, name)
         for namespace, rule in _needs(deployment)
         for verb in rule["verbs"]
+        for name in rule.get("resourceNames", [""])
     }
     return sorted(filter(None, await asyncio.gather(*(refusal(*each) for each in accesses))))

@@ -7,11 +7,14 @@ from api.model import Json
 from api.sandboxes import ALL_KINDS
 from api.sandboxes.runtime import CONTROL_IMAGE, RUNTIME_IMAGE
 from controller import Manager, Settings, add_sandbox_controllers
+from controller.cluster_ranges import RANGE_SOURCES
+from controller.enforcement.monitor import MONITOR_PERMISSIONS
 from controller.runtime.manager import LEASE_PERMISSION
 from controller.runtime.permissions import rbac_rules
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.install.components import Component
 from sandboxctl.install.credential_guard import credential_guard
+from sandboxctl.install.dns import DnsInstall
 from sandboxctl.install.egress import EgressInstall
 from sandboxctl.install.router import RouterInstall
 from sandboxctl.install.user_roles import user_roles
@@ -21,6 +24,8 @@ NAMESPACE = "agent-sandbox-system"
 IMAGE = CONTROL_IMAGE
 LABELS = {"app": NAME}
 NAMESPACES_ROLE = "-namespaces"
+RANGES_ROLE = "-cluster-ranges"
+NETWORK_CHECK_ROLE = "-network-check"
 
 
 def crds() -> list[Json]:
@@ -35,6 +40,8 @@ def role_rules() -> dict[str, list[Json]]:
         "-extensions": _beyond(core, Settings()),
         "-policies": _beyond(core, replace(policies, hibernation=True)),
         NAMESPACES_ROLE: _beyond(_rules(policies), replace(policies, dedicated_namespaces=True)),
+        RANGES_ROLE: _beyond(_rules(Settings()), Settings(range_sources=RANGE_SOURCES)),
+        NETWORK_CHECK_ROLE: rbac_rules(MONITOR_PERMISSIONS),
         "-leader-election": rbac_rules([LEASE_PERMISSION]),
     }
 
@@ -65,7 +72,15 @@ class Install:
 
     def everything(self) -> list[Json]:
         shared = [] if self.namespaced else [*crds(), self.own_namespace(), *user_roles()]
-        return [*shared, *self.rbac(), *self.workload(), *self.router(), *self.egress()]
+        # sandbox-dns first: a pod that starts before it has an address never resolves its peers.
+        return [
+            *shared,
+            *self.dns(),
+            *self.rbac(),
+            *self.workload(),
+            *self.router(),
+            *self.egress(),
+        ]
 
     def own_namespace(self) -> Json:
         level = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
@@ -80,7 +95,10 @@ class Install:
         for suffix, rules in role_rules().items():
             if suffix == NAMESPACES_ROLE and not self.dedicated_namespaces:
                 continue
-            kind = "Role" if self.namespaced or suffix == "-leader-election" else "ClusterRole"
+            if suffix == RANGES_ROLE and self.namespaced:
+                continue
+            at_home = suffix in ("-leader-election", NETWORK_CHECK_ROLE)
+            kind = "Role" if self.namespaced or at_home else "ClusterRole"
             objects += self._component.role(kind, suffix, rules)
         return objects
 
@@ -103,6 +121,13 @@ class Install:
             self.namespace, self.image, self.namespaced, self.router_auth, self.router_flags
         )
         return [*router.rbac(), *router.workload()]
+
+    def dns(self) -> list[Json]:
+        return [*self.sandbox_dns.rbac(), *self.sandbox_dns.workload()]
+
+    @property
+    def sandbox_dns(self) -> DnsInstall:
+        return DnsInstall(self.namespace, self.image, self.namespaced)
 
     def egress(self) -> list[Json]:
         if self.egress_flags is None:

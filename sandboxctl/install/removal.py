@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from api import (
     AlreadyExists,
     Client,
+    ConfigMap,
     Conflict,
     Forbidden,
     Key,
@@ -38,6 +39,7 @@ from api.sandboxes import names
 from api.selectors import EVERYTHING
 from controller.blueprint.policy import stand_in_key, template_named_by
 from controller.confinement.network import carried_by, new_carrier
+from controller.enforcement.canaries import LABELS
 from dataplane.egress import keyring, publisher
 from sandboxctl.install.components import GRACE_SECONDS, PART_OF
 from sandboxctl.install.credential_guard import credential_guard
@@ -77,6 +79,7 @@ class Removal:
         workloads = [
             *install.workload(),
             *routers_workload,
+            *await self._existing(install.sandbox_dns.workload()),
             *await self._existing(install.gateway.workload()),
         ]
         await self._delete_manifests(workloads)
@@ -90,8 +93,11 @@ class Removal:
         own = replace(install, dedicated_namespaces=not install.namespaced).rbac()
         others = [
             *await self._those_of_ours(router.rbac()),
+            *await self._existing(install.sandbox_dns.rbac()),
             *await self._existing(install.gateway.rbac()),
         ]
+        with contextlib.suppress(*([Forbidden] if install.namespaced else [])):
+            await self._delete_what_the_network_check_made()
         await self._delete_manifests([*own, *others][::-1])
 
     async def release_policies(self) -> None:
@@ -127,6 +133,10 @@ class Removal:
             if names.ARCHIVE_FINALIZER in sandbox.metadata.finalizers:
                 await self._remove_finalizer(sandbox, names.ARCHIVE_FINALIZER)
                 self.say(f"the archive of {sandbox.key} no longer goes with it")
+        for kind in (ShortSandbox, SandboxPolicy):
+            for source in await self._list(_metadata_only(kind)):
+                if names.ARCHIVE_FINALIZER in source.metadata.finalizers:
+                    await self._remove_finalizer(source, names.ARCHIVE_FINALIZER)
 
     async def delete_sandboxes(self) -> None:
         """In the foreground, so that pods and volumes have gone before their policies and CRDs."""
@@ -149,6 +159,12 @@ class Removal:
                 await self.client.delete(namespace)
                 self.say(f"deleted namespace/{namespace.name}")
             await self._delete_manifests([*crds(), *credential_guard(), *user_roles()])
+
+    async def _delete_what_the_network_check_made(self) -> None:
+        for kind in (Pod, ConfigMap):
+            for each in await self.client.list(kind, self.install.namespace, Selector.of(LABELS)):
+                with contextlib.suppress(NotFound):
+                    await self.client.delete(each, grace_seconds=0)
 
     async def _delete_what_the_gateway_made(self) -> None:
         ours = Selector.of(publisher.OURS)

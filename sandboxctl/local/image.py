@@ -79,6 +79,7 @@ def build_control_image(archive: Path, restic: Path | None = None) -> None:
         **_our_files(_CONTROL_PACKAGES, site),
         **_command(ROUTER, "dataplane.router.main", site),
         **_command(GATEWAY, "dataplane.egress.main", site),
+        **_command("sandbox-dns", "dataplane.dns.main", site),
         **_command("sandbox-archiver", "dataplane.archiver.main", site),
         "etc/ssl/certs/ca-certificates.crt": Path(certifi.where()),
         **({"usr/local/bin/restic": restic} if restic else {}),

@@ -11,6 +11,7 @@ from api import Client, Key, Lease, Pod, SetupError
 from api.client.apply import apply
 from api.model import Json
 from api.sandboxes.egress import GATEWAY
+from api.sandboxes.policy import SANDBOX_DNS
 from controller import Manager, Settings, add_sandbox_controllers, configure_logging
 from controller.flags import FLAGS
 from controller.runtime.manager import first_cause
@@ -69,6 +70,7 @@ async def deploy(cluster: Cluster, egress: bool = False, storage: bool = False) 
         [
             install.own_namespace(),
             *user_roles(),
+            *install.dns(),
             *install.rbac(),
             *install.workload(),
             *install.router(),
@@ -79,7 +81,7 @@ async def deploy(cluster: Cluster, egress: bool = False, storage: bool = False) 
     await _apply(cluster, sample_pool())
     if storage:
         await _apply(cluster, [(await start_storage_pod(cluster)).secret("default").manifest()])
-    await _until_working(cluster, {NAME, ROUTER, *([GATEWAY] if egress else [])})
+    await _until_working(cluster, {NAME, ROUTER, SANDBOX_DNS, *([GATEWAY] if egress else [])})
 
 
 async def load_control_image(cluster: Cluster, restic: Path | None = None) -> None:
@@ -108,7 +110,7 @@ async def _until_working(cluster: Cluster, apps: set[str]) -> None:
     async with Client(cluster.kubeconfig) as client:
 
         async def working() -> bool:
-            pods = await client.list(Pod, NAMESPACE)
+            pods = [p for p in await client.list(Pod, NAMESPACE) if p.labels.get("app") in apps]
             there = {pod.labels["app"] for pod in pods} == apps
             return (
                 there and all(p.ready for p in pods) and bool(await client.find(Lease, lease_key))

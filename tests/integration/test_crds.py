@@ -2,8 +2,21 @@
 
 import pytest
 
+from api import Pod, unpack
 from envtest import Cluster, CommandFailed
-from tests.support import ROOT, claim, ready, ready_pool
+from tests.support import (
+    ROOT,
+    claim,
+    pod_template,
+    policy,
+    ready,
+    ready_pool,
+    sandbox,
+    says,
+    template,
+    under,
+    until_reason,
+)
 
 SAMPLE = ROOT / "config/samples/python-pool.yaml"
 
@@ -58,3 +71,41 @@ async def test_printer_columns(sandboxes):
     heading, row = (line.split() for line in table.splitlines())
     assert heading == ["NAME", "READY", "SANDBOX", "REASON", "AGE", "POOL", "MESSAGE"]
     assert row[:4] == ["claim", "True", "claim", "DependenciesReady"]
+
+
+NEWER = [
+    {"futureIsolation": True},
+    {"securityContext": {"futureIsolation": True}},
+    {"container": {"securityContext": {"futureIsolation": True}}},
+    {"volumes": [{"name": "v", "emptyDir": {"futureIsolation": True}}]},
+]
+
+
+@pytest.mark.parametrize("spec", NEWER)
+async def test_a_field_of_a_newer_kubernetes_is_kept_and_no_pod_starts_without_it(sandboxes, spec):
+    env, written = sandboxes, pod_template(**spec)
+    tpl = await env.create(template(pod_template=written))
+    assert unpack(tpl.spec.pod_template.spec) == unpack(written.spec)
+    box = await env.create(sandbox(pod_template=written))
+    assert "futureIsolation" in says(await until_reason(env, box, "InvalidConfiguration"))[2]
+    assert await env.list(Pod) == []
+
+
+async def test_a_policy_refuses_a_field_that_it_cannot_check(sandboxes):
+    await sandboxes.create(policy())
+    box = await sandboxes.create(sandbox(meta=under(), pod_template=pod_template(**NEWER[2])))
+    refused = await until_reason(sandboxes, box, "PolicyViolated")
+    assert "containers[0].securityContext.futureIsolation is unknown" in says(refused)[2]
+
+
+async def test_the_defaults_of_a_pod_spec_are_filled_in(env):
+    probe, disk = {"grpc": {"port": 1}}, {"diskName": "a", "diskURI": "b"}
+    written = pod_template(
+        container={"envFrom": [{"secretRef": {}}], "livenessProbe": probe},
+        volumes=[{"name": "v", "azureDisk": disk}],
+    )
+    stored = unpack((await env.create(sandbox(pod_template=written))).spec.pod_template.spec)
+    [container] = stored["containers"]
+    assert container["envFrom"] == [{"secretRef": {"name": ""}}]
+    assert container["livenessProbe"] == {"grpc": {"port": 1, "service": ""}}
+    assert stored["volumes"][0]["azureDisk"] == disk | {"fsType": "ext4", "readOnly": False}

@@ -47,7 +47,8 @@ async def test_the_default_policy_admits_the_router_and_closes_private_ranges(en
         "podSelector": {"matchLabels": {"app": "sandbox-router"}},
     }
     private = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "169.254.0.0/16"]
-    closed = [*private, "100.64.0.0/10", "198.18.0.0/15", "203.0.113.0/24"]
+    metadata_services = ["168.63.129.16/32", "192.0.0.192/32"]
+    closed = [*private, "100.64.0.0/10", "198.18.0.0/15", *metadata_services, "203.0.113.0/24"]
     public = [
         {"ipBlock": {"cidr": "0.0.0.0/0", "except": closed}},
         {"ipBlock": {"cidr": "::/0", "except": ["fc00::/7", "fe80::/10"]}},

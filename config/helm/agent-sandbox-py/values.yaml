@@ -48,7 +48,18 @@ router:
     limits:
       memory: 1Gi
 
-# The egress gateway. It may read Secrets, so it is off by default: see docs/egress.md.
+# Resolves the names of a SandboxPolicy's peers: see docs/policies.md.
+dns:
+  enabled: true
+  replicas: 2
+  resources:
+    requests:
+      cpu: 100m
+      memory: 128Mi
+    limits:
+      memory: 1Gi
+
+# The egress gateway. It is off by default: see docs/egress.md.
 egress:
   enabled: false
   replicas: 2

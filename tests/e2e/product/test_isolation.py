@@ -133,8 +133,8 @@ async def test_the_sample_runs_modules_and_nothing_else(env, tmp_path):
 
 
 async def test_a_restricted_sandbox_reaches_only_what_is_listed(env):
-    listed, unlisted = await asyncio.gather(host(env, "listed"), host(env, "unlisted"))
-    out = (Peer(cidr=f"{listed}/32", ports=(8000,)), Peer(sandbox="friend", ports=(8000,)))
+    plain, unlisted = await asyncio.gather(host(env, "plain"), host(env, "unlisted"))
+    out = (Peer(cidr=f"{PUBLIC}/32", ports=(8000,)), Peer(sandbox="friend", ports=(8000,)))
     agent, friend, neighbour, _ = await asyncio.gather(
         ready(env, serving("agent", policy=Rules(allow_to=out))),
         ready(env, serving("friend", policy=Rules(allow_from=(Peer(sandbox="agent"),)))),
@@ -145,14 +145,17 @@ async def test_a_restricted_sandbox_reaches_only_what_is_listed(env):
         p for p in await env.client.list(Pod, NAMESPACE) if p.labels["app"] == "sandbox-router"
     ]
     open_to_others = [
-        *(f"{listed}:8001", f"{unlisted}:8000", f"{PUBLIC}:8000", f"{NODE_ADDRESS}:10250"),
+        *(f"{PUBLIC}:8001", f"{unlisted}:8000", f"{NODE_ADDRESS}:10250"),
         *("10.96.0.1:443", f"{router.status.pod_ips[0].ip}:8080"),
     ]
     sandboxes = [f"{each.status.pod_ips[0]}:8000" for each in (agent, friend, neighbour)]
-    await comes_to_reach(env, "listed", open_to_others, sandboxes)
-    allowed = [f"{listed}:8000", "friend:8000", f"{friend.status.service_fqdn}:8000"]
+    await comes_to_reach(env, "plain", open_to_others, sandboxes)
+    allowed = [f"{PUBLIC}:8000", "friend:8000", f"{friend.status.service_fqdn}:8000"]
     await comes_to_reach(env, "agent", allowed, [*open_to_others, "friend:8001", "neighbour:8000"])
-    assert await reached_from(env, "neighbour", *sandboxes[:2], f"{listed}:8000") == set()
+    assert (
+        await reached_from(env, "neighbour", *sandboxes[:2], f"{plain}:8000", f"{PUBLIC}:8000")
+        == set()
+    )
 
     # A pod's link-local address is one that no policy names.
     own = (await env.exec("unlisted", "sh", "-c", "ip -6 -o addr show eth0")).split()[3]
@@ -242,8 +245,7 @@ async def test_gvisor_and_what_cannot_be_enforced(env):
         short_form("bare", image=PYTHON_IMAGE, policy=strict, resources=SMALL)
     )
     no_class = await env.create(short_form("kata", runtime="kata"))
-    target, *_ = await asyncio.gather(
-        host(env, "target"),
+    await asyncio.gather(
         ready(env, short_form("lenient", runtime="gvisor", policy=lenient)),
         ready(env, short_form("bare-lenient", image=PYTHON_IMAGE, policy=lenient, resources=SMALL)),
     )
@@ -251,12 +253,12 @@ async def test_gvisor_and_what_cannot_be_enforced(env):
     assert "without the filesystem rules" in await env.cluster.kubectl(
         "logs", "-n", env.namespace, "lenient"
     )
-    assert await reached_from(env, "lenient", f"{target}:8000") == set()
+    assert await reached_from(env, "lenient", f"{PUBLIC}:8000") == set()
     await env.patch(
         await env.find(ShortSandbox, "lenient"),
-        {"spec": {"policy": {"allowTo": [{"cidr": f"{target}/32"}]}}},
+        {"spec": {"policy": {"allowTo": [{"cidr": f"{PUBLIC}/32"}]}}},
     )
-    await comes_to_reach(env, "lenient", [f"{target}:8000"], [])
+    await comes_to_reach(env, "lenient", [f"{PUBLIC}:8000"], [])
 
     assert "has no Landlock" in says(await until_reason(env, no_landlock, "LandlockUnavailable"))[2]
     await until_reason(env, no_sandboxd, "SandboxdMissing")
@@ -280,7 +282,7 @@ async def test_a_sandbox_in_a_dedicated_namespace_is_reached_by_its_own_name(env
 
 
 @pytest.mark.slow
-async def test_the_doctor_tells_an_enforcing_cluster_from_one_that_is_not(env):
+async def test_the_doctor_finds_that_the_cluster_enforces_network_policy(env):
     ran = await ctl(env, "doctor", "-o", "json")
     verdicts = {check["check"]: check["verdict"] for check in json.loads(ran.out)["checks"]}
     assert ran.code == 0
@@ -292,13 +294,13 @@ async def test_the_doctor_tells_an_enforcing_cluster_from_one_that_is_not(env):
     assert await env.list(NetworkPolicy) == []
     await env.eventually(lambda: env.list(Pod), lambda left: not left)
 
-    # To the canaries, this is a cluster that ignores egress rules.
+    # To the canaries this looks like a cluster that ignores egress rules, and proves nothing.
     await env.apply(
         "{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: all},"
         " spec: {podSelector: {}, policyTypes: [Egress], egress: [{}]}}"
     )
     ran = await ctl(env, "doctor")
-    assert (ran.code, "!! NetworkPolicy        egress rules are not enforced" in ran.out) == (
+    assert (ran.code, '?? NetworkPolicy        NetworkPolicy "all" opens' in ran.out) == (
         1,
         True,
     )

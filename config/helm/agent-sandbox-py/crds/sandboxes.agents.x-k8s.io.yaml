@@ -103,6 +103,7 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         matchFields:
@@ -127,10 +128,12 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
                                       x-kubernetes-map-type: atomic
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: A node selector term, associated with the corresponding
                                         weight.
                                     weight:
@@ -142,6 +145,7 @@ spec:
                                   - weight
                                   - preference
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                 type: array
                                 x-kubernetes-list-type: atomic
                               requiredDuringSchedulingIgnoredDuringExecution:
@@ -172,6 +176,7 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         matchFields:
@@ -196,19 +201,23 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
                                       x-kubernetes-map-type: atomic
+                                      x-kubernetes-preserve-unknown-fields: true
                                     type: array
                                     x-kubernetes-list-type: atomic
                                 required:
                                 - nodeSelectorTerms
                                 type: object
                                 x-kubernetes-map-type: atomic
+                                x-kubernetes-preserve-unknown-fields: true
                                 description: If the affinity requirements specified by this field are
                                   not met at scheduling time, the pod will not be scheduled onto the node.
                             type: object
+                            x-kubernetes-preserve-unknown-fields: true
                             description: Describes node affinity scheduling rules for the pod.
                           podAffinity:
                             properties:
@@ -245,6 +254,7 @@ spec:
                                                 - key
                                                 - operator
                                                 type: object
+                                                x-kubernetes-preserve-unknown-fields: true
                                               type: array
                                               x-kubernetes-list-type: atomic
                                             matchLabels:
@@ -254,6 +264,7 @@ spec:
                                               type: object
                                           type: object
                                           x-kubernetes-map-type: atomic
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: A label query over a set of resources, in this
                                             case pods.
                                         matchLabelKeys:
@@ -295,6 +306,7 @@ spec:
                                                 - key
                                                 - operator
                                                 type: object
+                                                x-kubernetes-preserve-unknown-fields: true
                                               type: array
                                               x-kubernetes-list-type: atomic
                                             matchLabels:
@@ -304,6 +316,7 @@ spec:
                                               type: object
                                           type: object
                                           x-kubernetes-map-type: atomic
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: A label query over the set of namespaces that the
                                             term applies to.
                                         namespaces:
@@ -324,6 +337,7 @@ spec:
                                       required:
                                       - topologyKey
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Required.
                                     weight:
                                       description: weight associated with matching the corresponding podAffinityTerm,
@@ -334,6 +348,7 @@ spec:
                                   - weight
                                   - podAffinityTerm
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                 type: array
                                 x-kubernetes-list-type: atomic
                               requiredDuringSchedulingIgnoredDuringExecution:
@@ -365,6 +380,7 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         matchLabels:
@@ -374,6 +390,7 @@ spec:
                                           type: object
                                       type: object
                                       x-kubernetes-map-type: atomic
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: A label query over a set of resources, in this case
                                         pods.
                                     matchLabelKeys:
@@ -414,6 +431,7 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         matchLabels:
@@ -423,6 +441,7 @@ spec:
                                           type: object
                                       type: object
                                       x-kubernetes-map-type: atomic
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: A label query over the set of namespaces that the term
                                         applies to.
                                     namespaces:
@@ -442,9 +461,11 @@ spec:
                                   required:
                                   - topologyKey
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                 type: array
                                 x-kubernetes-list-type: atomic
                             type: object
+                            x-kubernetes-preserve-unknown-fields: true
                             description: Describes pod affinity scheduling rules (e.g. co-locate this
                               pod in the same node, zone, etc. as some other pod(s)).
                           podAntiAffinity:
@@ -482,6 +503,7 @@ spec:
                                                 - key
                                                 - operator
                                                 type: object
+                                                x-kubernetes-preserve-unknown-fields: true
                                               type: array
                                               x-kubernetes-list-type: atomic
                                             matchLabels:
@@ -491,6 +513,7 @@ spec:
                                               type: object
                                           type: object
                                           x-kubernetes-map-type: atomic
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: A label query over a set of resources, in this
                                             case pods.
                                         matchLabelKeys:
@@ -532,6 +555,7 @@ spec:
                                                 - key
                                                 - operator
                                                 type: object
+                                                x-kubernetes-preserve-unknown-fields: true
                                               type: array
                                               x-kubernetes-list-type: atomic
                                             matchLabels:
@@ -541,6 +565,7 @@ spec:
                                               type: object
                                           type: object
                                           x-kubernetes-map-type: atomic
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: A label query over the set of namespaces that the
                                             term applies to.
                                         namespaces:
@@ -561,6 +586,7 @@ spec:
                                       required:
                                       - topologyKey
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Required.
                                     weight:
                                       description: weight associated with matching the corresponding podAffinityTerm,
@@ -571,6 +597,7 @@ spec:
                                   - weight
                                   - podAffinityTerm
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                 type: array
                                 x-kubernetes-list-type: atomic
                               requiredDuringSchedulingIgnoredDuringExecution:
@@ -603,6 +630,7 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         matchLabels:
@@ -612,6 +640,7 @@ spec:
                                           type: object
                                       type: object
                                       x-kubernetes-map-type: atomic
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: A label query over a set of resources, in this case
                                         pods.
                                     matchLabelKeys:
@@ -652,6 +681,7 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         matchLabels:
@@ -661,6 +691,7 @@ spec:
                                           type: object
                                       type: object
                                       x-kubernetes-map-type: atomic
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: A label query over the set of namespaces that the term
                                         applies to.
                                     namespaces:
@@ -680,12 +711,15 @@ spec:
                                   required:
                                   - topologyKey
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                 type: array
                                 x-kubernetes-list-type: atomic
                             type: object
+                            x-kubernetes-preserve-unknown-fields: true
                             description: Describes pod anti-affinity scheduling rules (e.g. avoid putting
                               this pod in the same node, zone, etc. as some other pod(s)).
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                         description: If specified, the pod's scheduling constraints
                       automountServiceAccountToken:
                         description: AutomountServiceAccountToken indicates whether a service account
@@ -727,6 +761,7 @@ spec:
                                             description: The key to select.
                                             type: string
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -737,6 +772,7 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: Selects a key of a ConfigMap.
                                       fieldRef:
                                         properties:
@@ -752,6 +788,7 @@ spec:
                                         - fieldPath
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Selects a field of the pod: supports metadata.name,
                                           metadata.namespace, `metadata.labels[''<KEY>'']`, `metadata.annotations[''<KEY>'']`,
                                           spec.nodeName, spec.serviceAccountName, status.hostIP, status.podIP,
@@ -762,6 +799,7 @@ spec:
                                             description: The key within the env file.
                                             type: string
                                           optional:
+                                            default: false
                                             description: Specify whether the file or its key must be defined.
                                             type: boolean
                                           path:
@@ -778,6 +816,7 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: FileKeyRef selects a key of the env file.
                                       resourceFieldRef:
                                         properties:
@@ -800,6 +839,7 @@ spec:
                                         - resource
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Selects a resource of the container: only resources
                                           limits and requests (limits.cpu, limits.memory, limits.ephemeral-storage,
                                           requests.cpu, requests.memory and requests.ephemeral-storage)
@@ -810,6 +850,7 @@ spec:
                                             description: The key of the secret to select from.
                                             type: string
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -820,12 +861,15 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: Selects a key of a secret in the pod's namespace
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: Source for the environment variable's value.
                                 required:
                                 - name
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - name
@@ -837,12 +881,14 @@ spec:
                                   configMapRef:
                                     properties:
                                       name:
+                                        default: ''
                                         description: Name of the referent.
                                         type: string
                                       optional:
                                         description: Specify whether the ConfigMap must be defined
                                         type: boolean
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: The ConfigMap to select from
                                   prefix:
                                     description: Optional text to prepend to the name of each environment
@@ -851,14 +897,17 @@ spec:
                                   secretRef:
                                     properties:
                                       name:
+                                        default: ''
                                         description: Name of the referent.
                                         type: string
                                       optional:
                                         description: Specify whether the Secret must be defined
                                         type: boolean
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: The Secret to select from
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             image:
@@ -882,6 +931,7 @@ spec:
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Exec specifies a command to execute in the container.
                                     httpGet:
                                       properties:
@@ -902,6 +952,7 @@ spec:
                                             - name
                                             - value
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         path:
@@ -919,6 +970,7 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: HTTPGet specifies an HTTP GET request to perform.
                                     sleep:
                                       properties:
@@ -929,6 +981,7 @@ spec:
                                       required:
                                       - seconds
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Sleep represents a duration that the container should
                                         sleep.
                                     tcpSocket:
@@ -946,8 +999,10 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Deprecated.
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: PostStart is called immediately after a container is created.
                                 preStop:
                                   properties:
@@ -962,6 +1017,7 @@ spec:
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Exec specifies a command to execute in the container.
                                     httpGet:
                                       properties:
@@ -982,6 +1038,7 @@ spec:
                                             - name
                                             - value
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         path:
@@ -999,6 +1056,7 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: HTTPGet specifies an HTTP GET request to perform.
                                     sleep:
                                       properties:
@@ -1009,6 +1067,7 @@ spec:
                                       required:
                                       - seconds
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Sleep represents a duration that the container should
                                         sleep.
                                     tcpSocket:
@@ -1026,8 +1085,10 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Deprecated.
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: PreStop is called immediately before a container is terminated
                                     due to an API request or management event such as liveness/startup
                                     probe failure, preemption, resource contention, etc.
@@ -1036,6 +1097,7 @@ spec:
                                     when it is being stopped.
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Actions that the management system should take in response
                                 to container lifecycle events.
                             livenessProbe:
@@ -1051,6 +1113,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -1064,12 +1127,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -1090,6 +1155,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -1107,6 +1173,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -1137,6 +1204,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -1148,6 +1216,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Periodic probe of container liveness.
                             name:
                               description: Name of the container specified as a DNS_LABEL.
@@ -1178,6 +1247,7 @@ spec:
                                 required:
                                 - containerPort
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - containerPort
@@ -1196,6 +1266,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -1209,12 +1280,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -1235,6 +1308,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -1252,6 +1326,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -1282,6 +1357,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -1293,6 +1369,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Periodic probe of container service readiness.
                             resizePolicy:
                               description: Resources resize policy for the container.
@@ -1309,6 +1386,7 @@ spec:
                                 - resourceName
                                 - restartPolicy
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             resources:
@@ -1329,6 +1407,7 @@ spec:
                                     required:
                                     - name
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-map-keys:
                                   - name
@@ -1354,6 +1433,7 @@ spec:
                                     required.
                                   type: object
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Compute Resources required by this container.
                             restartPolicy:
                               description: RestartPolicy defines the restart behavior of individual containers
@@ -1385,10 +1465,12 @@ spec:
                                     required:
                                     - operator
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: Represents the exit codes to check on container exits.
                                 required:
                                 - action
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             securityContext:
@@ -1410,6 +1492,7 @@ spec:
                                   required:
                                   - type
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: appArmorProfile is the AppArmor options to use by this
                                     container.
                                 capabilities:
@@ -1427,6 +1510,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The capabilities to add/drop when running containers.
                                 privileged:
                                   description: Run container in privileged mode.
@@ -1464,6 +1548,7 @@ spec:
                                       description: User is a SELinux user label that applies to the container.
                                       type: string
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The SELinux context to be applied to the container.
                                 seccompProfile:
                                   properties:
@@ -1478,6 +1563,7 @@ spec:
                                   required:
                                   - type
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The seccomp options to use by this container.
                                 windowsOptions:
                                   properties:
@@ -1500,8 +1586,10 @@ spec:
                                         container process.
                                       type: string
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The Windows specific settings applied to all containers.
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: SecurityContext defines the security options the container
                                 should be run with.
                             startupProbe:
@@ -1517,6 +1605,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -1530,12 +1619,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -1556,6 +1647,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -1573,6 +1665,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -1603,6 +1696,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -1614,6 +1708,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: StartupProbe indicates that the Pod has successfully initialized.
                             stdin:
                               description: Whether this container should allocate a buffer for stdin in
@@ -1651,6 +1746,7 @@ spec:
                                 - name
                                 - devicePath
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - devicePath
@@ -1690,6 +1786,7 @@ spec:
                                 - name
                                 - mountPath
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - mountPath
@@ -1723,6 +1820,7 @@ spec:
                                   description: Value is this DNS resolver option's value.
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                             type: array
                             x-kubernetes-list-type: atomic
                           searches:
@@ -1732,6 +1830,7 @@ spec:
                             type: array
                             x-kubernetes-list-type: atomic
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                         description: Specifies the DNS parameters of a pod.
                       dnsPolicy:
                         description: Set DNS policy for the pod.
@@ -1777,6 +1876,7 @@ spec:
                                             description: The key to select.
                                             type: string
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -1787,6 +1887,7 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: Selects a key of a ConfigMap.
                                       fieldRef:
                                         properties:
@@ -1802,6 +1903,7 @@ spec:
                                         - fieldPath
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Selects a field of the pod: supports metadata.name,
                                           metadata.namespace, `metadata.labels[''<KEY>'']`, `metadata.annotations[''<KEY>'']`,
                                           spec.nodeName, spec.serviceAccountName, status.hostIP, status.podIP,
@@ -1812,6 +1914,7 @@ spec:
                                             description: The key within the env file.
                                             type: string
                                           optional:
+                                            default: false
                                             description: Specify whether the file or its key must be defined.
                                             type: boolean
                                           path:
@@ -1828,6 +1931,7 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: FileKeyRef selects a key of the env file.
                                       resourceFieldRef:
                                         properties:
@@ -1850,6 +1954,7 @@ spec:
                                         - resource
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Selects a resource of the container: only resources
                                           limits and requests (limits.cpu, limits.memory, limits.ephemeral-storage,
                                           requests.cpu, requests.memory and requests.ephemeral-storage)
@@ -1860,6 +1965,7 @@ spec:
                                             description: The key of the secret to select from.
                                             type: string
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -1870,12 +1976,15 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: Selects a key of a secret in the pod's namespace
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: Source for the environment variable's value.
                                 required:
                                 - name
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - name
@@ -1887,12 +1996,14 @@ spec:
                                   configMapRef:
                                     properties:
                                       name:
+                                        default: ''
                                         description: Name of the referent.
                                         type: string
                                       optional:
                                         description: Specify whether the ConfigMap must be defined
                                         type: boolean
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: The ConfigMap to select from
                                   prefix:
                                     description: Optional text to prepend to the name of each environment
@@ -1901,14 +2012,17 @@ spec:
                                   secretRef:
                                     properties:
                                       name:
+                                        default: ''
                                         description: Name of the referent.
                                         type: string
                                       optional:
                                         description: Specify whether the Secret must be defined
                                         type: boolean
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: The Secret to select from
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             image:
@@ -1932,6 +2046,7 @@ spec:
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Exec specifies a command to execute in the container.
                                     httpGet:
                                       properties:
@@ -1952,6 +2067,7 @@ spec:
                                             - name
                                             - value
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         path:
@@ -1969,6 +2085,7 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: HTTPGet specifies an HTTP GET request to perform.
                                     sleep:
                                       properties:
@@ -1979,6 +2096,7 @@ spec:
                                       required:
                                       - seconds
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Sleep represents a duration that the container should
                                         sleep.
                                     tcpSocket:
@@ -1996,8 +2114,10 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Deprecated.
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: PostStart is called immediately after a container is created.
                                 preStop:
                                   properties:
@@ -2012,6 +2132,7 @@ spec:
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Exec specifies a command to execute in the container.
                                     httpGet:
                                       properties:
@@ -2032,6 +2153,7 @@ spec:
                                             - name
                                             - value
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         path:
@@ -2049,6 +2171,7 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: HTTPGet specifies an HTTP GET request to perform.
                                     sleep:
                                       properties:
@@ -2059,6 +2182,7 @@ spec:
                                       required:
                                       - seconds
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Sleep represents a duration that the container should
                                         sleep.
                                     tcpSocket:
@@ -2076,8 +2200,10 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Deprecated.
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: PreStop is called immediately before a container is terminated
                                     due to an API request or management event such as liveness/startup
                                     probe failure, preemption, resource contention, etc.
@@ -2086,6 +2212,7 @@ spec:
                                     when it is being stopped.
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Lifecycle is not allowed for ephemeral containers.
                             livenessProbe:
                               properties:
@@ -2100,6 +2227,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -2113,12 +2241,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -2139,6 +2269,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -2156,6 +2287,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -2186,6 +2318,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -2197,6 +2330,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Probes are not allowed for ephemeral containers.
                             name:
                               description: Name of the ephemeral container specified as a DNS_LABEL.
@@ -2227,6 +2361,7 @@ spec:
                                 required:
                                 - containerPort
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - containerPort
@@ -2245,6 +2380,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -2258,12 +2394,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -2284,6 +2422,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -2301,6 +2440,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -2331,6 +2471,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -2342,6 +2483,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Probes are not allowed for ephemeral containers.
                             resizePolicy:
                               description: Resources resize policy for the container.
@@ -2358,6 +2500,7 @@ spec:
                                 - resourceName
                                 - restartPolicy
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             resources:
@@ -2378,6 +2521,7 @@ spec:
                                     required:
                                     - name
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-map-keys:
                                   - name
@@ -2403,6 +2547,7 @@ spec:
                                     required.
                                   type: object
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Resources are not allowed for ephemeral containers.
                             restartPolicy:
                               description: Restart policy for the container to manage the restart behavior
@@ -2434,10 +2579,12 @@ spec:
                                     required:
                                     - operator
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: Represents the exit codes to check on container exits.
                                 required:
                                 - action
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             securityContext:
@@ -2459,6 +2606,7 @@ spec:
                                   required:
                                   - type
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: appArmorProfile is the AppArmor options to use by this
                                     container.
                                 capabilities:
@@ -2476,6 +2624,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The capabilities to add/drop when running containers.
                                 privileged:
                                   description: Run container in privileged mode.
@@ -2513,6 +2662,7 @@ spec:
                                       description: User is a SELinux user label that applies to the container.
                                       type: string
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The SELinux context to be applied to the container.
                                 seccompProfile:
                                   properties:
@@ -2527,6 +2677,7 @@ spec:
                                   required:
                                   - type
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The seccomp options to use by this container.
                                 windowsOptions:
                                   properties:
@@ -2549,8 +2700,10 @@ spec:
                                         container process.
                                       type: string
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The Windows specific settings applied to all containers.
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: 'Optional: SecurityContext defines the security options the
                                 ephemeral container should be run with.'
                             startupProbe:
@@ -2566,6 +2719,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -2579,12 +2733,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -2605,6 +2761,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -2622,6 +2779,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -2652,6 +2810,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -2663,6 +2822,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Probes are not allowed for ephemeral containers.
                             stdin:
                               description: Whether this container should allocate a buffer for stdin in
@@ -2704,6 +2864,7 @@ spec:
                                 - name
                                 - devicePath
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - devicePath
@@ -2743,6 +2904,7 @@ spec:
                                 - name
                                 - mountPath
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - mountPath
@@ -2774,6 +2936,7 @@ spec:
                           required:
                           - ip
                           type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-map-keys:
                         - ip
@@ -2809,6 +2972,7 @@ spec:
                               type: string
                           type: object
                           x-kubernetes-map-type: atomic
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-map-keys:
                         - name
@@ -2849,6 +3013,7 @@ spec:
                                             description: The key to select.
                                             type: string
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -2859,6 +3024,7 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: Selects a key of a ConfigMap.
                                       fieldRef:
                                         properties:
@@ -2874,6 +3040,7 @@ spec:
                                         - fieldPath
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Selects a field of the pod: supports metadata.name,
                                           metadata.namespace, `metadata.labels[''<KEY>'']`, `metadata.annotations[''<KEY>'']`,
                                           spec.nodeName, spec.serviceAccountName, status.hostIP, status.podIP,
@@ -2884,6 +3051,7 @@ spec:
                                             description: The key within the env file.
                                             type: string
                                           optional:
+                                            default: false
                                             description: Specify whether the file or its key must be defined.
                                             type: boolean
                                           path:
@@ -2900,6 +3068,7 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: FileKeyRef selects a key of the env file.
                                       resourceFieldRef:
                                         properties:
@@ -2922,6 +3091,7 @@ spec:
                                         - resource
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Selects a resource of the container: only resources
                                           limits and requests (limits.cpu, limits.memory, limits.ephemeral-storage,
                                           requests.cpu, requests.memory and requests.ephemeral-storage)
@@ -2932,6 +3102,7 @@ spec:
                                             description: The key of the secret to select from.
                                             type: string
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -2942,12 +3113,15 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: Selects a key of a secret in the pod's namespace
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: Source for the environment variable's value.
                                 required:
                                 - name
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - name
@@ -2959,12 +3133,14 @@ spec:
                                   configMapRef:
                                     properties:
                                       name:
+                                        default: ''
                                         description: Name of the referent.
                                         type: string
                                       optional:
                                         description: Specify whether the ConfigMap must be defined
                                         type: boolean
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: The ConfigMap to select from
                                   prefix:
                                     description: Optional text to prepend to the name of each environment
@@ -2973,14 +3149,17 @@ spec:
                                   secretRef:
                                     properties:
                                       name:
+                                        default: ''
                                         description: Name of the referent.
                                         type: string
                                       optional:
                                         description: Specify whether the Secret must be defined
                                         type: boolean
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: The Secret to select from
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             image:
@@ -3004,6 +3183,7 @@ spec:
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Exec specifies a command to execute in the container.
                                     httpGet:
                                       properties:
@@ -3024,6 +3204,7 @@ spec:
                                             - name
                                             - value
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         path:
@@ -3041,6 +3222,7 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: HTTPGet specifies an HTTP GET request to perform.
                                     sleep:
                                       properties:
@@ -3051,6 +3233,7 @@ spec:
                                       required:
                                       - seconds
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Sleep represents a duration that the container should
                                         sleep.
                                     tcpSocket:
@@ -3068,8 +3251,10 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Deprecated.
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: PostStart is called immediately after a container is created.
                                 preStop:
                                   properties:
@@ -3084,6 +3269,7 @@ spec:
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Exec specifies a command to execute in the container.
                                     httpGet:
                                       properties:
@@ -3104,6 +3290,7 @@ spec:
                                             - name
                                             - value
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         path:
@@ -3121,6 +3308,7 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: HTTPGet specifies an HTTP GET request to perform.
                                     sleep:
                                       properties:
@@ -3131,6 +3319,7 @@ spec:
                                       required:
                                       - seconds
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Sleep represents a duration that the container should
                                         sleep.
                                     tcpSocket:
@@ -3148,8 +3337,10 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Deprecated.
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: PreStop is called immediately before a container is terminated
                                     due to an API request or management event such as liveness/startup
                                     probe failure, preemption, resource contention, etc.
@@ -3158,6 +3349,7 @@ spec:
                                     when it is being stopped.
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Actions that the management system should take in response
                                 to container lifecycle events.
                             livenessProbe:
@@ -3173,6 +3365,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -3186,12 +3379,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -3212,6 +3407,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -3229,6 +3425,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -3259,6 +3456,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -3270,6 +3468,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Periodic probe of container liveness.
                             name:
                               description: Name of the container specified as a DNS_LABEL.
@@ -3300,6 +3499,7 @@ spec:
                                 required:
                                 - containerPort
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - containerPort
@@ -3318,6 +3518,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -3331,12 +3532,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -3357,6 +3560,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -3374,6 +3578,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -3404,6 +3609,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -3415,6 +3621,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Periodic probe of container service readiness.
                             resizePolicy:
                               description: Resources resize policy for the container.
@@ -3431,6 +3638,7 @@ spec:
                                 - resourceName
                                 - restartPolicy
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             resources:
@@ -3451,6 +3659,7 @@ spec:
                                     required:
                                     - name
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-map-keys:
                                   - name
@@ -3476,6 +3685,7 @@ spec:
                                     required.
                                   type: object
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Compute Resources required by this container.
                             restartPolicy:
                               description: RestartPolicy defines the restart behavior of individual containers
@@ -3507,10 +3717,12 @@ spec:
                                     required:
                                     - operator
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: Represents the exit codes to check on container exits.
                                 required:
                                 - action
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             securityContext:
@@ -3532,6 +3744,7 @@ spec:
                                   required:
                                   - type
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: appArmorProfile is the AppArmor options to use by this
                                     container.
                                 capabilities:
@@ -3549,6 +3762,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The capabilities to add/drop when running containers.
                                 privileged:
                                   description: Run container in privileged mode.
@@ -3586,6 +3800,7 @@ spec:
                                       description: User is a SELinux user label that applies to the container.
                                       type: string
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The SELinux context to be applied to the container.
                                 seccompProfile:
                                   properties:
@@ -3600,6 +3815,7 @@ spec:
                                   required:
                                   - type
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The seccomp options to use by this container.
                                 windowsOptions:
                                   properties:
@@ -3622,8 +3838,10 @@ spec:
                                         container process.
                                       type: string
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The Windows specific settings applied to all containers.
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: SecurityContext defines the security options the container
                                 should be run with.
                             startupProbe:
@@ -3639,6 +3857,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -3652,12 +3871,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -3678,6 +3899,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -3695,6 +3917,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -3725,6 +3948,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -3736,6 +3960,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: StartupProbe indicates that the Pod has successfully initialized.
                             stdin:
                               description: Whether this container should allocate a buffer for stdin in
@@ -3773,6 +3998,7 @@ spec:
                                 - name
                                 - devicePath
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - devicePath
@@ -3812,6 +4038,7 @@ spec:
                                 - name
                                 - mountPath
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - mountPath
@@ -3844,6 +4071,7 @@ spec:
                         required:
                         - name
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                         description: Specifies the OS of the containers in the pod.
                       overhead:
                         additionalProperties:
@@ -3878,6 +4106,7 @@ spec:
                           required:
                           - conditionType
                           type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-type: atomic
                       resourceClaims:
@@ -3899,6 +4128,7 @@ spec:
                           required:
                           - name
                           type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-map-keys:
                         - name
@@ -3921,6 +4151,7 @@ spec:
                               required:
                               - name
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                             type: array
                             x-kubernetes-list-map-keys:
                             - name
@@ -3944,6 +4175,7 @@ spec:
                             description: Requests describes the minimum amount of compute resources required.
                             type: object
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                         description: Resources is the total amount of CPU and Memory resources required
                           by all containers in the pod.
                       restartPolicy:
@@ -3967,6 +4199,7 @@ spec:
                           required:
                           - name
                           type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-map-keys:
                         - name
@@ -3985,6 +4218,7 @@ spec:
                             required:
                             - type
                             type: object
+                            x-kubernetes-preserve-unknown-fields: true
                             description: appArmorProfile is the AppArmor options to use by the containers
                               in this pod.
                           fsGroup:
@@ -4026,6 +4260,7 @@ spec:
                                 description: User is a SELinux user label that applies to the container.
                                 type: string
                             type: object
+                            x-kubernetes-preserve-unknown-fields: true
                             description: The SELinux context to be applied to all containers.
                           seccompProfile:
                             properties:
@@ -4039,6 +4274,7 @@ spec:
                             required:
                             - type
                             type: object
+                            x-kubernetes-preserve-unknown-fields: true
                             description: The seccomp options to use by the containers in this pod.
                           supplementalGroups:
                             description: A list of groups applied to the first process run in each container,
@@ -4066,6 +4302,7 @@ spec:
                               - name
                               - value
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                             type: array
                             x-kubernetes-list-type: atomic
                           windowsOptions:
@@ -4088,8 +4325,10 @@ spec:
                                   process.
                                 type: string
                             type: object
+                            x-kubernetes-preserve-unknown-fields: true
                             description: The Windows specific settings applied to all containers.
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                         description: SecurityContext holds pod-level security attributes and common container
                           settings.
                       serviceAccount:
@@ -4138,6 +4377,7 @@ spec:
                               description: Value is the taint value the toleration matches to.
                               type: string
                           type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-type: atomic
                       topologySpreadConstraints:
@@ -4168,6 +4408,7 @@ spec:
                                     - key
                                     - operator
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-type: atomic
                                 matchLabels:
@@ -4177,6 +4418,7 @@ spec:
                                   type: object
                               type: object
                               x-kubernetes-map-type: atomic
+                              x-kubernetes-preserve-unknown-fields: true
                               description: LabelSelector is used to find matching pods.
                             matchLabelKeys:
                               description: MatchLabelKeys is a set of pod label keys to select the pods
@@ -4216,6 +4458,7 @@ spec:
                           - topologyKey
                           - whenUnsatisfiable
                           type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-map-keys:
                         - topologyKey
@@ -4248,6 +4491,7 @@ spec:
                               required:
                               - volumeID
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: awsElasticBlockStore represents an AWS Disk resource that is
                                 attached to a kubelet's host machine and then exposed to the pod.
                             azureDisk:
@@ -4263,6 +4507,7 @@ spec:
                                   description: diskURI is the URI of data disk in the blob storage
                                   type: string
                                 fsType:
+                                  default: ext4
                                   description: fsType is Filesystem type to mount.
                                   type: string
                                 kind:
@@ -4272,12 +4517,14 @@ spec:
                                     to shared'
                                   type: string
                                 readOnly:
+                                  default: false
                                   description: readOnly Defaults to false (read/write).
                                   type: boolean
                               required:
                               - diskName
                               - diskURI
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: azureDisk represents an Azure Data Disk mount on the host and
                                 bind mount to the pod.
                             azureFile:
@@ -4296,6 +4543,7 @@ spec:
                               - secretName
                               - shareName
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: azureFile represents an Azure File Service mount on the host
                                 and bind mount to the pod.
                             cephfs:
@@ -4326,6 +4574,7 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: 'secretRef is Optional: SecretRef is reference to the authentication
                                     secret for User, default is empty.'
                                 user:
@@ -4335,6 +4584,7 @@ spec:
                               required:
                               - monitors
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: cephFS represents a Ceph FS mount on the host that shares a
                                 pod's lifetime.
                             cinder:
@@ -4353,6 +4603,7 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: 'secretRef is optional: points to a secret object containing
                                     parameters used to connect to OpenStack.'
                                 volumeID:
@@ -4361,6 +4612,7 @@ spec:
                               required:
                               - volumeID
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: cinder represents a cinder volume attached and mounted on kubelets
                                 host machine.
                             configMap:
@@ -4392,9 +4644,11 @@ spec:
                                     - key
                                     - path
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-type: atomic
                                 name:
+                                  default: ''
                                   description: Name of the referent.
                                   type: string
                                 optional:
@@ -4402,6 +4656,7 @@ spec:
                                     be defined
                                   type: boolean
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: configMap represents a configMap that should populate this
                                 volume
                             csi:
@@ -4421,6 +4676,7 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: nodePublishSecretRef is a reference to the secret object
                                     containing sensitive information to pass to the CSI driver to complete
                                     the CSI NodePublishVolume and NodeUnpublishVolume calls.
@@ -4436,6 +4692,7 @@ spec:
                               required:
                               - driver
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: csi (Container Storage Interface) represents ephemeral storage
                                 that is handled by certain external CSI drivers.
                             downwardAPI:
@@ -4462,6 +4719,7 @@ spec:
                                         - fieldPath
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Required: Selects a field of the pod: only annotations,
                                           labels, name, namespace and uid are supported.'
                                       mode:
@@ -4495,15 +4753,18 @@ spec:
                                         - resource
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Selects a resource of the container: only resources
                                           limits and requests (limits.cpu, limits.memory, requests.cpu
                                           and requests.memory) are currently supported.'
                                     required:
                                     - path
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-type: atomic
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: downwardAPI represents downward API about the pod that should
                                 populate this volume
                             emptyDir:
@@ -4521,6 +4782,7 @@ spec:
                                   description: sizeLimit is the total amount of local storage required
                                     for this EmptyDir volume.
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: emptyDir represents a temporary directory that shares a pod's
                                 lifetime.
                             ephemeral:
@@ -4546,6 +4808,7 @@ spec:
                                         namespace:
                                           type: string
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: May contain labels and annotations that will be copied
                                         into the PVC when creating it.
                                     spec:
@@ -4574,6 +4837,7 @@ spec:
                                           - name
                                           type: object
                                           x-kubernetes-map-type: atomic
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: 'dataSource field can be used to specify either:
                                             * An existing VolumeSnapshot object (snapshot.storage.k8s.io/VolumeSnapshot)
                                             * An existing PVC (PersistentVolumeClaim) If the provisioner
@@ -4603,6 +4867,7 @@ spec:
                                           - kind
                                           - name
                                           type: object
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: dataSourceRef specifies the object from which to
                                             populate the volume with data, if a non-empty volume is desired.
                                         resources:
@@ -4628,6 +4893,7 @@ spec:
                                                 resources required.
                                               type: object
                                           type: object
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: resources represents the minimum resources the
                                             volume should have.
                                         selector:
@@ -4655,6 +4921,7 @@ spec:
                                                 - key
                                                 - operator
                                                 type: object
+                                                x-kubernetes-preserve-unknown-fields: true
                                               type: array
                                               x-kubernetes-list-type: atomic
                                             matchLabels:
@@ -4664,6 +4931,7 @@ spec:
                                               type: object
                                           type: object
                                           x-kubernetes-map-type: atomic
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: selector is a label query over volumes to consider
                                             for binding.
                                         storageClassName:
@@ -4683,13 +4951,16 @@ spec:
                                             backing this claim.
                                           type: string
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: The specification for the PersistentVolumeClaim.
                                   required:
                                   - spec
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Will be used to create a stand-alone PVC to provision the
                                     volume.
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: ephemeral represents a volume that is handled by a cluster
                                 storage driver.
                             fc:
@@ -4719,6 +4990,7 @@ spec:
                                   type: array
                                   x-kubernetes-list-type: atomic
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: fc represents a Fibre Channel resource that is attached to
                                 a kubelet's host machine and then exposed to the pod.
                             flexVolume:
@@ -4746,11 +5018,13 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: 'secretRef is Optional: secretRef is reference to the secret
                                     object containing sensitive information to pass to the plugin scripts.'
                               required:
                               - driver
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: flexVolume represents a generic volume resource that is provisioned/attached
                                 using an exec based plugin.
                             flocker:
@@ -4763,6 +5037,7 @@ spec:
                                   description: datasetUUID is the UUID of the dataset.
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: flocker represents a Flocker volume attached to a kubelet's
                                 host machine.
                             gcePersistentDisk:
@@ -4785,6 +5060,7 @@ spec:
                               required:
                               - pdName
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: gcePersistentDisk represents a GCE Disk resource that is attached
                                 to a kubelet's host machine and then exposed to the pod.
                             gitRepo:
@@ -4801,6 +5077,7 @@ spec:
                               required:
                               - repository
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: gitRepo represents a git repository at a particular revision.
                             glusterfs:
                               properties:
@@ -4818,6 +5095,7 @@ spec:
                               - endpoints
                               - path
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: glusterfs represents a Glusterfs mount on the host that shares
                                 a pod's lifetime.
                             hostPath:
@@ -4831,6 +5109,7 @@ spec:
                               required:
                               - path
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: hostPath represents a pre-existing file or directory on the
                                 host machine that is directly exposed to the container.
                             image:
@@ -4842,6 +5121,7 @@ spec:
                                   description: 'Required: Image or artifact reference to be used.'
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: image represents an OCI object (a container image or artifact)
                                 pulled and mounted on the kubelet's host machine.
                             iscsi:
@@ -4865,6 +5145,7 @@ spec:
                                   description: iqn is the target iSCSI Qualified Name.
                                   type: string
                                 iscsiInterface:
+                                  default: default
                                   description: iscsiInterface is the interface Name that uses an iSCSI
                                     transport.
                                   type: string
@@ -4889,6 +5170,7 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: secretRef is the CHAP Secret for iSCSI target and initiator
                                     authentication
                                 targetPortal:
@@ -4899,6 +5181,7 @@ spec:
                               - iqn
                               - lun
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: iscsi represents an ISCSI Disk resource that is attached to
                                 a kubelet's host machine and then exposed to the pod.
                             name:
@@ -4920,6 +5203,7 @@ spec:
                               - server
                               - path
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: 'nfs represents an NFS mount on the host that shares a pod''s
                                 lifetime More info: https://kubernetes.io/docs/concepts/storage/volumes#nfs'
                             persistentVolumeClaim:
@@ -4934,6 +5218,7 @@ spec:
                               required:
                               - claimName
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: persistentVolumeClaimVolumeSource represents a reference to
                                 a PersistentVolumeClaim in the same namespace.
                             photonPersistentDisk:
@@ -4948,6 +5233,7 @@ spec:
                               required:
                               - pdID
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: photonPersistentDisk represents a PhotonController persistent
                                 disk attached and mounted on kubelets host machine.
                             portworxVolume:
@@ -4965,6 +5251,7 @@ spec:
                               required:
                               - volumeID
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: portworxVolume represents a portworx volume attached and mounted
                                 on kubelets host machine.
                             projected:
@@ -5005,6 +5292,7 @@ spec:
                                                   - key
                                                   - operator
                                                   type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
                                                 type: array
                                                 x-kubernetes-list-type: atomic
                                               matchLabels:
@@ -5014,6 +5302,7 @@ spec:
                                                 type: object
                                             type: object
                                             x-kubernetes-map-type: atomic
+                                            x-kubernetes-preserve-unknown-fields: true
                                             description: Select all ClusterTrustBundles that match this
                                               label selector.
                                           name:
@@ -5035,6 +5324,7 @@ spec:
                                         required:
                                         - path
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: ClusterTrustBundle allows a pod to access the `.spec.trustBundle`
                                           field of ClusterTrustBundle objects in an auto-updating file.
                                       configMap:
@@ -5062,9 +5352,11 @@ spec:
                                               - key
                                               - path
                                               type: object
+                                              x-kubernetes-preserve-unknown-fields: true
                                             type: array
                                             x-kubernetes-list-type: atomic
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -5072,6 +5364,7 @@ spec:
                                               keys must be defined
                                             type: boolean
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: configMap information about the configMap data to
                                           project
                                       downwardAPI:
@@ -5094,6 +5387,7 @@ spec:
                                                   - fieldPath
                                                   type: object
                                                   x-kubernetes-map-type: atomic
+                                                  x-kubernetes-preserve-unknown-fields: true
                                                   description: 'Required: Selects a field of the pod:
                                                     only annotations, labels, name, namespace and uid
                                                     are supported.'
@@ -5128,15 +5422,18 @@ spec:
                                                   - resource
                                                   type: object
                                                   x-kubernetes-map-type: atomic
+                                                  x-kubernetes-preserve-unknown-fields: true
                                                   description: 'Selects a resource of the container: only
                                                     resources limits and requests (limits.cpu, limits.memory,
                                                     requests.cpu and requests.memory) are currently supported.'
                                               required:
                                               - path
                                               type: object
+                                              x-kubernetes-preserve-unknown-fields: true
                                             type: array
                                             x-kubernetes-list-type: atomic
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: downwardAPI information about the downwardAPI data
                                           to project
                                       podCertificate:
@@ -5169,6 +5466,7 @@ spec:
                                         - signerName
                                         - keyType
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: Projects an auto-rotating credential bundle (private
                                           key and certificate chain) that the pod can use either as a
                                           TLS client or server.
@@ -5197,9 +5495,11 @@ spec:
                                               - key
                                               - path
                                               type: object
+                                              x-kubernetes-preserve-unknown-fields: true
                                             type: array
                                             x-kubernetes-list-type: atomic
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -5207,6 +5507,7 @@ spec:
                                               its key must be defined
                                             type: boolean
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: secret information about the secret data to project
                                       serviceAccountToken:
                                         properties:
@@ -5225,12 +5526,15 @@ spec:
                                         required:
                                         - path
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: serviceAccountToken is information about the serviceAccountToken
                                           data to project
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-type: atomic
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: projected items for all in one resources secrets, configmaps,
                                 and downward API
                             quobyte:
@@ -5265,6 +5569,7 @@ spec:
                               - registry
                               - volume
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: quobyte represents a Quobyte mount on the host that shares
                                 a pod's lifetime.
                             rbd:
@@ -5277,6 +5582,7 @@ spec:
                                   description: image is the rados image name.
                                   type: string
                                 keyring:
+                                  default: /etc/ceph/keyring
                                   description: keyring is the path to key ring for RBDUser.
                                   type: string
                                 monitors:
@@ -5286,6 +5592,7 @@ spec:
                                   type: array
                                   x-kubernetes-list-type: atomic
                                 pool:
+                                  default: rbd
                                   description: pool is the rados pool name.
                                   type: string
                                 readOnly:
@@ -5299,19 +5606,23 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: secretRef is name of the authentication secret for RBDUser.
                                 user:
+                                  default: admin
                                   description: user is the rados user name.
                                   type: string
                               required:
                               - monitors
                               - image
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: rbd represents a Rados Block Device mount on the host that
                                 shares a pod's lifetime.
                             scaleIO:
                               properties:
                                 fsType:
+                                  default: xfs
                                   description: fsType is the filesystem type to mount.
                                   type: string
                                 gateway:
@@ -5332,6 +5643,7 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: secretRef references to the secret for ScaleIO user and
                                     other sensitive information.
                                 sslEnabled:
@@ -5339,6 +5651,7 @@ spec:
                                     default false
                                   type: boolean
                                 storageMode:
+                                  default: ThinProvisioned
                                   description: storageMode indicates whether the storage for a volume
                                     should be ThickProvisioned or ThinProvisioned.
                                   type: string
@@ -5359,6 +5672,7 @@ spec:
                               - system
                               - secretRef
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: scaleIO represents a ScaleIO persistent volume attached and
                                 mounted on Kubernetes nodes.
                             secret:
@@ -5390,6 +5704,7 @@ spec:
                                     - key
                                     - path
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-type: atomic
                                 optional:
@@ -5401,6 +5716,7 @@ spec:
                                     to use.
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: secret represents a secret that should populate this volume.
                             storageos:
                               properties:
@@ -5418,6 +5734,7 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: secretRef specifies the secret to use for obtaining the
                                     StorageOS API credentials.
                                 volumeName:
@@ -5429,6 +5746,7 @@ spec:
                                     StorageOS.
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: storageOS represents a StorageOS volume attached and mounted
                                 on Kubernetes nodes.
                             vsphereVolume:
@@ -5450,11 +5768,13 @@ spec:
                               required:
                               - volumePath
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: vsphereVolume represents a vSphere volume attached and mounted
                                 on kubelets host machine.
                           required:
                           - name
                           type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-map-keys:
                         - name
@@ -5462,6 +5782,7 @@ spec:
                     required:
                     - containers
                     type: object
+                    x-kubernetes-preserve-unknown-fields: true
                     description: The pod's spec. An edit applies to the next pod, never to a running one.
                   metadata:
                     type: object

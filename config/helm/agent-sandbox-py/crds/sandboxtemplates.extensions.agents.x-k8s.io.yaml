@@ -87,6 +87,7 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         matchFields:
@@ -111,10 +112,12 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
                                       x-kubernetes-map-type: atomic
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: A node selector term, associated with the corresponding
                                         weight.
                                     weight:
@@ -126,6 +129,7 @@ spec:
                                   - weight
                                   - preference
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                 type: array
                                 x-kubernetes-list-type: atomic
                               requiredDuringSchedulingIgnoredDuringExecution:
@@ -156,6 +160,7 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         matchFields:
@@ -180,19 +185,23 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
                                       x-kubernetes-map-type: atomic
+                                      x-kubernetes-preserve-unknown-fields: true
                                     type: array
                                     x-kubernetes-list-type: atomic
                                 required:
                                 - nodeSelectorTerms
                                 type: object
                                 x-kubernetes-map-type: atomic
+                                x-kubernetes-preserve-unknown-fields: true
                                 description: If the affinity requirements specified by this field are
                                   not met at scheduling time, the pod will not be scheduled onto the node.
                             type: object
+                            x-kubernetes-preserve-unknown-fields: true
                             description: Describes node affinity scheduling rules for the pod.
                           podAffinity:
                             properties:
@@ -229,6 +238,7 @@ spec:
                                                 - key
                                                 - operator
                                                 type: object
+                                                x-kubernetes-preserve-unknown-fields: true
                                               type: array
                                               x-kubernetes-list-type: atomic
                                             matchLabels:
@@ -238,6 +248,7 @@ spec:
                                               type: object
                                           type: object
                                           x-kubernetes-map-type: atomic
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: A label query over a set of resources, in this
                                             case pods.
                                         matchLabelKeys:
@@ -279,6 +290,7 @@ spec:
                                                 - key
                                                 - operator
                                                 type: object
+                                                x-kubernetes-preserve-unknown-fields: true
                                               type: array
                                               x-kubernetes-list-type: atomic
                                             matchLabels:
@@ -288,6 +300,7 @@ spec:
                                               type: object
                                           type: object
                                           x-kubernetes-map-type: atomic
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: A label query over the set of namespaces that the
                                             term applies to.
                                         namespaces:
@@ -308,6 +321,7 @@ spec:
                                       required:
                                       - topologyKey
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Required.
                                     weight:
                                       description: weight associated with matching the corresponding podAffinityTerm,
@@ -318,6 +332,7 @@ spec:
                                   - weight
                                   - podAffinityTerm
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                 type: array
                                 x-kubernetes-list-type: atomic
                               requiredDuringSchedulingIgnoredDuringExecution:
@@ -349,6 +364,7 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         matchLabels:
@@ -358,6 +374,7 @@ spec:
                                           type: object
                                       type: object
                                       x-kubernetes-map-type: atomic
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: A label query over a set of resources, in this case
                                         pods.
                                     matchLabelKeys:
@@ -398,6 +415,7 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         matchLabels:
@@ -407,6 +425,7 @@ spec:
                                           type: object
                                       type: object
                                       x-kubernetes-map-type: atomic
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: A label query over the set of namespaces that the term
                                         applies to.
                                     namespaces:
@@ -426,9 +445,11 @@ spec:
                                   required:
                                   - topologyKey
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                 type: array
                                 x-kubernetes-list-type: atomic
                             type: object
+                            x-kubernetes-preserve-unknown-fields: true
                             description: Describes pod affinity scheduling rules (e.g. co-locate this
                               pod in the same node, zone, etc. as some other pod(s)).
                           podAntiAffinity:
@@ -466,6 +487,7 @@ spec:
                                                 - key
                                                 - operator
                                                 type: object
+                                                x-kubernetes-preserve-unknown-fields: true
                                               type: array
                                               x-kubernetes-list-type: atomic
                                             matchLabels:
@@ -475,6 +497,7 @@ spec:
                                               type: object
                                           type: object
                                           x-kubernetes-map-type: atomic
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: A label query over a set of resources, in this
                                             case pods.
                                         matchLabelKeys:
@@ -516,6 +539,7 @@ spec:
                                                 - key
                                                 - operator
                                                 type: object
+                                                x-kubernetes-preserve-unknown-fields: true
                                               type: array
                                               x-kubernetes-list-type: atomic
                                             matchLabels:
@@ -525,6 +549,7 @@ spec:
                                               type: object
                                           type: object
                                           x-kubernetes-map-type: atomic
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: A label query over the set of namespaces that the
                                             term applies to.
                                         namespaces:
@@ -545,6 +570,7 @@ spec:
                                       required:
                                       - topologyKey
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Required.
                                     weight:
                                       description: weight associated with matching the corresponding podAffinityTerm,
@@ -555,6 +581,7 @@ spec:
                                   - weight
                                   - podAffinityTerm
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                 type: array
                                 x-kubernetes-list-type: atomic
                               requiredDuringSchedulingIgnoredDuringExecution:
@@ -587,6 +614,7 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         matchLabels:
@@ -596,6 +624,7 @@ spec:
                                           type: object
                                       type: object
                                       x-kubernetes-map-type: atomic
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: A label query over a set of resources, in this case
                                         pods.
                                     matchLabelKeys:
@@ -636,6 +665,7 @@ spec:
                                             - key
                                             - operator
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         matchLabels:
@@ -645,6 +675,7 @@ spec:
                                           type: object
                                       type: object
                                       x-kubernetes-map-type: atomic
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: A label query over the set of namespaces that the term
                                         applies to.
                                     namespaces:
@@ -664,12 +695,15 @@ spec:
                                   required:
                                   - topologyKey
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                 type: array
                                 x-kubernetes-list-type: atomic
                             type: object
+                            x-kubernetes-preserve-unknown-fields: true
                             description: Describes pod anti-affinity scheduling rules (e.g. avoid putting
                               this pod in the same node, zone, etc. as some other pod(s)).
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                         description: If specified, the pod's scheduling constraints
                       automountServiceAccountToken:
                         description: AutomountServiceAccountToken indicates whether a service account
@@ -711,6 +745,7 @@ spec:
                                             description: The key to select.
                                             type: string
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -721,6 +756,7 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: Selects a key of a ConfigMap.
                                       fieldRef:
                                         properties:
@@ -736,6 +772,7 @@ spec:
                                         - fieldPath
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Selects a field of the pod: supports metadata.name,
                                           metadata.namespace, `metadata.labels[''<KEY>'']`, `metadata.annotations[''<KEY>'']`,
                                           spec.nodeName, spec.serviceAccountName, status.hostIP, status.podIP,
@@ -746,6 +783,7 @@ spec:
                                             description: The key within the env file.
                                             type: string
                                           optional:
+                                            default: false
                                             description: Specify whether the file or its key must be defined.
                                             type: boolean
                                           path:
@@ -762,6 +800,7 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: FileKeyRef selects a key of the env file.
                                       resourceFieldRef:
                                         properties:
@@ -784,6 +823,7 @@ spec:
                                         - resource
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Selects a resource of the container: only resources
                                           limits and requests (limits.cpu, limits.memory, limits.ephemeral-storage,
                                           requests.cpu, requests.memory and requests.ephemeral-storage)
@@ -794,6 +834,7 @@ spec:
                                             description: The key of the secret to select from.
                                             type: string
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -804,12 +845,15 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: Selects a key of a secret in the pod's namespace
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: Source for the environment variable's value.
                                 required:
                                 - name
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - name
@@ -821,12 +865,14 @@ spec:
                                   configMapRef:
                                     properties:
                                       name:
+                                        default: ''
                                         description: Name of the referent.
                                         type: string
                                       optional:
                                         description: Specify whether the ConfigMap must be defined
                                         type: boolean
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: The ConfigMap to select from
                                   prefix:
                                     description: Optional text to prepend to the name of each environment
@@ -835,14 +881,17 @@ spec:
                                   secretRef:
                                     properties:
                                       name:
+                                        default: ''
                                         description: Name of the referent.
                                         type: string
                                       optional:
                                         description: Specify whether the Secret must be defined
                                         type: boolean
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: The Secret to select from
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             image:
@@ -866,6 +915,7 @@ spec:
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Exec specifies a command to execute in the container.
                                     httpGet:
                                       properties:
@@ -886,6 +936,7 @@ spec:
                                             - name
                                             - value
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         path:
@@ -903,6 +954,7 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: HTTPGet specifies an HTTP GET request to perform.
                                     sleep:
                                       properties:
@@ -913,6 +965,7 @@ spec:
                                       required:
                                       - seconds
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Sleep represents a duration that the container should
                                         sleep.
                                     tcpSocket:
@@ -930,8 +983,10 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Deprecated.
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: PostStart is called immediately after a container is created.
                                 preStop:
                                   properties:
@@ -946,6 +1001,7 @@ spec:
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Exec specifies a command to execute in the container.
                                     httpGet:
                                       properties:
@@ -966,6 +1022,7 @@ spec:
                                             - name
                                             - value
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         path:
@@ -983,6 +1040,7 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: HTTPGet specifies an HTTP GET request to perform.
                                     sleep:
                                       properties:
@@ -993,6 +1051,7 @@ spec:
                                       required:
                                       - seconds
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Sleep represents a duration that the container should
                                         sleep.
                                     tcpSocket:
@@ -1010,8 +1069,10 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Deprecated.
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: PreStop is called immediately before a container is terminated
                                     due to an API request or management event such as liveness/startup
                                     probe failure, preemption, resource contention, etc.
@@ -1020,6 +1081,7 @@ spec:
                                     when it is being stopped.
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Actions that the management system should take in response
                                 to container lifecycle events.
                             livenessProbe:
@@ -1035,6 +1097,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -1048,12 +1111,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -1074,6 +1139,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -1091,6 +1157,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -1121,6 +1188,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -1132,6 +1200,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Periodic probe of container liveness.
                             name:
                               description: Name of the container specified as a DNS_LABEL.
@@ -1162,6 +1231,7 @@ spec:
                                 required:
                                 - containerPort
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - containerPort
@@ -1180,6 +1250,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -1193,12 +1264,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -1219,6 +1292,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -1236,6 +1310,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -1266,6 +1341,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -1277,6 +1353,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Periodic probe of container service readiness.
                             resizePolicy:
                               description: Resources resize policy for the container.
@@ -1293,6 +1370,7 @@ spec:
                                 - resourceName
                                 - restartPolicy
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             resources:
@@ -1313,6 +1391,7 @@ spec:
                                     required:
                                     - name
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-map-keys:
                                   - name
@@ -1338,6 +1417,7 @@ spec:
                                     required.
                                   type: object
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Compute Resources required by this container.
                             restartPolicy:
                               description: RestartPolicy defines the restart behavior of individual containers
@@ -1369,10 +1449,12 @@ spec:
                                     required:
                                     - operator
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: Represents the exit codes to check on container exits.
                                 required:
                                 - action
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             securityContext:
@@ -1394,6 +1476,7 @@ spec:
                                   required:
                                   - type
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: appArmorProfile is the AppArmor options to use by this
                                     container.
                                 capabilities:
@@ -1411,6 +1494,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The capabilities to add/drop when running containers.
                                 privileged:
                                   description: Run container in privileged mode.
@@ -1448,6 +1532,7 @@ spec:
                                       description: User is a SELinux user label that applies to the container.
                                       type: string
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The SELinux context to be applied to the container.
                                 seccompProfile:
                                   properties:
@@ -1462,6 +1547,7 @@ spec:
                                   required:
                                   - type
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The seccomp options to use by this container.
                                 windowsOptions:
                                   properties:
@@ -1484,8 +1570,10 @@ spec:
                                         container process.
                                       type: string
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The Windows specific settings applied to all containers.
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: SecurityContext defines the security options the container
                                 should be run with.
                             startupProbe:
@@ -1501,6 +1589,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -1514,12 +1603,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -1540,6 +1631,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -1557,6 +1649,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -1587,6 +1680,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -1598,6 +1692,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: StartupProbe indicates that the Pod has successfully initialized.
                             stdin:
                               description: Whether this container should allocate a buffer for stdin in
@@ -1635,6 +1730,7 @@ spec:
                                 - name
                                 - devicePath
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - devicePath
@@ -1674,6 +1770,7 @@ spec:
                                 - name
                                 - mountPath
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - mountPath
@@ -1707,6 +1804,7 @@ spec:
                                   description: Value is this DNS resolver option's value.
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                             type: array
                             x-kubernetes-list-type: atomic
                           searches:
@@ -1716,6 +1814,7 @@ spec:
                             type: array
                             x-kubernetes-list-type: atomic
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                         description: Specifies the DNS parameters of a pod.
                       dnsPolicy:
                         description: Set DNS policy for the pod.
@@ -1761,6 +1860,7 @@ spec:
                                             description: The key to select.
                                             type: string
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -1771,6 +1871,7 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: Selects a key of a ConfigMap.
                                       fieldRef:
                                         properties:
@@ -1786,6 +1887,7 @@ spec:
                                         - fieldPath
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Selects a field of the pod: supports metadata.name,
                                           metadata.namespace, `metadata.labels[''<KEY>'']`, `metadata.annotations[''<KEY>'']`,
                                           spec.nodeName, spec.serviceAccountName, status.hostIP, status.podIP,
@@ -1796,6 +1898,7 @@ spec:
                                             description: The key within the env file.
                                             type: string
                                           optional:
+                                            default: false
                                             description: Specify whether the file or its key must be defined.
                                             type: boolean
                                           path:
@@ -1812,6 +1915,7 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: FileKeyRef selects a key of the env file.
                                       resourceFieldRef:
                                         properties:
@@ -1834,6 +1938,7 @@ spec:
                                         - resource
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Selects a resource of the container: only resources
                                           limits and requests (limits.cpu, limits.memory, limits.ephemeral-storage,
                                           requests.cpu, requests.memory and requests.ephemeral-storage)
@@ -1844,6 +1949,7 @@ spec:
                                             description: The key of the secret to select from.
                                             type: string
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -1854,12 +1960,15 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: Selects a key of a secret in the pod's namespace
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: Source for the environment variable's value.
                                 required:
                                 - name
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - name
@@ -1871,12 +1980,14 @@ spec:
                                   configMapRef:
                                     properties:
                                       name:
+                                        default: ''
                                         description: Name of the referent.
                                         type: string
                                       optional:
                                         description: Specify whether the ConfigMap must be defined
                                         type: boolean
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: The ConfigMap to select from
                                   prefix:
                                     description: Optional text to prepend to the name of each environment
@@ -1885,14 +1996,17 @@ spec:
                                   secretRef:
                                     properties:
                                       name:
+                                        default: ''
                                         description: Name of the referent.
                                         type: string
                                       optional:
                                         description: Specify whether the Secret must be defined
                                         type: boolean
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: The Secret to select from
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             image:
@@ -1916,6 +2030,7 @@ spec:
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Exec specifies a command to execute in the container.
                                     httpGet:
                                       properties:
@@ -1936,6 +2051,7 @@ spec:
                                             - name
                                             - value
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         path:
@@ -1953,6 +2069,7 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: HTTPGet specifies an HTTP GET request to perform.
                                     sleep:
                                       properties:
@@ -1963,6 +2080,7 @@ spec:
                                       required:
                                       - seconds
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Sleep represents a duration that the container should
                                         sleep.
                                     tcpSocket:
@@ -1980,8 +2098,10 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Deprecated.
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: PostStart is called immediately after a container is created.
                                 preStop:
                                   properties:
@@ -1996,6 +2116,7 @@ spec:
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Exec specifies a command to execute in the container.
                                     httpGet:
                                       properties:
@@ -2016,6 +2137,7 @@ spec:
                                             - name
                                             - value
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         path:
@@ -2033,6 +2155,7 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: HTTPGet specifies an HTTP GET request to perform.
                                     sleep:
                                       properties:
@@ -2043,6 +2166,7 @@ spec:
                                       required:
                                       - seconds
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Sleep represents a duration that the container should
                                         sleep.
                                     tcpSocket:
@@ -2060,8 +2184,10 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Deprecated.
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: PreStop is called immediately before a container is terminated
                                     due to an API request or management event such as liveness/startup
                                     probe failure, preemption, resource contention, etc.
@@ -2070,6 +2196,7 @@ spec:
                                     when it is being stopped.
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Lifecycle is not allowed for ephemeral containers.
                             livenessProbe:
                               properties:
@@ -2084,6 +2211,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -2097,12 +2225,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -2123,6 +2253,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -2140,6 +2271,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -2170,6 +2302,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -2181,6 +2314,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Probes are not allowed for ephemeral containers.
                             name:
                               description: Name of the ephemeral container specified as a DNS_LABEL.
@@ -2211,6 +2345,7 @@ spec:
                                 required:
                                 - containerPort
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - containerPort
@@ -2229,6 +2364,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -2242,12 +2378,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -2268,6 +2406,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -2285,6 +2424,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -2315,6 +2455,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -2326,6 +2467,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Probes are not allowed for ephemeral containers.
                             resizePolicy:
                               description: Resources resize policy for the container.
@@ -2342,6 +2484,7 @@ spec:
                                 - resourceName
                                 - restartPolicy
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             resources:
@@ -2362,6 +2505,7 @@ spec:
                                     required:
                                     - name
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-map-keys:
                                   - name
@@ -2387,6 +2531,7 @@ spec:
                                     required.
                                   type: object
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Resources are not allowed for ephemeral containers.
                             restartPolicy:
                               description: Restart policy for the container to manage the restart behavior
@@ -2418,10 +2563,12 @@ spec:
                                     required:
                                     - operator
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: Represents the exit codes to check on container exits.
                                 required:
                                 - action
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             securityContext:
@@ -2443,6 +2590,7 @@ spec:
                                   required:
                                   - type
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: appArmorProfile is the AppArmor options to use by this
                                     container.
                                 capabilities:
@@ -2460,6 +2608,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The capabilities to add/drop when running containers.
                                 privileged:
                                   description: Run container in privileged mode.
@@ -2497,6 +2646,7 @@ spec:
                                       description: User is a SELinux user label that applies to the container.
                                       type: string
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The SELinux context to be applied to the container.
                                 seccompProfile:
                                   properties:
@@ -2511,6 +2661,7 @@ spec:
                                   required:
                                   - type
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The seccomp options to use by this container.
                                 windowsOptions:
                                   properties:
@@ -2533,8 +2684,10 @@ spec:
                                         container process.
                                       type: string
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The Windows specific settings applied to all containers.
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: 'Optional: SecurityContext defines the security options the
                                 ephemeral container should be run with.'
                             startupProbe:
@@ -2550,6 +2703,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -2563,12 +2717,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -2589,6 +2745,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -2606,6 +2763,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -2636,6 +2794,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -2647,6 +2806,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Probes are not allowed for ephemeral containers.
                             stdin:
                               description: Whether this container should allocate a buffer for stdin in
@@ -2688,6 +2848,7 @@ spec:
                                 - name
                                 - devicePath
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - devicePath
@@ -2727,6 +2888,7 @@ spec:
                                 - name
                                 - mountPath
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - mountPath
@@ -2758,6 +2920,7 @@ spec:
                           required:
                           - ip
                           type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-map-keys:
                         - ip
@@ -2793,6 +2956,7 @@ spec:
                               type: string
                           type: object
                           x-kubernetes-map-type: atomic
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-map-keys:
                         - name
@@ -2833,6 +2997,7 @@ spec:
                                             description: The key to select.
                                             type: string
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -2843,6 +3008,7 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: Selects a key of a ConfigMap.
                                       fieldRef:
                                         properties:
@@ -2858,6 +3024,7 @@ spec:
                                         - fieldPath
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Selects a field of the pod: supports metadata.name,
                                           metadata.namespace, `metadata.labels[''<KEY>'']`, `metadata.annotations[''<KEY>'']`,
                                           spec.nodeName, spec.serviceAccountName, status.hostIP, status.podIP,
@@ -2868,6 +3035,7 @@ spec:
                                             description: The key within the env file.
                                             type: string
                                           optional:
+                                            default: false
                                             description: Specify whether the file or its key must be defined.
                                             type: boolean
                                           path:
@@ -2884,6 +3052,7 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: FileKeyRef selects a key of the env file.
                                       resourceFieldRef:
                                         properties:
@@ -2906,6 +3075,7 @@ spec:
                                         - resource
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Selects a resource of the container: only resources
                                           limits and requests (limits.cpu, limits.memory, limits.ephemeral-storage,
                                           requests.cpu, requests.memory and requests.ephemeral-storage)
@@ -2916,6 +3086,7 @@ spec:
                                             description: The key of the secret to select from.
                                             type: string
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -2926,12 +3097,15 @@ spec:
                                         - key
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: Selects a key of a secret in the pod's namespace
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: Source for the environment variable's value.
                                 required:
                                 - name
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - name
@@ -2943,12 +3117,14 @@ spec:
                                   configMapRef:
                                     properties:
                                       name:
+                                        default: ''
                                         description: Name of the referent.
                                         type: string
                                       optional:
                                         description: Specify whether the ConfigMap must be defined
                                         type: boolean
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: The ConfigMap to select from
                                   prefix:
                                     description: Optional text to prepend to the name of each environment
@@ -2957,14 +3133,17 @@ spec:
                                   secretRef:
                                     properties:
                                       name:
+                                        default: ''
                                         description: Name of the referent.
                                         type: string
                                       optional:
                                         description: Specify whether the Secret must be defined
                                         type: boolean
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: The Secret to select from
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             image:
@@ -2988,6 +3167,7 @@ spec:
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Exec specifies a command to execute in the container.
                                     httpGet:
                                       properties:
@@ -3008,6 +3188,7 @@ spec:
                                             - name
                                             - value
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         path:
@@ -3025,6 +3206,7 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: HTTPGet specifies an HTTP GET request to perform.
                                     sleep:
                                       properties:
@@ -3035,6 +3217,7 @@ spec:
                                       required:
                                       - seconds
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Sleep represents a duration that the container should
                                         sleep.
                                     tcpSocket:
@@ -3052,8 +3235,10 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Deprecated.
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: PostStart is called immediately after a container is created.
                                 preStop:
                                   properties:
@@ -3068,6 +3253,7 @@ spec:
                                           type: array
                                           x-kubernetes-list-type: atomic
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Exec specifies a command to execute in the container.
                                     httpGet:
                                       properties:
@@ -3088,6 +3274,7 @@ spec:
                                             - name
                                             - value
                                             type: object
+                                            x-kubernetes-preserve-unknown-fields: true
                                           type: array
                                           x-kubernetes-list-type: atomic
                                         path:
@@ -3105,6 +3292,7 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: HTTPGet specifies an HTTP GET request to perform.
                                     sleep:
                                       properties:
@@ -3115,6 +3303,7 @@ spec:
                                       required:
                                       - seconds
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Sleep represents a duration that the container should
                                         sleep.
                                     tcpSocket:
@@ -3132,8 +3321,10 @@ spec:
                                       required:
                                       - port
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: Deprecated.
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: PreStop is called immediately before a container is terminated
                                     due to an API request or management event such as liveness/startup
                                     probe failure, preemption, resource contention, etc.
@@ -3142,6 +3333,7 @@ spec:
                                     when it is being stopped.
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Actions that the management system should take in response
                                 to container lifecycle events.
                             livenessProbe:
@@ -3157,6 +3349,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -3170,12 +3363,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -3196,6 +3391,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -3213,6 +3409,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -3243,6 +3440,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -3254,6 +3452,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Periodic probe of container liveness.
                             name:
                               description: Name of the container specified as a DNS_LABEL.
@@ -3284,6 +3483,7 @@ spec:
                                 required:
                                 - containerPort
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - containerPort
@@ -3302,6 +3502,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -3315,12 +3516,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -3341,6 +3544,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -3358,6 +3562,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -3388,6 +3593,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -3399,6 +3605,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Periodic probe of container service readiness.
                             resizePolicy:
                               description: Resources resize policy for the container.
@@ -3415,6 +3622,7 @@ spec:
                                 - resourceName
                                 - restartPolicy
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             resources:
@@ -3435,6 +3643,7 @@ spec:
                                     required:
                                     - name
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-map-keys:
                                   - name
@@ -3460,6 +3669,7 @@ spec:
                                     required.
                                   type: object
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: Compute Resources required by this container.
                             restartPolicy:
                               description: RestartPolicy defines the restart behavior of individual containers
@@ -3491,10 +3701,12 @@ spec:
                                     required:
                                     - operator
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                     description: Represents the exit codes to check on container exits.
                                 required:
                                 - action
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-type: atomic
                             securityContext:
@@ -3516,6 +3728,7 @@ spec:
                                   required:
                                   - type
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: appArmorProfile is the AppArmor options to use by this
                                     container.
                                 capabilities:
@@ -3533,6 +3746,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The capabilities to add/drop when running containers.
                                 privileged:
                                   description: Run container in privileged mode.
@@ -3570,6 +3784,7 @@ spec:
                                       description: User is a SELinux user label that applies to the container.
                                       type: string
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The SELinux context to be applied to the container.
                                 seccompProfile:
                                   properties:
@@ -3584,6 +3799,7 @@ spec:
                                   required:
                                   - type
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The seccomp options to use by this container.
                                 windowsOptions:
                                   properties:
@@ -3606,8 +3822,10 @@ spec:
                                         container process.
                                       type: string
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: The Windows specific settings applied to all containers.
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: SecurityContext defines the security options the container
                                 should be run with.
                             startupProbe:
@@ -3623,6 +3841,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Exec specifies a command to execute in the container.
                                 failureThreshold:
                                   description: Minimum consecutive failures for the probe to be considered
@@ -3636,12 +3855,14 @@ spec:
                                       format: int32
                                       type: integer
                                     service:
+                                      default: ''
                                       description: Service is the name of the service to place in the
                                         gRPC HealthCheckRequest (see https://github.com/grpc/grpc/blob/master/doc/health-checking.md).
                                       type: string
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: GRPC specifies a GRPC HealthCheckRequest.
                                 httpGet:
                                   properties:
@@ -3662,6 +3883,7 @@ spec:
                                         - name
                                         - value
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     path:
@@ -3679,6 +3901,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: HTTPGet specifies an HTTP GET request to perform.
                                 initialDelaySeconds:
                                   description: Number of seconds after the container has started before
@@ -3709,6 +3932,7 @@ spec:
                                   required:
                                   - port
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: TCPSocket specifies a connection to a TCP port.
                                 terminationGracePeriodSeconds:
                                   description: Optional duration in seconds the pod needs to terminate
@@ -3720,6 +3944,7 @@ spec:
                                   format: int32
                                   type: integer
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: StartupProbe indicates that the Pod has successfully initialized.
                             stdin:
                               description: Whether this container should allocate a buffer for stdin in
@@ -3757,6 +3982,7 @@ spec:
                                 - name
                                 - devicePath
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - devicePath
@@ -3796,6 +4022,7 @@ spec:
                                 - name
                                 - mountPath
                                 type: object
+                                x-kubernetes-preserve-unknown-fields: true
                               type: array
                               x-kubernetes-list-map-keys:
                               - mountPath
@@ -3828,6 +4055,7 @@ spec:
                         required:
                         - name
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                         description: Specifies the OS of the containers in the pod.
                       overhead:
                         additionalProperties:
@@ -3862,6 +4090,7 @@ spec:
                           required:
                           - conditionType
                           type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-type: atomic
                       resourceClaims:
@@ -3883,6 +4112,7 @@ spec:
                           required:
                           - name
                           type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-map-keys:
                         - name
@@ -3905,6 +4135,7 @@ spec:
                               required:
                               - name
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                             type: array
                             x-kubernetes-list-map-keys:
                             - name
@@ -3928,6 +4159,7 @@ spec:
                             description: Requests describes the minimum amount of compute resources required.
                             type: object
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                         description: Resources is the total amount of CPU and Memory resources required
                           by all containers in the pod.
                       restartPolicy:
@@ -3951,6 +4183,7 @@ spec:
                           required:
                           - name
                           type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-map-keys:
                         - name
@@ -3969,6 +4202,7 @@ spec:
                             required:
                             - type
                             type: object
+                            x-kubernetes-preserve-unknown-fields: true
                             description: appArmorProfile is the AppArmor options to use by the containers
                               in this pod.
                           fsGroup:
@@ -4010,6 +4244,7 @@ spec:
                                 description: User is a SELinux user label that applies to the container.
                                 type: string
                             type: object
+                            x-kubernetes-preserve-unknown-fields: true
                             description: The SELinux context to be applied to all containers.
                           seccompProfile:
                             properties:
@@ -4023,6 +4258,7 @@ spec:
                             required:
                             - type
                             type: object
+                            x-kubernetes-preserve-unknown-fields: true
                             description: The seccomp options to use by the containers in this pod.
                           supplementalGroups:
                             description: A list of groups applied to the first process run in each container,
@@ -4050,6 +4286,7 @@ spec:
                               - name
                               - value
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                             type: array
                             x-kubernetes-list-type: atomic
                           windowsOptions:
@@ -4072,8 +4309,10 @@ spec:
                                   process.
                                 type: string
                             type: object
+                            x-kubernetes-preserve-unknown-fields: true
                             description: The Windows specific settings applied to all containers.
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                         description: SecurityContext holds pod-level security attributes and common container
                           settings.
                       serviceAccount:
@@ -4122,6 +4361,7 @@ spec:
                               description: Value is the taint value the toleration matches to.
                               type: string
                           type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-type: atomic
                       topologySpreadConstraints:
@@ -4152,6 +4392,7 @@ spec:
                                     - key
                                     - operator
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-type: atomic
                                 matchLabels:
@@ -4161,6 +4402,7 @@ spec:
                                   type: object
                               type: object
                               x-kubernetes-map-type: atomic
+                              x-kubernetes-preserve-unknown-fields: true
                               description: LabelSelector is used to find matching pods.
                             matchLabelKeys:
                               description: MatchLabelKeys is a set of pod label keys to select the pods
@@ -4200,6 +4442,7 @@ spec:
                           - topologyKey
                           - whenUnsatisfiable
                           type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-map-keys:
                         - topologyKey
@@ -4232,6 +4475,7 @@ spec:
                               required:
                               - volumeID
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: awsElasticBlockStore represents an AWS Disk resource that is
                                 attached to a kubelet's host machine and then exposed to the pod.
                             azureDisk:
@@ -4247,6 +4491,7 @@ spec:
                                   description: diskURI is the URI of data disk in the blob storage
                                   type: string
                                 fsType:
+                                  default: ext4
                                   description: fsType is Filesystem type to mount.
                                   type: string
                                 kind:
@@ -4256,12 +4501,14 @@ spec:
                                     to shared'
                                   type: string
                                 readOnly:
+                                  default: false
                                   description: readOnly Defaults to false (read/write).
                                   type: boolean
                               required:
                               - diskName
                               - diskURI
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: azureDisk represents an Azure Data Disk mount on the host and
                                 bind mount to the pod.
                             azureFile:
@@ -4280,6 +4527,7 @@ spec:
                               - secretName
                               - shareName
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: azureFile represents an Azure File Service mount on the host
                                 and bind mount to the pod.
                             cephfs:
@@ -4310,6 +4558,7 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: 'secretRef is Optional: SecretRef is reference to the authentication
                                     secret for User, default is empty.'
                                 user:
@@ -4319,6 +4568,7 @@ spec:
                               required:
                               - monitors
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: cephFS represents a Ceph FS mount on the host that shares a
                                 pod's lifetime.
                             cinder:
@@ -4337,6 +4587,7 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: 'secretRef is optional: points to a secret object containing
                                     parameters used to connect to OpenStack.'
                                 volumeID:
@@ -4345,6 +4596,7 @@ spec:
                               required:
                               - volumeID
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: cinder represents a cinder volume attached and mounted on kubelets
                                 host machine.
                             configMap:
@@ -4376,9 +4628,11 @@ spec:
                                     - key
                                     - path
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-type: atomic
                                 name:
+                                  default: ''
                                   description: Name of the referent.
                                   type: string
                                 optional:
@@ -4386,6 +4640,7 @@ spec:
                                     be defined
                                   type: boolean
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: configMap represents a configMap that should populate this
                                 volume
                             csi:
@@ -4405,6 +4660,7 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: nodePublishSecretRef is a reference to the secret object
                                     containing sensitive information to pass to the CSI driver to complete
                                     the CSI NodePublishVolume and NodeUnpublishVolume calls.
@@ -4420,6 +4676,7 @@ spec:
                               required:
                               - driver
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: csi (Container Storage Interface) represents ephemeral storage
                                 that is handled by certain external CSI drivers.
                             downwardAPI:
@@ -4446,6 +4703,7 @@ spec:
                                         - fieldPath
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Required: Selects a field of the pod: only annotations,
                                           labels, name, namespace and uid are supported.'
                                       mode:
@@ -4479,15 +4737,18 @@ spec:
                                         - resource
                                         type: object
                                         x-kubernetes-map-type: atomic
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: 'Selects a resource of the container: only resources
                                           limits and requests (limits.cpu, limits.memory, requests.cpu
                                           and requests.memory) are currently supported.'
                                     required:
                                     - path
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-type: atomic
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: downwardAPI represents downward API about the pod that should
                                 populate this volume
                             emptyDir:
@@ -4505,6 +4766,7 @@ spec:
                                   description: sizeLimit is the total amount of local storage required
                                     for this EmptyDir volume.
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: emptyDir represents a temporary directory that shares a pod's
                                 lifetime.
                             ephemeral:
@@ -4530,6 +4792,7 @@ spec:
                                         namespace:
                                           type: string
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: May contain labels and annotations that will be copied
                                         into the PVC when creating it.
                                     spec:
@@ -4558,6 +4821,7 @@ spec:
                                           - name
                                           type: object
                                           x-kubernetes-map-type: atomic
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: 'dataSource field can be used to specify either:
                                             * An existing VolumeSnapshot object (snapshot.storage.k8s.io/VolumeSnapshot)
                                             * An existing PVC (PersistentVolumeClaim) If the provisioner
@@ -4587,6 +4851,7 @@ spec:
                                           - kind
                                           - name
                                           type: object
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: dataSourceRef specifies the object from which to
                                             populate the volume with data, if a non-empty volume is desired.
                                         resources:
@@ -4612,6 +4877,7 @@ spec:
                                                 resources required.
                                               type: object
                                           type: object
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: resources represents the minimum resources the
                                             volume should have.
                                         selector:
@@ -4639,6 +4905,7 @@ spec:
                                                 - key
                                                 - operator
                                                 type: object
+                                                x-kubernetes-preserve-unknown-fields: true
                                               type: array
                                               x-kubernetes-list-type: atomic
                                             matchLabels:
@@ -4648,6 +4915,7 @@ spec:
                                               type: object
                                           type: object
                                           x-kubernetes-map-type: atomic
+                                          x-kubernetes-preserve-unknown-fields: true
                                           description: selector is a label query over volumes to consider
                                             for binding.
                                         storageClassName:
@@ -4667,13 +4935,16 @@ spec:
                                             backing this claim.
                                           type: string
                                       type: object
+                                      x-kubernetes-preserve-unknown-fields: true
                                       description: The specification for the PersistentVolumeClaim.
                                   required:
                                   - spec
                                   type: object
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: Will be used to create a stand-alone PVC to provision the
                                     volume.
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: ephemeral represents a volume that is handled by a cluster
                                 storage driver.
                             fc:
@@ -4703,6 +4974,7 @@ spec:
                                   type: array
                                   x-kubernetes-list-type: atomic
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: fc represents a Fibre Channel resource that is attached to
                                 a kubelet's host machine and then exposed to the pod.
                             flexVolume:
@@ -4730,11 +5002,13 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: 'secretRef is Optional: secretRef is reference to the secret
                                     object containing sensitive information to pass to the plugin scripts.'
                               required:
                               - driver
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: flexVolume represents a generic volume resource that is provisioned/attached
                                 using an exec based plugin.
                             flocker:
@@ -4747,6 +5021,7 @@ spec:
                                   description: datasetUUID is the UUID of the dataset.
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: flocker represents a Flocker volume attached to a kubelet's
                                 host machine.
                             gcePersistentDisk:
@@ -4769,6 +5044,7 @@ spec:
                               required:
                               - pdName
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: gcePersistentDisk represents a GCE Disk resource that is attached
                                 to a kubelet's host machine and then exposed to the pod.
                             gitRepo:
@@ -4785,6 +5061,7 @@ spec:
                               required:
                               - repository
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: gitRepo represents a git repository at a particular revision.
                             glusterfs:
                               properties:
@@ -4802,6 +5079,7 @@ spec:
                               - endpoints
                               - path
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: glusterfs represents a Glusterfs mount on the host that shares
                                 a pod's lifetime.
                             hostPath:
@@ -4815,6 +5093,7 @@ spec:
                               required:
                               - path
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: hostPath represents a pre-existing file or directory on the
                                 host machine that is directly exposed to the container.
                             image:
@@ -4826,6 +5105,7 @@ spec:
                                   description: 'Required: Image or artifact reference to be used.'
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: image represents an OCI object (a container image or artifact)
                                 pulled and mounted on the kubelet's host machine.
                             iscsi:
@@ -4849,6 +5129,7 @@ spec:
                                   description: iqn is the target iSCSI Qualified Name.
                                   type: string
                                 iscsiInterface:
+                                  default: default
                                   description: iscsiInterface is the interface Name that uses an iSCSI
                                     transport.
                                   type: string
@@ -4873,6 +5154,7 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: secretRef is the CHAP Secret for iSCSI target and initiator
                                     authentication
                                 targetPortal:
@@ -4883,6 +5165,7 @@ spec:
                               - iqn
                               - lun
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: iscsi represents an ISCSI Disk resource that is attached to
                                 a kubelet's host machine and then exposed to the pod.
                             name:
@@ -4904,6 +5187,7 @@ spec:
                               - server
                               - path
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: 'nfs represents an NFS mount on the host that shares a pod''s
                                 lifetime More info: https://kubernetes.io/docs/concepts/storage/volumes#nfs'
                             persistentVolumeClaim:
@@ -4918,6 +5202,7 @@ spec:
                               required:
                               - claimName
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: persistentVolumeClaimVolumeSource represents a reference to
                                 a PersistentVolumeClaim in the same namespace.
                             photonPersistentDisk:
@@ -4932,6 +5217,7 @@ spec:
                               required:
                               - pdID
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: photonPersistentDisk represents a PhotonController persistent
                                 disk attached and mounted on kubelets host machine.
                             portworxVolume:
@@ -4949,6 +5235,7 @@ spec:
                               required:
                               - volumeID
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: portworxVolume represents a portworx volume attached and mounted
                                 on kubelets host machine.
                             projected:
@@ -4989,6 +5276,7 @@ spec:
                                                   - key
                                                   - operator
                                                   type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
                                                 type: array
                                                 x-kubernetes-list-type: atomic
                                               matchLabels:
@@ -4998,6 +5286,7 @@ spec:
                                                 type: object
                                             type: object
                                             x-kubernetes-map-type: atomic
+                                            x-kubernetes-preserve-unknown-fields: true
                                             description: Select all ClusterTrustBundles that match this
                                               label selector.
                                           name:
@@ -5019,6 +5308,7 @@ spec:
                                         required:
                                         - path
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: ClusterTrustBundle allows a pod to access the `.spec.trustBundle`
                                           field of ClusterTrustBundle objects in an auto-updating file.
                                       configMap:
@@ -5046,9 +5336,11 @@ spec:
                                               - key
                                               - path
                                               type: object
+                                              x-kubernetes-preserve-unknown-fields: true
                                             type: array
                                             x-kubernetes-list-type: atomic
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -5056,6 +5348,7 @@ spec:
                                               keys must be defined
                                             type: boolean
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: configMap information about the configMap data to
                                           project
                                       downwardAPI:
@@ -5078,6 +5371,7 @@ spec:
                                                   - fieldPath
                                                   type: object
                                                   x-kubernetes-map-type: atomic
+                                                  x-kubernetes-preserve-unknown-fields: true
                                                   description: 'Required: Selects a field of the pod:
                                                     only annotations, labels, name, namespace and uid
                                                     are supported.'
@@ -5112,15 +5406,18 @@ spec:
                                                   - resource
                                                   type: object
                                                   x-kubernetes-map-type: atomic
+                                                  x-kubernetes-preserve-unknown-fields: true
                                                   description: 'Selects a resource of the container: only
                                                     resources limits and requests (limits.cpu, limits.memory,
                                                     requests.cpu and requests.memory) are currently supported.'
                                               required:
                                               - path
                                               type: object
+                                              x-kubernetes-preserve-unknown-fields: true
                                             type: array
                                             x-kubernetes-list-type: atomic
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: downwardAPI information about the downwardAPI data
                                           to project
                                       podCertificate:
@@ -5153,6 +5450,7 @@ spec:
                                         - signerName
                                         - keyType
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: Projects an auto-rotating credential bundle (private
                                           key and certificate chain) that the pod can use either as a
                                           TLS client or server.
@@ -5181,9 +5479,11 @@ spec:
                                               - key
                                               - path
                                               type: object
+                                              x-kubernetes-preserve-unknown-fields: true
                                             type: array
                                             x-kubernetes-list-type: atomic
                                           name:
+                                            default: ''
                                             description: Name of the referent.
                                             type: string
                                           optional:
@@ -5191,6 +5491,7 @@ spec:
                                               its key must be defined
                                             type: boolean
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: secret information about the secret data to project
                                       serviceAccountToken:
                                         properties:
@@ -5209,12 +5510,15 @@ spec:
                                         required:
                                         - path
                                         type: object
+                                        x-kubernetes-preserve-unknown-fields: true
                                         description: serviceAccountToken is information about the serviceAccountToken
                                           data to project
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-type: atomic
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: projected items for all in one resources secrets, configmaps,
                                 and downward API
                             quobyte:
@@ -5249,6 +5553,7 @@ spec:
                               - registry
                               - volume
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: quobyte represents a Quobyte mount on the host that shares
                                 a pod's lifetime.
                             rbd:
@@ -5261,6 +5566,7 @@ spec:
                                   description: image is the rados image name.
                                   type: string
                                 keyring:
+                                  default: /etc/ceph/keyring
                                   description: keyring is the path to key ring for RBDUser.
                                   type: string
                                 monitors:
@@ -5270,6 +5576,7 @@ spec:
                                   type: array
                                   x-kubernetes-list-type: atomic
                                 pool:
+                                  default: rbd
                                   description: pool is the rados pool name.
                                   type: string
                                 readOnly:
@@ -5283,19 +5590,23 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: secretRef is name of the authentication secret for RBDUser.
                                 user:
+                                  default: admin
                                   description: user is the rados user name.
                                   type: string
                               required:
                               - monitors
                               - image
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: rbd represents a Rados Block Device mount on the host that
                                 shares a pod's lifetime.
                             scaleIO:
                               properties:
                                 fsType:
+                                  default: xfs
                                   description: fsType is the filesystem type to mount.
                                   type: string
                                 gateway:
@@ -5316,6 +5627,7 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: secretRef references to the secret for ScaleIO user and
                                     other sensitive information.
                                 sslEnabled:
@@ -5323,6 +5635,7 @@ spec:
                                     default false
                                   type: boolean
                                 storageMode:
+                                  default: ThinProvisioned
                                   description: storageMode indicates whether the storage for a volume
                                     should be ThickProvisioned or ThinProvisioned.
                                   type: string
@@ -5343,6 +5656,7 @@ spec:
                               - system
                               - secretRef
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: scaleIO represents a ScaleIO persistent volume attached and
                                 mounted on Kubernetes nodes.
                             secret:
@@ -5374,6 +5688,7 @@ spec:
                                     - key
                                     - path
                                     type: object
+                                    x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                   x-kubernetes-list-type: atomic
                                 optional:
@@ -5385,6 +5700,7 @@ spec:
                                     to use.
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: secret represents a secret that should populate this volume.
                             storageos:
                               properties:
@@ -5402,6 +5718,7 @@ spec:
                                       type: string
                                   type: object
                                   x-kubernetes-map-type: atomic
+                                  x-kubernetes-preserve-unknown-fields: true
                                   description: secretRef specifies the secret to use for obtaining the
                                     StorageOS API credentials.
                                 volumeName:
@@ -5413,6 +5730,7 @@ spec:
                                     StorageOS.
                                   type: string
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: storageOS represents a StorageOS volume attached and mounted
                                 on Kubernetes nodes.
                             vsphereVolume:
@@ -5434,11 +5752,13 @@ spec:
                               required:
                               - volumePath
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                               description: vsphereVolume represents a vSphere volume attached and mounted
                                 on kubelets host machine.
                           required:
                           - name
                           type: object
+                          x-kubernetes-preserve-unknown-fields: true
                         type: array
                         x-kubernetes-list-map-keys:
                         - name
@@ -5446,6 +5766,7 @@ spec:
                     required:
                     - containers
                     type: object
+                    x-kubernetes-preserve-unknown-fields: true
                     description: The pod's spec. An edit applies to the next pod, never to a running one.
                   metadata:
                     type: object

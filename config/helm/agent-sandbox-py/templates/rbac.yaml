@@ -3,8 +3,8 @@ kind: ServiceAccount
 metadata:
   {{- include "metadata" . | nindent 2 }}
 {{- range $suffix, $rules := .Files.Get "files/rules.yaml" | fromYaml }}
-{{- if and (or $.Values.extensions (ne $suffix "-extensions")) (or $.Values.dedicatedNamespaces (ne $suffix "-namespaces")) }}
-{{- $local := or $.Values.namespaced (eq $suffix "-leader-election") }}
+{{- if and (or $.Values.extensions (ne $suffix "-extensions")) (or $.Values.dedicatedNamespaces (ne $suffix "-namespaces")) (not (and $.Values.namespaced (eq $suffix "-cluster-ranges"))) }}
+{{- $local := or $.Values.namespaced (has $suffix (list "-leader-election" "-network-check")) }}
 {{- $kind := ternary "Role" "ClusterRole" $local }}
 {{- $name := print (include "name" $) $suffix }}
 {{- range $object := list $kind (print $kind "Binding") }}

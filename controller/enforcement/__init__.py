@@ -1,0 +1,1 @@
+"""Whether the cluster enforces NetworkPolicy at all."""

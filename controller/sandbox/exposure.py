@@ -1,0 +1,66 @@
+"""What would leave a Sandbox's pod more open than its author asked. No I/O."""
+
+from collections.abc import Mapping
+
+from api import Key, Sandbox, unpack
+from api.sandboxes.policy import (
+    NETWORK_POLICY_CONFLICT,
+    NETWORK_POLICY_NOT_ENFORCED,
+    policy_named_by,
+)
+from controller.blueprint.isolation import needs_network_policy
+from controller.confinement.binding import live_policy
+from controller.confinement.conflicts import conflicts
+from controller.confinement.violations import uses_of_archive_secret
+from controller.runtime.cache import Cache
+from controller.settings import Settings
+
+_MOST_NAMED = 5
+
+
+class Unconfined(Exception):
+    """Why the pod is not as its policy says. It becomes the Ready condition."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def require_unexposed(
+    sandbox: Sandbox, labels: Mapping[str, str], cache: Cache, settings: Settings
+) -> None:
+    """For a pod with these labels that nobody uses yet. Raises Unconfined."""
+    isolated = needs_network_policy(sandbox, cache)
+    if policy_named_by(sandbox) is None:  # a SandboxPolicy refuses these, and much more
+        spec = unpack(sandbox.spec.pod_template.spec)
+        faults = [*uses_of_archive_secret(spec)]
+        if isolated and spec.get("hostNetwork"):
+            faults.append(
+                "NetworkPolicy does not apply with hostNetwork; remove that, or set the"
+                " template's networkPolicyManagement to Unmanaged"
+            )
+        if faults:
+            raise Unconfined("InvalidConfiguration", "; ".join(faults))
+    if isolated and (cause := settings.why_unenforced()):
+        raise Unconfined(
+            NETWORK_POLICY_NOT_ENFORCED,
+            f"{cause}. Use a network plugin that enforces NetworkPolicy, or give the controller"
+            " --allow-unenforced-network-policy to run sandboxes with no isolation",
+        )
+    if found := conflicts_of(sandbox, labels, cache):
+        raise conflict_with(found)
+
+
+def conflicts_of(sandbox: Sandbox, labels: Mapping[str, str], cache: Cache) -> list[str]:
+    name = policy_named_by(sandbox)
+    policy = live_policy(cache, Key(sandbox.namespace, name)) if name else None
+    return conflicts(policy, labels, cache) if policy else []
+
+
+def conflict_with(network_policies: list[str]) -> Unconfined:
+    named = ", ".join(f'"{name}"' for name in network_policies[:_MOST_NAMED])
+    return Unconfined(
+        NETWORK_POLICY_CONFLICT,
+        f"NetworkPolicy {named} also selects the pod, and adds to what its SandboxPolicy allows;"
+        " narrow its podSelector, or list it in the SandboxPolicy's acceptNetworkPolicies",
+    )

@@ -1,0 +1,67 @@
+"""What a pod is told. Its NetworkPolicy decides, so a name resolves only if it may be reached."""
+
+import ipaddress
+from collections.abc import Hashable, Iterable, Iterator
+
+import dns.message
+import dns.rcode
+import dns.rdatatype
+import dns.rrset
+
+from api import Key, NetworkPolicy, Pod, Sandbox, unpack
+from api.model import Json
+from api.sandboxes import names
+from controller.confinement.conflicts import selects
+from controller.confinement.network import CLUSTER_DNS, carriers_of
+from controller.runtime.cache import Cache
+
+CACHED = (Pod, NetworkPolicy)
+
+_TTL_SECONDS = 5
+_TYPES = {4: dns.rdatatype.A, 6: dns.rdatatype.AAAA}
+
+
+def pod_at(address: str, cache: Cache) -> Pod | None:
+    """Of two that report one address, the newer has it."""
+    return max(cache.lookup(Pod, _by_address, address), key=lambda p: p.created, default=None)
+
+
+def answer(query: dns.message.Message, asker: Pod, cache: Cache) -> dns.message.Message | None:
+    """None if the pod may ask the cluster's DNS, which then answers in our place."""
+    destinations = [*_destinations(asker, cache)]
+    if CLUSTER_DNS in destinations:
+        return None
+    [question] = query.question
+    response = dns.message.make_response(query, recursion_available=True)
+    labels = [label.decode(errors="replace").lower() for label in question.name.labels]
+    # NAME.NAMESPACE.svc, in whatever domain the cluster has
+    named = labels[1:3] == [asker.namespace, "svc"]
+    pods = cache.lookup(Pod, _by_sandbox, Key(asker.namespace, labels[0])) if named else []
+    peers = [each["podSelector"] for each in destinations if each.keys() == {"podSelector"}]
+    reachable = [pod for pod in pods if any(selects(peer, pod.labels) for peer in peers)]
+    if not reachable:
+        response.set_rcode(dns.rcode.NXDOMAIN)
+    for address in (ipaddress.ip_address(each.ip) for p in reachable for each in p.status.pod_ips):
+        if question.rdtype == _TYPES[address.version]:
+            response.answer.append(
+                dns.rrset.from_text(
+                    question.name, _TTL_SECONDS, "IN", question.rdtype, str(address)
+                )
+            )
+    return response
+
+
+def _destinations(pod: Pod, cache: Cache) -> Iterator[Json]:
+    for carrier in carriers_of(Key(pod.namespace, pod.labels[names.POLICY]), cache):
+        for rule in unpack(carrier.spec).get("egress", ()):
+            yield from rule.get("to", ())
+
+
+def _by_address(pod: Pod) -> Iterable[Hashable]:
+    return () if pod.ended or pod.spec.host_network else [each.ip for each in pod.status.pod_ips]
+
+
+def _by_sandbox(pod: Pod) -> Iterable[Hashable]:
+    """Only while it is ready, as its Service would list it."""
+    sandbox = pod.controller_key(Sandbox)
+    return (sandbox,) if sandbox and pod.ready and not pod.deleting else ()
