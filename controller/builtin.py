@@ -11,6 +11,7 @@ from controller.claim.reconciler import ClaimReconciler
 from controller.cluster_ranges import ClusterRanges
 from controller.hibernation.metrics import HibernationMetrics
 from controller.hibernation.reconciler import HibernationReconciler
+from controller.hibernation.retention import retention_controllers
 from controller.policy.keeper import keeper
 from controller.policy.reconciler import PolicyReconciler
 from controller.runtime.cache import Cache
@@ -46,6 +47,8 @@ def add_sandbox_controllers(manager: Manager, settings: Settings | None = None) 
         manager.add(ShortFormReconciler(settings).controller())
     if settings.policies and settings.hibernation:
         manager.add(HibernationReconciler(settings, cache).controller())
+        for controller in retention_controllers():
+            manager.add(controller)
         HibernationMetrics(manager)
     if not settings.extensions:
         return

@@ -18,6 +18,7 @@ import uvloop
 
 from api import Client, Key, PersistentVolumeClaim, Pod, Selector, Service, SetupError
 from api.client.kubeconfig import own_namespace
+from api.encoding import use_utf8
 from api.sandboxes import names
 from api.version import VERSION, revision
 from controller.availability import (
@@ -51,6 +52,7 @@ Options: TypeAlias = Mapping[str, Any]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    use_utf8()
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         if asks_for_help(arguments):
