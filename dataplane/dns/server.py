@@ -41,6 +41,25 @@ _CONNECTION_SECONDS = 10
 _BAD_INPUT = (DNSException, EOFError, OSError, ValueError)
 
 
+class _Slots:
+    """Bounds how many of something each pod, and all together, have open."""
+
+    def __init__(self) -> None:
+        self._open: Counter[str] = Counter()
+
+    @contextlib.contextmanager
+    def taken_by(self, pod: Pod) -> Iterator[None]:
+        if self._open[pod.uid] >= _OPEN_PER_POD or self._open.total() >= _OPEN_IN_ALL:
+            raise ConnectionRefusedError("too many are open")
+        self._open[pod.uid] += 1
+        try:
+            yield
+        finally:
+            self._open[pod.uid] -= 1
+            if not self._open[pod.uid]:
+                del self._open[pod.uid]
+
+
 class DnsServer(Server, asyncio.DatagramProtocol):
     def __init__(self, settings: ProcessSettings, upstream: Sequence[tuple[str, int]] = ()) -> None:
         """`upstream` is the cluster's DNS: by default, what this pod itself uses."""
@@ -54,7 +73,7 @@ class DnsServer(Server, asyncio.DatagramProtocol):
         for kind in CACHED:
             self._manager.cache.track(kind)
         self._buckets = LRUCache[str, TokenBucket](maxsize=10_000)
-        self._open: Counter[str] = Counter()
+        self._connections, self._forwards = _Slots(), _Slots()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
@@ -96,7 +115,7 @@ class DnsServer(Server, asyncio.DatagramProtocol):
             task.add_done_callback(self._tasks.discard)
 
     async def _serve_datagram(self, data: bytes, pod: Pod, address: tuple[Any, ...]) -> None:
-        with contextlib.suppress(*_BAD_INPUT), self._slot(pod):
+        with contextlib.suppress(*_BAD_INPUT):
             self._udp.sendto(await self._respond(data, pod, tcp=False), address)
 
     async def _serve_stream(
@@ -106,7 +125,7 @@ class DnsServer(Server, asyncio.DatagramProtocol):
             source = (writer.get_extra_info("peername") or [""])[0]
             async with asyncio.timeout(_CONNECTION_SECONDS):
                 while pod := self._admit(source):
-                    with self._slot(pod):
+                    with self._connections.taken_by(pod):
                         data = await reader.readexactly(int.from_bytes(await reader.readexactly(2)))
                         # Looked up again: its policy may have changed while we waited.
                         if (pod := self._admit(source)) is None:
@@ -128,27 +147,17 @@ class DnsServer(Server, asyncio.DatagramProtocol):
             self._buckets[pod.uid] = TokenBucket(_QUERIES_PER_SECOND, _BURST)
         return pod if self._buckets[pod.uid].take(1) else None
 
-    @contextlib.contextmanager
-    def _slot(self, pod: Pod) -> Iterator[None]:
-        if self._open[pod.uid] >= _OPEN_PER_POD or self._open.total() >= _OPEN_IN_ALL:
-            raise ConnectionRefusedError("too many queries are open")
-        self._open[pod.uid] += 1
-        try:
-            yield
-        finally:
-            self._open[pod.uid] -= 1
-            if not self._open[pod.uid]:
-                del self._open[pod.uid]
-
     async def _respond(self, data: bytes, pod: Pod, *, tcp: bool) -> bytes:
         query = dns.message.from_wire(data[:_LONGEST_QUERY])
         if query.opcode() != dns.opcode.QUERY or len(query.question) != 1:
             raise ValueError("expected one question")
-        response = answer(query, pod, self._manager.cache) or await self._forward(query, tcp)
+        response = answer(query, pod, self._manager.cache) or await self._forward(query, pod, tcp)
         most = 65535 if tcp else max(512, query.payload)
         return response.to_wire(max_size=most, prefer_truncation=True)
 
-    async def _forward(self, query: dns.message.Message, tcp: bool) -> dns.message.Message:
+    async def _forward(
+        self, query: dns.message.Message, pod: Pod, tcp: bool
+    ) -> dns.message.Message:
         failure = dns.message.make_response(query)
         failure.set_rcode(dns.rcode.SERVFAIL)
         try:
@@ -156,6 +165,7 @@ class DnsServer(Server, asyncio.DatagramProtocol):
                 self._upstream = [(str(each), 53) for each in dns.resolver.Resolver().nameservers]
             host, port = secrets.choice(self._upstream)
             ask = dns.asyncquery.tcp if tcp else dns.asyncquery.udp
-            return await ask(query, host, _UPSTREAM_SECONDS, port)
+            with self._forwards.taken_by(pod):
+                return await ask(query, host, _UPSTREAM_SECONDS, port)
         except (DNSException, OSError, EOFError):
             return failure

@@ -8,16 +8,19 @@ from api import Client, Key, Model, Opaque, Resource, SetupError, unpack
 from api.model import Json
 from api.sandboxes import ALL_KINDS, KINDS
 from api.sandboxes.egress import GATEWAY
+from api.sandboxes.policy import SANDBOX_DNS
 from api.sandboxes.short_form import Runtime
 from controller.builtin import MISSING_CRD_REMEDY
 from controller.flag_syntax import UsageError, split_arguments
 from controller.flags import FLAGS
 from controller.runtime.preflight import check_kinds
 from controller.settings import Settings
+from dataplane.dns import main as dns_main
 from dataplane.egress import settings as egress_settings
 from dataplane.egress.credentials import GUARD, GUARD_KINDS
 from dataplane.router import settings as router_settings
 from sandboxctl.doctor.finding import Finding
+from sandboxctl.install.dns import dns_rules
 from sandboxctl.install.egress import egress_rules
 from sandboxctl.install.manifests import (
     NAME,
@@ -28,8 +31,13 @@ from sandboxctl.install.manifests import (
 )
 from sandboxctl.install.router import ROUTER, router_rules
 
-PROGRAMS = {NAME: "Controller", ROUTER: "Router", GATEWAY: "Gateway"}
+PROGRAMS = {NAME: "Controller", ROUTER: "Router", GATEWAY: "Gateway", SANDBOX_DNS: "DNS"}
 
+_FLAGS = {
+    ROUTER: router_settings.FLAGS,
+    GATEWAY: egress_settings.FLAGS,
+    SANDBOX_DNS: dns_main.FLAGS,
+}
 _REINSTALL = "Apply the output of `sandboxctl manifests`, and restart it."
 _MOST_NAMED = 4
 _REVIEWS_AT_ONCE = 4
@@ -50,9 +58,7 @@ class Deployment(Resource, group="apps", version="v1"):
 
     @property
     def flags(self) -> Mapping[str, str]:
-        known = {ROUTER: router_settings.FLAGS, GATEWAY: egress_settings.FLAGS}.get(
-            self.name, FLAGS
-        )
+        known = _FLAGS.get(self.name, FLAGS)
         try:
             return split_arguments(self.pod["containers"][0].get("args", ()), known)
         except UsageError as error:
@@ -129,6 +135,8 @@ def _needs(deployment: Deployment) -> list[tuple[str, Json]]:
     scope = flags.get("namespace", "")
     if deployment.name == ROUTER:
         return [(scope, rule) for rule in router_rules()]
+    if deployment.name == SANDBOX_DNS:
+        return [(scope, rule) for rule in dns_rules()]
     if deployment.name == GATEWAY:
         homes = {"watching": scope, "home": deployment.namespace, "guard": ""}
         return [
