@@ -24,7 +24,7 @@ from api import (
     SandboxActivity,
     SetupError,
 )
-from api.clock import utc_now
+from api.clock import later, utc_now
 from api.model import Json
 from controller import Permission
 from controller.availability import what_is_lacking
@@ -112,7 +112,7 @@ class Activities:
         """
         margin = timedelta(seconds=activity.status.suspend_after_seconds / 2)
         first_try = self._first_tries.get(activity.key)
-        if first_try and utc_now() >= activity.spec.active_until + margin:
+        if first_try and utc_now() >= later(activity.spec.active_until, margin):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_ANSWER_SECONDS):
                     await first_try.wait()

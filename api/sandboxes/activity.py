@@ -12,7 +12,7 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 from msgspec import Meta
 
-from api.clock import micro_time, utc_now
+from api.clock import LATEST, later, micro_time, time_span, utc_now
 from api.frozen import EMPTY
 from api.model import Json, Model
 from api.resource import Column, Resource
@@ -120,8 +120,9 @@ class SandboxActivity(
         """The patch that says "in use", for so long. It always changes the spec."""
         if seconds is None:  # one report covers this long, which bounds the rate of writes
             seconds = min(self.status.suspend_after_seconds / 4, _LONGEST_REPORT_SECONDS)
-        until = max(
-            utc_now() + timedelta(seconds=seconds),
-            self.spec.active_until + timedelta(microseconds=1),
-        )
+        current, step = self.spec.active_until, timedelta(microseconds=1)
+        if current >= LATEST:  # "for ever", which can only move back
+            until = LATEST - step
+        else:
+            until = max(later(utc_now(), time_span(seconds)), current + step)
         return {"spec": {"activeUntil": micro_time(until)}}

@@ -3,6 +3,7 @@
 from datetime import datetime, timedelta
 
 from api import IdleRules, Key, Sandbox, SandboxActivity, unpack
+from api.clock import later
 from api.sandboxes.hibernation import LASTING_FAILURES, Failure, Record
 from api.sandboxes.idle import seconds_in
 from api.sandboxes.policy import policy_named_by
@@ -45,10 +46,10 @@ def due(
     if not (length and awake_for):
         return None
     if record.asleep:
-        earliest = record.slept_at and record.slept_at - awake_for
+        earliest = record.slept_at and later(record.slept_at, -awake_for)
     else:
         earliest = sandbox.status.since("Ready")
-    return max(filter(None, [activity.spec.active_until, earliest])) + length
+    return later(max(filter(None, [activity.spec.active_until, earliest])), length)
 
 
 def why_unarchivable(sandbox: Sandbox) -> str:
@@ -72,4 +73,4 @@ def why_idleness_cannot_archive(sandbox: Sandbox) -> str:
 def next_attempt(failure: Failure, awaited: bool) -> datetime:
     soon = awaited and failure.reason not in LASTING_FAILURES
     longest = _LONGEST_PAUSE_SECONDS["awaited" if soon else "other"]
-    return failure.at + timedelta(seconds=min(2 ** min(failure.count - 1, 10), longest))
+    return later(failure.at, timedelta(seconds=min(2 ** min(failure.count - 1, 10), longest)))

@@ -8,7 +8,7 @@ import asyncio
 from datetime import datetime, timedelta
 
 from api import IdleRules, PersistentVolumeClaim, SandboxActivity
-from api.clock import micro_time, utc_now
+from api.clock import later, micro_time, utc_now
 from api.sandboxes import names
 from api.sandboxes.activity import State
 from api.sandboxes.hibernation import LASTING_FAILURES, Failure
@@ -136,7 +136,7 @@ class Steps:
         if asked and asked >= due:
             if (verdict := await self._weigh_answer(asked, rules, length)) is not None:
                 return verdict
-            due = max(due, self._activity.spec.active_until + length)
+            due = max(due, later(self._activity.spec.active_until, length))
         if await self._notices.has_run_out(it, self._activity, due):
             await self._request_probe()
         return False

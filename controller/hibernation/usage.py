@@ -4,6 +4,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from api import IdleRules, Sandbox, SandboxActivity, unpack
+from api.clock import later
 from api.sandboxes.activity import ProbeResult
 from api.sandboxes.workspace import workspace_of, workspace_outlives_pod
 
@@ -67,7 +68,7 @@ def why_up(sandbox: Sandbox, rules: IdleRules, activity: SandboxActivity, overdu
     if overdue and rules.wait_for_jobs:
         return f"kept up: no router has asked it whether it is in use; {_UNASKED}"
     result = activity.probe_result
-    if result is None or activity.spec.active_until > result.requested_at + FRESH_FOR:
+    if result is None or activity.spec.active_until > later(result.requested_at, FRESH_FOR):
         return ""  # something else has kept it up since
     if result.failure:
         return f"kept up: {result.failure}; {_UNASKED}" if rules.wait_for_jobs else ""

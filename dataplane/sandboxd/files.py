@@ -12,7 +12,15 @@ from typing import BinaryIO, Literal, NamedTuple, TypeAlias
 
 from dataplane.sandboxd.errors import Code, Refused, concerning
 from dataplane.sandboxd.root import Place, Root
-from dataplane.sandboxd.staging import copy_tree, is_folder, remove_tree, rename, staged
+from dataplane.sandboxd.staging import (
+    copy_tree,
+    is_folder,
+    name_draft,
+    open_draft,
+    remove_tree,
+    rename,
+    staged,
+)
 
 Disposition: TypeAlias = Literal["replace", "create", "append"]
 
@@ -79,7 +87,7 @@ class Files:
                 raise OSError(errno.EISDIR, "")
             if old and disposition == "create":
                 raise _taken(path)
-            with open(draft.open(os.O_RDWR | os.O_CREAT | os.O_EXCL), "w+b") as content:
+            with open_draft(draft) as content:
                 yield content.write
                 content.flush()
                 if disposition == "append":
@@ -88,6 +96,7 @@ class Files:
                 kept = stat.S_IMODE(old.st_mode) if old else DEFAULT_MODE
                 os.fchmod(content.fileno(), kept if mode is None else mode)
                 os.fsync(content.fileno())  # some file systems report a full disk only now
+                name_draft(content, draft)
             try:
                 rename(draft, target, replace=disposition == "replace")
             except FileExistsError:

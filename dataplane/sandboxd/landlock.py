@@ -5,6 +5,7 @@ import ctypes
 import errno
 import os
 import posixpath
+import site
 import stat
 import struct
 import sys
@@ -58,6 +59,11 @@ def confine(rules: Rules) -> None:
     for path in rules.read_only:
         if holder := _writable_on_the_way(path, writable):
             raise Unenforceable(f"{path} cannot be read-only, as it is within {holder}")
+    planted = site.ENABLE_USER_SITE and _writable_on_the_way(site.getusersitepackages(), writable)
+    if planted:
+        raise Unenforceable(
+            f"code left in {planted} would run before them; start it with python -I"
+        )
     own_code = [sys.prefix, sys.base_prefix, *filter(os.path.isabs, sys.path)]
     needed = [p for p in (*own_code, "/proc") if not _writable_on_the_way(p, writable)]
     ruleset = _call(_CREATE_RULESET, struct.pack("=Q", _EVERYTHING), 8, 0)

@@ -8,6 +8,7 @@ import secrets
 import shutil
 import stat
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from dataplane.sandboxd.root import Place
 
@@ -26,6 +27,20 @@ def staged(target: Place) -> Iterator[Place]:
     finally:
         with contextlib.suppress(OSError):
             remove_tree(draft)
+
+
+def open_draft(draft: Place) -> BinaryIO:
+    """If possible it has no name until `name_draft`, so that a kill leaves nothing behind."""
+    try:
+        descriptor = os.open(".", os.O_TMPFILE | os.O_RDWR, 0o600, dir_fd=draft.folder)
+    except OSError:  # NFS, for one, has no such files
+        descriptor = draft.open(os.O_RDWR | os.O_CREAT | os.O_EXCL)
+    return open(descriptor, "w+b")
+
+
+def name_draft(content: BinaryIO, draft: Place) -> None:
+    if draft.stat() is None:
+        os.link(f"/proc/self/fd/{content.fileno()}", draft.name, dst_dir_fd=draft.folder)
 
 
 def rename(source: Place, target: Place, *, replace: bool) -> None:

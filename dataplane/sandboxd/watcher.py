@@ -6,6 +6,7 @@ import errno
 import itertools
 import os
 import posixpath
+import re
 from collections.abc import AsyncIterator, Iterator
 from enum import IntEnum
 from typing import ClassVar, NamedTuple
@@ -146,4 +147,7 @@ class Watcher:
 
 
 def _is_staging(event: Event) -> bool:
-    return str(event.name).startswith(STAGING_PREFIX)
+    """The kernel calls a file that has no name yet # and its inode's number."""
+    name = str(event.name)
+    unnamed = re.fullmatch("#[0-9]+", name) and Mask.ATTRIB in event
+    return bool(unnamed) or name.startswith(STAGING_PREFIX)

@@ -1,10 +1,9 @@
 """Ask the controller to archive a sandbox, or to wake one."""
 
 import contextlib
-from datetime import timedelta
 
 from api import Client, Conflict, Key, NotServed, Sandbox, SandboxActivity, SetupError, ShortSandbox
-from api.clock import micro_time, utc_now
+from api.clock import later, micro_time, time_span, utc_now
 from api.sandboxes import names
 from api.sandboxes.hibernation import readable_record_of
 from controller.hibernation.ladder import is_held
@@ -35,7 +34,7 @@ async def keep_awake(
             return None
         with contextlib.suppress(Conflict):
             version = activity.metadata.resource_version
-            until = {"activeUntil": micro_time(utc_now() + timedelta(seconds=seconds))}
+            until = {"activeUntil": micro_time(later(utc_now(), time_span(seconds)))}
             patch = {"spec": until} if shortening else activity.report(seconds)
             return await client.patch(SandboxActivity, sandbox.key, patch, if_version=version)
     raise SetupError(f"sandboxactivity/{sandbox.name} keeps changing", "Try again.")

@@ -102,3 +102,12 @@ async def until(holds, seconds=15):
 async def pids_in(path, count=1):
     await until(lambda: path.exists() and path.read_text().count("\n") == count)
     return [int(line) for line in path.read_text().split()]
+
+
+def files_open_in_root(daemon):
+    """An upload's file has no name until it is whole."""
+    found = []
+    for descriptor in Path(f"/proc/{daemon.process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found.append(descriptor.readlink())
+    return [path for path in found if path.parent == daemon.root]

@@ -17,7 +17,14 @@ from k8s_agent_sandbox.watcher._watcher_stubs import watcher_pb2, watcher_pb2_gr
 from dataplane.sandboxd.errors import Refused
 from dataplane.sandboxd.files import Files
 from dataplane.sandboxd.root import Root
-from tests.dataplane.daemon import call, channel_to, raw, running_sandboxd, until
+from tests.dataplane.daemon import (
+    call,
+    channel_to,
+    files_open_in_root,
+    raw,
+    running_sandboxd,
+    until,
+)
 
 EVERY_BYTE = bytes(range(256))
 
@@ -337,9 +344,9 @@ async def test_an_unfinished_upload_never_shows(daemon, query):
     (daemon.root / "kept").write_text("old")
     start = f"PUT /v1/files/kept{query} HTTP/1.1\r\nHost: x\r\nContent-Length: 100\r\n\r\nnew"
     async with raw(daemon.rest, start.encode()):
-        await until(lambda: len(tree(daemon.root)) == 2)
+        await until(lambda: files_open_in_root(daemon))
         assert (await rest(daemon, "GET", "kept")).body == b"old"
-    await until(lambda: tree(daemon.root) == ["kept"])
+    await until(lambda: tree(daemon.root) == ["kept"] and not files_open_in_root(daemon))
     assert (daemon.root / "kept").read_text() == "old"
 
 

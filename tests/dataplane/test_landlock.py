@@ -3,12 +3,14 @@
 import ctypes
 import json
 import os
+import sys
+import sysconfig
 
 import pytest
 
 from envtest.control_plane import free_ports
 from tests.dataplane.daemon import call, execute, running_sandboxd
-from tests.support import assert_one_line, run
+from tests.support import ROOT, assert_one_line, run
 
 SYSTEM = ["/usr", "/bin", "/lib", "/lib64", "/etc"]
 needs_landlock = pytest.mark.skipif(
@@ -93,3 +95,17 @@ async def test_it_runs_a_command_of_its_own_and_ends_as_that_does(tmp_path):
         1,
         "sandboxd: cannot run absent: No such file or directory",
     )
+
+
+@needs_landlock
+async def test_it_refuses_to_start_if_commands_could_leave_code_for_its_next_start(tmp_path):
+    """As in an image that installs it outside a virtual environment, and starts it plainly."""
+    search_path = os.pathsep.join([str(ROOT), sysconfig.get_path("purelib")])
+    ports = ("--http-port=0", "--rest-port=0", "--grpc-port=0")
+    ran = await run(
+        sys._base_executable,
+        *("-m", "dataplane.sandboxd.main", f"--root-dir={tmp_path}", *ports, rules([tmp_path])),
+        "true",
+        env={"HOME": str(tmp_path), "PYTHONPATH": search_path},
+    )
+    assert_one_line(ran, 1, "python -I")

@@ -16,7 +16,17 @@ import pytest
 from k8s_agent_sandbox.commands._process_stubs import process_pb2 as pb
 from k8s_agent_sandbox.commands._process_stubs import process_pb2_grpc
 
-from tests.dataplane.daemon import call, channel_to, execute, pids_in, running_sandboxd, shell
+from tests.dataplane.daemon import (
+    call,
+    channel_to,
+    execute,
+    files_open_in_root,
+    pids_in,
+    raw,
+    running_sandboxd,
+    shell,
+    until,
+)
 
 
 @pytest.fixture
@@ -168,3 +178,20 @@ async def test_a_bad_gzip_body_is_refused_and_changes_nothing(daemon, damage, co
         assert not (daemon.root / "a").exists()
         assert (await call(port, method, path, data=good, headers=headers)).status in (200, 204)
     assert (daemon.root / "a").read_bytes() == plain
+
+
+async def test_a_kill_during_an_upload_leaves_nothing_behind(tmp_path):
+    with running_sandboxd(tmp_path, wrapper=["env"]) as own:
+        head = b"PUT /v1/files/a HTTP/1.1\r\nhost: h\r\ncontent-length: 9\r\n\r\npart"
+        async with raw(own.rest, head):
+            await until(lambda: files_open_in_root(own))
+            own.process.kill()
+            own.process.wait()
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_a_claims_variables_lose_their_prefix_only_for_commands(tmp_path):
+    env = {"GIVEN_SANDBOX_EXEC_TIMEOUT_SECONDS": "never", "GIVEN_COLOUR": "red", "COLOUR": "blue"}
+    with running_sandboxd(tmp_path, "--command-env-prefix=GIVEN_", env=env) as daemon:
+        result = await execute(daemon, "echo $COLOUR $SANDBOX_EXEC_TIMEOUT_SECONDS $GIVEN_COLOUR")
+    assert result["stdout"] == "red never\n"

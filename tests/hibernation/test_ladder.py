@@ -268,3 +268,14 @@ async def test_sandboxctl_shows_it_and_wakes_it(env):
     assert "starts in 25h" in await said(env, "status")
     await said(env, "keep-awake", "box", "1s")
     await until_state(env, box, "Suspended")
+
+
+async def test_it_can_be_kept_awake_for_ever(env):
+    box = await sleeper(env)
+    activity = await until_state(env, box, "Suspended")
+    await env.patch(activity, {"spec": {"activeUntil": "9999-12-31T23:59:59Z"}})
+    await until_state(env, box, "Running")
+    assert (await call_for(env, box)).spec.active_until.year == 9999
+
+    await suspend_after(env, "2s")
+    await env.until(activity, lambda a: a.status.suspend_after_seconds == 2)
