@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 from api import Credential, Key, Resource, SandboxPolicy, Secret
 from api.sandboxes import names
 from api.sandboxes.egress import PLACEHOLDER_PREFIX, SECRET_READER_ROLE
+from api.sandboxes.hibernation import ARCHIVE_SECRET
 from api.sandboxes.policy import first_written
 from controller.runtime.cache import Cache
 from dataplane.egress.headers import Headers
@@ -65,6 +66,10 @@ class Vault:
                 raise Unavailable(credential, self._why_unguarded(source))
         if key is None:
             raise Unavailable(credential, f"its claim names no Secret in {names.SECRET}")
+        if key.name == ARCHIVE_SECRET:
+            raise Unavailable(
+                credential, f'Secret "{key.name}" opens every archive of its namespace'
+            )
         if (secret := self._secret(credential, key)) is None:
             raise Unavailable(
                 credential, f'there is no Secret "{key.name}" labelled {names.CREDENTIAL}=true'

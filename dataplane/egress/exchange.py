@@ -10,12 +10,12 @@ import h11
 
 from dataplane.egress.channels import Channel, pour
 from dataplane.egress.headers import UPGRADING, Headers, passing, value_of
-from dataplane.egress.inflating import Inflater
 from dataplane.egress.masking import Mask
 from dataplane.egress.origins import Origin
 from dataplane.egress.parties import Party
-from dataplane.egress.refusal import bad_origin
+from dataplane.egress.refusal import Refusal, bad_origin
 from dataplane.egress.websocket import pour_masked
+from dataplane.inflating import ENCODINGS, BadCompression, Inflater
 
 _MOST_INTERIM_ANSWERS = 10
 
@@ -86,12 +86,20 @@ class Exchange:
         raise bad_origin("the origin gave no proper answer")
 
     async def _pass_back(self, head: h11.Response, has_body: bool) -> None:
-        encoding = value_of(head, b"content-encoding").lower().strip()
-        inflater = (
-            Inflater(encoding)
-            if has_body and self._mask and encoding not in (b"", b"identity")
-            else None
-        )
+        encoding = value_of(head, b"content-encoding").lower().strip().decode("latin-1")
+        if not (has_body and self._mask) or encoding in ("", "identity"):
+            return await self._pass_back_through(None, head, has_body)
+        if encoding not in ENCODINGS:
+            detail = "the origin compressed its answer in a way that cannot be searched for secrets"
+            raise Refusal(502, "Unmaskable", detail)
+        try:
+            await self._pass_back_through(Inflater(encoding), head, has_body)
+        except BadCompression as fault:
+            raise bad_origin(f"the origin's compressed answer {fault}") from None
+
+    async def _pass_back_through(
+        self, inflater: Inflater | None, head: h11.Response, has_body: bool
+    ) -> None:
         headers = passing(head, *((b"content-encoding", b"content-length") if inflater else ()))
         if self._is_last() or self._sandbox.state.their_state is h11.SEND_BODY:
             headers.append((b"Connection", b"close"))

@@ -55,6 +55,12 @@ async def sent(rig, **options):
     )
 
 
+async def test_the_archives_secret_is_never_a_credential(rig):
+    await rig.env.create(secret("sandbox-archive"))
+    await rig.start(rig.rule(), credentials=(rig.credential(secret="sandbox-archive"),))
+    assert "opens every archive" in await sent(rig)
+
+
 async def test_the_placeholder_is_swapped_in_its_header_and_nowhere_else(rig):
     with capture_logs() as log:
         await rig.start_with_a_credential()

@@ -19,11 +19,11 @@ from hypothesis import strategies as st
 from api import Credential, Egress, EgressRule
 from dataplane.egress.addresses import Addresses
 from dataplane.egress.authority import renewed, signer_among
-from dataplane.egress.inflating import Inflater
 from dataplane.egress.masking import Mask
 from dataplane.egress.refusal import Refusal
 from dataplane.egress.rules import HostRules
 from dataplane.egress.targets import Target, plain_path, target_of
+from dataplane.inflating import BadCompression, Inflater
 
 SECRET = b's3cret/"token"+~~>>??'
 ESCAPED = rb"s3cret\/\"token&quot;\u002B%7e&#126;&#x3E;%253E?%3F"
@@ -249,22 +249,21 @@ def test_a_mask_knows_the_usual_encodings_and_delays_no_line():
 def test_inflating_goes_in_small_pieces_and_refuses_what_it_cannot_read():
     body = bytes(3_000_000)
     cases = [
-        (b"gzip", gzip.compress(body[:5]) + gzip.compress(body[5:])),
-        (b"deflate", zlib.compress(body)),
-        (b"deflate", zlib.compress(body, wbits=-15)),
+        ("gzip", gzip.compress(body[:5]) + gzip.compress(body[5:])),
+        ("deflate", zlib.compress(body)),
+        ("deflate", zlib.compress(body, wbits=-15)),
     ]
     for encoding, packed in cases:
         inflater = Inflater(encoding)
         pieces = [*inflater.feed(packed[:1]), *inflater.feed(packed[1:])]
         inflater.finish()
         assert (b"".join(pieces), max(map(len, pieces))) == (body, 64 * 1024)
-    list((cut := Inflater(b"gzip")).feed(gzip.compress(body)[:-9]))
+    list((cut := Inflater("gzip")).feed(gzip.compress(body)[:-9]))
     for attempt in (
         cut.finish,
-        lambda: Inflater(b"br"),
-        lambda: list(Inflater(b"gzip").feed(b"plain text")),
+        lambda: list(Inflater("gzip").feed(b"plain text")),
     ):
-        with pytest.raises(Refusal):
+        with pytest.raises(BadCompression):
             attempt()
 
 

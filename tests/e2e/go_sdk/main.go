@@ -8,6 +8,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"net/http"
 	"os"
 	"reflect"
 	"time"
@@ -20,12 +21,20 @@ const router = "http://sandbox-router-svc.agent-sandbox-system.svc.cluster.local
 
 var ways = map[string]sandbox.Options{
 	"tunnel":                 {},
-	"direct":                 {APIURL: router},
+	"direct":                 {APIURL: router, HTTPTransport: withToken{}},
 	"gateway":                {GatewayName: "sandboxes"},
 	"pod-ip":                 {Connectivity: sandbox.ConnectivityInClusterPodIP},
 	"sandboxd-pod-tunnel":    {Runtime: sandbox.RuntimeSandboxd},
 	"sandboxd-router-tunnel": {Runtime: sandbox.RuntimeSandboxd, Connectivity: sandbox.ConnectivityRouterPortForward},
 	"sandboxd-service":       {Runtime: sandbox.RuntimeSandboxd, Connectivity: sandbox.ConnectivityInClusterService},
+}
+
+type withToken struct{}
+
+func (withToken) RoundTrip(request *http.Request) (*http.Response, error) {
+	request = request.Clone(request.Context())
+	request.Header.Set("Authorization", "Bearer "+os.Getenv("SANDBOX_ROUTER_TOKEN"))
+	return http.DefaultTransport.RoundTrip(request)
 }
 
 func main() {
