@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from api import SetupError
+from api.encoding import use_utf8
 from api.version import VERSION, revision
 from controller import configure_logging
 from controller.flag_syntax import (
@@ -131,6 +132,7 @@ def run_program(
     build: Callable[[S], Server],
     arguments: Sequence[str] | None,
 ) -> int:
+    use_utf8()
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         if asks_for_help(arguments):

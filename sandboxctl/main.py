@@ -8,6 +8,7 @@ import click
 from click.shell_completion import get_completion_class
 
 from api import ApiError, MalformedObject, SetupError
+from api.encoding import use_utf8
 from api.version import VERSION
 from controller import configure_logging
 from envtest import CommandFailed
@@ -56,6 +57,7 @@ for command in (
 
 
 def main() -> int:
+    use_utf8()
     _fill_closed_streams()
     configure_logging(logging.WARNING, json=False)
     try:

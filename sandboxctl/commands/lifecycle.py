@@ -20,7 +20,7 @@ from api import (
     ShortSandbox,
 )
 from api.client.client import object_path
-from api.clock import utc_now
+from api.clock import later, utc_now
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE
 from api.sandboxes.runtime import WORKSPACE
@@ -210,7 +210,7 @@ async def _extend(session: Session, name: str, extra: timedelta, output: str | N
         claim_key = found.controller_key(SandboxClaim)
         remedy = f"Try its claim/{claim_key.name}." if claim_key else "There is nothing to extend."
         raise SetupError(f"{reference(found)} has no shutdownTime", remedy)
-    ends = (max(holder.shutdown_time, utc_now()) + extra).replace(microsecond=0)
+    ends = later(max(holder.shutdown_time, utc_now()), extra).replace(microsecond=0)
     change = {"shutdownTime": ends}
     patch = {"spec": {"lifecycle": change} if isinstance(found, SandboxClaim) else change}
     version = found.metadata.resource_version

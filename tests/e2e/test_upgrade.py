@@ -18,7 +18,7 @@ from envtest.storage import start_storage_pod
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.local.product import load_control_image, load_runtime_image
 from tests.egress.rig import secret
-from tests.support import ROOT, said
+from tests.support import ROOT, ctl, said
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -105,8 +105,9 @@ async def pods_of(env):
     """Each sandbox's pod, and how often its container has started again."""
     listed = await env.client.request("GET", f"/api/v1/namespaces/{env.namespace}/pods")
     return {
-        (pod["metadata"]["uid"], pod["status"]["containerStatuses"][0]["restartCount"])
+        (pod["metadata"]["uid"], container["restartCount"])
         for pod in listed["items"]
+        for container in pod["status"].get("containerStatuses", ())
         if names.NAME_HASH in pod["metadata"]["labels"]
     }
 
@@ -159,6 +160,7 @@ async def test_an_upgrade_in_place_keeps_every_pod_object_and_archive(source, em
         pool = await env.find(SandboxWarmPool, "python")
         await env.until(pool, lambda p: p.status.ready_replicas == p.spec.replicas)
         before = await pods_of(env)
+        assert "admits a call with no token" in (await ctl(env, "doctor", "--no-canaries")).out
 
         async with env.history(SandboxClaim) as claims, env.history(SandboxPolicy) as policies:
             old_programs = await env.client.list(Pod, NAMESPACE)
@@ -169,6 +171,7 @@ async def test_an_upgrade_in_place_keeps_every_pod_object_and_archive(source, em
             fresh = json.loads(await said(env, "claim", "python", "--name=fresh", "-o", "json"))
 
         assert before <= await pods_of(env)
+        await said(env, "doctor", "--no-canaries")
         member = await env.find(Pod, fresh["status"]["sandbox"]["name"])
         assert (member.uid, 0) in before
         assert all(each.ready for each in claims if each.name == "claimed")
