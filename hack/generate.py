@@ -86,4 +86,4 @@ def _folder(folder: str, files: dict[str, str]) -> dict[str, str]:
 if __name__ == "__main__":
     for name, text in generated_files().items():
         (ROOT / name).parent.mkdir(parents=True, exist_ok=True)
-        (ROOT / name).write_text(text)
+        (ROOT / name).write_text(text, encoding="utf-8")

@@ -51,7 +51,7 @@ class PolicyReconciler:
             Watch(NetworkPolicy, _its_policy),
             *(Watch(kind, _with_ranges, when=ranges.is_news) for kind in sources),
             Watch(Pod, _listing_its_block, when=address_changed),
-            Watch(Pod, _policy_if_older, when=_stops_being_older),
+            Watch(Pod, _policy_if_older, when=_gone_or_relabelled),
         ]
         return Controller(
             SandboxPolicy,
@@ -151,5 +151,5 @@ def _policy_if_older(pod: Pod, cache: Cache) -> Iterable[Key]:
     return _older_by_policy(pod)
 
 
-def _stops_being_older(change: Change[Pod]) -> bool:
+def _gone_or_relabelled(change: Change[Pod]) -> bool:
     return change.new is None or (change.old is not None and change.old.labels != change.new.labels)

@@ -114,6 +114,8 @@ class Gate:
         if _is_gated(pod) and built_for not in (None, PENDING + fingerprint(wanted)):
             await _discard(pod, ctx)
         labels = changes(pod.labels, {**_labels(sandbox, policy.name), names.TEMPLATE_HASH: None})
+        if verified_rules(pod):  # one of an earlier release still knows only the cluster's DNS
+            labels.pop(names.DNS_RULES, None)
         relabelled = merge(pod.labels, labels)
         if _is_gated(pod):
             _require_gateway(policy)

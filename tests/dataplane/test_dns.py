@@ -192,5 +192,10 @@ async def test_a_pod_of_an_earlier_release_keeps_the_clusters_dns_until_it_goes(
     assert opens_cluster_dns(kept)
     assert [opens(kept, (await env.get(p)).labels, "Egress") for p in (old, new)] == [True, False]
     assert ((await env.get(box)).ready, (await env.get(old)).uid) == (True, old.uid)
+
+    await env.create(policy("next", allow_to=(Peer(sandbox="cache"),)))
+    await env.patch(box, {"metadata": under("next")})
+    await env.until_gone(kept)
+    kept = await env.until_exists(NetworkPolicy, "next-older-pods-dns")
     await env.delete(old)
     await env.until_gone(kept)
