@@ -1,6 +1,7 @@
 """What to do about each way of being stuck."""
 
 from api import Resource, Sandbox, SandboxClaim, SandboxWarmPool
+from api.quota import EXCEEDED, shortage_in
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
 from api.sandboxes.short_form import short_form_of
@@ -17,10 +18,14 @@ _ARCHIVE_TROUBLE = (
     'Check the storage, and the Secret "sandbox-archive". Nothing was deleted, and it is retried.'
 )
 
+MORE_MEMORY = "Raise the container's memory limit."
+
 _BY_REASON = {
     "ClaimExpired": "Release it, or get a new sandbox: sandboxctl extend -n {namespace} {name} 1h",
     "DedicatedNamespacesDisabled": "Ask the operator, or do without dedicatedNamespace.",
     "LandlockUnavailable": "Use a newer node or another runtime, or set filesystem.bestEffort.",
+    "NetworkPolicyConflict": "Do as the message says.",
+    "NetworkPolicyNotEnforced": "Do as the message says.",
     "PolicyNotFound": "Create that SandboxPolicy in namespace {namespace}, or correct the name.",
     "PolicyViolated": "Remove what is named from the template, or from the webhook that adds it.",
     "RuntimeClassNotFound": "Install that runtime; `sandboxctl doctor` lists those that exist.",
@@ -52,7 +57,7 @@ _BY_TEXT = (
         "Correct the image's name, or give the node a way to pull it: imagePullSecrets,"
         " or `sandboxctl load` on a local cluster.",
     ),
-    (("OOMKilled",), "Raise the container's memory limit."),
+    (("OOMKilled",), MORE_MEMORY),
     (
         ("CrashLoopBackOff", "exited with"),
         "The container keeps exiting. Read why: `kubectl -n {namespace} logs -p {name}`.",
@@ -62,7 +67,17 @@ _BY_TEXT = (
         "Create the Secret, ConfigMap or volume that the pod refers to.",
     ),
     (
-        ("quota",),
+        ("must specify",),
+        "The namespace's ResourceQuota admits only pods that state those amounts. Add them to"
+        " `resources` of each container that is named, or add a LimitRange with defaults.",
+    ),
+    (
+        ("usage per", "limit to request ratio"),
+        "The namespace's LimitRange refused it. Bring its `resources` within what is named.",
+    ),
+    (("status unknown for quota",), "The ResourceQuota is new, and is still being counted."),
+    (
+        (EXCEEDED, "WarmPoolPreempted"),
         "Raise the namespace's ResourceQuota, or release sandboxes. It is retried each minute.",
     ),
     (
@@ -97,6 +112,11 @@ def has_archive_trouble(message: str) -> bool:
     return "; cannot " in message
 
 
+def needs_an_edit(message: str) -> bool:
+    """Whether a refusal will last until the pod's spec changes."""
+    return any(clue in message for clue in ("must specify", "usage per", "violates PodSecurity"))
+
+
 def advice_for(reason: str, text: str, obj: Resource) -> str:
     matches = (advice for clues, advice in _BY_TEXT if any(clue in text for clue in clues))
     if reason == "InvalidMetadata" and text.startswith(names.POLICY):
@@ -105,6 +125,8 @@ def advice_for(reason: str, text: str, obj: Resource) -> str:
         return "Put its label back, or make a new claim with that policy."
     if reason in (IDLE, ARCHIVED, RESTORING) and has_archive_trouble(text):
         return _ARCHIVE_TROUBLE
+    if (shortage := shortage_in(text)) and not shortage.could_fit:
+        return "It alone asks for more than the namespace's ResourceQuota. Lower it, or raise that."
     advice = _BY_REASON.get(reason) or next(matches, "It is still starting; look again shortly.")
     return advice.format(namespace=obj.namespace, name=obj.name)
 

@@ -24,7 +24,7 @@ from api import (
 )
 from api.resource import R
 from api.sandboxes import names
-from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
+from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING, readable_record_of
 from api.sandboxes.policy import POLICY_FAULTS, POLICY_NOT_FOUND, POLICY_VIOLATED, policy_named_by
 from api.sandboxes.sandbox import tracked_key
 from controller.blueprint.policy import policy_key
@@ -34,11 +34,24 @@ from controller.confinement.hardening import harden
 from controller.confinement.violations import refusals
 from controller.warmpool.members import member_selector
 from dataplane.egress.credentials import secret_named_by
-from sandboxctl.advice import NO_CONTROLLER, advice_for, has_archive_trouble, how_a_fix_applies
+from sandboxctl.advice import (
+    MORE_MEMORY,
+    NO_CONTROLLER,
+    advice_for,
+    has_archive_trouble,
+    how_a_fix_applies,
+    needs_an_edit,
+)
 from sandboxctl.naming import NICKNAMES, reference
 
 _MOST_WARNINGS = 2
 _DELETED = "has been deleted"
+# What a Warning event of these reasons means for something that is Ready again.
+_LOSSES = {
+    "SandboxMissing": "Its first Sandbox was deleted, so this one started empty.",
+    "SandboxPodRecreateBackoff": "An earlier pod failed and was replaced, so only files on its"
+    " volumes were kept.",
+}
 
 
 @dataclass
@@ -66,7 +79,7 @@ async def diagnose(client: Client, subject: Resource) -> Diagnosis:
     await walk.visit(subject)
     first = walk.chain[0]
     if first.healthy:
-        return Diagnosis(True, first.advice or walk.caveat, walk.chain)
+        return Diagnosis(True, " ".join(filter(None, [first.advice, *walk.caveats])), walk.chain)
     # Something missing or broken upstream explains the rest. Otherwise the deepest fault does.
     causes = [link.advice for link in walk.chain if link.advice and not link.healthy]
     return Diagnosis(False, walk.root_cause or causes[-1], walk.chain)
@@ -85,6 +98,20 @@ def _clash(
     return None
 
 
+def _last_restart(pod: Pod) -> str:
+    for container in pod.status.container_statuses:
+        if ended := container.last_state.terminated:
+            how = f"exiting with {ended.exit_code} ({ended.reason})"
+            return f'container "{container.name}" was restarted after {how}'
+    return ""
+
+
+def _was_out_of_memory(pod: Pod) -> bool:
+    containers = (*pod.status.init_container_statuses, *pod.status.container_statuses)
+    ends = (each.state.terminated or each.last_state.terminated for each in containers)
+    return any(ended and ended.reason == "OOMKilled" for ended in ends)
+
+
 @dataclass
 class _Walk:
     client: Client
@@ -92,7 +119,7 @@ class _Walk:
     events: list[Event] = field(default_factory=list)
     chain: list[Link] = field(default_factory=list)
     root_cause: str = ""
-    caveat: str = ""
+    caveats: list[str] = field(default_factory=list)
     """Worth knowing even if it is Ready."""
 
     async def visit(self, obj: Resource) -> None:
@@ -199,13 +226,22 @@ class _Walk:
             else ""
         )
         node = f" on {pod.spec.node_name}" if pod.spec.node_name else ""
-        state = "; ".join(filter(None, [pod.status.phase + node, pod.trouble or unplaced]))
-        link = self._add(pod, pod.ready, state)
+        restart, out_of_memory = _last_restart(pod), _was_out_of_memory(pod)
+        parts = [pod.status.phase + node, pod.trouble or unplaced, restart]
+        link = self._add(pod, pod.ready, state := "; ".join(filter(None, parts)))
         if sandbox.status.reason("Ready") in POLICY_FAULTS:
             return  # the Sandbox has said why
-        if not pod.ready and not pod.ended:
+        if pod.ready and restart:
+            logs = f"Read why: `kubectl -n {pod.namespace} logs -p {pod.name}`."
+            self.caveats += [
+                f"It runs, but {restart}, which lost its processes and its files outside volumes.",
+                f"{MORE_MEMORY} {how_a_fix_applies(sandbox)}" if out_of_memory else logs,
+            ]
+        elif out_of_memory and not pod.ready:
+            link.advice = f"It ran out of memory. {MORE_MEMORY}"
+        elif not pod.ready and not pod.ended:
             link.advice = advice_for("", " ".join([state, *link.warnings]), pod)
-        if pod.trouble or unplaced:
+        if link.advice and (pod.trouble or unplaced):
             link.advice += f" {how_a_fix_applies(sandbox)}"
             for each in self.chain:  # they would only say the same again
                 each.warnings.clear()
@@ -216,7 +252,7 @@ class _Walk:
             policy := await self._follow(SandboxPolicy, Key(pod.namespace, name), False)
         ):
             if name and self.chain[-1].state == _DELETED:
-                self.caveat = (
+                self.caveats.append(
                     f"It runs on as it was, but could not start another pod without {name}."
                 )
             return
@@ -227,13 +263,15 @@ class _Walk:
             faults += await self._faults_of_claims_secret(sandbox, egress)
         self._add(policy, not faults, "; ".join([state, *faults]))
         if faults:
-            self.caveat = f"It runs, but {faults[0]}."
+            self.caveats.append(f"It runs, but {faults[0]}.")
         elif verified_rules(pod) not in ("", fixed_rules_of(policy.spec)):
-            self.caveat = (
+            self.caveats.append(
                 "Its pod started under earlier rules. Suspend and resume it to apply the edit."
             )
         elif policy.spec.network == "none":
-            self.caveat = "It has network none, which shuts out the router too: use kubectl exec."
+            self.caveats.append(
+                "It has network none, which shuts out the router too: use kubectl exec."
+            )
 
     async def _faults_of_claims_secret(self, sandbox: Sandbox, egress: Egress) -> list[str]:
         key = sandbox.controller_key(SandboxClaim)
@@ -271,20 +309,41 @@ class _Walk:
         return link
 
     def _add_by_condition(self, obj: Sandbox | ShortSandbox | SandboxClaim) -> None:
+        if obj.deleting:  # which moves its generation past its status
+            self._add_terminating(obj)
+            return
+        reasons = {event.reason for event in self.events if event.regarding.uid == obj.uid}
+        self.caveats += [loss for reason, loss in _LOSSES.items() if reason in reasons]
         if (ready := obj.status.condition("Ready")) is None:
             self._add(obj, False, "has no status yet").advice = NO_CONTROLLER
             return
         hibernating = ready.reason in (IDLE, ARCHIVED, RESTORING)
         resting = ready.reason in (IDLE, ARCHIVED) and not has_archive_trouble(ready.message)
-        link = self._add(obj, obj.ready or resting, f"{ready.reason}: {ready.message}")
+        serving = obj.ready and not hibernating  # an idle claim is Ready
+        link = self._add(obj, serving or resting, f"{ready.reason}: {ready.message}")
         if hibernating:
             link.warnings.clear()  # the message has the latest failure
-        if not obj.ready and link.state == self.chain[0].state and link is not self.chain[0]:
+        if not serving and link.state == self.chain[0].state and link is not self.chain[0]:
             link.state = f"{ready.reason}, as above"
         if ready.observed_generation < obj.metadata.generation:
             link.advice = f"Its last edit has not been acted on yet. {NO_CONTROLLER}"
-        elif not obj.ready:
+        elif not serving:
             link.advice = advice_for(ready.reason, ready.message, obj)
+            if isinstance(obj, Sandbox) and obj.template_name and needs_an_edit(ready.message):
+                link.advice += f" {how_a_fix_applies(obj)}"
+
+    def _add_terminating(self, obj: Resource) -> None:
+        link = self._add(obj, False, "is being deleted")
+        link.advice = f"It waits for its finalizers: {', '.join(obj.metadata.finalizers)}."
+        if isinstance(obj, Sandbox) and names.ARCHIVE_FINALIZER in obj.metadata.finalizers:
+            failure = readable_record_of(obj).failure
+            link.state += f"; {failure or 'a helper pod is removing its archive'}"
+            link.advice = (
+                "It goes once its archive is removed. To leave the archive in storage instead:"
+                f" kubectl annotate -n {obj.namespace} sandboxes.agents.x-k8s.io {obj.name}"
+                f" {names.KEEP_ARCHIVE}=true"
+            )
+        self.root_cause = link.advice
 
     def _add(self, obj: Resource, healthy: bool, state: str) -> Link:
         about = [e for e in self.events if e.regarding.uid == obj.uid and e.type == "Warning"]

@@ -69,7 +69,7 @@ def _activity_row(activity: SandboxActivity, with_namespace: bool, now: datetime
         "LAST WAKE": f"{status.last_wake_ms / 1000:.2f}s" if status.last_wake_ms else "",
         "POD-HOURS SAVED": f"{activity.saved_seconds(now) / 3600:.3f}",
         "ARCHIVE": status.archive,
-        "TROUBLE": status.message,
+        "MESSAGE": status.message,
     }
 
 

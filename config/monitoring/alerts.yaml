@@ -21,6 +21,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The {{ $labels.name }} queue has held over 100 keys for 10 minutes.
+      - alert: SandboxControllerIsTimingOut
+        expr: sum by (controller) (increase(controller_runtime_reconcile_timeouts_total{controller=~"sandbox.*"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Passes of {{ $labels.controller }} hang and are cancelled. Its log says where.
       - alert: SandboxControllerLoopIsStalling
         expr: histogram_quantile(0.99, sum by (instance, le) (rate(event_loop_lag_seconds_bucket[5m]))) > 0.5
         for: 10m

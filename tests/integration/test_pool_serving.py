@@ -3,18 +3,16 @@
 import pytest
 
 from api import Pod, Sandbox, SandboxTemplate, UpdateStrategy
-from api.client.client import collection_path
 from api.sandboxes.claim import EnvVar
 from controller import Settings
-from controller.shortform.namespaces import ResourceQuota
 from envtest import faults
 from tests.hibernation.support import call_for, idle_policy, suspend_after, until_state
+from tests.integration.quotas import limited, set_quota
 from tests.support import (
     claim,
     in_seconds,
     members,
     pod_of,
-    pod_template,
     pool,
     ready,
     ready_policy,
@@ -29,24 +27,9 @@ from tests.support import (
 )
 
 
-async def set_quota(env, hard):
-    await env.apply(
-        f"{{apiVersion: v1, kind: ResourceQuota, metadata: {{name: q}}, spec: {{hard: {hard}}}}}"
-    )
-    path = f"{collection_path(ResourceQuota.info, env.namespace)}/q"
-    await env.eventually(
-        lambda: env.client.request("GET", path),
-        lambda q: q["status"].get("used", {}).keys() == q["spec"]["hard"].keys(),
-    )
-
-
 async def edit_template(env):
     patch = {"spec": {"podTemplate": {"spec": {"hostname": "mended"}}}}
     await env.patch(await env.find(SandboxTemplate, "tpl"), patch)
-
-
-def limited(**limits):
-    return pod_template(container={"resources": {"limits": limits}})
 
 
 async def refill_into_the_place_of(env, warm, stopping):

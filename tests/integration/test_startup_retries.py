@@ -6,6 +6,7 @@ import math
 import pytest
 
 from envtest import faults
+from tests.support import policy, ready_policy
 
 
 @pytest.mark.parametrize("code", [429, 500])
@@ -24,3 +25,11 @@ async def test_a_manager_that_waits_for_the_api_server_can_be_stopped(env, monke
     manager.stop()
     await running
     assert not manager.working.is_set()
+
+
+async def test_the_command_waits_for_a_busy_api_server_and_keeps_its_features(env, launch):
+    env.proxy.inject(lambda call: call.url.path == "/api", faults.refuse(429), times=2)
+    env.proxy.inject(lambda call: call.plural.endswith("reviews"), faults.refuse(429))
+    log = (await launch()).log
+    await ready_policy(env, policy())
+    assert log.read_text().count("cannot start yet") == 2
