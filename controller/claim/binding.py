@@ -30,6 +30,7 @@ from controller.claim.status import mirrored
 from controller.claim.stock import Stock
 from controller.claim.timeline import Timeline
 from controller.confinement.binding import awaited_binding
+from controller.confinement.network import may_move_to
 from controller.runtime.context import Context
 from controller.runtime.errors import RetryError
 from controller.settings import Settings
@@ -89,7 +90,7 @@ class Binder:
             must_be_current = pool.recreates or not pod.ready
             if must_be_current and self._revisions.of(template).outdates(member):
                 return False
-            return can_serve(member, policy, ctx.cache)
+            return can_serve(member, policy, ctx.cache) and may_move_to(member, policy, ctx.cache)
 
         return self._stock.best(pool, acceptable)
 

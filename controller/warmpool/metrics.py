@@ -12,8 +12,8 @@ _STATES = ("ready", "outdated", "pending", "succeeded", "failed")
 _STATE_BY_REASON = {"PodSucceeded": "succeeded", "PodFailed": "failed"}
 
 
-def export_pool_metrics(manager: Manager, settings: Settings | None = None) -> None:
-    revisions = Revisions(settings or Settings())
+def export_pool_metrics(manager: Manager, settings: Settings) -> None:
+    revisions = Revisions(settings)
 
     def pools() -> list[SandboxWarmPool]:
         return manager.cache.list(SandboxWarmPool) if manager.working.is_set() else []

@@ -12,6 +12,7 @@ from rich.text import Text
 from api import Client, Forbidden, MalformedObject, Resource, Sandbox, SandboxActivity, ShortSandbox
 from api.client.apply import discover
 from api.client.client import collection_path
+from api.client.nesting import split_below
 from api.clock import utc_now
 from api.model import Json
 from api.selectors import EVERYTHING
@@ -23,6 +24,7 @@ from sandboxctl.output import emit, output_option, printable
 from sandboxctl.overview import KINDS, overview, wide_console
 
 _REDRAW_SECONDS = 0.25
+_DEEPEST = 100
 
 
 @click.command()
@@ -93,7 +95,11 @@ async def _items(client: Client, kind: type[Resource], namespace: str | None) ->
 
 
 def _manifest(kind: type[Resource], item: msgspec.Raw) -> Json:
-    manifest: Json = msgspec.json.decode(item)
+    printable_part, too_deep = split_below(bytes(item), _DEEPEST)
+    manifest: Json = msgspec.json.decode(printable_part)
+    if too_deep:
+        name = manifest["metadata"]["name"]
+        click.echo(f"Cutting {name} off below {_DEEPEST} levels of nesting", err=True)
     manifest["metadata"].pop("managedFields", None)
     return manifest
 
@@ -102,7 +108,8 @@ def _readable(kind: type[Resource], item: msgspec.Raw) -> Resource | None:
     try:
         return kind.decode(item)
     except MalformedObject as error:
-        click.echo(f"Skipping {_manifest(kind, item)['metadata']['name']}: {error}", err=True)
+        name = msgspec.json.decode(split_below(bytes(item), 2)[0])["metadata"]["name"]
+        click.echo(f"Skipping {name}: {error}", err=True)
         return None
 
 

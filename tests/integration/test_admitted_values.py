@@ -18,6 +18,7 @@ from tests.support import (
     ctl,
     pod_of,
     pool,
+    ready,
     ready_pool,
     said,
     sandbox,

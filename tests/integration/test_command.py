@@ -9,11 +9,12 @@ import ssl
 import pytest
 import yaml
 
-from api import Lease, MalformedObject, Sandbox
+from api import Lease, Sandbox
 from envtest import Cluster, Env, faults
 from envtest.control_plane import free_ports
 from sandboxctl.install.manifests import NAME, Install
 from sandboxctl.output import to_yaml
+from tests.integration.malformed import create_malformed_sandbox
 from tests.support import (
     assert_one_line,
     claim,
@@ -113,12 +114,7 @@ async def test_managers_with_roles_alone_share_a_cluster(env, launch, tmp_path):
 
 
 async def test_one_malformed_or_huge_object_stops_no_other(env, launch):
-    malformed = await env.create(claim("malformed"))
-    # The API server takes this time, and Python cannot hold it.
-    with pytest.raises(MalformedObject):
-        await env.patch(
-            malformed, {"spec": {"lifecycle": {"shutdownTime": "0000-01-01T00:00:00Z"}}}
-        )
+    malformed = await create_malformed_sandbox(env, "malformed")
     running = await launch()
     huge = pod_template(container={"args": ["x" * 1_000_000]})
     await ready(env, sandbox("huge", pod_template=huge))
@@ -127,6 +123,7 @@ async def test_one_malformed_or_huge_object_stops_no_other(env, launch):
     await ready(env, claim())
     assert "skipping a malformed object" in running.log.read_text()
     assert_one_line(await ctl(env, "status"), 0, "Skipping malformed")
+    assert_one_line(await ctl(env, "status", "-o", "yaml"), 0, "Cutting malformed off")
     await env.delete(malformed)
 
 

@@ -59,7 +59,10 @@ async def test_explain_prints_what_a_pod_says(sandboxes, setting, shown):
 )
 async def test_a_server_names_a_file_as_it_was_given(tmp_path, program):
     off = ("--metrics-bind-address=0", "--health-probe-bind-address=0")
-    alone = ("--leader-elect=false",) if "controller" in program else ()
+    alone = {
+        "agent-sandbox-controller": ["--leader-elect=false"],
+        "sandbox-egress": ["--home-namespace=a"],
+    }.get(program, [])
     (path := tmp_path / "zoë").write_bytes("# Zoë's\nclusters: []\n".encode())
     ran = await run(program, f"--kubeconfig={path}", *off, *alone, env=ASCII)
     assert "zoë: it sets no current-context" in ran.err
