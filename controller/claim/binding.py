@@ -23,7 +23,7 @@ from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import is_service_name, service_name, volume_key
 from controller.blueprint.lookup import live_template, template_key_of
 from controller.blueprint.staleness import Revisions
-from controller.claim.choice import can_serve, check_variables, policy_for
+from controller.claim.choice import can_serve, policy_for
 from controller.claim.rejection import Rejection
 from controller.claim.shape import cold_sandbox, take_patch
 from controller.claim.status import mirrored
@@ -61,7 +61,6 @@ class Binder:
         if template is None and policy_named_by(claim) is not None:
             raise _no_template(pool)
         policy = policy_for(claim, template, ctx.cache)
-        check_variables(claim, policy)
         if not (claim.spec.env or claim.spec.volume_claim_templates):
             member = self._pick(pool, template, policy, ctx)
             if member and await self._adopt(claim, member, policy, ctx):

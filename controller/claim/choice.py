@@ -13,12 +13,6 @@ from controller.confinement.binding import (
 from controller.flag_syntax import items
 from controller.runtime.cache import Cache
 
-# These make a program load code, or change its settings, before sandboxd has confined itself.
-_LOADER_PREFIXES = (
-    *("LD_", "GCONV_", "GLIBC_", "LOCPATH", "OPENSSL_", "SSLKEYLOG"),
-    *("SANDBOX_", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONWARNINGS"),
-)
-
 
 def policy_for(
     claim: SandboxClaim, template: SandboxTemplate | None, cache: Cache
@@ -36,15 +30,6 @@ def policy_for(
     if (policy := live_policy(cache, Key(claim.namespace, name))) is None:
         raise Rejection(POLICY_NOT_FOUND, why_missing(cache, name))
     return policy
-
-
-def check_variables(claim: SandboxClaim, policy: SandboxPolicy | None) -> None:
-    for variable in claim.spec.env if policy and policy.spec.filesystem else ():
-        if variable.name.startswith(_LOADER_PREFIXES):
-            raise Rejection(
-                "EnvVarsInjectionRejected",
-                f'"{variable.name}" could undo the filesystem rules of the sandbox\'s policy',
-            )
 
 
 def can_serve(member: Sandbox, policy: SandboxPolicy | None, cache: Cache) -> bool:

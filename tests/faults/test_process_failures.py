@@ -138,8 +138,9 @@ async def test_a_manager_that_is_brought_down_leaves_no_task_behind(env, monkeyp
     if cause == "cancellation":
         running.cancel()
     else:
-        monkeypatch.setattr(manager.cache.track(ConfigMap), "changed", lambda _: 1 / 0)
-        await env.create(ConfigMap(metadata=ObjectMeta(name="fatal")))
+        # No object or handler can kill one, so its loop itself must fail.
+        monkeypatch.setattr("informers.reflector.Reflector.run", lambda _: 1 / 0)
+        manager.cache.track(ConfigMap).relist()
     await eventually(env, running.done)
     with pytest.raises(asyncio.CancelledError if cause == "cancellation" else ZeroDivisionError):
         running.result()

@@ -109,8 +109,13 @@ async def test_a_claim_waits_for_a_policy_that_is_allowed_but_missing(env, stock
 
 
 async def test_a_claims_variables_cannot_get_ahead_of_the_filesystem_rules(env, stocked):
-    preloading = claim(meta=under("files"), env=(EnvVar(name="LD_PRELOAD", value="/workspace/a"),))
-    await until_reason(env, await env.create(preloading), "EnvVarsInjectionRejected")
+    variables = tuple(EnvVar(name=name, value="x") for name in ("LD_PRELOAD", "ON_NO_LIST"))
+    made = await ready(env, claim(meta=under("files"), env=variables))
+    [container] = (await whole(env, await pod_serving(env, made)))["spec"]["containers"]
+
+    prefix = "SANDBOXD_COMMAND_ENV_"
+    assert [each["name"] for each in container["env"]] == [prefix + v.name for v in variables]
+    assert container["command"][2:] == [f"--command-env-prefix={prefix}"]
 
 
 async def test_a_claim_cannot_choose_through_pod_labels_or_where_no_choice_is_offered(

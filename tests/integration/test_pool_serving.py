@@ -6,7 +6,15 @@ from api import Pod, Sandbox, SandboxTemplate, UpdateStrategy
 from api.sandboxes.claim import EnvVar
 from controller import Settings
 from envtest import faults
-from tests.hibernation.support import call_for, idle_policy, suspend_after, until_state
+from tests.hibernation.support import (
+    archived,
+    call_for,
+    finish,
+    idle_policy,
+    suspend_after,
+    until_none,
+    until_state,
+)
 from tests.integration.quotas import limited, set_quota
 from tests.support import (
     claim,
@@ -17,6 +25,7 @@ from tests.support import (
     ready,
     ready_policy,
     ready_pool,
+    said,
     sandbox,
     sandbox_of,
     template,
@@ -72,6 +81,19 @@ async def test_a_spare_gives_its_quota_to_an_idle_claim_that_is_called(sandboxes
     await until_state(env, box, "Suspended")
     await call_for(env, box)
     await env.until(box, lambda b: b.ready)
+
+
+async def test_a_spare_gives_its_quota_to_a_restore_and_no_other_follows_it(sandboxes):
+    env = sandboxes
+    box = await archived(env)
+    await until_none(env, Pod)
+    await set_quota(env, "{pods: 2}")
+    warm = await ready_pool(env, 2)
+    spares = {member.uid for member in await env.owned_by(warm, Sandbox)}
+    await call_for(env, box)
+    await finish(env, "restore")
+    await env.until(box, lambda b: b.ready)
+    assert len(spares & {member.uid for member in await env.owned_by(warm, Sandbox)}) == 1
 
 
 @pytest.mark.parametrize("counted", ["pods", "count/services"])
@@ -171,6 +193,7 @@ async def test_a_stalled_roll_counts_no_member_that_claims_cannot_have(env):
             for state in ("ready", "outdated")
         ]
         assert sizes == [0, 1]  # the first is what SandboxPoolIsEmpty fires on
+        assert "Correct the image's name" in await said(env, "explain", "pool/pool")
 
 
 @pytest.mark.parametrize(
