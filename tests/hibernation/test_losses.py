@@ -24,6 +24,7 @@ from api.sandboxes.hibernation import record_of
 from controller.hibernation.usage import latest_use
 from envtest import faults
 from tests.hibernation.support import (
+    archived,
     edit_rules,
     finish,
     helper,
@@ -266,7 +267,20 @@ async def test_the_sdk_adopts_an_idle_claim_and_an_archived_one(sandboxes):
     assert await asyncio.to_thread(adopt) == "claim"
     await finish(env, "save")
     made = await until_reason(env, made, "SandboxArchived")
+    assert "A request through the router wakes it" in await said(env, "explain", "claim/claim")
     assert await asyncio.to_thread(adopt) == "claim"
 
     await env.patch(await sandbox_of(env, made), {"spec": {"operatingMode": "Suspended"}})
     assert says(await until_reason(env, made, "SandboxSuspended"))[0] == "False"
+
+
+async def test_explain_says_what_a_terminating_sandbox_waits_for(sandboxes):
+    env = sandboxes
+    box = await archived(env)
+    await env.delete(box)
+    await finish(env, "remove", reason="StorageUnavailable", message="it is down")
+    await until_record(env, box, lambda record: record.failure)
+
+    explanation = (await ctl(env, "explain", "sandbox/box")).out
+    assert "it is down" in explanation
+    assert "sandbox.k8s.io/keep-archive=true" in explanation

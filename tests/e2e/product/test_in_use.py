@@ -21,7 +21,7 @@ from api import (
     SandboxStorage,
 )
 from api.client.apply import apply
-from envtest import Env
+from envtest import Env, commands
 from sandboxctl.install.sample import sample_pool
 from tests.dataplane.daemon import raw
 from tests.hibernation.support import until_state
@@ -64,9 +64,14 @@ async def kubectl(env, *arguments):
         await process.wait()
 
 
-async def start(env, *, storage=STORAGE, rules=None, **more):
+async def kubectl_exec(env, pod, *command):
+    """With the kubectl that `at_home` has put on the PATH."""
+    return await commands.run("kubectl", "-n", env.namespace, "exec", pod, "--", *command)
+
+
+async def start(env, *, storage=STORAGE, rules=None, runtime=None, **more):
     spec = SandboxPolicySpec(idle=IdleRules(suspend_after="1h", **rules or {}), **more)
-    return await ready(env, short_form(storage=storage, policy=spec))
+    return await ready(env, short_form(storage=storage, policy=spec, **runtime or {}))
 
 
 async def stays_up(env, box, why):
@@ -86,12 +91,17 @@ async def stays_up(env, box, why):
     assert not (await env.get(pod)).deleting
 
 
-async def a_background_job(env):
-    box = await start(env)
+async def a_background_job(env, runtime=None):
+    box = await start(env, runtime=runtime)
+    await said(env, "cp", __file__, "agent:")
     await said(env, "exec", "agent", "--", "sh", "-c", "sleep 600 > /dev/null 2>&1 & echo $! > pid")
     await stays_up(env, box, "a background job")
     await said(env, "exec", "agent", "--", "sh", "-c", "kill $(cat pid)")
     await until_state(env, box, "Suspended")
+
+
+async def a_job_under_gvisor(env):
+    await a_background_job(env, {"runtime": "gvisor"})
 
 
 async def a_kubectl_session(env):
@@ -107,7 +117,7 @@ async def a_kubectl_session(env):
 async def brief_kubectl_commands(env):
     async def poke():
         while True:
-            await env.exec("agent", "true")
+            await kubectl_exec(env, "agent", "true")
             await asyncio.sleep(0.5)
 
     box = await start(env)
@@ -175,19 +185,17 @@ async def a_deleted_pod_is_an_error_and_the_command_ran_once(env):
             return_exceptions=True,
         )
         count = ("sh", "-c", "touch runs; wc -l < runs")
-        await env.eventually(lambda: env.exec("claim", *count), lambda n: int(n) == 2)
+        await env.eventually(lambda: kubectl_exec(env, "claim", *count), lambda n: int(n) == 2)
         await env.delete(pod := await env.find(Pod, "claim"))
         http_error, grpc_error = await running
-        for handle in handles:
-            handle.close_connection()
 
-    assert isinstance(http_error, SandboxRequestError), http_error
-    assert "the sandbox stopped" in http_error.response.text
-    assert "the sandbox stopped" in str(grpc_error)
-    await env.eventually(
-        lambda: env.find(Pod, "claim"), lambda new: new and new.uid != pod.uid and new.ready
-    )
-    assert int(await env.exec("claim", *count)) == 2
+        assert isinstance(http_error, SandboxRequestError), http_error
+        assert "the sandbox stopped" in http_error.response.text
+        assert "the sandbox stopped" in str(grpc_error)
+        await env.eventually(
+            lambda: env.find(Pod, "claim"), lambda new: new and new.uid != pod.uid and new.ready
+        )
+        assert int(await kubectl_exec(env, "claim", *count)) == 2
 
 
 async def a_claims_variables_reach_its_commands_and_not_sandboxd(env):
@@ -196,11 +204,11 @@ async def a_claims_variables_reach_its_commands_and_not_sandboxd(env):
     given = {"COLOUR": "red", "SANDBOX_EXEC_TIMEOUT_SECONDS": "never", "LD_BIND_NOW": "1"}
     variables = tuple(EnvVar(name=name, value=value) for name, value in given.items())
     made = await env.create(claim(pool="python", env=variables))
+    show = ("sh", "-c", "echo " + ",".join(f"${name}" for name in given))
     await env.until(made, lambda c: c.ready or c.status.reason("Ready").endswith("Rejected"))
 
-    assert await said(env, "exec", "claim", "--", "printenv", *given) == "red\nnever\n1\n"
-    containers = dict(line.split("=", 1) for line in (await env.exec("claim", "env")).splitlines())
-    assert [containers.get(name) for name in given] == [None, "3600", None]
+    assert await said(env, "exec", "claim", "--", *show) == "red,never,1\n"
+    assert await kubectl_exec(env, "claim", *show) == ",3600,\n"  # as sandboxd has them
 
 
 @pytest.mark.slow
@@ -208,7 +216,7 @@ async def a_claims_variables_reach_its_commands_and_not_sandboxd(env):
     "stories",
     [
         [a_background_job, a_kubectl_session, brief_kubectl_commands],
-        [a_forwarded_port, requests_that_bypass_the_router],
+        [a_forwarded_port, requests_that_bypass_the_router, a_job_under_gvisor],
         [
             files_with_no_volume_and_an_archive_with_no_secret,
             a_deleted_pod_is_an_error_and_the_command_ran_once,
