@@ -15,8 +15,29 @@ _LASTING_VOLUMES = {"persistentVolumeClaim", "nfs", "iscsi", "fc", "cephfs", "rb
 
 
 def workspace_of(sandbox: Sandbox) -> str:
-    """The root of the first container's sandboxd: its flag, else its variable, else the default."""
-    container = _first_container(unpack(sandbox.spec.pod_template.spec))
+    return _root_of(_first_container(unpack(sandbox.spec.pod_template.spec)))
+
+
+def workspace_outlives_pod(sandbox: Sandbox, pod_spec: Json | None = None) -> bool:
+    """Whether a new pod finds the files that the last one left in the workspace.
+
+    Give the running pod's spec to judge that, which lacks any later edit of the template.
+    """
+    spec = unpack(sandbox.spec.pod_template.spec)
+    container = _first_container(spec)
+    claimed = {each.metadata.name for each in sandbox.spec.volume_claim_templates}
+    if pod_spec is not None:  # admission may have put another container first
+        spec, name = pod_spec, container.get("name")
+        container = next((each for each in spec["containers"] if each["name"] == name), {})
+    root = _resolved(_root_of(container))
+    mounts = {_resolved(m["mountPath"]): m["name"] for m in container.get("volumeMounts") or ()}
+    holder = next((mounts[path] for path in (root, *root.parents) if path in mounts), None)
+    lasting = {each["name"] for each in spec.get("volumes") or () if _LASTING_VOLUMES & each.keys()}
+    return holder in lasting | claimed
+
+
+def _root_of(container: Json) -> str:
+    """As sandboxd finds it: by its flag, else its variable, else the default."""
     variables = {each["name"]: each.get("value") for each in container.get("env") or ()}
     root = variables.get(_ROOT_VARIABLE) or WORKSPACE
     words = [*(container.get("command") or ()), *(container.get("args") or ())]
@@ -25,18 +46,6 @@ def workspace_of(sandbox: Sandbox) -> str:
         if flag == _ROOT_FLAG:
             root = value or following
     return posixpath.normpath(posixpath.join(container.get("workingDir") or WORKSPACE, root))
-
-
-def workspace_outlives_pod(sandbox: Sandbox) -> bool:
-    """Whether a new pod finds the files that the last one left in the workspace."""
-    spec, root = unpack(sandbox.spec.pod_template.spec), _resolved(workspace_of(sandbox))
-    mounts = {
-        _resolved(mount["mountPath"]): mount["name"]
-        for mount in _first_container(spec).get("volumeMounts") or ()
-    }
-    holder = next((mounts[path] for path in (root, *root.parents) if path in mounts), None)
-    lasting = {each["name"] for each in spec.get("volumes") or () if _LASTING_VOLUMES & each.keys()}
-    return holder in lasting | {each.metadata.name for each in sandbox.spec.volume_claim_templates}
 
 
 def _first_container(spec: Json) -> Json:

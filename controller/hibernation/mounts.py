@@ -1,7 +1,9 @@
-"""Find another pod that uses a Sandbox's volumes, whose writes an archive would miss."""
+"""What pods mount, which the cache does not hold."""
 
-from api import Model, Resource, Sandbox
+from api import Model, Opaque, Pod, Resource, Sandbox, unpack
+from api.model import ABSENT
 from api.sandboxes.sandbox import volume_key
+from api.sandboxes.workspace import workspace_outlives_pod
 from controller.runtime.context import Context
 
 VOLUME_IN_USE = "VolumeInUse"
@@ -23,8 +25,18 @@ class _MountingPod(Resource, kind="Pod", group="", version="v1"):
     spec: _Spec = _Spec()
 
 
+class _WholePod(Resource, kind="Pod", group="", version="v1"):
+    spec: Opaque = ABSENT
+
+
+async def keeps_workspace(pod: Pod, sandbox: Sandbox, ctx: Context) -> bool:
+    """A mount that was added to the template after this pod started does not hold its files."""
+    whole = await ctx.fetch(_WholePod, pod.key)
+    return whole is None or workspace_outlives_pod(sandbox, unpack(whole.spec))
+
+
 async def why_in_use(sandbox: Sandbox, ctx: Context) -> str:
-    """Read live: the cache may hold only our own pods. One that has ended still holds its PVCs."""
+    """Names another pod, whose writes an archive would miss. One that has ended holds PVCs too."""
     ours = {volume_key(sandbox, each).name for each in sandbox.spec.volume_claim_templates}
     for pod in await ctx.fetch_all(_MountingPod, sandbox.namespace) if ours else ():
         if all(owner.uid != sandbox.uid for owner in pod.metadata.owner_references):

@@ -12,6 +12,7 @@ from api.clock import later, micro_time, utc_now
 from api.sandboxes import names
 from api.sandboxes.activity import State
 from api.sandboxes.hibernation import LASTING_FAILURES, Failure
+from api.sandboxes.workspace import workspace_outlives_pod
 from controller.hibernation import ladder, mounts, records, usage
 from controller.hibernation.jobs import Jobs
 from controller.hibernation.notices import Notices
@@ -42,6 +43,7 @@ class Steps:
             await require_current(self._activity, it.ctx)
         if self._starts_afresh():
             self._activity = await it.ctx.patch(self._activity, self._activity.report())
+        it.would_lose_files = await self._would_lose_files()
         while await self._step():
             pass
         if self._activity.status.state == "Deleting":
@@ -50,6 +52,19 @@ class Steps:
         if status.state == "Waking" and not self._activity.awake:
             await asyncio.sleep(_HEAD_START_SECONDS)
         await it.ctx.set_status(self._activity, status)
+
+    async def _would_lose_files(self) -> bool:
+        it, rules = self._it, self._it.rules
+        if rules is None or rules.discard_files or it.held or it.record.asleep:
+            return False
+        if not workspace_outlives_pod(it.sandbox):
+            return True
+        asked = self._activity.status.probe_requested_at  # no suspension comes before that
+        near = asked and asked >= self._activity.spec.active_until
+        for pod in it.pods if near else ():
+            if not await mounts.keeps_workspace(pod, it.sandbox, it.ctx):
+                return True
+        return False
 
     def _starts_afresh(self) -> bool:
         """Resuming it counts as a call. So do new rules, because without any nobody reports."""
@@ -108,7 +123,7 @@ class Steps:
         it, rules = self._it, self._it.rules
         if not (rules and await self._has_been_idle(rules)):
             return False
-        if not it.held and usage.would_lose_files(it.sandbox, rules):
+        if it.would_lose_files:
             await self._delete_if_due()
             return False
         # If the rules have changed, that brings another pass.
@@ -126,7 +141,7 @@ class Steps:
         it, activity = self._it, self._activity
         if not (activity.status.state == "Running" and (it.ready or it.held)):
             return False
-        span = rules.suspend_after if it.held else usage.span_until_stop(it.sandbox, rules)
+        span = usage.span_until_stop(rules, it.would_lose_files)
         length = ladder.length_of(span)
         if not (length and (due := ladder.due(span, rules, it.sandbox, it.record, activity))):
             return False

@@ -21,6 +21,8 @@ class Subject:
     sandbox: Sandbox
     record: Record
     rules: IdleRules | None
+    would_lose_files: bool = False
+    """A suspension would empty its workspace, and its rules do not allow that."""
 
     @property
     def requested(self) -> bool:

@@ -30,15 +30,18 @@ class Use(NamedTuple):
     seconds_ago: float
 
 
-def would_lose_files(sandbox: Sandbox, rules: IdleRules) -> bool:
-    return not (rules.discard_files or workspace_outlives_pod(sandbox))
-
-
-def span_until_stop(sandbox: Sandbox, rules: IdleRules) -> str | None:
+def span_until_stop(rules: IdleRules, would_lose_files: bool) -> str | None:
     """One that would lose its files skips suspension. It may still be deleted, as its rules say."""
-    if not would_lose_files(sandbox, rules):
+    if not would_lose_files:
         return rules.suspend_after
     return None if rules.keep_archive else rules.delete_after
+
+
+def why_never_suspended(sandbox: Sandbox) -> str:
+    remedy = "mount one there, or set idle.discardFiles: true"
+    if workspace_outlives_pod(sandbox):
+        remedy = "the next pod will have one, so copy the files out, then suspend and resume it"
+    return f"it is never suspended: no volume holds {workspace_of(sandbox)}; {remedy}"
 
 
 def answer_timeout(activity: SandboxActivity) -> timedelta:
@@ -60,11 +63,6 @@ def latest_use(result: ProbeResult, sandbox: Sandbox, rules: IdleRules) -> Use |
 
 def why_up(sandbox: Sandbox, rules: IdleRules, activity: SandboxActivity, overdue: bool) -> str:
     """`overdue` says that the latest probe has had its time, and no answer."""
-    if would_lose_files(sandbox, rules):
-        return (
-            f"it is never suspended: no volume holds {workspace_of(sandbox)};"
-            " mount one there, or set idle.discardFiles: true"
-        )
     if overdue and rules.wait_for_jobs:
         return f"kept up: no router has asked it whether it is in use; {_UNASKED}"
     result = activity.probe_result

@@ -98,6 +98,16 @@ async def test_a_workspace_with_no_volume_is_discarded_only_if_the_rules_say_so(
     await until_reason(env, box, "SandboxIdle")
 
 
+async def test_a_mount_that_the_running_pod_lacks_does_not_count(sandboxes):
+    env = sandboxes
+    box = await sleeper(env, "1s", discard_files=False)
+    await env.patch(box, {"spec": {"podTemplate": pod_template(container=MOUNTED)}})
+    await until_told(env, box, "the next pod will have one")
+
+    await env.delete(await pod_of(env, box))
+    await until_reason(env, box, "SandboxIdle")
+
+
 async def test_with_no_volume_it_keeps_its_pod_until_delete_after(sandboxes):
     env = sandboxes
     rules = IdleRules(suspend_after="1s", delete_after="3s", wait_for_jobs=False)
