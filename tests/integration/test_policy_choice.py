@@ -7,6 +7,7 @@ import pytest
 from api import (
     EnvVar,
     FilesystemRules,
+    Peer,
     Pod,
     PodMetadata,
     Sandbox,
@@ -168,3 +169,20 @@ async def test_a_cold_claim_has_cluster_dns_and_cannot_pose_as_a_peer(sandboxes)
     pod = await pod_serving(env, await ready(env, claim("database", meta=under())))
     assert (pod.name, names.PEER_NAME in pod.labels) == ("database", False)
     assert (await whole(env, pod))["spec"]["dnsPolicy"] == "ClusterFirst"
+
+
+@pytest.mark.parametrize(
+    ("own", "chosen", "start"),
+    [
+        ({"network": "internet"}, {}, "cold"),
+        ({"allow_to": (Peer(sandbox="database"),)}, {"network": "internet"}, "cold"),
+        ({"allow_to": (Peer(cidr="151.101.0.0/16"),)}, {"network": "internet"}, "warm"),
+    ],
+)
+async def test_a_choice_that_closes_something_starts_cold(sandboxes, own, chosen, start):
+    env = sandboxes
+    await env.create(policy("own", **own))
+    await env.create(policy("chosen", **chosen))
+    await ready_pool(env, 1, template(meta=under("own", "chosen")))
+    bound = await ready(env, claim(meta=under("chosen")))
+    assert (await sandbox_of(env, bound)).launch_type == start
