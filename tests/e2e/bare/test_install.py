@@ -121,7 +121,7 @@ async def test_a_roll_during_a_stream_of_claims_loses_none(env):
     await rolled_out(env)
     await env.create(template())
     await env.until(await env.create(pool(replicas=3)), lambda p: p.status.ready_replicas == 3)
-    old_pods = {pod.uid for pod in await env.client.list(Pod, NAMESPACE)}
+    old_pods = {p.uid for p in await env.client.list(Pod, NAMESPACE) if p.labels["app"] == NAME}
     served = []
 
     async def roll():
