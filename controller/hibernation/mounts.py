@@ -25,13 +25,13 @@ class _MountingPod(Resource, kind="Pod", group="", version="v1"):
     spec: _Spec = _Spec()
 
 
-class _WholePod(Resource, kind="Pod", group="", version="v1"):
+class WholePod(Resource, kind="Pod", group="", version="v1"):
     spec: Opaque = ABSENT
 
 
 async def keeps_workspace(pod: Pod, sandbox: Sandbox, ctx: Context) -> bool:
     """A mount that was added to the template after this pod started does not hold its files."""
-    whole = await ctx.fetch(_WholePod, pod.key)
+    whole = await ctx.fetch(WholePod, pod.key)
     return whole is None or workspace_outlives_pod(sandbox, unpack(whole.spec))
 
 

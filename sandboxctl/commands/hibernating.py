@@ -11,7 +11,6 @@ from api.clock import utc_now
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVE_ID, Archive, readable_record_of
-from api.sandboxes.workspace import workspace_of, workspace_outlives_pod
 from controller.hibernation.ladder import is_held
 from sandboxctl.archives.errands import Errands
 from sandboxctl.archives.requests import keep_awake, request_archive, running_part
@@ -23,8 +22,9 @@ from sandboxctl.connection import (
     cluster_options,
     ending_on_signals,
 )
+from sandboxctl.discarding import discard_option, require_lasting_workspace
 from sandboxctl.naming import in_charge_of, reference, resolve_sandbox
-from sandboxctl.output import emit, output_option, printable
+from sandboxctl.output import emit, output_option
 from sandboxctl.overview import table_of, wide_console
 from sandboxctl.parameters import positive_duration, served_name, timeout_of
 from sandboxctl.waiting import explain_hint, wait_until_ready
@@ -52,7 +52,7 @@ def new_name(text: str) -> str:
 @click.command()
 @served_name
 @click.option("--delete", is_flag=True, help="Then delete it from the cluster.")
-@click.option("--discard-files", is_flag=True, help="Even if no volume holds its workspace.")
+@discard_option
 @_timeout_option
 @cluster_options
 @asynchronous
@@ -71,13 +71,8 @@ async def archive(
                 f"{name} has a dedicated namespace, where there are no keys to the storage",
                 "Copy its files out with `sandboxctl cp`.",
             )
-        stopped = is_held(sandbox, utc_now()) or readable_record_of(sandbox).asleep
-        if not (stopped or discard_files or workspace_outlives_pod(sandbox)):
-            folder = printable(workspace_of(sandbox))
-            raise SetupError(
-                f"no volume holds {folder} of {name}, so its files would be lost",
-                "Copy them out with `sandboxctl cp`, or give --discard-files.",
-            )
+        if not discard_files:
+            await require_lasting_workspace(session, sandbox)
         answered = await request_archive(client, sandbox, timeout)
         record, key = readable_record_of(answered), sandbox.controller_key(SandboxClaim)
         owner = await (client.get(SandboxClaim, key) if key else in_charge_of(session, sandbox))

@@ -23,13 +23,12 @@ from api.client.client import object_path
 from api.clock import later, utc_now
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE
-from api.sandboxes.runtime import WORKSPACE
-from api.sandboxes.workspace import workspace_of, workspace_outlives_pod
 from sandboxctl.archives.requests import keep_awake, running_part
 from sandboxctl.claiming import claim_spec, create_claim, served_or_withdrawn
 from sandboxctl.connection import Session, Target, asynchronous, cluster_options, names_of
+from sandboxctl.discarding import discard_option, require_lasting_workspace
 from sandboxctl.naming import in_charge_of, reference, resolve, resolve_sandbox
-from sandboxctl.output import emit, output_option, printable
+from sandboxctl.output import emit, output_option
 from sandboxctl.parameters import (
     pair,
     policy_option,
@@ -109,7 +108,7 @@ async def release(target: Target, claims: list[str]) -> None:
 
 @click.command()
 @served_name
-@click.option("--discard-files", is_flag=True, help="Even if its workspace is on no volume.")
+@discard_option
 @_waiting_options
 @output_option
 @cluster_options
@@ -121,7 +120,7 @@ async def suspend(
     async with target.connect(Sandbox) as session:
         named = await resolve_sandbox(session, name)
         if not discard_files:
-            await _require_lasting_workspace(session, named)
+            await require_lasting_workspace(session, named)
         sandbox = await _set_mode(session, named, "Suspended", timeout)
         if wait:
             await wait_for(session.client, sandbox, _is_stopped, timeout, "suspended")
@@ -159,21 +158,6 @@ async def extend(target: Target, name: str, extra: float, output: str | None) ->
                 await _extend(session, name, timedelta(seconds=extra), output)
                 return
         await _extend(session, name, timedelta(seconds=extra), output)
-
-
-async def _require_lasting_workspace(session: Session, named: Sandbox | ShortSandbox) -> None:
-    found = await in_charge_of(session, named)
-    if isinstance(found, ShortSandbox):  # its Sandbox may be in a namespace that we may not read
-        lasts, workspace = found.spec.storage is not None, WORKSPACE
-    else:
-        lasts, workspace = workspace_outlives_pod(found), workspace_of(found)
-    if not (lasts or _is_stopped(found)):
-        raise SetupError(
-            printable(
-                f"{reference(found)} has no volume at {workspace}, so its files would be lost"
-            ),
-            "Copy them out with `sandboxctl cp`, or add --discard-files.",
-        )
 
 
 async def _set_mode(

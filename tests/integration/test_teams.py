@@ -122,10 +122,17 @@ async def test_suspend_discards_files_only_when_told_to(sandboxes):
     for made in (sandbox("unmounted", volume_claim_templates=(volume(),)), short_form("short")):
         pod = await pod_of(env, await ready(env, made))
         refused = await ctl(env, "suspend", made.name)
-        assert_one_line(refused, 1, "no volume at /workspace", "--discard-files")
+        assert_one_line(refused, 1, "no volume holds /workspace", "--discard-files")
         assert not (await env.get(pod)).deleting
         await said(env, "suspend", made.name, "--discard-files")
         assert await env.find(Pod, made.name) is None
+
+
+async def test_a_mount_that_the_running_pod_lacks_keeps_no_files(sandboxes):
+    box = await ready(sandboxes, sandbox(volume_claim_templates=(volume(),)))
+    await sandboxes.patch(box, {"spec": {"podTemplate": WITH_A_WORKSPACE["pod_template"]}})
+    for command in ("suspend", "archive"):
+        assert_one_line(await ctl(sandboxes, command, "box"), 1, "--discard-files")
 
 
 async def test_a_claim_keeps_an_annotation_that_it_was_given_before_it_was_refused(env):
