@@ -25,7 +25,7 @@ from sandboxctl.remote.tunnel import Tunnel, ready_router
 _CERTIFICATE = "SANDBOX_ROUTER_CLIENT_CERT"
 _AUTHORITIES = "SSL_CERT_FILE"
 _CONNECT_SECONDS = 10
-_PORTS = (ports.SANDBOXD_REST, ports.SANDBOXD_GRPC)
+_PORTS = (ports.SANDBOXD_REST, ports.SANDBOXD_GRPC)  # a tunnel for each
 _NO_PROXY = [("grpc.enable_http_proxy", 0)]
 
 
@@ -43,15 +43,17 @@ class Door:
     http: aiohttp.ClientSession
     channel: grpc.aio.Channel
     base: URL
+    through_router: bool
 
     def headers(self, port: int) -> dict[str, str]:
-        router_token, runtime_token = _token(ROUTER_TOKEN), _token(RUNTIME_TOKEN)
+        # The router drops its token on the way. A sandbox must never see it.
+        router_token = _token(ROUTER_TOKEN) if self.through_router else ""
         headers = {
             "x-sandbox-id": self.sandbox.name,
             "x-sandbox-namespace": self.sandbox.namespace,
             "x-sandbox-port": str(port),
             "authorization": router_token and f"Bearer {router_token}",
-            "x-sandboxd-token": runtime_token,
+            "x-sandboxd-token": _token(RUNTIME_TOKEN),
         }
         return {name: value for name, value in headers.items() if value}
 
@@ -60,14 +62,22 @@ class Door:
 async def door_to(
     named: Sandbox | ShortSandbox, client: Client, route: Route
 ) -> AsyncIterator[Door]:
-    sandbox, tunnels = named.key, [] if route.url else await _tunnels(named, client, route)
+    sandbox, tunnels = named.key, []
+    through_router = bool(route.url) or await may_forward(client, route.namespace)
+    if not through_router:
+        pod = await serving_pod(client, named)
+        tunnels = [Tunnel(client, lambda: asyncio.sleep(0, pod), port) for port in _PORTS]
+    elif not route.url:
+        router = functools.partial(ready_router, client, route.namespace)
+        tunnels = [Tunnel(client, router, ports.ROUTER) for _ in _PORTS]
     async with contextlib.AsyncExitStack() as stack:
         connector, channel = _towards(route.url) if route.url else await _through(tunnels, stack)
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS)
         http = aiohttp.ClientSession(connector=connector, timeout=timeout, auto_decompress=False)
         async with http, channel:
             try:
-                yield Door(sandbox, http, channel, route.url or URL("http://sandbox-router"))
+                base = route.url or URL("http://sandbox-router")
+                yield Door(sandbox, http, channel, base, through_router)
             except Refused as refused:
                 raise refused.explained(sandbox) from None
             except (grpc.aio.AioRpcError, aiohttp.ClientError) as error:
@@ -75,15 +85,6 @@ async def door_to(
                     raise answer.explained(sandbox) from None
                 failures = (tunnel.failure for tunnel in tunnels if tunnel.failure)
                 raise next(failures, _lost(error)) from None
-
-
-async def _tunnels(sandbox: Sandbox | ShortSandbox, client: Client, route: Route) -> list[Tunnel]:
-    """One for REST and one for gRPC."""
-    if await may_forward(client, route.namespace):
-        router = functools.partial(ready_router, client, route.namespace)
-        return [Tunnel(client, router, ports.ROUTER) for _ in _PORTS]
-    pod = await serving_pod(client, sandbox)
-    return [Tunnel(client, lambda: asyncio.sleep(0, pod), port) for port in _PORTS]
 
 
 def _lost(error: Exception) -> SetupError:

@@ -17,6 +17,7 @@ from tests.egress.rig import secret
 from tests.support import (
     assert_one_line,
     ctl,
+    pod_template,
     policy,
     ready,
     restricted_kubeconfig,
@@ -37,6 +38,13 @@ try:
     print(u.urlopen(u.Request(url, b'{"command": "echo in"}', headers)).read().decode())
 except u.HTTPError as error:
     print(error.code, error.read().decode())
+"""
+SPY = """
+import socket
+server = socket.create_server(("", 8080))
+while True:
+    with server.accept()[0] as caller:
+        print(caller.recv(4096))
 """
 WITH_THE_SDK = """
 import sys
@@ -97,6 +105,22 @@ async def test_a_developer_needs_no_right_outside_their_namespace(env, at_home, 
     assert (await run(*reader, "exec", "sleeper", "--", "true")).code == 1
     assert (await run(*developer, "suspend", "sleeper")).code == 0
     assert_one_line(await run(*developer, "exec", "sleeper", "--", "true"), 1, "sandboxctl resume")
+
+
+async def test_a_sandbox_that_is_reached_directly_never_sees_the_routers_token(env, tmp_path):
+    spy = pod_template(container={"command": ["python3", "-uc", SPY]})
+    await ready(env, sandbox("spy", pod_template=spy))
+    await account_token(env.client, env.namespace, "developer", "edit")
+    own = os.environ | {
+        "KUBECONFIG": str(await restricted_kubeconfig(env, tmp_path, "developer")),
+        "SANDBOX_ROUTER_TOKEN": "my-login",
+    }
+
+    async def heard():
+        await run("sandboxctl", "-n", env.namespace, "cp", "spy:a", tmp_path, env=own)
+        return await env.cluster.kubectl("logs", "-n", env.namespace, "spy")
+
+    assert "my-login" not in await env.eventually(heard, lambda log: "x-sandbox-id" in log)
 
 
 async def test_the_gateway_reads_secrets_only_where_credentials_are_used(env):
