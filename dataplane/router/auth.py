@@ -6,7 +6,7 @@ import hmac
 import time
 from typing import NamedTuple, Protocol
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 
 from api import ApiError, Client, Forbidden, Key, Resource, Sandbox, SetupError
 from api.client.client import collection_path
@@ -32,6 +32,8 @@ _BAD_TOKEN = "unauthenticated: the cluster does not accept this token, which may
 _REVIEW_SECONDS = 30
 _REVIEWS_KEPT = 10_000
 _REVIEWS_A_SECOND = 200
+# So that no one caller, with made-up tokens or with a real one, can use them all.
+_REVIEWS_OF_AN_ADDRESS, _REVIEWS_OF_A_USER = 50, 100
 
 
 class TokenReview(Resource, group="authentication.k8s.io", version="v1", namespaced=False):
@@ -65,7 +67,7 @@ class Caller(NamedTuple):
 
 
 class Authorizer(Protocol):
-    async def authorize(self, token: str, target: Target, method: str) -> Caller: ...
+    async def authorize(self, token: str, target: Target, method: str, peer: Peer) -> Caller: ...
 
 
 def authorizer_for(settings: Settings, client: Client) -> Authorizer:
@@ -88,7 +90,7 @@ def bearer_token(authorization: str) -> str:
 
 
 class _Anyone:
-    async def authorize(self, token: str, target: Target, method: str) -> Caller:
+    async def authorize(self, token: str, target: Target, method: str, peer: Peer) -> Caller:
         return Caller()
 
 
@@ -96,7 +98,7 @@ class _OneToken:
     def __init__(self, token: str) -> None:
         self._digest = _digest(token)
 
-    async def authorize(self, token: str, target: Target, method: str) -> Caller:
+    async def authorize(self, token: str, target: Target, method: str, peer: Peer) -> Caller:
         if not token:
             raise unauthenticated("Missing or invalid Authorization header.")
         if not hmac.compare_digest(_digest(token), self._digest):
@@ -108,7 +110,7 @@ class _ScopedTokens:
     def __init__(self, key_file: str) -> None:
         self._keys = Reloading(lambda: _verifying_keys(key_file))
 
-    async def authorize(self, token: str, target: Target, method: str) -> Caller:
+    async def authorize(self, token: str, target: Target, method: str, peer: Peer) -> Caller:
         if (keys := self._keys.current()) is None:
             raise unsure("tokens")
         if (grant := keys.verify(token, time.time())) is None:
@@ -128,13 +130,13 @@ class _Reviews:
         self._users: TTLCache[bytes, Json] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
         self._strangers: TTLCache[bytes, bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
         self._verdicts: TTLCache[tuple[bytes, Key], bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
-        self._budget = TokenBucket(_REVIEWS_A_SECOND, 5 * _REVIEWS_A_SECOND)
+        self._budgets: LRUCache[str, TokenBucket] = LRUCache(_REVIEWS_KEPT)
 
-    async def authorize(self, token: str, target: Target, method: str) -> Caller:
+    async def authorize(self, token: str, target: Target, method: str, peer: Peer) -> Caller:
         if not (token and token.isascii()):
             raise unauthenticated(_SEND_A_TOKEN)
         digest = _digest(token)
-        user = self._users.get(digest) or await self._identify(token, digest)
+        user = self._users.get(digest) or await self._identify(token, digest, peer)
         if (allowed := self._verdicts.get((digest, target.key))) is None:
             allowed = self._verdicts[digest, target.key] = await self._may_reach(user, target.key)
         name = user.get("username", "")
@@ -143,9 +145,10 @@ class _Reviews:
             raise forbidden(f"forbidden: {name} may not {right} for {target.key}")
         return Caller(user=name)
 
-    async def _identify(self, token: str, digest: bytes) -> Json:
+    async def _identify(self, token: str, digest: bytes, peer: Peer) -> Json:
         if digest in self._strangers:
             raise unauthenticated(_BAD_TOKEN)
+        self._spend(f"address {peer.address}", _REVIEWS_OF_AN_ADDRESS)
         status = await self._review(TokenReview, {"token": token, "audiences": self._audiences})
         for_us = not self._audiences or set(self._audiences) & set(status.get("audiences", ()))
         if not (status.get("authenticated") and for_us):
@@ -156,6 +159,7 @@ class _Reviews:
         return user
 
     async def _may_reach(self, user: Json, key: Key) -> bool:
+        self._spend(f"user {user.get('username')}", _REVIEWS_OF_A_USER)
         attributes = {
             "group": Sandbox.info.group,
             "resource": Sandbox.info.plural,
@@ -168,9 +172,12 @@ class _Reviews:
         spec = {"user": user.get("username"), **identity, "resourceAttributes": attributes}
         return bool((await self._review(SubjectAccessReview, spec)).get("allowed"))
 
-    async def _review(self, kind: type[Resource], spec: Json) -> Json:
-        if not self._budget.take(1):
+    def _spend(self, budget: str, rate: int) -> None:
+        if not self._budgets.setdefault(budget, TokenBucket(rate, 5 * rate)).take(1):
             raise Refusal(429, "TooManyReviews", "Too many new tokens are being checked.")
+
+    async def _review(self, kind: type[Resource], spec: Json) -> Json:
+        self._spend("everyone", _REVIEWS_A_SECOND)
         try:
             path = collection_path(kind.info, None)
             status: Json = (await self._client.request("POST", path, {"spec": spec}))["status"]

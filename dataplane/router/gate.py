@@ -93,7 +93,7 @@ class Gate:
         if needs_no_token(visit.peer, self._settings):
             caller = Caller()
         else:
-            caller = await self._authorizer.authorize(token, target, visit.method)
+            caller = await self._authorizer.authorize(token, target, visit.method, visit.peer)
         if (busy := self._admitted[target.key]) >= self._settings.max_requests_per_sandbox:
             detail = f"The sandbox has {busy} requests in flight already: {target.key.name}"
             raise Refusal(429, "TooManyRequests", detail)

@@ -20,7 +20,7 @@ from yarl import URL
 
 from api import SetupError
 from controller.flag_syntax import split_arguments
-from dataplane.router import reloading
+from dataplane.router import auth, reloading
 from dataplane.router.server import Router
 from dataplane.router.settings import FLAGS, read_settings
 from dataplane.router.tokens import Grant, Keys, parse_keys
@@ -30,6 +30,7 @@ from hack.bench.accounts import account_token
 from tests.dataplane.daemon import call, channel_to, raw, shell
 from tests.dataplane.stage import mirror
 from tests.support import assert_one_line, ctl, sandbox
+from workqueue import TokenBucket
 
 SECRET = b"0123456789abcdef" * 2
 PEM = serialization.Encoding.PEM
@@ -257,6 +258,21 @@ async def test_by_default_anyone_else_needs_the_right_to_this_sandbox(stage):
         )
     assert [status for status, _ in answers] == [200, 403]
     assert "stranger may not create sandboxes/proxy" in answers[1][1]
+
+
+async def test_made_up_tokens_from_one_address_keep_nobody_else_out(stage, monkeypatch):
+    monkeypatch.setattr(auth, "TokenBucket", lambda rate, burst: TokenBucket(0.001, burst // 50))
+    await stage.start()
+    await stage.env.apply(REACH_BOX)
+    flood = [
+        (await between(stage, "127.0.0.6", "127.0.0.1", authorization=f"Bearer {number}"))[0]
+        for number in range(30)
+    ]
+    assert (flood[0], flood[-1]) == (401, 429)
+    token = await account_token(stage.env.client, stage.env.namespace, "owner", role=None)
+    assert (await between(stage, "127.0.0.7", "127.0.0.1", authorization=f"Bearer {token}"))[
+        0
+    ] == 200
 
 
 async def test_a_router_that_may_not_check_tokens_says_so_and_serves_port_forwards(stage):
