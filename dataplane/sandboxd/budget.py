@@ -14,7 +14,7 @@ _WAIT_SECONDS = 60
 
 class Budget:
     def __init__(self, size: int) -> None:
-        self._left = size
+        self._size = self._left = size
         self._waiting = 0
         self._released = asyncio.Event()
 
@@ -30,7 +30,8 @@ class Budget:
 
     @contextlib.contextmanager
     def held_if_free(self, size: int) -> Iterator[bool]:
-        taken = self.try_take(size)
+        """For work that can do without, so it leaves half to the work that cannot."""
+        taken = self._left - size >= self._size // 2 and self.try_take(size)
         try:
             yield taken
         finally:
@@ -43,6 +44,13 @@ class Budget:
         if not self.try_take(size):
             await self._wait_to_take(size)
         until.callback(self.release, size)
+
+    def hold_at_once(self, size: int, until: contextlib.ExitStack) -> None:
+        """For a request that holds some already, and so must not wait."""
+        if size > FREE_BYTES:
+            if not self.try_take(size):
+                raise _busy()
+            until.callback(self.release, size)
 
     async def _wait_to_take(self, size: int) -> None:
         if self._waiting >= _MOST_WAITING:

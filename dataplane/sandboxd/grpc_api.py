@@ -32,7 +32,9 @@ _STATUSES = {
 }
 _SIGNALS = (signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 _LARGEST_SIDE = 65535
-_LARGEST_MESSAGE_BYTES = 4 * 2**20  # as in most gRPC servers
+_LARGEST_INPUT_BYTES = 4 * 2**20  # as in most gRPC servers
+_LARGEST_MESSAGE_BYTES = 2**20  # one of many tiny fields decodes to 30 times its size
+_BYTES_OF_A_WORD = 256  # an argument or a variable, once decoded
 _COPIES = 3  # of a message, while it is joined and decoded
 _PREFIX = struct.Struct(">?I")
 _NANOSECONDS = 10**9
@@ -84,13 +86,17 @@ class GrpcApi:
         compressed, size = _PREFIX.unpack(await _read(call, _PREFIX.size))
         if compressed:
             raise Refused(Code.UNIMPLEMENTED, "compressed messages are not supported")
-        if size > _LARGEST_MESSAGE_BYTES:
-            message = f"a message has at most {_LARGEST_MESSAGE_BYTES} bytes, not {size}"
+        budget, most = self.services.transfers, _LARGEST_MESSAGE_BYTES
+        if kind is messages.StdinRequest:
+            budget, most = self.services.inputs, _LARGEST_INPUT_BYTES
+        if size > most:
+            message = f"this message may have {most} bytes at most, not {size}"
             raise Refused(Code.RESOURCE_EXHAUSTED, message)
-        await self.services.transfers.hold(_COPIES * size, held)
-        request = kind()
-        request.ParseFromString(await _read(call, size))
-        return request
+        await budget.hold(_COPIES * size, held)
+        encoded = await _read(call, size)
+        if kind in (messages.ExecuteRequest, messages.StartRequest):
+            budget.hold_at_once(_BYTES_OF_A_WORD * _words_in(_decoded(kind, encoded)), held)
+        return _decoded(kind, encoded)
 
     async def _execute(self, request: Message, call: Call, held: ExitStack) -> Message:
         stdout, stderr = self.services.capture(held), self.services.capture(held)
@@ -169,6 +175,17 @@ async def _read(call: Call, size: int) -> bytes:
         if len(data := await call._stream.recv_data(size)) == size:
             return data
     raise DecodeError("it is missing or cut short")
+
+
+def _decoded(kind: type, encoded: bytes) -> Message:
+    request = kind()
+    request.ParseFromString(encoded)
+    return request
+
+
+def _words_in(request: Message) -> int:
+    """Counted on a copy that is freed at once, so that a refusal's traceback holds none."""
+    return len(request.config.command) + len(request.config.env)
 
 
 def _command(config: Message) -> Command:

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import msgspec
 from aiohttp import web
 
-from dataplane.sandboxd.budget import Budget
+from dataplane.sandboxd.budget import FREE_BYTES, Budget
 from dataplane.sandboxd.errors import Code, Refused
 from dataplane.sandboxd.files import Entry, Files
 from dataplane.sandboxd.staging import is_folder
@@ -32,7 +32,7 @@ class _TooLarge(Exception):
 
 
 class Listings:
-    """One is built at a time, and then counts against the budget until it has been sent."""
+    """Large ones are built in turn, and each counts against the budget until it has been sent."""
 
     def __init__(self, files: Files, budget: Budget) -> None:
         self._files, self._budget = files, budget
@@ -48,28 +48,35 @@ class Listings:
     ) -> web.StreamResponse:
         """The reply is an array, between the two parts of `around`."""
         with contextlib.ExitStack() as sending:
-            async with self._building:
-                pieces = await in_thread(self._encoded, path, depth, describe)
-                await self._budget.hold(sum(map(len, pieces)), sending)
+            if (
+                pieces := await in_thread(self._encoded, path, depth, describe, FREE_BYTES)
+            ) is None:
+                async with self._building:
+                    pieces = await in_thread(self._encoded, path, depth, describe, MOST_BYTES)
+                    if pieces is None:
+                        limits = f"over {MOST_ENTRIES} entries, or {MOST_BYTES >> 20} MiB"
+                        message = f"{path or '.'}: {limits}; list a part of it"
+                        raise Refused(Code.INVALID_ARGUMENT, message)
+                    await self._budget.hold(sum(map(len, pieces)), sending)
             return await streamed_json(request, [around[0] + b"[", *pieces, b"]" + around[1]])
 
-    def _encoded(self, path: str, depth: int, describe: Describe) -> list[bytes]:
+    def _encoded(self, path: str, depth: int, describe: Describe, most: int) -> list[bytes] | None:
+        """None if it has over `most` bytes."""
         pieces: list[bytes] = []
-        entries, size = map(describe, _Walk(self._files).entries(path, depth)), 0
+        entries, size = map(describe, _Walk(self._files, most).entries(path, depth)), 0
         try:
             while batch := list(itertools.islice(entries, _BATCH)):
                 pieces.append(b"," * bool(pieces) + msgspec.json.encode(batch)[1:-1])
-                if (size := size + len(pieces[-1])) > MOST_BYTES:
+                if (size := size + len(pieces[-1])) > most:
                     raise _TooLarge
         except _TooLarge:
-            limits = f"over {MOST_ENTRIES} entries, or {MOST_BYTES >> 20} MiB; list a part of it"
-            raise Refused(Code.INVALID_ARGUMENT, f"{path or '.'}: {limits}") from None
+            return None
         return pieces
 
 
 class _Walk:
-    def __init__(self, files: Files) -> None:
-        self._files = files
+    def __init__(self, files: Files, most_bytes: int) -> None:
+        self._files, self._most_bytes = files, most_bytes
         self._count = self._bytes = 0
 
     def entries(self, path: str, depth: int) -> Iterator[Entry]:
@@ -89,6 +96,6 @@ class _Walk:
             for each in found:
                 self._count += 1
                 self._bytes += len(each.name) + _LEAST_ENTRY_BYTES
-                if self._count > MOST_ENTRIES or self._bytes > MOST_BYTES:
+                if self._count > MOST_ENTRIES or self._bytes > self._most_bytes:
                     raise _TooLarge
                 yield each.name

@@ -13,6 +13,7 @@ from dataplane.sandboxd.processes import Processes
 from dataplane.sandboxd.usage import Usage
 
 _TRANSFER_BYTES = 48 * 2**20
+_INPUT_BYTES = 24 * 2**20
 _FULL_OUTPUTS = 24
 
 
@@ -25,6 +26,8 @@ class Services:
     output_limit: int
     transfers: Budget = field(default_factory=lambda: Budget(_TRANSFER_BYTES))
     """For bodies, messages and listings on their way."""
+    inputs: Budget = field(default_factory=lambda: Budget(_INPUT_BYTES))
+    """Apart, because input waits for as long as its command does not read it."""
 
     def __post_init__(self) -> None:
         self.listings = Listings(self.files, self.transfers)

@@ -18,6 +18,7 @@ _SAMPLE_SECONDS = 1
 _MOST_REQUESTS = 1024
 _ESTABLISHED, _LISTENING = "01", "0A"
 # A container runtime forwards a port as the node's root, which a user namespace shows as nobody.
+# Where the sandbox has such a user too, its own connections count: in doubt it stays up.
 _FORWARDING_USERS = {0, 65534}
 
 
@@ -146,9 +147,10 @@ def _has_connections(own_ports: Collection[int]) -> bool:
                 listening.add(local)
             elif fields[3] == _ESTABLISHED:
                 users[local, remote] = int(fields[7])
-    forwarders = _FORWARDING_USERS - {os.getuid()}
     return any(
-        users[remote, local] in forwarders if (remote, local) in users else local not in own_ports
+        users[remote, local] in _FORWARDING_USERS
+        if (remote, local) in users
+        else local not in own_ports
         for local, remote in users
         if local in listening
     )

@@ -14,7 +14,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from tests.dataplane.daemon import call, raw, until
+from tests.dataplane.daemon import call, files_open_in_root, raw, until
 from tests.dataplane.stage import mirror
 from tests.support import BIN, assert_one_line, http_get, run, sandbox
 
@@ -207,10 +207,10 @@ async def test_a_bad_chunk_from_either_side_ends_the_exchange_at_once(stage, dae
     start = stage.head("PUT /v1/files/a HTTP/1.1", port=daemon.rest, transfer_encoding="chunked")
     for port in (stage.port, daemon.rest):
         async with raw(port, start + b"1\r\na\r\n") as (reader, writer):
-            await until(lambda: list(daemon.root.iterdir()))
+            await until(lambda: files_open_in_root(daemon))
             writer.write(b"zz\r\n")
             assert await asyncio.wait_for(status_from(reader), 10) == 400
-        await until(lambda: not list(daemon.root.iterdir()))
+        await until(lambda: not (files_open_in_root(daemon) or list(daemon.root.iterdir())))
 
 
 async def test_a_connection_to_a_sandbox_that_never_reads_is_let_go(stage):

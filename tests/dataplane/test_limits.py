@@ -105,6 +105,35 @@ async def test_grpc_messages_are_bounded_one_by_one_and_together(own):
     assert {error.code() for error in large} == {grpc.StatusCode.NOT_FOUND}
 
 
+async def test_a_message_of_many_tiny_fields_is_charged_for_what_it_decodes_to(own):
+    config = shell("sleep 2", env_vars={f"{number:x}": "" for number in range(90_000)})
+    async with channel_to(own.grpc) as channel:
+        execute = process_pb2_grpc.ProcessServiceStub(channel).Execute
+        with growing_by_at_most(own, 100):
+            calls = [execute(pb.ExecuteRequest(config=config)) for _ in range(12)]
+            codes = [await each.code() for each in calls]
+    assert grpc.StatusCode.RESOURCE_EXHAUSTED in codes
+
+
+async def test_readers_that_lag_hold_up_no_upload_and_no_listing(own):
+    (own.root / "large").write_bytes(bytes(32 * 2**20))
+    async with channel_to(own.grpc) as channel, contextlib.AsyncExitStack() as stack:
+        stub = process_pb2_grpc.ProcessServiceStub(channel)
+        deaf = stub.Start(pb.StartRequest(config=shell("sleep 600")))
+        pid = (await deaf.read()).init.process_id
+        unread = pb.WriteStdinRequest(process_id=pid, input=bytes(4 * 2**20 - 64))
+        writes = [stub.WriteStdin(unread) for _ in range(4)]
+        for _ in range(40):
+            get = b"GET /v1/files/large HTTP/1.1\r\nhost: h\r\n\r\n"
+            reader, _ = await stack.enter_async_context(raw(own.rest, get))
+            await reader.readline()
+        async with asyncio.timeout(20):
+            assert (await call(own.rest, "PUT", "/v1/files/a", data=bytes(100_000))).status == 204
+            assert (await call(own.rest, "GET", "/v1/files/")).status == 200
+        for each in (*writes, deaf):
+            each.cancel()
+
+
 async def test_large_listings_at_once_are_whole_and_cheap(own):
     names = [f"file-{number:05}" for number in range(50_000)]
     (own.root / names[0]).touch()
