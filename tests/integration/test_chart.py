@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
+from envtest import CommandFailed
 from sandboxctl.install.manifests import NAMESPACE, Install, crds
 from tests.support import CHART, ROOT, assert_one_line, helm, run
 
@@ -53,6 +54,12 @@ async def test_helm_equals_sandboxctl(cluster, namespace, namespaced, auth):
     )
     expected = (each for each in install.everything() if each["kind"] != "Namespace")
     assert by_identity(read(rendered)) == by_identity([*crds(), *expected])
+
+
+async def test_an_earlier_charts_default_does_not_keep_the_router_open(cluster):
+    with pytest.raises(CommandFailed) as refused:
+        await helm(cluster, "template", "x", CHART, "--set", "dns=null,router.auth=allow-all")
+    assert "--reset-then-reuse-values" in refused.value.stderr
 
 
 async def test_the_charts_options(cluster):

@@ -4,6 +4,10 @@
 {{- if not (hasKey $generated.authFlags $router.auth) }}
 {{- fail (print "router.auth must be one of: " (keys $generated.authFlags | sortAlpha | join ", ")) }}
 {{- end }}
+{{- /* Only --reuse-values gives values with no `dns`, and with them an earlier chart's default. */}}
+{{- if and (eq $router.auth "allow-all") (not .Values.dns) }}
+{{- fail "--reuse-values would keep router.auth=allow-all, which lets any pod into every sandbox. Use --reset-then-reuse-values" }}
+{{- end }}
 {{- $namespace := quote .Release.Namespace }}
 {{- $labels := include "routerLabels" . }}
 {{- $metadata := printf "{name: sandbox-router, namespace: %s, labels: %s}" $namespace $labels }}
