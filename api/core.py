@@ -90,6 +90,12 @@ class Pod(Resource, group="", version="v1"):
         return ""
 
 
+class WholePod(Resource, kind="Pod", group="", version="v1"):
+    """With all of its spec, for a live read. Too large to cache."""
+
+    spec: Opaque = ABSENT
+
+
 class ServicePort(Model):
     port: int
     name: str = ""

@@ -18,6 +18,7 @@ import uvloop
 
 from api import Client, Key, PersistentVolumeClaim, Pod, Selector, Service, SetupError
 from api.client.kubeconfig import own_namespace
+from api.core import WholePod
 from api.encoding import use_utf8
 from api.sandboxes import names
 from api.version import VERSION, revision
@@ -31,7 +32,7 @@ from controller.availability import (
 from controller.builtin import MISSING_CRD_REMEDY, add_sandbox_controllers
 from controller.cluster_ranges import RANGE_SOURCES
 from controller.confinement.dns import follow_sandbox_dns
-from controller.enforcement.monitor import EnforcementMonitor, WholePod
+from controller.enforcement.monitor import EnforcementMonitor
 from controller.flag_syntax import UsageError, asks_for_help, split_arguments, usage
 from controller.flags import FLAGS, IGNORED, SECTIONS
 from controller.policy_files import MetadataDomains, read_setting

@@ -3,10 +3,10 @@
 import click
 
 from api import Forbidden, Sandbox, SetupError, ShortSandbox, unpack
+from api.core import WholePod
 from api.sandboxes.runtime import WORKSPACE
 from api.sandboxes.sandbox import tracked_key
 from api.sandboxes.workspace import workspace_of, workspace_outlives_pod
-from controller.hibernation.mounts import WholePod
 from sandboxctl.connection import Session
 from sandboxctl.naming import in_charge_of, reference
 from sandboxctl.output import printable

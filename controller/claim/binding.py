@@ -23,13 +23,14 @@ from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import is_service_name, service_name, volume_key
 from controller.blueprint.lookup import live_template, template_key_of
 from controller.blueprint.staleness import Revisions
-from controller.claim.choice import can_serve, policy_for
+from controller.claim.choice import can_serve, check_variables, policy_for
 from controller.claim.rejection import Rejection
 from controller.claim.shape import cold_sandbox, take_patch
 from controller.claim.status import mirrored
 from controller.claim.stock import Stock
 from controller.claim.timeline import Timeline
 from controller.confinement.binding import awaited_binding
+from controller.confinement.dns import predates_sandbox_dns
 from controller.confinement.network import may_move_to
 from controller.runtime.context import Context
 from controller.runtime.errors import RetryError
@@ -71,6 +72,7 @@ class Binder:
                 return
         if template is None:
             raise _no_template(pool)
+        check_variables(claim, template, policy)
         await self._start_cold(claim, template, ctx)
 
     def _pick(
@@ -81,7 +83,7 @@ class Binder:
         ctx: Context,
     ) -> Sandbox | None:
         def acceptable(member: Sandbox) -> bool:
-            if (pod := _sound_pod_of(member, ctx)) is None:
+            if (pod := _sound_pod_of(member, ctx)) is None or predates_sandbox_dns(pod):
                 return False
             if template is None:  # each member keeps the policy that it has
                 return not pool.recreates

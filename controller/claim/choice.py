@@ -1,6 +1,6 @@
 """The SandboxPolicy that a claim's sandbox runs under: its template's, or one that it allows."""
 
-from api import Key, Pod, Sandbox, SandboxClaim, SandboxPolicy, SandboxTemplate
+from api import Key, Pod, Sandbox, SandboxClaim, SandboxPolicy, SandboxTemplate, unpack
 from api.sandboxes import names
 from api.sandboxes.policy import POLICY_NOT_FOUND, policy_named_by
 from controller.claim.rejection import Rejection
@@ -30,6 +30,22 @@ def policy_for(
     if (policy := live_policy(cache, Key(claim.namespace, name))) is None:
         raise Rejection(POLICY_NOT_FOUND, why_missing(cache, name))
     return policy
+
+
+def check_variables(
+    claim: SandboxClaim, template: SandboxTemplate, policy: SandboxPolicy | None
+) -> None:
+    """Filesystem rules bind only the first container, and a variable can run code in another."""
+    if not (policy and policy.spec.filesystem):
+        return
+    first = unpack(template.spec.pod_template.spec)["containers"][0]["name"]
+    for variable in claim.spec.env:
+        if variable.container_name not in ("", first):
+            raise Rejection(
+                "EnvVarsInjectionRejected",
+                f'"{variable.name}" is for container "{variable.container_name}", but under'
+                f' filesystem rules a claim may set variables only in "{first}"',
+            )
 
 
 def can_serve(member: Sandbox, policy: SandboxPolicy | None, cache: Cache) -> bool:

@@ -6,7 +6,7 @@ A pod's servers are fixed when it is created, and its network rules are not.
 
 from collections.abc import Callable
 
-from api import Key, NetworkPolicy, SandboxPolicy, Selector, Service
+from api import Key, NetworkPolicy, Pod, SandboxPolicy, Selector, Service
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.policy import SANDBOX_DNS
@@ -51,6 +51,12 @@ def use_sandbox_dns(spec: Json, policy: SandboxPolicy, settings: Settings) -> No
         config["searches"] = [*dict.fromkeys([*searches, *(config.get("searches") or ())])]
         if not any(option.get("name") == _NDOTS["name"] for option in options):
             config["options"] = [*options, _NDOTS]
+
+
+def predates_sandbox_dns(pod: Pod) -> bool:
+    """Whether an earlier release put it under a policy, so that a peer opens the cluster's DNS."""
+    confined = names.POLICY in pod.labels and names.CONFINEMENT in pod.annotations
+    return confined and names.DNS_RULES not in pod.labels
 
 
 def older_pods_policy(policy: SandboxPolicy, settings: Settings) -> NetworkPolicy:

@@ -14,16 +14,14 @@ from api import (
     Key,
     NetworkPolicy,
     ObjectMeta,
-    Opaque,
     Pod,
-    Resource,
     Sandbox,
     Selector,
     SetupError,
     unpack,
 )
 from api.clock import utc_now
-from api.model import ABSENT
+from api.core import WholePod
 from controller.enforcement.canaries import LABELS, Canaries, Result
 from controller.runtime.manager import Manager
 from controller.runtime.permissions import Permission
@@ -47,10 +45,6 @@ _PREFIX = "network-check"
 _INHERITED = ("imagePullSecrets", "nodeSelector", "tolerations", "securityContext")
 
 _log = structlog.get_logger(component="network-check")
-
-
-class WholePod(Resource, kind="Pod", group="", version="v1"):
-    spec: Opaque = ABSENT
 
 
 class EnforcementMonitor:

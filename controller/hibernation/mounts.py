@@ -1,7 +1,7 @@
 """What pods mount, which the cache does not hold."""
 
-from api import Model, Opaque, Pod, Resource, Sandbox, unpack
-from api.model import ABSENT
+from api import Model, Pod, Resource, Sandbox, unpack
+from api.core import WholePod
 from api.sandboxes.sandbox import volume_key
 from api.sandboxes.workspace import workspace_outlives_pod
 from controller.runtime.context import Context
@@ -23,10 +23,6 @@ class _Spec(Model):
 
 class _MountingPod(Resource, kind="Pod", group="", version="v1"):
     spec: _Spec = _Spec()
-
-
-class WholePod(Resource, kind="Pod", group="", version="v1"):
-    spec: Opaque = ABSENT
 
 
 async def keeps_workspace(pod: Pod, sandbox: Sandbox, ctx: Context) -> bool:

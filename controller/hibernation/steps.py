@@ -112,6 +112,9 @@ class Steps:
             return await self._decline(why)
         if not self._activity.awake:
             return False
+        if it.record.checked and not it.requested:  # withdrawn, and the next must be checked anew
+            await it.store(it.record.replace(checked=False))
+            return True
         if it.requested and not (it.record.checked or it.held):
             return await self._jobs.begin(it, "check")
         if it.requested or await self._may_suspend():

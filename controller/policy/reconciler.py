@@ -21,7 +21,7 @@ from api.mergepatch import diff
 from api.sandboxes import names
 from api.sandboxes.policy import SANDBOX_DNS
 from controller.cluster_ranges import address_changed, addresses_of, block_of
-from controller.confinement.dns import older_pods_policy
+from controller.confinement.dns import older_pods_policy, predates_sandbox_dns
 from controller.confinement.network import (
     carried_by,
     carrier_in_force,
@@ -141,10 +141,7 @@ def _listing_its_block(pod: Pod, cache: Cache) -> Iterable[Key]:
 
 
 def _older_by_policy(pod: Pod) -> list[Key]:
-    """A pod that an earlier release put under its policy."""
-    name = pod.labels.get(names.POLICY)
-    older = name and names.CONFINEMENT in pod.annotations and names.DNS_RULES not in pod.labels
-    return [Key(pod.namespace, name)] if name and older else []
+    return [Key(pod.namespace, pod.labels[names.POLICY])] if predates_sandbox_dns(pod) else []
 
 
 def _policy_if_older(pod: Pod, cache: Cache) -> Iterable[Key]:

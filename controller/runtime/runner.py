@@ -162,11 +162,10 @@ class Runner(Generic[R]):
                 self._queue.add(key, Priority.IDLE if routine else priority)
 
     def _is_wanted(self, watch: Watch[Any], change: Change[Any]) -> bool:
+        # No predicate may hide an object's own deletion, or a finalizer would hold it for ever.
+        deleting = watch is self._own_watch and change.new and change.new.deleting
         try:
-            # No predicate may hide the start of a deletion, or a finalizer would hold it for ever.
-            return bool(
-                watch.when(change) or (change.new and change.new.deleting) or change.rewound
-            )
+            return bool(watch.when(change) or deleting or change.rewound)
         except FAILURES:
             self._log_failure("a predicate failed; reconciling anyway", change.versions[0])
             return True

@@ -9,16 +9,15 @@ from api import (
     Conflict,
     Key,
     NetworkPolicy,
-    Opaque,
     Pod,
-    Resource,
     Sandbox,
     SandboxPolicy,
     SandboxWarmPool,
     unpack,
 )
+from api.core import WholePod
 from api.mergepatch import changes, merge, pruned
-from api.model import ABSENT, Json
+from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.policy import (
     LANDLOCK_UNAVAILABLE,
@@ -52,10 +51,6 @@ from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 WAITING = "DependenciesNotReady"
 
 _GATE = {"name": names.POLICY}
-
-
-class _AdmittedPod(Resource, kind="Pod", group="", version="v1"):
-    spec: Opaque = ABSENT
 
 
 class Gate:
@@ -197,7 +192,7 @@ async def _discard(pod: Pod, ctx: Context) -> None:
 async def _faults(pod: Pod, wanted: Json, policy: SandboxPolicy, ctx: Context) -> list[str]:
     if verified_rules(pod) == fixed_rules_of(policy.spec):
         return []
-    admitted = await ctx.fetch(_AdmittedPod, pod.key)
+    admitted = await ctx.fetch(WholePod, pod.key)
     if admitted is None or admitted.uid != pod.uid:
         raise Conflict(f"pod {pod.key} has been replaced", 409)
     spec = unpack(admitted.spec)

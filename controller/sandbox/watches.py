@@ -13,6 +13,7 @@ from api import (
     SandboxTemplate,
     SandboxWarmPool,
     Service,
+    unpack,
 )
 from api.sandboxes import names
 from api.sandboxes.policy import POLICY_FAULTS, policy_named_by
@@ -89,4 +90,8 @@ def _it_may_open(network_policy: NetworkPolicy, cache: Cache) -> Iterable[Key]:
     owner = network_policy.controller_ref
     if carried_by(network_policy) or (owner and owner.is_a(SandboxTemplate)):
         return ()
+    selector = unpack(network_policy.spec).get("podSelector") or {}
+    if name := (selector.get("matchLabels") or {}).get(names.POLICY):
+        under_it = cache.lookup(Sandbox, by_policy, Key(network_policy.namespace, name))
+        return (sandbox.key for sandbox in under_it)
     return (s.key for s in cache.list(Sandbox, network_policy.namespace) if policy_named_by(s))

@@ -76,9 +76,9 @@ def refusals_in(namespace: str, cache: Cache) -> list[Refusal]:
     return [*filter(None, map(_refusal_of, found))]
 
 
-def competes(spec: SandboxSpec, refusal: Refusal) -> bool:
-    """Whether a Sandbox with this spec uses all that the refused object lacks."""
-    return all(_uses(spec, resource) for resource in refusal.resources)
+def competes(spec: SandboxSpec, resources: frozenset[str]) -> bool:
+    """Whether a Sandbox with this spec uses all that a refused object lacks."""
+    return all(_uses(spec, resource) for resource in resources)
 
 
 def _uses(spec: SandboxSpec, resource: str) -> bool:
@@ -113,7 +113,8 @@ class Preemption:
         self, members: Sequence[Member], refusals: Sequence[Refusal], ctx: Context
     ) -> list[Member]:
         """The members to delete now. One with no pod yet would take the room that is made."""
-        rivals = [m for m in members if any(competes(m.sandbox.spec, r) for r in refusals)]
+        shortages = {refusal.resources for refusal in refusals}
+        rivals = [m for m in members if any(competes(m.sandbox.spec, short) for short in shortages)]
         chosen = [member for member in rivals if not _pods_of(member, ctx)]
         if wanted := self._count_still_refused(refusals, ctx):
             started = [member for member in rivals if _pods_of(member, ctx)]

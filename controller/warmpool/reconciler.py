@@ -27,6 +27,7 @@ from api.sandboxes.warmpool import SandboxWarmPoolStatus
 from controller.blueprint.lookup import live_template, pools_of
 from controller.blueprint.staleness import Revision, Revisions
 from controller.confinement.binding import by_policy, fixed_rules_of, live_policy, verified_rules
+from controller.confinement.dns import predates_sandbox_dns
 from controller.runtime.batches import slow_start
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
@@ -172,8 +173,11 @@ class _Round:
         policy = name and live_policy(self.ctx.cache, Key(member.namespace, name))
         if not policy:
             return False
-        started_under = {verified_rules(pod) for pod in self.ctx.cache.owned_by(member, Pod)}
-        return not started_under <= {"", fixed_rules_of(policy.spec)}
+        return any(
+            predates_sandbox_dns(pod)
+            or verified_rules(pod) not in ("", fixed_rules_of(policy.spec))
+            for pod in self.ctx.cache.owned_by(member, Pod)
+        )
 
     def _refusals(self, members: list[Member]) -> list[Refusal]:
         """Of others in the namespace, for quota that our members use or would use."""
@@ -181,7 +185,9 @@ class _Round:
             self.preemptions.pop(self.pool.namespace, None)
             return []
         specs = [m.sandbox.spec for m in members] + ([self.revision.spec] if self.revision else [])
-        return [refusal for refusal in refusals if any(competes(s, refusal) for s in specs)]
+        shortages = {refusal.resources for refusal in refusals}
+        ours = {short for short in shortages if any(competes(spec, short) for spec in specs)}
+        return [refusal for refusal in refusals if refusal.resources in ours]
 
     async def _give_way(self, refusals: list[Refusal], members: list[Member]) -> None:
         preemption, ctx = self.preemptions.setdefault(self.pool.namespace, Preemption()), self.ctx

@@ -19,8 +19,9 @@ from api import (
     SandboxStorage,
 )
 from api.clock import utc_now
+from api.sandboxes import names
 from api.sandboxes.activity import ProbeResult
-from api.sandboxes.hibernation import record_of
+from api.sandboxes.hibernation import readable_record_of, record_of
 from controller.hibernation.usage import latest_use
 from envtest import faults
 from tests.hibernation.support import (
@@ -231,6 +232,21 @@ async def test_an_archive_that_cannot_succeed_stops_nothing(sandboxes):
     assert_one_line(await ctl(env, "archive", "box"), 1, 'pod "backup"', "It was not stopped")
     assert (await pod_of(env, box)).uid == pod.uid
     assert not (await env.get(pod)).deleting
+
+
+async def test_a_check_counts_only_for_the_request_that_it_was_made_for(sandboxes):
+    env = sandboxes
+    box = await ready(env, with_workspace())
+    await env.patch(box, {"metadata": {"annotations": {names.ARCHIVE_REQUESTED: "1"}}})
+    await env.eventually(lambda: helpers(env))
+    await env.patch(box, {"metadata": {"annotations": {names.ARCHIVE_REQUESTED: None}}})
+    await finish(env, "check")
+    await env.until(box, lambda b: not readable_record_of(b).job)
+    await env.settled()
+
+    asking = asyncio.create_task(ctl(env, "archive", "box"))
+    await finish(env, "check", reason="StorageNotConfigured", message="no Secret", untouched=True)
+    assert_one_line(await asking, 1, "no Secret", "It was not stopped")
 
 
 async def test_archive_discards_a_workspace_only_if_told_to(sandboxes):

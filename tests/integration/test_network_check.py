@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 
 from api import ConfigMap, Key, ObjectMeta, Pod
+from api.core import WholePod
 from controller import Settings, add_sandbox_controllers
 from controller.enforcement.canaries import LABELS
-from controller.enforcement.monitor import RECORD, EnforcementMonitor, WholePod
+from controller.enforcement.monitor import RECORD, EnforcementMonitor
 from tests.support import (
     claim,
     members,

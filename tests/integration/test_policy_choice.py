@@ -1,5 +1,6 @@
 """Templates and pools under a SandboxPolicy, and claims that choose one."""
 
+import asyncio
 import math
 
 import pytest
@@ -117,6 +118,29 @@ async def test_a_claims_variables_cannot_get_ahead_of_the_filesystem_rules(env, 
     prefix = "SANDBOXD_COMMAND_ENV_"
     assert [each["name"] for each in container["env"]] == [prefix + v.name for v in variables]
     assert container["command"][2:] == [f"--command-env-prefix={prefix}"]
+
+
+async def test_nor_can_they_reach_a_container_that_the_rules_do_not_bind(env, stocked):
+    first = {"name": "first", "image": "any"}
+    edit = {"spec": {"podTemplate": {"spec": {"initContainers": [first]}}}}
+    await env.patch(await env.find(SandboxTemplate, "tpl"), edit)
+    preload = EnvVar(name="LD_PRELOAD", value="x", container_name="first")
+    made = await env.create(claim(meta=under("files"), env=(preload,)))
+    await until_message(env, made, 'may set variables only in "main"')
+
+
+async def test_a_member_of_an_earlier_release_is_replaced_and_never_served(env, stocked):
+    [old] = await env.owned_by(stocked, Sandbox)
+    rule = env.proxy.inject(write_to(Sandbox, "DELETE"), faults.refuse(500), math.inf)
+    await env.patch(await pod_of(env, old), {"metadata": {"labels": {names.DNS_RULES: None}}})
+    await env.patch(stocked, {"metadata": {"labels": {"look": "again"}}})  # as a restart would
+    await env.eventually(
+        lambda: asyncio.sleep(0, env.proxy.calls),
+        lambda calls: any(map(write_to(Sandbox, "DELETE"), calls)),
+    )
+    assert (await sandbox_of(env, await ready(env, claim()))).name != old.name
+    rule.cancel()
+    await env.until_gone(old)
 
 
 async def test_a_claim_cannot_choose_through_pod_labels_or_where_no_choice_is_offered(

@@ -143,6 +143,19 @@ async def test_predicates_filter_and_watches_map(env):
     await until(env, lambda: passes == ["w", "w"])
 
 
+async def test_a_watchs_predicate_also_filters_terminating_objects(env):
+    passes = []
+    never = Watch(ConfigMap, lambda found, _: [env.key("w")], when=lambda change: False)
+    await env.start(Controller(Widget, recording(passes), watches=[never]))
+    await env.create(widget())
+    held = await env.create(ConfigMap(metadata=ObjectMeta(name="c", finalizers=("a.io/b",))))
+    await env.settled()
+    await env.delete(held)
+    await env.settled()
+    await env.patch(held, {"metadata": {"finalizers": None}})
+    assert passes == ["w"]
+
+
 async def test_a_new_change_goes_ahead_of_the_initial_list(env):
     passes, resume = [], asyncio.Event()
 
