@@ -135,7 +135,7 @@ async def _start_sandbox(client: Client, origin: LocalOrigin) -> None:
         ca_bundle=origin.ca_bundle,
     )
     spec = ShortSandboxSpec(
-        policy=SandboxPolicySpec(egress=egress),
+        policy=SandboxPolicySpec(accept_network_policies=(_NAME,), egress=egress),
         env=(Variable(name="ORIGIN_CA", value=origin.ca_bundle),),
     )
     await wait_until_ready(

@@ -105,10 +105,10 @@ async def pods_of(env):
     """Each sandbox's pod, and how often its container has started again."""
     listed = await env.client.request("GET", f"/api/v1/namespaces/{env.namespace}/pods")
     return {
-        (pod["metadata"]["uid"], container["restartCount"])
+        (pod["metadata"]["name"], pod["metadata"]["uid"], container["restartCount"])
         for pod in listed["items"]
         for container in pod["status"].get("containerStatuses", ())
-        if names.NAME_HASH in pod["metadata"]["labels"]
+        if names.ARCHIVER not in pod["metadata"]["labels"]
     }
 
 
@@ -173,7 +173,7 @@ async def test_an_upgrade_in_place_keeps_every_pod_object_and_archive(source, em
         assert before <= await pods_of(env)
         await said(env, "doctor", "--no-canaries")
         member = await env.find(Pod, fresh["status"]["sandbox"]["name"])
-        assert (member.uid, 0) in before
+        assert (member.name, member.uid, 0) in before
         assert all(each.ready for each in claims if each.name == "claimed")
         assert all(p.status.holds("Credentials") for p in policies if p.name == "with-token")
         assert await said(env, "exec", "claimed", "--", "sh", "-c", "kill -0 $(cat job)") == ""
