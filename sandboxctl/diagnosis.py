@@ -1,6 +1,7 @@
 """Follow claim, pool, template, Sandbox and Pod, and say what is wrong and what to do."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from api import (
@@ -27,9 +28,10 @@ from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING, readable_record_of
 from api.sandboxes.policy import POLICY_FAULTS, POLICY_NOT_FOUND, POLICY_VIOLATED, policy_named_by
 from api.sandboxes.sandbox import tracked_key
-from controller.blueprint.policy import policy_key
+from controller.blueprint.policy import policy_key, template_named_by
 from controller.blueprint.stamping import is_managed
 from controller.confinement.binding import fixed_rules_of, verified_rules
+from controller.confinement.conflicts import is_accepted, opens_at_all
 from controller.confinement.hardening import harden
 from controller.confinement.violations import refusals
 from controller.warmpool.members import member_selector
@@ -219,6 +221,10 @@ class _Walk:
         if pod is None or not pod.controlled_by(sandbox):
             return
         await self._policy_of(sandbox, pod)
+        if sandbox.annotations.get(names.NETWORK_POLICY) == "required" and not policy_named_by(
+            sandbox
+        ):
+            await self._note_openings(pod, lambda other: bool(template_named_by(other)))
         scheduled = pod.status.condition("PodScheduled")
         unplaced = (
             f"{scheduled.reason}: {scheduled.message}"
@@ -262,6 +268,7 @@ class _Walk:
             state += f", egress in {egress.mode} mode; `sandboxctl doctor` checks the gateway"
             faults += await self._faults_of_claims_secret(sandbox, egress)
         self._add(policy, not faults, "; ".join([state, *faults]))
+        await self._note_openings(pod, lambda other: is_accepted(other, policy))
         if faults:
             self.caveats.append(f"It runs, but {faults[0]}.")
         elif verified_rules(pod) not in ("", fixed_rules_of(policy.spec)):
@@ -272,6 +279,14 @@ class _Walk:
             self.caveats.append(
                 "It has network none, which shuts out the router too: use kubectl exec."
             )
+
+    async def _note_openings(self, pod: Pod, is_meant: Callable[[NetworkPolicy], bool]) -> None:
+        with contextlib.suppress(Forbidden):
+            self.caveats += [
+                f'NetworkPolicy "{other.name}" also selects its pod, and opens it further.'
+                for other in await self.client.list(NetworkPolicy, pod.namespace)
+                if not is_meant(other) and opens_at_all(other, pod.labels)
+            ]
 
     async def _faults_of_claims_secret(self, sandbox: Sandbox, egress: Egress) -> list[str]:
         key = sandbox.controller_key(SandboxClaim)

@@ -50,7 +50,7 @@ async def resolve(session: Session, text: str, kinds: Sequence[type[Resource]]) 
         raise refusals[0]
     raise SetupError(
         f"there is no {_either(kinds)} {name!r} in namespace {session.namespace}",
-        "List them with `sandboxctl status -A`.",
+        "List them with `sandboxctl status`, or in all namespaces with -A.",
     )
 
 

@@ -34,11 +34,17 @@ def conflicts(policy: SandboxPolicy, labels: Mapping[str, str], cache: Cache) ->
         each.name
         for place in places
         for each in cache.lookup(NetworkPolicy, _by_required_label, place)
-        if carried_by(each) != policy.key
-        and not each.controlled_by(policy)
-        and each.name not in policy.spec.accept_network_policies
-        and (opens(each, labels, "Ingress") or opens(each, labels, "Egress"))
+        if not is_accepted(each, policy) and opens_at_all(each, labels)
     )
+
+
+def is_accepted(network_policy: NetworkPolicy, policy: SandboxPolicy) -> bool:
+    own = carried_by(network_policy) == policy.key or network_policy.controlled_by(policy)
+    return own or network_policy.name in policy.spec.accept_network_policies
+
+
+def opens_at_all(network_policy: NetworkPolicy, labels: Mapping[str, str]) -> bool:
+    return opens(network_policy, labels, "Ingress") or opens(network_policy, labels, "Egress")
 
 
 def _by_required_label(network_policy: NetworkPolicy) -> Iterable[Hashable]:

@@ -57,7 +57,7 @@ def _why_up(it: Subject, activity: SandboxActivity, state: State) -> str:
     if it.rules is None or it.held or state != "Running":
         return ""
     if it.would_lose_files:
-        return usage.why_never_suspended(it.sandbox)
+        return usage.why_never_suspended(it.sandbox, it.rules)
     asked = None if activity.probe_answer else activity.status.probe_requested_at
     overdue = it.has_come(asked and asked + usage.answer_timeout(activity))
     return usage.why_up(it.sandbox, it.rules, activity, overdue)

@@ -37,10 +37,12 @@ def span_until_stop(rules: IdleRules, would_lose_files: bool) -> str | None:
     return None if rules.keep_archive else rules.delete_after
 
 
-def why_never_suspended(sandbox: Sandbox) -> str:
+def why_never_suspended(sandbox: Sandbox, rules: IdleRules) -> str:
     remedy = "mount one there, or set idle.discardFiles: true"
     if workspace_outlives_pod(sandbox):
         remedy = "the next pod will have one, so copy the files out, then suspend and resume it"
+    if span := span_until_stop(rules, would_lose_files=True):
+        remedy += f". It is still deleted after {span} of idleness"
     return f"it is never suspended: no volume holds {workspace_of(sandbox)}; {remedy}"
 
 

@@ -62,5 +62,6 @@ def conflict_with(network_policies: list[str]) -> Unconfined:
     return Unconfined(
         NETWORK_POLICY_CONFLICT,
         f"NetworkPolicy {named} also selects the pod, and adds to what its SandboxPolicy allows;"
-        " narrow its podSelector, or list it in the SandboxPolicy's acceptNetworkPolicies",
+        " narrow its podSelector, or list it in acceptNetworkPolicies: of the SandboxPolicy, or"
+        " under spec.policy in a short form",
     )

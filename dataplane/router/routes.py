@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from api import Key, Model, Pod, Resource, Sandbox, SandboxClaim, Status
+from api.sandboxes.policy import NETWORK_POLICY_CONFLICT, NETWORK_POLICY_NOT_ENFORCED
 from api.sandboxes.sandbox import is_unclaimed
 from dataplane.router.refusal import Refusal, missing
 
@@ -49,6 +50,8 @@ def backend_of(name: str, sandbox: RoutedSandbox | None, owned: Sequence[Pod]) -
         return Backend(sandbox.uid, claim.name if claim else "", pods[0].uid, address, sandbox.key)
     if reason in _BROKEN_REASONS or len(pods) > 1 or any(p.ended or p.trouble for p in pods):
         raise Refusal(502, "Broken", f"The sandbox's pod has ended or cannot run: {name}")
+    if reason in (NETWORK_POLICY_CONFLICT, NETWORK_POLICY_NOT_ENFORCED):
+        raise Refusal(502, "Broken", f"The sandbox's pod may not start ({reason}): {name}")
     raise Refusal(503, "NotReady", f"The sandbox is not ready yet: {name}")
 
 

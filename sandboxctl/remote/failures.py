@@ -14,6 +14,7 @@ RUNTIME_TOKEN = "SANDBOXD_TOKEN"
 # Reasons of our own, beside the router's
 NEEDS_RUNTIME_TOKEN = "NeedsRuntimeToken"
 BY_RUNTIME = "ByRuntime"
+_STOPPED = "Stopped"
 
 _REMEDIES = {
     "Unauthenticated": f"The token in ${ROUTER_TOKEN} has expired, or is not for this router.",
@@ -24,6 +25,7 @@ _REMEDIES = {
     "TooManyRequests": "Try again when some have ended.",
     "Unverified": "Try again; if it lasts, see the router's log.",
     NEEDS_RUNTIME_TOKEN: f"Put it in ${RUNTIME_TOKEN}.",
+    _STOPPED: "It may have done part of its work.",
     BY_RUNTIME: "The sandbox refused it.",
 }
 _OTHERWISE = "See why with `sandboxctl explain -n {0.namespace} sandbox/{0.name}`."
@@ -50,6 +52,8 @@ def refusal_in(error: Exception) -> Refused | None:
         return Refused(message, reason)
     if error.code() is grpc.StatusCode.UNAVAILABLE:
         return None
+    if error.code() is grpc.StatusCode.ABORTED:
+        return Refused(message, _STOPPED)
     wants_token = error.code() is grpc.StatusCode.UNAUTHENTICATED
     return Refused(message, NEEDS_RUNTIME_TOKEN if wants_token else BY_RUNTIME)
 

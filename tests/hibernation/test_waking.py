@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from api import Pod, SandboxActivity
+from api import NetworkPolicy, ObjectMeta, Pod, SandboxActivity
 from api.clock import utc_now
 from api.sandboxes import names
 from dataplane import ports
@@ -137,6 +137,16 @@ async def test_writes_are_bounded_however_many_requests_and_routers(scene):
     assert len(scene.received) == asked
     assert 3 <= len(scene.reports()) <= elapsed / 0.5 + 1
     assert not (await scene.env.get(pod)).deleting
+
+
+async def test_a_wake_that_may_not_start_a_pod_is_refused_at_once(scene):
+    await scene.start()
+    await scene.until_asleep()
+    spec = {"podSelector": {}, "ingress": [{}]}
+    await scene.env.create(NetworkPolicy(metadata=ObjectMeta(name="theirs"), spec=spec))
+    await scene.env.settled()
+    refused = await asyncio.wait_for(scene.ask(), 30)
+    assert (refused.status, "NetworkPolicyConflict" in refused.json["detail"]) == (502, True)
 
 
 async def test_an_open_request_keeps_it_up(scene):

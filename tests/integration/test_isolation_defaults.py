@@ -21,6 +21,7 @@ from tests.support import (
     ready,
     ready_policy,
     ready_pool,
+    said,
     sandbox,
     sandbox_of,
     says,
@@ -116,6 +117,20 @@ async def test_someone_elses_opening_policy_stops_new_pods_until_it_goes(sandbox
     assert (await env.get(running)).ready
     await env.delete(opening)
     await env.until(box, lambda b: b.ready)
+
+
+async def test_explain_names_a_policy_that_has_opened_a_running_pod(sandboxes):
+    env = sandboxes
+    await env.create(policy())
+    await ready_pool(env)
+    await asyncio.gather(ready(env, sandbox(meta=under())), ready(env, claim()))
+    for name in ("box", "claim"):
+        assert (await said(env, "explain", name)).endswith("Nothing is wrong.\n")
+    await env.create(foreign(ingress=[{}]))
+    for name in ("box", "claim"):
+        assert '"theirs" also selects its pod' in " ".join(
+            (await said(env, "explain", name)).split()
+        )
 
 
 async def test_policies_that_open_nothing_of_the_pod_are_no_obstacle(sandboxes):
