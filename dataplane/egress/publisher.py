@@ -50,6 +50,8 @@ class Publisher:
     def __init__(self, client: Client, home: str, keyring: Keyring, vault: Vault) -> None:
         self._client, self._home, self._keyring, self._vault = client, home, keyring, vault
         self._address = ""
+        self.may_report = asyncio.Event()
+        """Until the Secrets are listed, this replica would contradict the others."""
 
     async def refresh(self) -> None:
         """Read our Service and our authorities again, and renew those if it is time."""
@@ -85,6 +87,7 @@ class Publisher:
         )
 
     async def _reconcile(self, policy: SandboxPolicy, ctx: Context) -> RequeueAfter | None:
+        await self.may_report.wait()
         if (egress := policy.spec.egress) is None:
             others = tuple(c for c in policy.status.conditions if c.type not in _CONDITIONS)
             await ctx.set_status(policy, policy.status.replace(conditions=others))

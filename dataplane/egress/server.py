@@ -111,6 +111,7 @@ class Gateway(Server):
         """In a rolling update, the old replicas serve until this one has its Secrets too."""
         await self._manager.working.wait()
         await self._secrets.wait_until_readable(_SECRETS_SECONDS)
+        self._publisher.may_report.set()
 
     async def _serve_sandboxes(self) -> None:
         settings, log = self._settings, structlog.get_logger()

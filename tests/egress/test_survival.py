@@ -13,6 +13,7 @@ from dataplane import program
 from dataplane.egress.session import Session
 from dataplane.router.front import Front
 from envtest import faults
+from envtest.control_plane import free_ports
 from envtest.proxy import Delivery
 from tests.dataplane.daemon import raw
 from tests.dataplane.stage import Stage
@@ -80,6 +81,19 @@ async def test_without_access_to_secrets_it_says_so_and_masks_by_refusing(rig):
     allowed.set()
     await rig.env.until(rig.policy, lambda p: p.status.holds("Credentials"))
     assert (await rig.ask(headers=BEARER)).status == 200
+
+
+async def test_a_replica_that_is_starting_reports_no_credential_as_missing(rig):
+    await rig.start_with_a_credential()
+    await rig.env.until(rig.policy, lambda p: p.status.holds("Credentials"))
+    rig.env.proxy.inject(
+        lambda call: call.is_for(Secret) and call.url.path.endswith("/secrets"),
+        faults.refuse(403),
+        times=4,  # as until the controller has made its RoleBinding
+    )
+    async with rig.env.history(SandboxPolicy) as versions:
+        await rig.start_gateway(*free_ports(1))
+    assert [p for p in versions if not p.status.holds("Credentials")] == []
 
 
 @pytest.mark.parametrize("code", [429, 500])
