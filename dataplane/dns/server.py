@@ -24,6 +24,7 @@ from controller import Manager, Permission
 from controller.runtime.endpoints import listen
 from controller.runtime.manager import first_cause
 from controller.runtime.metrics import Series
+from dataplane.activity import count_down
 from dataplane.dns.answers import CACHED, answer, pod_at
 from dataplane.program import ProcessSettings, Server
 from workqueue import TokenBucket
@@ -55,9 +56,7 @@ class _Slots:
         try:
             yield
         finally:
-            self._open[pod.uid] -= 1
-            if not self._open[pod.uid]:
-                del self._open[pod.uid]
+            count_down(self._open, pod.uid)
 
 
 class DnsServer(Server, asyncio.DatagramProtocol):
