@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from api.sandboxes.runtime import CONTROL_IMAGE, RUNTIME_IMAGE
+from controller.allowed_domains import MetadataDomains
 from controller.cluster_ranges import ClusterRanges, RangeSource
-from controller.policy_files import MetadataDomains
 from controller.tracing import Tracer
 
 # Nothing tells us when a quota is raised or an admission rule is relaxed.

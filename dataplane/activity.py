@@ -27,7 +27,7 @@ from api import (
 from api.clock import later, utc_now
 from api.model import Json
 from controller import Permission
-from controller.availability import what_is_lacking
+from controller.cmd.features import what_is_lacking
 from informers import Informer, Scope
 
 T = TypeVar("T")

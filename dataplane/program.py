@@ -17,7 +17,7 @@ from api import SetupError
 from api.encoding import use_utf8
 from api.version import VERSION, revision
 from controller import configure_logging
-from controller.flag_syntax import (
+from controller.process.flags import (
     NAMESPACE,
     NOT_NEGATIVE,
     Flag,
@@ -28,7 +28,7 @@ from controller.flag_syntax import (
     split_arguments,
     usage,
 )
-from controller.runtime.endpoints import metrics_routes, probe_routes, serving
+from controller.process.healthz import metrics_routes, probe_routes, serving
 from controller.runtime.metrics import Series
 from dataplane import ports
 from informers.callbacks import log_failure

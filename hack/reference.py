@@ -6,8 +6,8 @@ from api import ShortSandbox, crd_for
 from api.model import Json
 from api.sandboxes import ALL_KINDS
 from controller import Manager, Settings, add_sandbox_controllers
-from controller.flag_syntax import Flag
-from controller.flags import IGNORED, SECTIONS
+from controller.cmd.flags import IGNORED, SECTIONS
+from controller.process.flags import Flag
 from controller.runtime.metrics import Series
 from dataplane.dns import main as dns_main
 from dataplane.egress import settings as egress_settings

@@ -28,12 +28,12 @@ from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING, readable_record_of
 from api.sandboxes.policy import POLICY_FAULTS, POLICY_NOT_FOUND, POLICY_VIOLATED, policy_named_by
 from api.sandboxes.sandbox import tracked_key
-from controller.blueprint.policy import policy_key, template_named_by
-from controller.blueprint.stamping import is_managed
-from controller.confinement.binding import fixed_rules_of, verified_rules
-from controller.confinement.conflicts import is_accepted, opens_at_all
-from controller.confinement.hardening import harden
-from controller.confinement.violations import refusals
+from controller.networkrules.conflicts import is_accepted, opens_at_all
+from controller.podsecurity.hardening import harden
+from controller.podsecurity.sandbox_policy import fixed_rules_of, verified_rules
+from controller.podsecurity.violations import refusals
+from controller.templates.desired import is_managed
+from controller.templates.network_policy import policy_key, template_named_by
 from controller.warmpool.members import member_selector
 from dataplane.egress.credentials import secret_named_by
 from sandboxctl.advice import (

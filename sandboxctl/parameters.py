@@ -7,7 +7,7 @@ import click
 from click.decorators import FC
 
 from api import Sandbox, SandboxClaim
-from controller.flag_syntax import duration
+from controller.process.flags import duration
 from sandboxctl.connection import names_of
 
 

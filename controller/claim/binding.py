@@ -21,20 +21,20 @@ from api import (
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import is_service_name, service_name, volume_key
-from controller.blueprint.lookup import live_template, template_key_of
-from controller.blueprint.staleness import Revisions
-from controller.claim.choice import can_serve, check_variables, policy_for
+from controller.claim.desired import cold_sandbox, take_patch
+from controller.claim.latency import Timeline
+from controller.claim.policy_selection import can_serve, check_variables, policy_for
 from controller.claim.rejection import Rejection
-from controller.claim.shape import cold_sandbox, take_patch
 from controller.claim.status import mirrored
-from controller.claim.stock import Stock
-from controller.claim.timeline import Timeline
-from controller.confinement.binding import awaited_binding
-from controller.confinement.dns import predates_sandbox_dns
-from controller.confinement.network import may_move_to
+from controller.claim.warm_index import Stock
+from controller.networkrules.dns import predates_sandbox_dns
+from controller.networkrules.network_policy import may_move_to
+from controller.podsecurity.sandbox_policy import awaited_binding
 from controller.runtime.context import Context
 from controller.runtime.errors import RetryError
 from controller.settings import Settings
+from controller.templates.lookup import live_template, template_key_of
+from controller.templates.staleness import Revisions
 
 _LONGEST_NAME = 253
 

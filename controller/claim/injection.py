@@ -6,7 +6,7 @@ from api import EnvVar, VolumeClaimTemplate
 from api.model import Json
 from api.sandboxes.template import InjectionPolicy
 from controller.claim.rejection import Rejection
-from controller.confinement.claim_variables import annotation_for
+from controller.podsecurity.claim_variables import annotation_for
 
 _ENV_REJECTED = "EnvVarsInjectionRejected"
 _VOLUMES_REJECTED = "VolumeClaimTemplatesError"

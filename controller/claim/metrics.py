@@ -5,7 +5,7 @@ from datetime import datetime
 
 from api import Sandbox, SandboxClaim
 from api.sandboxes import names
-from controller.claim.timeline import Timeline
+from controller.claim.latency import Timeline
 from controller.runtime.manager import Manager
 from informers import Change
 

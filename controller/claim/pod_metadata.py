@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from api import PodMetadata, Sandbox, SandboxClaim
 from api.sandboxes import names
 from api.selectors import label_key_fault, label_value_fault
+from controller.allowed_domains import MetadataDomains
 from controller.claim.rejection import Rejection
-from controller.policy_files import MetadataDomains
 
 POOL_LABELS = (names.POOL_HASH, names.TEMPLATE_CONTENT_HASH, names.POD_TEMPLATE_HASH)
 

@@ -12,29 +12,29 @@ from api import (
     SandboxTemplate,
     SandboxWarmPool,
 )
+from api.rbac import Permission
 from api.sandboxes import names
 from api.sandboxes.claim import FATAL_REASONS, SandboxClaimStatus
-from controller.blueprint.isolation import is_in_force
-from controller.blueprint.lookup import live_template, template_key_of
-from controller.blueprint.stamping import is_managed
 from controller.claim.binding import Binder, delete_surplus
-from controller.claim.choice import changed_choice
+from controller.claim.desired import bound_patch
 from controller.claim.expiry import deadline_of, expire
+from controller.claim.latency import Timeline
 from controller.claim.pod_metadata import check_requested
+from controller.claim.policy_selection import changed_choice
 from controller.claim.rejection import Rejection
-from controller.claim.shape import bound_patch
 from controller.claim.status import mirrored, unbound, unready
-from controller.claim.stock import Stock
 from controller.claim.suspension import apply_requested_mode
-from controller.claim.timeline import Timeline
+from controller.claim.warm_index import Stock
 from controller.claim.watches import watches
-from controller.confinement.binding import awaited_binding
+from controller.podsecurity.sandbox_policy import awaited_binding
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller
 from controller.runtime.errors import RetryError
-from controller.runtime.permissions import Permission
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
+from controller.templates.desired import is_managed
+from controller.templates.isolation import is_in_force
+from controller.templates.lookup import live_template, template_key_of
 from workqueue import Priority
 
 # Nothing tells us when the operator's lists of allowed domains change.

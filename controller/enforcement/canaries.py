@@ -12,7 +12,7 @@ from api import ApiError, Client, NetworkPolicy, ObjectMeta, Pod, Resource, Setu
 from api.client.client import object_path
 from api.mergepatch import merge
 from api.resource import OwnerReference, R
-from controller.confinement.conflicts import opens
+from controller.networkrules.conflicts import opens
 
 LABELS = {"app": "sandbox-canary"}
 

@@ -18,14 +18,14 @@ from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.hibernation import Job, Record
 from api.sandboxes.policy import policy_named_by
-from controller.confinement.binding import live_policy
 from controller.hibernation import helper_pod, mounts
 from controller.hibernation.helper_pod import Outcome, failed, outcome_of, why_waiting
 from controller.hibernation.objects import objects_of
+from controller.podsecurity.sandbox_policy import live_policy
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
-from controller.runtime.liveness import require_current
 from controller.runtime.ownership import controller_reference
+from controller.runtime.preconditions import require_current
 
 _START_PATIENCE = timedelta(minutes=10)
 

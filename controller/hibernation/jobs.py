@@ -7,7 +7,7 @@ from api import Sandbox
 from api.clock import utc_now
 from api.sandboxes.hibernation import Record, Verb, readable_record_of
 from controller.hibernation import helpers, records
-from controller.hibernation.ladder import next_attempt
+from controller.hibernation.idle_schedule import next_attempt
 from controller.hibernation.subject import Subject
 from controller.settings import Settings
 

@@ -12,27 +12,27 @@ from api import (
     SandboxPolicy,
     ShortSandbox,
 )
+from api.rbac import Permission
 from api.sandboxes import names
 from api.sandboxes.activity import ActivitySpec
 from api.sandboxes.hibernation import Record, UnreadableRecord, record_of
 from api.sandboxes.sandbox import by_volume, is_unclaimed
-from controller.confinement.binding import by_policy
 from controller.hibernation import helpers, records
+from controller.hibernation.idle_schedule import rules_for
 from controller.hibernation.jobs import Jobs
-from controller.hibernation.ladder import rules_for
 from controller.hibernation.notices import Notices
 from controller.hibernation.removal import finalize
 from controller.hibernation.retention import keeps_archive
 from controller.hibernation.steps import Steps
 from controller.hibernation.subject import Subject
+from controller.podsecurity.sandbox_policy import by_policy
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch, generation_changed, same_key
 from controller.runtime.errors import TerminalError
 from controller.runtime.finalizers import remove_finalizer
-from controller.runtime.liveness import require_alive
 from controller.runtime.ownership import child_of
-from controller.runtime.permissions import Permission
+from controller.runtime.preconditions import require_alive
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from informers import Change
 

@@ -7,16 +7,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from api import Key, Resource, Sandbox, SandboxPolicy, ShortSandbox
+from api.rbac import Permission
 from api.sandboxes.hibernation import readable_record_of
 from api.sandboxes.names import ARCHIVE_FINALIZER
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.short_form import short_form_of
-from controller.confinement.binding import by_policy
+from controller.podsecurity.sandbox_policy import by_policy
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch
 from controller.runtime.finalizers import add_finalizer, remove_finalizer
-from controller.runtime.permissions import Permission
 from controller.settings import LONGEST_BACKOFF_SECONDS
 from informers import Change
 

@@ -9,7 +9,7 @@ from api.sandboxes.idle import seconds_in
 from controller.hibernation import usage
 from controller.hibernation.helper_pod import why_waiting
 from controller.hibernation.helpers import helper_key
-from controller.hibernation.ladder import why_idleness_cannot_archive
+from controller.hibernation.idle_schedule import why_idleness_cannot_archive
 from controller.hibernation.subject import Subject
 
 _RELEASE_PATIENCE = timedelta(seconds=10)

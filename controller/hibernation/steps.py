@@ -13,14 +13,14 @@ from api.sandboxes import names
 from api.sandboxes.activity import State
 from api.sandboxes.hibernation import LASTING_FAILURES, Failure
 from api.sandboxes.workspace import workspace_outlives_pod
-from controller.hibernation import ladder, mounts, records, usage
+from controller.hibernation import idle_schedule, mounts, records, usage
 from controller.hibernation.jobs import Jobs
 from controller.hibernation.notices import Notices
 from controller.hibernation.objects import in_charge_of
 from controller.hibernation.records import Volumes
 from controller.hibernation.status import state_of, status_of
 from controller.hibernation.subject import Subject
-from controller.runtime.liveness import require_current
+from controller.runtime.preconditions import require_current
 
 # For the writes that start the pod. Nobody needs to hear "awake" until it is Ready.
 _HEAD_START_SECONDS = 0.1
@@ -108,7 +108,7 @@ class Steps:
         if it.record.archive and it.ready:
             await self._let_go_of_archive()
             return True
-        if it.requested and (why := ladder.why_unarchivable(it.sandbox)):
+        if it.requested and (why := idle_schedule.why_unarchivable(it.sandbox)):
             return await self._decline(why)
         if not self._activity.awake:
             return False
@@ -145,8 +145,10 @@ class Steps:
         if not (activity.status.state == "Running" and (it.ready or it.held)):
             return False
         span = usage.span_until_stop(rules, it.would_lose_files)
-        length = ladder.length_of(span)
-        if not (length and (due := ladder.due(span, rules, it.sandbox, it.record, activity))):
+        length = idle_schedule.length_of(span)
+        if not (
+            length and (due := idle_schedule.due(span, rules, it.sandbox, it.record, activity))
+        ):
             return False
         if it.held:  # nothing runs that could be asked
             return await self._notices.has_run_out(it, activity, due)
@@ -190,7 +192,7 @@ class Steps:
             return False
         volumes = it.usable_volumes()
         if it.requested:
-            why = ladder.why_unarchivable(it.sandbox)
+            why = idle_schedule.why_unarchivable(it.sandbox)
             if why or volumes is None:
                 return await self._decline(why or "one of its PVCs is missing")
             return await self._save(volumes)
@@ -199,7 +201,7 @@ class Steps:
             return True
         if not (rules and rules.archive_after and it.volumes()):
             await self._delete_if_due()
-        elif ladder.why_idleness_cannot_archive(it.sandbox):
+        elif idle_schedule.why_idleness_cannot_archive(it.sandbox):
             if not rules.keep_archive:
                 await self._delete_if_due()
         elif volumes and it.is_due(rules.archive_after, self._activity):
@@ -221,7 +223,7 @@ class Steps:
 
     async def _from_archiving(self) -> bool:
         it = self._it
-        unwanted = self._called or ladder.why_idleness_cannot_archive(it.sandbox)
+        unwanted = self._called or idle_schedule.why_idleness_cannot_archive(it.sandbox)
         if it.record.job and (it.requested or not unwanted):
             return False
         await it.store(records.abandoned(it.record).replace(phase="Suspended"))
@@ -240,7 +242,7 @@ class Steps:
             return await self._jobs.begin(it, "amend")
         if it.record.job:
             return False
-        if it.requested and ladder.has_expired(it.sandbox, it.ctx.now):
+        if it.requested and idle_schedule.has_expired(it.sandbox, it.ctx.now):
             return await self._decline("it has expired, and its archive is another sandbox's")
         if it.requested or self._called:
             await it.store(it.record.replace(phase="Restoring", volumes={}, failure=None))
@@ -268,7 +270,7 @@ class Steps:
             return False
         if it.requested and failure and failure.reason in LASTING_FAILURES:
             await it.store(record, answering=True)
-        elif ladder.has_expired(it.sandbox, it.ctx.now):  # it gets no more PVCs
+        elif idle_schedule.has_expired(it.sandbox, it.ctx.now):  # it gets no more PVCs
             await it.store(record.replace(phase="Archived"))
         elif why := self._why_not_onto_its_volumes():
             if failure and failure.message == why:

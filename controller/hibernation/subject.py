@@ -10,7 +10,7 @@ from api.sandboxes import names
 from api.sandboxes.hibernation import Record, readable_record_of
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import volume_key
-from controller.hibernation import ladder
+from controller.hibernation import idle_schedule
 from controller.hibernation.records import Volumes, needs_finalizer
 from controller.runtime.context import Context
 
@@ -31,7 +31,7 @@ class Subject:
 
     @property
     def held(self) -> bool:
-        return ladder.is_held(self.sandbox, self.ctx.now)
+        return idle_schedule.is_held(self.sandbox, self.ctx.now)
 
     @property
     def pods(self) -> list[Pod]:
@@ -62,7 +62,7 @@ class Subject:
         """As they are now, for a step that cannot be taken back."""
         if self.ctx.cache.tracked(SandboxPolicy) and (name := policy_named_by(self.sandbox)):
             await self.ctx.fetch(SandboxPolicy, Key(self.sandbox.namespace, name))
-        return ladder.rules_for(self.sandbox, self.ctx.cache)
+        return idle_schedule.rules_for(self.sandbox, self.ctx.cache)
 
     def copied_volumes(self) -> list[PersistentVolumeClaim]:
         return [v for v in self.volumes().values() if v.uid in self.record.volumes.values()]
@@ -98,7 +98,9 @@ class Subject:
     def is_due(self, span: str | None, activity: SandboxActivity) -> bool:
         if self.rules is None:
             return False
-        return self.has_come(ladder.due(span, self.rules, self.sandbox, self.record, activity))
+        return self.has_come(
+            idle_schedule.due(span, self.rules, self.sandbox, self.record, activity)
+        )
 
     async def store(self, record: Record, *, answering: bool = False) -> None:
         """One write holds the record, its finalizer, and the end of a person's request."""

@@ -12,15 +12,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from api import Key, NetworkPolicy, Pod, Resource, Sandbox, SandboxPolicy, Selector
+from api.rbac import Permission
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
-from controller.confinement.binding import by_policy, live_policy
-from controller.confinement.network import carried_by, carriers_of, is_lasting, new_carrier
+from controller.networkrules.network_policy import carried_by, carriers_of, is_lasting, new_carrier
+from controller.podsecurity.sandbox_policy import by_policy, live_policy
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch
 from controller.runtime.finalizers import add_finalizer, remove_finalizer
-from controller.runtime.permissions import Permission
 from informers import Change
 
 _CONFINED: tuple[type[Resource], ...] = (Sandbox, Pod)

@@ -18,11 +18,12 @@ from api import (
     unpack,
 )
 from api.mergepatch import diff
+from api.rbac import Permission
 from api.sandboxes import names
 from api.sandboxes.policy import SANDBOX_DNS
 from controller.cluster_ranges import address_changed, addresses_of, block_of
-from controller.confinement.dns import older_pods_policy, predates_sandbox_dns
-from controller.confinement.network import (
+from controller.networkrules.dns import older_pods_policy, predates_sandbox_dns
+from controller.networkrules.network_policy import (
     carried_by,
     carrier_in_force,
     carriers_of,
@@ -35,7 +36,6 @@ from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch
 from controller.runtime.errors import RetryError
 from controller.runtime.finalizers import add_finalizer
-from controller.runtime.permissions import Permission
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from informers import Change
 

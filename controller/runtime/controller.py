@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeAlias
 
+from api.rbac import Permission
 from api.resource import Key, R, Resource
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.finalizers import Finalizer
-from controller.runtime.permissions import Permission
 from informers import Change
 from workqueue import Priority
 

@@ -13,17 +13,17 @@ import structlog
 from api.client.client import Client
 from api.client.transport import Hooks
 from api.core import Event, Lease
+from api.rbac import Permission
 from api.resource import Key, Resource
 from api.selectors import Selector
-from controller.runtime import preflight
+from controller.process import preflight
+from controller.process.healthz import metrics_routes, probe_routes, serving
 from controller.runtime.cache import Cache
 from controller.runtime.controller import Controller
-from controller.runtime.endpoints import metrics_routes, probe_routes, serving
-from controller.runtime.leader import Election, Elector, LeadershipLost
+from controller.runtime.leader_election import Election, Elector, LeadershipLost
 from controller.runtime.metrics import Metrics
-from controller.runtime.permissions import Permission
-from controller.runtime.runner import Runner
-from controller.runtime.scheduler import Scheduler
+from controller.runtime.scheduling.scheduler import Scheduler
+from controller.runtime.worker import Runner
 from informers import InformerFactory
 from workqueue import TokenBucket
 

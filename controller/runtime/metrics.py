@@ -11,7 +11,7 @@ from prometheus_client import Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from controller.runtime.endpoints import Registry
+from controller.process.healthz import Registry
 from controller.runtime.retirement import Retirement
 from workqueue import QueueObserver, WorkQueue
 

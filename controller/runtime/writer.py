@@ -10,7 +10,7 @@ from api.errors import AlreadyExists, Conflict, NotFound, Unavailable
 from api.resource import Key, R, Resource
 from api.selectors import Selector
 from controller.runtime.cache import Cache
-from controller.runtime.pacing import Pace
+from controller.runtime.scheduling.pacing import Pace
 
 # The pass worked from an outdated view. That is routine: run it again, and report nothing.
 STALE_VIEW = (AlreadyExists, Conflict, NotFound)

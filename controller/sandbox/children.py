@@ -9,8 +9,8 @@ from api.model import Json
 from api.resource import R
 from api.sandboxes import names
 from controller.runtime.context import Context
-from controller.runtime.liveness import require_alive
 from controller.runtime.ownership import controller_reference
+from controller.runtime.preconditions import require_alive
 from controller.runtime.writer import STALE_VIEW
 
 _NOUNS = {"Pod": "pod", "Service": "service", "PersistentVolumeClaim": "PVC"}

@@ -8,8 +8,7 @@ from api.mergepatch import merge
 from api.sandboxes import names
 from api.sandboxes.sandbox import tracked_key
 from controller.runtime.context import Context
-from controller.runtime.liveness import require_current
-from controller.sandbox.announcements import announce
+from controller.runtime.preconditions import require_current
 from controller.sandbox.children import (
     Problem,
     create_or_find,
@@ -17,9 +16,10 @@ from controller.sandbox.children import (
     reported_as,
     require_ours_or_adoptable,
 )
+from controller.sandbox.desired import ignored_keys, metadata_patch
+from controller.sandbox.events import announce
 from controller.sandbox.exposure import Unconfined, conflict_with, conflicts_of
-from controller.sandbox.gate import Gate
-from controller.sandbox.pod_shape import ignored_keys, metadata_patch
+from controller.sandbox.scheduling_gate import Gate
 
 FINISHED_REASONS = ("PodSucceeded", "PodFailed")
 

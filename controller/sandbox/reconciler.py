@@ -5,26 +5,26 @@ from datetime import timedelta
 
 from api import PersistentVolumeClaim, Pod, Sandbox, Service
 from api.mergepatch import changes, pruned
+from api.rbac import Permission
 from api.sandboxes import names
 from api.sandboxes.hibernation import UnreadableRecord
 from api.sandboxes.sandbox import SandboxStatus
-from controller.blueprint.isolation import missing_isolation
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller
 from controller.runtime.errors import RetryError, TerminalError
-from controller.runtime.permissions import Permission
-from controller.sandbox.announcements import announce, announce_changes
 from controller.sandbox.children import Problem
-from controller.sandbox.dormancy import record_in_force
-from controller.sandbox.gate import Gate
+from controller.sandbox.events import announce, announce_changes
+from controller.sandbox.hibernation import record_in_force
 from controller.sandbox.pods import PodState, sync_pod
+from controller.sandbox.priority import patience_for, priority_of
 from controller.sandbox.restarts import Restarts
+from controller.sandbox.scheduling_gate import Gate
 from controller.sandbox.service import delete_service, sync_service
 from controller.sandbox.status import Findings, expired_status, status_of
-from controller.sandbox.urgency import patience_for, priority_of
 from controller.sandbox.volumes import disown_retained_volumes, sync_volumes
 from controller.sandbox.watches import watches
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
+from controller.templates.isolation import missing_isolation
 from informers import Change, Informer
 
 _RECHECK_HELD_BACK = timedelta(seconds=10)

@@ -7,7 +7,7 @@ from api import Condition, Pod, Sandbox, Selector
 from api.sandboxes.hibernation import NO_RECORD, Record
 from api.sandboxes.sandbox import SandboxStatus
 from controller.sandbox.children import Problem, pod_selector
-from controller.sandbox.dormancy import readiness
+from controller.sandbox.hibernation import readiness
 from controller.sandbox.pods import PodState, has_run_its_course
 
 _OUTCOMES = {

@@ -7,8 +7,8 @@ from api.sandboxes import names
 from api.sandboxes.hibernation import Record
 from api.sandboxes.sandbox import volume_key
 from controller.runtime.context import Context
-from controller.runtime.liveness import require_current
 from controller.runtime.ownership import child_of
+from controller.runtime.preconditions import require_current
 from controller.sandbox.children import (
     adoption,
     create_or_find,
@@ -18,7 +18,7 @@ from controller.sandbox.children import (
     reported_as,
     require_ours_or_adoptable,
 )
-from controller.sandbox.dormancy import may_create_volumes, unrestored
+from controller.sandbox.hibernation import may_create_volumes, unrestored
 
 _SOURCES = ("dataSource", "dataSourceRef")  # the archive takes their place
 

@@ -6,7 +6,7 @@ from api.sandboxes import names
 from controller.runtime.context import Context
 from controller.runtime.errors import RetryError
 from controller.runtime.finalizers import add_finalizer, remove_finalizer
-from controller.shortform.shape import metadata_for, resources
+from controller.shortform.desired import metadata_for, resources
 
 _NAME = "sandbox"
 _POD_SECURITY = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}

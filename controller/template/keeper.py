@@ -19,18 +19,23 @@ from api import (
     unpack,
 )
 from api.mergepatch import diff
+from api.rbac import Permission
 from api.sandboxes import names
-from controller.blueprint.isolation import is_in_force
-from controller.blueprint.lookup import by_template_label, live_template, template_label
-from controller.blueprint.policy import policy_key, policy_keys, stand_in_key, template_named_by
-from controller.blueprint.stamping import is_managed
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch
 from controller.runtime.errors import TerminalError
 from controller.runtime.finalizers import add_finalizer, remove_finalizer
-from controller.runtime.permissions import Permission
 from controller.settings import Settings
+from controller.templates.desired import is_managed
+from controller.templates.isolation import is_in_force
+from controller.templates.lookup import by_template_label, live_template, template_label
+from controller.templates.network_policy import (
+    policy_key,
+    policy_keys,
+    stand_in_key,
+    template_named_by,
+)
 from informers import Change
 
 _CONFINED: tuple[type[Resource], ...] = (Sandbox, Pod)

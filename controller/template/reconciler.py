@@ -5,20 +5,20 @@ from collections.abc import Iterable
 from api import Invalid, Key, NetworkPolicy, Pod, Resource, SandboxTemplate, unpack
 from api.mergepatch import changes, diff, pruned
 from api.model import Json
+from api.rbac import Permission
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
-from controller.blueprint.isolation import collision_message, rival_of
-from controller.blueprint.lookup import template_label, templates_hashing_to
-from controller.blueprint.policy import policy_key, policy_spec, template_named_by
-from controller.blueprint.stamping import is_managed, uses_default_policy
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch
 from controller.runtime.errors import TerminalError
 from controller.runtime.finalizers import add_finalizer
 from controller.runtime.ownership import child_of
-from controller.runtime.permissions import Permission
 from controller.settings import Settings
+from controller.templates.desired import is_managed, uses_default_policy
+from controller.templates.isolation import collision_message, rival_of
+from controller.templates.lookup import template_label, templates_hashing_to
+from controller.templates.network_policy import policy_key, policy_spec, template_named_by
 
 
 class TemplateReconciler:

@@ -2,8 +2,8 @@
 
 from api import PodMetadata, Sandbox, SandboxWarmPool, Selector
 from api.sandboxes import names
-from controller.blueprint.staleness import Revision
-from controller.blueprint.stamping import stamp, with_pod_metadata
+from controller.templates.desired import stamp, with_pod_metadata
+from controller.templates.staleness import Revision
 
 
 def member_selector(pool: SandboxWarmPool) -> Selector:

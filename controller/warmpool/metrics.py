@@ -1,10 +1,10 @@
 """Pool sizes, counted when Prometheus asks."""
 
 from api import Sandbox, SandboxWarmPool
-from controller.blueprint.lookup import live_template
-from controller.blueprint.staleness import Revisions
 from controller.runtime.manager import Manager
 from controller.settings import Settings
+from controller.templates.lookup import live_template
+from controller.templates.staleness import Revisions
 from controller.warmpool.members import is_offered
 
 _POOL = ("namespace", "warmpool_name", "sandbox_template")

@@ -22,19 +22,25 @@ from api import (
 )
 from api.clock import later, time_span
 from api.mergepatch import changes
+from api.rbac import Permission
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.warmpool import SandboxWarmPoolStatus
-from controller.blueprint.lookup import live_template, pools_of
-from controller.blueprint.staleness import Revision, Revisions
-from controller.confinement.binding import by_policy, fixed_rules_of, live_policy, verified_rules
-from controller.confinement.dns import predates_sandbox_dns
+from controller.networkrules.dns import predates_sandbox_dns
+from controller.podsecurity.sandbox_policy import (
+    by_policy,
+    fixed_rules_of,
+    live_policy,
+    verified_rules,
+)
 from controller.runtime.batches import slow_start
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
 from controller.runtime.controller import Controller, Watch
 from controller.runtime.errors import RetryError, TerminalError
-from controller.runtime.permissions import Permission
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
+from controller.templates.lookup import live_template, pools_of
+from controller.templates.staleness import Revision, Revisions
+from controller.warmpool.events import announce, current_warnings, describe
 from controller.warmpool.members import is_offered, member_selector, membership_labels, new_member
 from controller.warmpool.memory import PoolMemory
 from controller.warmpool.plan import Member, Plan, due_ready_by, plan
@@ -45,7 +51,6 @@ from controller.warmpool.preemption import (
     refusal_watches,
     refusals_in,
 )
-from controller.warmpool.warnings import announce, current_warnings, describe
 from informers import Change, Informer
 from workqueue import Priority
 

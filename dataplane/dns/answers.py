@@ -11,8 +11,8 @@ import dns.rrset
 from api import Key, NetworkPolicy, Pod, Sandbox, unpack
 from api.model import Json
 from api.sandboxes import names
-from controller.confinement.conflicts import selects
-from controller.confinement.network import CLUSTER_DNS, carriers_of
+from controller.networkrules.conflicts import selects
+from controller.networkrules.network_policy import CLUSTER_DNS, carriers_of
 from controller.runtime.cache import Cache
 
 CACHED = (Pod, NetworkPolicy)

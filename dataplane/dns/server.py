@@ -21,7 +21,7 @@ from dns.exception import DNSException
 from api import Pod, Selector
 from api.sandboxes import names
 from controller import Manager, Permission
-from controller.runtime.endpoints import listen
+from controller.process.healthz import listen
 from controller.runtime.manager import first_cause
 from controller.runtime.metrics import Series
 from dataplane.activity import count_down

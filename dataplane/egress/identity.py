@@ -30,7 +30,7 @@ from api.resource import R
 from api.sandboxes import names
 from api.sandboxes.claim import SandboxClaimStatus
 from api.sandboxes.sandbox import tracked_key
-from controller.confinement.binding import live_policy
+from controller.podsecurity.sandbox_policy import live_policy
 from controller.runtime.cache import Cache
 from dataplane.egress.refusal import Refusal, unsure
 from workqueue import TokenBucket

@@ -28,8 +28,8 @@ from api import (
 from api.sandboxes import names
 from api.sandboxes.egress import ADDRESS_KEY, BUNDLE_KEY, GATEWAY
 from controller import Context, Controller, Permission, RequeueAfter, Watch
-from controller.confinement.binding import fingerprint
-from controller.confinement.proxying import OWN_VARIABLES
+from controller.podsecurity.egress_proxy import OWN_VARIABLES
+from controller.podsecurity.sandbox_policy import fingerprint
 from controller.runtime.cache import Cache
 from dataplane.egress.credentials import GUARD_KINDS, Unavailable, Vault
 from dataplane.egress.keyring import Keyring

@@ -11,9 +11,9 @@ from api.client.kubeconfig import own_namespace
 from api.sandboxes import names
 from controller import Manager, Permission
 from controller.builtin import MISSING_CRD_REMEDY
-from controller.runtime.endpoints import listen
+from controller.process.healthz import listen
+from controller.process.preflight import check_connection, retry_startup
 from controller.runtime.manager import first_cause
-from controller.runtime.preflight import check_connection, retry_startup
 from dataplane.activity import ACTIVITY_PERMISSIONS, Activities
 from dataplane.egress.addresses import Addresses
 from dataplane.egress.channels import BUFFER_BYTES

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from api.sandboxes.egress import GATEWAY_PORT
-from controller.flag_syntax import NAMESPACE, POSITIVE, Bound, Flag, duration, integer, networks
+from controller.process.flags import NAMESPACE, POSITIVE, Bound, Flag, duration, integer, networks
 from dataplane.program import ProcessSettings, process_flags, values_of
 
 # fmt: off

@@ -8,14 +8,14 @@ import structlog
 
 from api import Client, Sandbox
 from controller.builtin import MISSING_CRD_REMEDY
-from controller.runtime.endpoints import listen
-from controller.runtime.manager import first_cause
-from controller.runtime.preflight import (
+from controller.process.healthz import listen
+from controller.process.preflight import (
     check_connection,
     check_kinds,
     check_permissions,
     retry_startup,
 )
+from controller.runtime.manager import first_cause
 from dataplane.activity import Activities
 from dataplane.program import Server, supervised
 from dataplane.router.auth import REVIEW_PERMISSIONS, authorizer_for

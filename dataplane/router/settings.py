@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from api import SetupError
-from controller.flag_syntax import (
+from controller.process.flags import (
     POSITIVE,
     Bound,
     Flag,

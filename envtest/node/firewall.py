@@ -7,7 +7,7 @@ from typing import NamedTuple
 from api import Model, NetworkPolicy, Opaque, Resource, unpack
 from api.core import PodStatus
 from api.model import Json
-from controller.confinement.conflicts import selects
+from controller.networkrules.conflicts import selects
 from envtest.node.plan import BRIDGE, NODE_ADDRESS, POD_RANGE
 
 _TABLE = "inet network-policy"

@@ -53,7 +53,7 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument(
         "--controller-cmd",
-        default=shlex.join([sys.executable, "-m", "controller.main"]),
+        default=shlex.join([sys.executable, "-m", "controller.cmd.main"]),
         help="gets --kubeconfig, --extensions, --leader-election-namespace,"
         " --metrics-bind-address and --health-probe-bind-address; by default, this controller",
     )

@@ -6,7 +6,7 @@ from api import Client, Conflict, Key, NotServed, Sandbox, SandboxActivity, Setu
 from api.clock import later, micro_time, time_span, utc_now
 from api.sandboxes import names
 from api.sandboxes.hibernation import readable_record_of
-from controller.hibernation.ladder import is_held
+from controller.hibernation.idle_schedule import is_held
 from sandboxctl.output import printable
 from sandboxctl.waiting import wait_for
 

@@ -11,7 +11,7 @@ from api.clock import utc_now
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVE_ID, Archive, readable_record_of
-from controller.hibernation.ladder import is_held
+from controller.hibernation.idle_schedule import is_held
 from sandboxctl.archives.errands import Errands
 from sandboxctl.archives.requests import keep_awake, request_archive, running_part
 from sandboxctl.archives.revival import Revival, read_objects

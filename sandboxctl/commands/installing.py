@@ -9,7 +9,7 @@ from dataclasses import replace
 import click
 
 from api.sandboxes.runtime import RUNTIME_IMAGE
-from controller.flag_syntax import UsageError, split_arguments
+from controller.process.flags import UsageError, split_arguments
 from dataplane.egress import settings as gateway_settings
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE, FLAGS, read_settings
 from sandboxctl.connection import Target, asynchronous, cluster_options

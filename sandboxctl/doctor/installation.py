@@ -11,9 +11,9 @@ from api.sandboxes.egress import GATEWAY
 from api.sandboxes.policy import SANDBOX_DNS
 from api.sandboxes.short_form import Runtime
 from controller.builtin import MISSING_CRD_REMEDY
-from controller.flag_syntax import UsageError, split_arguments
-from controller.flags import FLAGS
-from controller.runtime.preflight import check_kinds
+from controller.cmd.flags import FLAGS
+from controller.process.flags import UsageError, split_arguments
+from controller.process.preflight import check_kinds
 from controller.settings import Settings
 from dataplane.dns import main as dns_main
 from dataplane.egress import settings as egress_settings

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from api.model import Json
+from api.rbac import rbac_rules
 from api.sandboxes.policy import SANDBOX_DNS, SANDBOX_DNS_PORT
-from controller.runtime.permissions import rbac_rules
 from dataplane.dns.server import PERMISSIONS
 from sandboxctl.install.components import Component, proxy_container
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from api import Resource, SandboxPolicy, Secret, Service
 from api.model import Json
+from api.rbac import rbac_rules
 from api.sandboxes.egress import GATEWAY, GATEWAY_PORT, SECRET_READER_ROLE
 from controller import Permission
-from controller.runtime.permissions import rbac_rules
 from controller.secretaccess.reconciler import RoleBinding
 from dataplane.egress import keyring
 from dataplane.egress.credentials import GUARD_KINDS

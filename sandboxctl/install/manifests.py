@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 from api import crd_for
 from api.model import Json
+from api.rbac import rbac_rules
 from api.sandboxes import ALL_KINDS
 from api.sandboxes.runtime import CONTROL_IMAGE, RUNTIME_IMAGE
 from controller import Manager, Settings, add_sandbox_controllers
 from controller.cluster_ranges import RANGE_SOURCES
 from controller.enforcement.monitor import MONITOR_PERMISSIONS
 from controller.runtime.manager import LEASE_PERMISSION
-from controller.runtime.permissions import rbac_rules
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.install.components import Component
 from sandboxctl.install.credential_guard import credential_guard

@@ -37,9 +37,9 @@ from api.model import Json
 from api.resource import R
 from api.sandboxes import names
 from api.selectors import EVERYTHING
-from controller.blueprint.policy import stand_in_key, template_named_by
-from controller.confinement.network import carried_by, new_carrier
 from controller.enforcement.canaries import LABELS
+from controller.networkrules.network_policy import carried_by, new_carrier
+from controller.templates.network_policy import stand_in_key, template_named_by
 from dataplane.egress import keyring, publisher
 from sandboxctl.install.components import GRACE_SECONDS, PART_OF
 from sandboxctl.install.credential_guard import credential_guard

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from api.model import Json
-from controller.runtime.permissions import rbac_rules
+from api.rbac import rbac_rules
 from dataplane import ports
 from dataplane.activity import ACTIVITY_PERMISSIONS
 from dataplane.router.directory import PERMISSIONS

@@ -13,9 +13,9 @@ from api import (
     ShortSandbox,
 )
 from api.model import Json
+from api.rbac import rbac_rules
 from api.sandboxes import ALL_KINDS
 from controller import Permission
-from controller.runtime.permissions import rbac_rules
 from dataplane.router.auth import ACCESS_SUBRESOURCE, ACCESS_VERB
 from sandboxctl.install.components import PART_OF, RBAC
 

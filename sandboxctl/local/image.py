@@ -71,7 +71,7 @@ def build_control_image(archive: Path, restic: Path | None = None) -> None:
     """The controller, the proxies and the archiver. Like the Dockerfile's, but it lacks tracing."""
     site = f"{PYTHON_LIBRARY}/site-packages"
     config = {
-        "Entrypoint": ["python3", "-m", "controller.main"],
+        "Entrypoint": ["python3", "-m", "controller.cmd.main"],
         "Env": [DEFAULT_PATH, f"PYTHONPATH=/{site}"],
         "User": f"{USER}:{USER}",
     }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from api import Client, Key, Pod
 from api.client.apply import apply
 from api.model import Json
-from controller.confinement.hardening import literal
+from controller.podsecurity.hardening import literal
 from envtest import PYTHON_IMAGE, Cluster
 from envtest.pki import Authority
 from sandboxctl.waiting import wait_for

@@ -13,7 +13,7 @@ from api.model import Json
 from api.sandboxes.egress import GATEWAY
 from api.sandboxes.policy import SANDBOX_DNS
 from controller import Manager, Settings, add_sandbox_controllers, configure_logging
-from controller.flags import FLAGS
+from controller.cmd.flags import FLAGS
 from controller.runtime.manager import first_cause
 from envtest import Cluster, SimulatedNode
 from envtest.cluster import NodeChoice

@@ -3,7 +3,7 @@
 from api import Client, Key, Pod, Sandbox, SetupError, ShortSandbox
 from api.sandboxes.sandbox import tracked_key
 from controller import Permission
-from controller.runtime.preflight import check_permissions
+from controller.process.preflight import check_permissions
 from sandboxctl.archives.requests import keep_awake, running_part
 from sandboxctl.remote.failures import Refused
 from sandboxctl.waiting import wait_for, wait_until_ready

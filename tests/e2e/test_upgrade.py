@@ -17,8 +17,8 @@ from envtest.programs.debian import system_programs
 from envtest.storage import start_storage_pod
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.local.product import load_control_image, load_runtime_image
-from tests.egress.rig import secret
 from tests.support import ROOT, ctl, said
+from tests.support.gateway import secret
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

@@ -9,9 +9,9 @@ from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVE_SECRET
 from controller import Controller, Manager
 from controller.hibernation.helper_pod import OBJECTS
-from tests.hibernation.archiver import run_archiver
-from tests.hibernation.support import end_container, survey
 from tests.support import whole
+from tests.support.archiver import run_archiver
+from tests.support.hibernation import end_container, survey
 
 
 class Disks:

@@ -15,9 +15,9 @@ from envtest.storage import LoopbackStorage
 from tests.faults.disks import Disks
 from tests.faults.suite import CAMPAIGN as SANDBOXES
 from tests.faults.suite import controller_command
-from tests.hibernation.archiver import kill, objects_of
-from tests.hibernation.support import UNASKED, ask_for_archive, call_for, fill, survey, until_none
 from tests.support import policy, ready, ready_policy, sandbox, under, volume
+from tests.support.archiver import kill, objects_of
+from tests.support.hibernation import UNASKED, ask_for_archive, call_for, fill, survey, until_none
 
 STEPS = {
     "save": ("sweep", "create", "copy", "verify", "seal", "open"),

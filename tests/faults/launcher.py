@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 
-from controller.main import main
+from controller.cmd.main import main
 
 PAST_THE_LEASE_SECONDS = 20
 

@@ -5,7 +5,7 @@ import sys
 from api import Client, Sandbox, SandboxClaim, SandboxWarmPool
 from controller import Context
 from controller.claim import binding
-from controller.runtime.leader import Elector
+from controller.runtime.leader_election import Elector
 from tests.faults.launcher import launch
 
 

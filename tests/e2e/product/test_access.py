@@ -13,7 +13,6 @@ from envtest import Env
 from hack.bench.accounts import account_token
 from sandboxctl.install.manifests import NAMESPACE, Install
 from sandboxctl.install.sample import sample_pool
-from tests.egress.rig import secret
 from tests.support import (
     assert_one_line,
     ctl,
@@ -26,6 +25,7 @@ from tests.support import (
     short_form,
     until_reason,
 )
+from tests.support.gateway import secret
 
 ROUTER = ("-n", NAMESPACE, "deployment/sandbox-router")
 FROM_A_POD = """

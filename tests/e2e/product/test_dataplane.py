@@ -26,9 +26,9 @@ from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.install.router import SERVICE
 from sandboxctl.install.sample import sample_pool
 from sandboxctl.waiting import wait_for
-from tests.dataplane.daemon import until
 from tests.e2e import sdk_driver
 from tests.support import BIN, ROOT, assert_one_line, run
+from tests.support.sandboxd import until
 
 GATEWAY_GROUP = "gateway.networking.k8s.io"
 GATEWAY_CRD = {

@@ -30,8 +30,8 @@ from sandboxctl.local.egress_demo import EgressTour
 from sandboxctl.local.image import library_files
 from sandboxctl.local.origins import LocalOrigin, start_origin
 from tests.e2e import forge
-from tests.egress.rig import secret
 from tests.support import ROOT, ctl, policy, ready, short_form, under
+from tests.support.gateway import secret
 
 TOOLS = "localhost/tools:dev"
 TOKEN = f"real_{secrets.token_hex(12)}"

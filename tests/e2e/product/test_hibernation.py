@@ -31,9 +31,9 @@ from api.sandboxes.hibernation import ARCHIVE_SECRET
 from envtest import Env, commands
 from sandboxctl.install.manifests import NAME, NAMESPACE
 from sandboxctl.install.sample import sample_pool
-from tests.hibernation.support import idle_policy, until_none, until_state
-from tests.hibernation.test_archiver import SAMPLE, SAMPLES
+from tests.integration.dataplane.archiver.test_archiver import SAMPLE, SAMPLES
 from tests.support import assert_one_line, ctl, policy, ready, ready_policy, said, short_form, under
+from tests.support.hibernation import idle_policy, until_none, until_state
 
 pytestmark = pytest.mark.usefixtures("at_home")
 

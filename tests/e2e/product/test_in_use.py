@@ -23,8 +23,6 @@ from api import (
 from api.client.apply import apply
 from envtest import Env, commands
 from sandboxctl.install.sample import sample_pool
-from tests.dataplane.daemon import raw
-from tests.hibernation.support import until_state
 from tests.support import (
     assert_one_line,
     claim,
@@ -36,6 +34,8 @@ from tests.support import (
     short_form,
     under,
 )
+from tests.support.hibernation import until_state
+from tests.support.sandboxd import raw
 
 pytestmark = pytest.mark.usefixtures("at_home")
 

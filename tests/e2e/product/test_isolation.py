@@ -27,7 +27,6 @@ from envtest.node.plan import NODE_ADDRESS
 from envtest.programs.debian import system_programs
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.install.sample import sample_pool
-from tests.dataplane import modules
 from tests.support import (
     ROOT,
     claim,
@@ -41,6 +40,7 @@ from tests.support import (
     under,
     until_reason,
 )
+from tests.support import wasm as modules
 
 # Set aside for documentation. Here it is on the node's loopback, in the node's own network.
 PUBLIC = "203.0.113.9"

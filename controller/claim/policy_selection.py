@@ -1,0 +1,80 @@
+"""The SandboxPolicy that a claim's sandbox runs under: its template's, or one that it allows."""
+
+from api import Key, Pod, Sandbox, SandboxClaim, SandboxPolicy, SandboxTemplate, unpack
+from api.sandboxes import names
+from api.sandboxes.policy import POLICY_NOT_FOUND, policy_named_by
+from controller.claim.rejection import Rejection
+from controller.podsecurity.sandbox_policy import (
+    fixed_rules_of,
+    live_policy,
+    verified_rules,
+    why_missing,
+)
+from controller.process.flags import items
+from controller.runtime.cache import Cache
+
+
+def policy_for(
+    claim: SandboxClaim, template: SandboxTemplate | None, cache: Cache
+) -> SandboxPolicy | None:
+    """Raises Rejection unless the claim may have it, and it exists."""
+    if (name := policy_named_by(claim)) is None:
+        name = policy_named_by(template) if template else None
+    elif name not in (allowed := _allowed_by(template)):
+        choices = f"allows only {', '.join(allowed)}" if allowed else "allows no choice"
+        raise Rejection(
+            "InvalidMetadata", f'{names.POLICY} is "{name}", but the claim\'s template {choices}'
+        )
+    if name is None:
+        return None
+    if (policy := live_policy(cache, Key(claim.namespace, name))) is None:
+        raise Rejection(POLICY_NOT_FOUND, why_missing(cache, name))
+    return policy
+
+
+def check_variables(
+    claim: SandboxClaim, template: SandboxTemplate, policy: SandboxPolicy | None
+) -> None:
+    """Filesystem rules bind only the first container, and a variable can run code in another."""
+    if not (policy and policy.spec.filesystem):
+        return
+    first = unpack(template.spec.pod_template.spec)["containers"][0]["name"]
+    for variable in claim.spec.env:
+        if variable.container_name not in ("", first):
+            raise Rejection(
+                "EnvVarsInjectionRejected",
+                f'"{variable.name}" is for container "{variable.container_name}", but under'
+                f' filesystem rules a claim may set variables only in "{first}"',
+            )
+
+
+def can_serve(member: Sandbox, policy: SandboxPolicy | None, cache: Cache) -> bool:
+    """Network rules can change on a warm pod. The others must be the ones that it started with."""
+    if policy is None:
+        return policy_named_by(member) is None
+    pods = cache.owned_by(member, Pod)
+    return [verified_rules(pod) for pod in pods] == [fixed_rules_of(policy.spec)]
+
+
+def changed_choice(
+    claim: SandboxClaim, sandbox: Sandbox, template: SandboxTemplate | None, cache: Cache
+) -> str | None:
+    """For a bound claim. Raises Rejection unless its pod could be put wholly under the new one."""
+    if policy_named_by(claim) in (None, policy_named_by(sandbox)):
+        return None
+    policy = policy_for(claim, template, cache)
+    assert policy is not None
+    if not can_serve(sandbox, policy, cache):
+        raise Rejection(
+            "InvalidMetadata",
+            f'a bound claim cannot move to SandboxPolicy "{policy.name}": that needs a running pod'
+            " with the same process and filesystem rules, and the same credentials' variables",
+        )
+    return policy.name
+
+
+def _allowed_by(template: SandboxTemplate | None) -> list[str]:
+    if template is None:
+        return []
+    listed = items(template.annotations.get(names.ALLOWED_POLICIES, ""))
+    return [*filter(None, [policy_named_by(template)]), *listed]

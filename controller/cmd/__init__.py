@@ -1,0 +1,1 @@
+"""`agent-sandbox-controller`: the program that runs the sandbox controllers."""

@@ -1,0 +1,1 @@
+"""Pure functions from network rules to NetworkPolicies, shared by several reconcilers."""

@@ -1,0 +1,1 @@
+"""What every program shares: flags, logs, health and metrics endpoints, and start-up checks."""

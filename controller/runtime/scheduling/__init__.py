@@ -1,0 +1,1 @@
+"""Priorities, write limits and deferral."""

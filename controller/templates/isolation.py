@@ -1,0 +1,102 @@
+"""Whether a template's pods are confined as it says. Until they are, none starts."""
+
+from collections.abc import Hashable, Iterable
+
+from api import Key, NetworkPolicy, Sandbox, SandboxTemplate, unpack
+from api.sandboxes import names
+from api.sandboxes.policy import policy_named_by
+from controller.networkrules.addresses import same_rules
+from controller.runtime.cache import Cache
+from controller.settings import Settings
+from controller.templates.desired import is_managed
+from controller.templates.lookup import (
+    live_template,
+    template_key_of,
+    template_label,
+    templates_hashing_to,
+)
+from controller.templates.network_policy import (
+    policy_key,
+    policy_keys,
+    policy_spec,
+    template_named_by,
+)
+
+
+def comes_from_template(sandbox: Sandbox) -> bool:
+    """Anyone can set the label. It counts only on a Sandbox of a pool or a claim."""
+    owner = sandbox.controller_ref
+    ours = owner is not None and owner.group == names.EXTENSIONS_GROUP
+    return ours and bool(sandbox.labels.get(names.TEMPLATE_HASH))
+
+
+def needs_network_policy(sandbox: Sandbox, cache: Cache) -> bool:
+    if policy_named_by(sandbox) is not None:
+        return True
+    knowable = comes_from_template(sandbox) and cache.tracked(SandboxTemplate)
+    if knowable and (template := live_template(cache, template_key_of(sandbox, cache))):
+        return is_managed(template)
+    return sandbox.annotations.get(names.NETWORK_POLICY) == "required"
+
+
+def missing_isolation(sandbox: Sandbox, cache: Cache, settings: Settings) -> str:
+    """Why this Sandbox's pod must not start yet. Empty if it may."""
+    if policy_named_by(sandbox) is not None:
+        return ""  # that takes the place of the template's, and its scheduling gate waits for it
+    required = sandbox.annotations.get(names.NETWORK_POLICY) == "required"
+    if not (settings.extensions and comes_from_template(sandbox)):
+        if not required:
+            return ""
+        return (
+            "its template's NetworkPolicy applies only under a pool or claim, with --extensions;"
+            f" remove the annotation {names.NETWORK_POLICY} to run without it"
+        )
+    key = template_key_of(sandbox, cache)
+    if rival := rival_of(key, cache):
+        return collision_message(key, rival)
+    if (template := live_template(cache, key)) is not None:
+        confined = not is_managed(template) or is_in_force(template, cache, settings)
+    else:
+        confined = not required or any(_is_kept(cache, each) for each in policy_keys(key))
+    return "" if confined else f'waiting for NetworkPolicy "{policy_key(key).name}"'
+
+
+def is_in_force(template: SandboxTemplate, cache: Cache, settings: Settings) -> bool:
+    policy = cache.get(NetworkPolicy, policy_key(template.key))
+    if policy is None or not (_is_kept(cache, policy.key) and policy.controlled_by(template)):
+        return False
+    stored, wanted = unpack(policy.spec), policy_spec(template, settings)
+    if template.spec.network_policy is None:
+        return same_rules(stored, wanted, settings)
+    return stored == wanted
+
+
+def rival_of(template: Key, cache: Cache) -> str | None:
+    """Another template whose name has the same 32-bit hash, and that had it first."""
+    label = template_label(template)
+    policies = cache.lookup(NetworkPolicy, _by_template_hash, label)
+    holders = {key.name for policy in policies if (key := template_named_by(policy))}
+    if holders:
+        return min(holders - {template.name}, default=None)
+    namesakes = templates_hashing_to(cache, *label)
+    first = min(namesakes, key=lambda other: (other.created, other.name), default=None)
+    return first.name if first and first.name != template.name else None
+
+
+def collision_message(template: Key, rival: str) -> str:
+    return (
+        f'the names of templates "{template.name}" and "{rival}" have the same hash, so their pods'
+        f' would share a NetworkPolicy; rename "{template.name}"'
+    )
+
+
+def _is_kept(cache: Cache, key: Key) -> bool:
+    policy = cache.get(NetworkPolicy, key)
+    if policy is None or policy.deleting:
+        return False
+    return names.POLICY_FINALIZER in policy.metadata.finalizers
+
+
+def _by_template_hash(policy: NetworkPolicy) -> Iterable[Hashable]:
+    key = template_named_by(policy)
+    return (template_label(key),) if key else ()

@@ -1,0 +1,336 @@
+"""The router's part: it reports activity, and holds requests while a sandbox wakes."""
+
+import asyncio
+import contextlib
+import json
+import math
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from api import NetworkPolicy, ObjectMeta, Pod, SandboxActivity
+from api.clock import utc_now
+from api.sandboxes import names
+from dataplane import ports
+from envtest import faults
+from envtest.proxy import Reply
+from tests.support import ready_policy, sandbox, under, until_reason, volume, write_to
+from tests.support.hibernation import (
+    finish,
+    idle_policy,
+    is_suspension,
+    suspend_after,
+    until_none,
+    until_state,
+)
+from tests.support.router import Stage
+from tests.support.sandboxd import raw
+
+
+class Scene:
+    """The real controller and router. The test says when a pod is Ready."""
+
+    def __init__(self, env, stack):
+        self.env, self.stage, self.stack = env, Stage(env, stack), stack
+        self.ask, self.received, self.release = self.stage.ask, [], asyncio.Event()
+
+    async def start(self, *flags, **options):
+        await self.prepare(*flags, **options)
+        self.pod = await self.let_start()
+
+    async def prepare(self, *flags, spans=("1s",), environment=None, **rules):
+        """Nothing is suspended before it is Ready, so until `let_start` there is no hurry."""
+        env = self.env
+        await env.start_sandbox_controllers()
+        await ready_policy(env, idle_policy(*spans, **rules))
+        await self.stage.serve(self._serve)
+        await self.stage.start_router(*flags, environment=environment)
+        self.box = await env.create(sandbox(meta=under(), volume_claim_templates=(volume(),)))
+
+    async def until_router_knows(self, state):
+        cache = self.stage.router._activities.informer.store
+        await self.env.eventually(
+            lambda: asyncio.sleep(0, cache.get(self.box.key)),
+            lambda activity: activity and activity.status.state == state,
+        )
+
+    async def let_start(self, name="box"):
+        def is_new(pod):
+            return pod and not (pod.deleting or pod.spec.scheduling_gates or pod.ready)
+
+        pod = await self.env.eventually(lambda: self.env.find(Pod, name), is_new)
+        return await self.env.node.make_ready(pod, address="127.0.0.1")
+
+    async def suspend_after(self, span):
+        await suspend_after(self.env, span)
+        await self.env.settled()
+
+    async def until_asleep(self):
+        await until_reason(self.env, self.box, "SandboxIdle")
+        await until_none(self.env, Pod)
+
+    async def until_waiting(self, count):
+        line = f"sandbox_router_requests_waiting {count}.0"
+        await self.env.eventually(self.stage.metrics, lambda text: line in text)
+
+    async def until_reports(self, count):
+        await self.env.eventually(
+            lambda: asyncio.sleep(0, self.reports()), lambda r: r[count - 1 :]
+        )
+
+    async def another_router(self):
+        other = Stage(self.env, self.stack)
+        other.backend_port = self.stage.backend_port
+        await other.start_router()
+        return other
+
+    def reports(self):
+        calls = filter(write_to(SandboxActivity, "PATCH"), self.env.proxy.calls)
+        return [call for call in calls if call.code == 200 and "spec" in call.json()]
+
+    async def _serve(self, request):
+        if request.path == "/chat":
+            await (socket := web.WebSocketResponse()).prepare(request)
+            async for message in socket:
+                await socket.send_str(message.data)
+            return socket
+        self.received.append(await request.read())
+        if request.path == "/hold":
+            await self.release.wait()
+        return web.Response(text="served")
+
+
+@pytest.fixture
+async def scene(env, monkeypatch):
+    async with env.node.hold(), contextlib.AsyncExitStack() as stack:
+        made = Scene(env, stack)
+        monkeypatch.setattr(ports, "SANDBOXD_HTTP", made.stage.closed_port)  # for the probes
+        yield made
+
+
+async def test_many_callers_wake_it_once_and_each_is_delivered_once(scene):
+    await scene.start()
+    routers = [scene.stage, await scene.another_router()]
+    await scene.until_asleep()
+
+    bodies = [str(number).encode() for number in range(40)]
+    asking = asyncio.gather(*(routers[int(b) % 2].ask("POST", data=b) for b in bodies))
+    await scene.until_waiting(20)
+    await until_state(scene.env, scene.box, "Waking")
+    assert scene.received == []
+    await scene.let_start()
+
+    assert {answer.status for answer in await asking} == {200}
+    assert sorted(scene.received) == sorted(bodies)
+    assert len(list(filter(write_to(Pod, "POST"), scene.env.proxy.calls))) == 2
+    assert "sandbox_router_wake_wait_seconds_count 20.0" in await scene.stage.metrics()
+
+
+async def test_writes_are_bounded_however_many_requests_and_routers(scene):
+    await scene.prepare(spans=("2s",))
+    routers = [scene.stage, await scene.another_router()]
+    pod, began, asked = await scene.let_start(), utc_now(), 0
+    while (elapsed := (utc_now() - began).total_seconds()) < 3 or asked <= 100:
+        asked += len(await asyncio.gather(*(router.ask() for router in routers * 4)))
+
+    assert len(scene.received) == asked
+    assert 3 <= len(scene.reports()) <= elapsed / 0.5 + 1
+    assert not (await scene.env.get(pod)).deleting
+
+
+async def test_a_wake_that_may_not_start_a_pod_is_refused_at_once(scene):
+    await scene.start()
+    await scene.until_asleep()
+    spec = {"podSelector": {}, "ingress": [{}]}
+    await scene.env.create(NetworkPolicy(metadata=ObjectMeta(name="theirs"), spec=spec))
+    await scene.env.settled()
+    refused = await asyncio.wait_for(scene.ask(), 30)
+    assert (refused.status, "NetworkPolicyConflict" in refused.json["detail"]) == (502, True)
+
+
+async def test_an_open_request_keeps_it_up(scene):
+    await scene.start()
+    holding = asyncio.create_task(scene.ask(path="/hold"))
+    await scene.until_reports(6)
+    assert not (await scene.env.get(scene.pod)).deleting
+
+    scene.release.set()
+    assert (await holding).status == 200
+    await scene.until_asleep()
+
+
+async def test_a_websocket_wakes_it_and_keeps_it_up_in_silence(scene):
+    await scene.start()
+    await scene.until_asleep()
+    async with aiohttp.ClientSession(headers=scene.stage.headers()) as session:
+        opening = asyncio.ensure_future(
+            session.ws_connect(f"http://127.0.0.1:{scene.stage.port}/chat")
+        )
+        await scene.until_waiting(1)
+        pod = await scene.let_start()
+        async with await opening as socket:
+            await scene.until_reports(len(scene.reports()) + 6)
+            await socket.send_str("still there")
+            assert await socket.receive_str() == "still there"
+            assert not (await scene.env.get(pod)).deleting
+    await scene.until_asleep()
+
+
+async def test_activity_and_a_wake_outlive_the_router_that_reported_them(scene):
+    env = scene.env
+    await scene.start()
+    await scene.until_asleep()
+    await scene.suspend_after("1h")
+    async with raw(scene.stage.port, scene.stage.head()):
+        await until_state(env, scene.box, "Waking")
+        await scene.stage.stop_router()
+    await scene.let_start()
+    activity = await until_state(env, scene.box, "Running")
+
+    successor = await scene.another_router()
+    await env.patch(activity, {"spec": {"activeUntil": utc_now()}})
+    assert (await env.eventually(successor.ask, lambda _: len(scene.reports()) == 2)).status == 200
+    await successor.stop_router()
+    await scene.suspend_after("1s")
+
+    await asyncio.sleep(2)  # its report covers a minute
+    await env.settled()
+    assert (await env.get(scene.box)).ready
+
+
+async def test_a_request_that_loses_the_race_waits_for_the_next_pod(scene):
+    env, asking = scene.env, []
+    await scene.prepare()
+    await scene.until_router_knows("Running")
+
+    async def suspend_then_ask(forward):
+        reply = await forward()
+        asking.append(asyncio.create_task(scene.ask("POST", data=b"racing")))
+        await scene.until_waiting(1)  # though its cache says that the sandbox is awake
+        return reply
+
+    async with env.proxy.hold_events(SandboxActivity):
+        env.proxy.inject(is_suspension, suspend_then_ask)
+        await env.until_gone(await scene.let_start())
+        assert scene.received == []
+    await scene.let_start()
+
+    assert (await asking[0]).status == 200
+    assert scene.received == [b"racing"]
+
+
+async def test_requests_are_served_while_reports_fail(scene):
+    await scene.prepare(spans=("2s",))
+    await scene.until_router_knows("Running")
+    scene.env.proxy.inject(lambda c: c.is_for(SandboxActivity), faults.refuse(500), math.inf)
+    await scene.let_start()
+    await asyncio.sleep(1.2)  # into the half in which a request waits for its report
+    assert (await scene.ask()).status == 200
+
+
+async def test_past_the_deadline_or_the_queues_end_it_answers_503(scene):
+    await scene.start("--wake-timeout=1500ms", "--max-waiting-requests=4")
+    await scene.until_asleep()
+    hasty = asyncio.create_task(scene.ask(x_sandbox_timeout="1"))
+    patient = asyncio.create_task(scene.ask())
+    await scene.until_waiting(2)
+
+    answers = [await scene.ask(), await hasty, await patient]
+    told = [(a.status, a.headers["X-Sandbox-Error"], a.headers["Retry-After"]) for a in answers]
+    assert told == [(503, "TooManyWaiting", "1"), (503, "Waking", "1"), (503, "Waking", "1")]
+    await scene.let_start()
+    assert (await scene.ask()).status == 200
+    assert len(scene.received) == 1
+
+
+async def test_a_caller_that_hangs_up_is_never_delivered(scene):
+    await scene.start()
+    await scene.until_asleep()
+    async with raw(scene.stage.port, scene.stage.head("POST /gone HTTP/1.1", content_length="0")):
+        await scene.until_waiting(1)
+    await scene.until_waiting(0)
+    await scene.let_start()
+
+    assert (await scene.ask("POST", data=b"next")).status == 200
+    assert scene.received == [b"next"]
+
+
+async def test_strangers_wake_nothing_and_nobody_wakes_what_a_person_suspended(scene):
+    await scene.start(environment={"ROUTER_AUTH_TOKEN": "sesame"})
+    await scene.until_asleep()
+    known = {"authorization": "Bearer sesame"}
+
+    assert (await scene.ask()).status == 401
+    assert (await scene.ask(x_sandbox_uid="a-predecessor", **known)).status in (404, 503)
+    await scene.env.patch(scene.box, {"spec": {"operatingMode": "Suspended"}})
+    await until_reason(scene.env, scene.box, "SandboxSuspended")
+    assert (await scene.ask(**known)).status == 409
+    assert scene.reports() == []
+
+
+async def test_a_damaged_archive_is_reported_without_waiting_for_the_deadline(scene):
+    async def play(verb, **outcome):
+        def started(pods):
+            ours = (p for p in pods if names.ARCHIVER in p.labels and verb in p.name)
+            return [pod for pod in ours if not pod.spec.scheduling_gates]
+
+        pods = await scene.env.eventually(lambda: scene.env.list(Pod), started)
+        await scene.env.node.make_ready(started(pods)[0])
+        await finish(scene.env, verb, **outcome)
+
+    await scene.start(spans=("1s", "1s"))
+    await play("save")
+    await until_reason(scene.env, scene.box, "SandboxArchived")
+    asking = asyncio.create_task(scene.ask())
+    await play("restore", reason="ArchiveDamaged", message="a pack is missing")
+
+    answer = await asking
+    assert answer.status == 502
+    assert "ArchiveDamaged" in answer.json["detail"]
+
+
+async def test_it_stays_up_until_it_says_that_it_is_not_in_use(scene, monkeypatch):
+    monkeypatch.setattr(ports, "SANDBOXD_HTTP", scene.stage.backend_port)
+
+    def usage(**seen):
+        return {"text": json.dumps({"version": 1, "secondsSince": seen})}
+
+    async def serve(request):
+        return web.Response(**answer)
+
+    scene._serve, answer = serve, {"status": 404}  # as an earlier sandboxd answers
+    await scene.start(wait_for_jobs=True)
+    activity = await until_state(scene.env, scene.box, "Running")
+    for answer, told in [  # noqa: B007
+        ({"status": 404}, "lacks this release's sandboxd"),
+        (usage(job=0, request=50), "kept up by a background job"),
+        ({"text": "{}"}, "lacks this release's sandboxd"),
+        (usage(job=0, exec=0), "kept up by kubectl exec"),
+        (usage(job=-1), "lacks this release's sandboxd"),
+        (usage(telepathy=0), "kept up by some use"),
+    ]:
+        await scene.env.until(activity, lambda a, told=told: told in a.status.message)
+    assert not (await scene.env.get(scene.pod)).deleting
+
+    answer = usage(job=1e300, request=50)
+    await scene.until_asleep()
+    assert (await scene.env.get(activity)).status.message == ""
+
+
+async def test_a_router_with_an_earlier_role_still_serves_and_says_that_it_cannot_wake(scene):
+    def asks_about_activities(call):
+        is_routers = hasattr(scene.stage, "router")  # the controller has asked by then
+        return is_routers and any(kind in call.body for kind in (b'"sandboxactivities"', b'"*"'))
+
+    async def refuse(forward):
+        return Reply(201, b'{"status": {"allowed": false}}')
+
+    scene.env.proxy.inject(asks_about_activities, refuse, math.inf)
+    await scene.start(spans=("1h",))
+    assert (await scene.ask()).status == 200
+    await scene.suspend_after("1s")
+    await scene.until_asleep()
+    await scene.env.eventually(
+        scene.ask, lambda a: a.headers.get("X-Sandbox-Error") == "CannotWake"
+    )
