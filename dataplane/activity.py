@@ -41,7 +41,7 @@ _WRITES_AT_ONCE = 32
 _LOOK_AGAIN_SECONDS = 30
 
 
-class Activities:
+class ActivityReporter:
     def __init__(self, client: Client, namespace: str | None) -> None:
         self._client, self._namespace = client, namespace
         self.informer = Informer(client, SandboxActivity, Scope(namespace))
@@ -90,7 +90,7 @@ class Activities:
             self.end(key)
 
     @contextlib.contextmanager
-    def calling(self, key: Key) -> Iterator[None]:
+    def waking(self, key: Key) -> Iterator[None]:
         """Only a call wakes a sandbox. Other use only keeps it awake."""
         self._calls[key] += 1
         try:

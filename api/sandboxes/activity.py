@@ -108,7 +108,7 @@ class SandboxActivity(
         return None
 
     @property
-    def probe_answer(self) -> ProbeResult | None:
+    def probe_response(self) -> ProbeResult | None:
         result = self.probe_result
         return result if result and result.requested_at == self.status.probe_requested_at else None
 

@@ -16,6 +16,7 @@ from api.model import Json, Model
 from api.resource import Resource
 from api.sandboxes.activity import SandboxActivity
 from api.sandboxes.names import HIBERNATION
+from api.sandboxes.sandbox import Sandbox
 
 ARCHIVE_SECRET = "sandbox-archive"
 ARCHIVE_ID = r"[a-z0-9][-a-z0-9.]{0,62}/[1-9][0-9]{0,8}"
@@ -102,7 +103,7 @@ class Record(Model):
     """The ID of the archive that a person last asked for."""
 
     @property
-    def asleep(self) -> bool:
+    def hibernating(self) -> bool:
         return self.phase != "Running"
 
     def patch(self) -> Json:
@@ -137,3 +138,15 @@ def readable_record_of(sandbox: Resource) -> Record:
         return record_of(sandbox)
     except UnreadableRecord:
         return NO_RECORD
+
+
+def is_held(sandbox: Sandbox, now: datetime) -> bool:
+    """Whether no request may wake it: a user suspended it, or it has expired or finished."""
+    reason = sandbox.status.reason("Ready")
+    failed = reason == "PodFailed" and sandbox.spec.failed_pod_policy != "Recreate"
+    ended = reason in ("SandboxExpired", "PodSucceeded")
+    return sandbox.suspended or failed or ended or has_expired(sandbox, now)
+
+
+def has_expired(sandbox: Sandbox, now: datetime) -> bool:
+    return sandbox.spec.shutdown_time is not None and sandbox.spec.shutdown_time <= now

@@ -18,8 +18,8 @@ from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.hibernation import Job, Record
 from api.sandboxes.policy import policy_named_by
-from controller.hibernation import helper_pod, mounts
-from controller.hibernation.helper_pod import Outcome, failed, outcome_of, why_waiting
+from controller.hibernation import desired, mounts
+from controller.hibernation.desired import Outcome, failed, outcome_of, why_waiting
 from controller.hibernation.objects import objects_of
 from controller.podsecurity.sandbox_policy import live_policy
 from controller.runtime.cache import Cache
@@ -95,28 +95,28 @@ async def _create(sandbox: Sandbox, record: Record, key: Key, image: str, ctx: C
     metadata = ObjectMeta(
         name=key.name,
         namespace=key.namespace,
-        labels=helper_pod.LABELS,
-        annotations={helper_pod.OBJECTS: msgspec.json.encode(stored).decode()},
+        labels=desired.LABELS,
+        annotations={desired.OBJECTS: msgspec.json.encode(stored).decode()},
         owner_references=(owner,),
     )
 
     def spec() -> Json:
-        fresh = helper_pod.helper_spec(image, sandbox.namespace, _arguments(record, record.job))
-        helper_pod.admit_like(fresh, sandbox)
+        fresh = desired.archiver_spec(image, sandbox.namespace, _arguments(record, record.job))
+        desired.admit_like(fresh, sandbox)
         if verb in ("save", "restore"):
-            helper_pod.place_like(fresh, sandbox)
-            helper_pod.mount_volumes(fresh, sandbox, read_only=verb == "save")
+            desired.place_like(fresh, sandbox)
+            desired.mount_volumes(fresh, sandbox, read_only=verb == "save")
         return fresh | {"schedulingGates": [{"name": names.ARCHIVER}]}
 
     if verb in ("save", "restore"):
-        helper_pod.run_as_root(privileged := spec())
+        desired.run_as_root(privileged := spec())
         try:
             return await ctx.create(Pod(metadata=metadata), {"spec": privileged})
         except NamespaceTerminating:
             raise
         except (Forbidden, Invalid):
             pass  # by Pod Security, or the like. The helper checks that it can do without
-    helper_pod.run_as_owner(modest := spec(), sandbox, _policys_user(sandbox, ctx.cache))
+    desired.run_as_owner(modest := spec(), sandbox, _policys_user(sandbox, ctx.cache))
     return await ctx.create(Pod(metadata=metadata), {"spec": modest})
 
 

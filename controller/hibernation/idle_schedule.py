@@ -11,7 +11,6 @@ from api.sandboxes.sandbox import is_unclaimed
 from controller.podsecurity.sandbox_policy import live_policy
 from controller.runtime.cache import Cache
 
-_ENDED = ("SandboxExpired", "PodSucceeded")
 _SHARED_MODES = {"ReadWriteMany", "ReadOnlyMany"}
 _LONGEST_PAUSE_SECONDS = {"awaited": 30, "other": 600}
 
@@ -20,17 +19,6 @@ def rules_for(sandbox: Sandbox, cache: Cache) -> IdleRules | None:
     name = policy_named_by(sandbox)
     policy = live_policy(cache, Key(sandbox.namespace, name)) if name else None
     return policy.spec.idle if policy and not is_unclaimed(sandbox) else None
-
-
-def is_held(sandbox: Sandbox, now: datetime) -> bool:
-    """Whether it stays down whoever calls."""
-    reason = sandbox.status.reason("Ready")
-    failed = reason == "PodFailed" and sandbox.spec.failed_pod_policy != "Recreate"
-    return sandbox.suspended or failed or reason in _ENDED or has_expired(sandbox, now)
-
-
-def has_expired(sandbox: Sandbox, now: datetime) -> bool:
-    return sandbox.spec.shutdown_time is not None and sandbox.spec.shutdown_time <= now
 
 
 def length_of(span: str | None) -> timedelta | None:
@@ -45,7 +33,7 @@ def due(
     length, awake_for = length_of(span), length_of(rules.suspend_after)
     if not (length and awake_for):
         return None
-    if record.asleep:
+    if record.hibernating:
         earliest = record.slept_at and later(record.slept_at, -awake_for)
     else:
         earliest = sandbox.status.since("Ready")

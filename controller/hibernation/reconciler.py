@@ -114,7 +114,7 @@ class HibernationReconciler:
 
 def _is_tended(it: Subject, activity: SandboxActivity | None) -> bool:
     record = it.record
-    unfinished = record.asleep or record.archive or record.job or records.has_garbage(record)
+    unfinished = record.hibernating or record.archive or record.job or records.has_garbage(record)
     if is_unclaimed(it.sandbox):
         return False
     if it.rules or unfinished or it.requested:

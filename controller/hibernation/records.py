@@ -6,7 +6,7 @@ from datetime import datetime
 
 from api import PersistentVolumeClaim, Sandbox, SandboxClaim, unpack
 from api.sandboxes.hibernation import Archive, Failure, Job, Record, Verb
-from controller.hibernation.helper_pod import Outcome
+from controller.hibernation.desired import Outcome
 
 Volumes = Mapping[str, PersistentVolumeClaim]
 
@@ -71,7 +71,7 @@ def ended(record: Record, outcome: Outcome, now: datetime) -> Record:
     if outcome.reason:
         return _failed(record, job, outcome, now)
     if job.verb == "check":
-        return over.replace(checked=not record.asleep)
+        return over.replace(checked=not record.hibernating)
     if job.verb == "restore":
         return over.replace(phase="Running")
     if job.verb == "save":

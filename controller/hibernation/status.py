@@ -7,7 +7,7 @@ from api.sandboxes import names
 from api.sandboxes.activity import ActivityStatus, State
 from api.sandboxes.idle import seconds_in
 from controller.hibernation import usage
-from controller.hibernation.helper_pod import why_waiting
+from controller.hibernation.desired import why_waiting
 from controller.hibernation.helpers import helper_key
 from controller.hibernation.idle_schedule import why_idleness_cannot_archive
 from controller.hibernation.subject import Subject
@@ -16,7 +16,7 @@ _RELEASE_PATIENCE = timedelta(seconds=10)
 
 
 def state_of(it: Subject, activity: SandboxActivity) -> State:
-    if it.record.asleep:
+    if it.record.hibernating:
         return it.record.phase
     starting = activity.status.state not in (None, "Running") and not (it.ready or it.held)
     return "Waking" if starting else "Running"
@@ -58,7 +58,7 @@ def _why_up(it: Subject, activity: SandboxActivity, state: State) -> str:
         return ""
     if it.would_lose_files:
         return usage.why_never_suspended(it.sandbox, it.rules)
-    asked = None if activity.probe_answer else activity.status.probe_requested_at
+    asked = None if activity.probe_response else activity.status.probe_requested_at
     overdue = it.has_come(asked and asked + usage.answer_timeout(activity))
     return usage.why_up(it.sandbox, it.rules, activity, overdue)
 

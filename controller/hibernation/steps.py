@@ -11,7 +11,7 @@ from api import IdleRules, PersistentVolumeClaim, SandboxActivity
 from api.clock import later, micro_time, utc_now
 from api.sandboxes import names
 from api.sandboxes.activity import State
-from api.sandboxes.hibernation import LASTING_FAILURES, Failure
+from api.sandboxes.hibernation import LASTING_FAILURES, Failure, has_expired
 from api.sandboxes.workspace import workspace_outlives_pod
 from controller.hibernation import idle_schedule, mounts, records, usage
 from controller.hibernation.jobs import Jobs
@@ -38,7 +38,9 @@ class Steps:
         if self._activity.status.state == "Deleting":
             await self._delete()
             return
-        if self._activity.awake == it.record.asleep:  # a move was cut short, or a cache is behind
+        if (
+            self._activity.awake == it.record.hibernating
+        ):  # a move was cut short, or a cache is behind
             await require_current(it.sandbox, it.ctx)
             await require_current(self._activity, it.ctx)
         if self._starts_afresh():
@@ -55,7 +57,7 @@ class Steps:
 
     async def _would_lose_files(self) -> bool:
         it, rules = self._it, self._it.rules
-        if rules is None or rules.discard_files or it.held or it.record.asleep:
+        if rules is None or rules.discard_files or it.held or it.record.hibernating:
             return False
         if not workspace_outlives_pod(it.sandbox):
             return True
@@ -89,7 +91,9 @@ class Steps:
         if await from_phase[it.record.phase]() or await self._jobs.follow(it):
             return True
         # A failed save's leavings go with the next one.
-        tidying = not it.record.asleep and records.has_garbage(it.record) and (it.ready or it.held)
+        tidying = (
+            not it.record.hibernating and records.has_garbage(it.record) and (it.ready or it.held)
+        )
         return tidying and await self._jobs.begin(it, "remove")
 
     @property
@@ -165,7 +169,7 @@ class Steps:
         self, asked: datetime, rules: IdleRules, length: timedelta
     ) -> bool | None:
         """Whether it has gone unused for `length`. None if that takes another probe."""
-        it, activity, answer = self._it, self._activity, self._activity.probe_answer
+        it, activity, answer = self._it, self._activity, self._activity.probe_response
         if answer is None or answer.failure:
             if not rules.wait_for_jobs:
                 timeout = asked + usage.answer_timeout(activity)
@@ -242,7 +246,7 @@ class Steps:
             return await self._jobs.begin(it, "amend")
         if it.record.job:
             return False
-        if it.requested and idle_schedule.has_expired(it.sandbox, it.ctx.now):
+        if it.requested and has_expired(it.sandbox, it.ctx.now):
             return await self._decline("it has expired, and its archive is another sandbox's")
         if it.requested or self._called:
             await it.store(it.record.replace(phase="Restoring", volumes={}, failure=None))
@@ -270,7 +274,7 @@ class Steps:
             return False
         if it.requested and failure and failure.reason in LASTING_FAILURES:
             await it.store(record, answering=True)
-        elif idle_schedule.has_expired(it.sandbox, it.ctx.now):  # it gets no more PVCs
+        elif has_expired(it.sandbox, it.ctx.now):  # it gets no more PVCs
             await it.store(record.replace(phase="Archived"))
         elif why := self._why_not_onto_its_volumes():
             if failure and failure.message == why:

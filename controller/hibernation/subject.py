@@ -7,7 +7,7 @@ from datetime import datetime
 from api import IdleRules, Key, PersistentVolumeClaim, Pod, Sandbox, SandboxActivity, SandboxPolicy
 from api.clock import utc_now
 from api.sandboxes import names
-from api.sandboxes.hibernation import Record, readable_record_of
+from api.sandboxes.hibernation import Record, is_held, readable_record_of
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import volume_key
 from controller.hibernation import idle_schedule
@@ -31,7 +31,7 @@ class Subject:
 
     @property
     def held(self) -> bool:
-        return idle_schedule.is_held(self.sandbox, self.ctx.now)
+        return is_held(self.sandbox, self.ctx.now)
 
     @property
     def pods(self) -> list[Pod]:
@@ -41,7 +41,7 @@ class Subject:
     def ready(self) -> bool:
         """The status alone may still describe the pod before."""
         serving = any(pod.ready and not pod.deleting for pod in self.pods)
-        return self.sandbox.ready and serving and not self.record.asleep
+        return self.sandbox.ready and serving and not self.record.hibernating
 
     def volumes(self) -> Volumes:
         """By name, those of its PVCs that exist."""

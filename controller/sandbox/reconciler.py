@@ -104,7 +104,7 @@ class SandboxReconciler:
 
         try:
             with span("reconcilePod"):
-                pods = await sync_pod(sandbox, ctx, obstacle, self._gate, record.asleep)
+                pods = await sync_pod(sandbox, ctx, obstacle, self._gate, record.hibernating)
         except Problem as problem:
             problems.append(problem)
             pods = PodState(undetermined=True)

@@ -90,7 +90,7 @@ def _ready(sandbox: Sandbox, found: Findings) -> Condition:
     if sandbox.suspended:
         state = "suspending" if pods.pod or pods.stranger else "suspended"
         return _unready("SandboxSuspended", f"Sandbox is {state}")
-    if found.record.asleep:
+    if found.record.hibernating:
         return readiness(found.record)
     if pods.pod and pods.pod.deleting:
         return _unready("PodTerminating", "Pod is terminating")
@@ -128,7 +128,7 @@ def _unready(reason: str, message: str) -> Condition:
 
 def _suspended(sandbox: Sandbox, found: Findings) -> Condition:
     pods = found.pods
-    if not (sandbox.suspended or found.record.asleep):
+    if not (sandbox.suspended or found.record.hibernating):
         return Condition.false("Suspended", "NotSuspended", "Sandbox is not suspended")
     if pods.undetermined:
         message = "Pod state is unknown. Sandbox suspension cannot be confirmed"

@@ -14,7 +14,7 @@ from controller.builtin import MISSING_CRD_REMEDY
 from controller.process.healthz import listen
 from controller.process.preflight import check_connection, retry_startup
 from controller.runtime.manager import first_cause
-from dataplane.activity import ACTIVITY_PERMISSIONS, Activities
+from dataplane.activity import ACTIVITY_PERMISSIONS, ActivityReporter
 from dataplane.egress.addresses import Addresses
 from dataplane.egress.channels import BUFFER_BYTES
 from dataplane.egress.credentials import GUARD_KINDS, Vault
@@ -57,7 +57,7 @@ class Gateway(Server):
         self._keyring = Keyring(manager.client, self._home, settings.ca_lifetime)
         self._publisher = Publisher(manager.client, self._home, self._keyring, vault)
         manager.add(self._publisher.controller(also_cached=_CALLERS))
-        self._activities = Activities(manager.client, settings.namespace or None)
+        self._activities = ActivityReporter(manager.client, settings.namespace or None)
         services = Services(
             settings,
             Identities(manager.cache),

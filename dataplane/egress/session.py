@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import h11
 
-from dataplane.activity import Activities
+from dataplane.activity import ActivityReporter
 from dataplane.egress.addresses import Addresses
 from dataplane.egress.channels import Channel, TlsChannel, name_in_hello, pour
 from dataplane.egress.credentials import Unavailable
@@ -46,7 +46,7 @@ class Services:
     journal: Journal
     keyring: Keyring
     addresses: Addresses
-    activities: Activities
+    activities: ActivityReporter
 
 
 class Session:

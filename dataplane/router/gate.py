@@ -12,7 +12,7 @@ from typing import TypeVar
 import structlog
 
 from api import Key
-from dataplane.activity import Activities, count_down
+from dataplane.activity import ActivityReporter, count_down
 from dataplane.router.addressing import Target
 from dataplane.router.auth import Authorizer, Caller, Peer, needs_no_token
 from dataplane.router.directory import Directory
@@ -65,7 +65,7 @@ class Gate:
         authorizer: Authorizer,
         directory: Directory,
         metrics: RouterMetrics,
-        activities: Activities,
+        activities: ActivityReporter,
     ) -> None:
         self._activities = activities
         self._waker = Waker(directory, activities, metrics, settings.max_waiting_requests)

@@ -15,7 +15,7 @@ from yarl import URL
 from api import Key, Model, SandboxActivity
 from api.sandboxes.activity import ProbeResult, SecondsSince
 from dataplane import ports
-from dataplane.activity import Activities
+from dataplane.activity import ActivityReporter
 from dataplane.router.directory import Directory
 from dataplane.router.http_client import Broke
 from dataplane.router.refusal import NotDelivered, Refusal
@@ -34,7 +34,7 @@ class _Usage(Model):
 
 class Lookout:
     def __init__(
-        self, directory: Directory, activities: Activities, session: aiohttp.ClientSession
+        self, directory: Directory, activities: ActivityReporter, session: aiohttp.ClientSession
     ) -> None:
         self._directory, self._activities, self._session = directory, activities, session
         self._asking: set[Key] = set()
@@ -88,4 +88,4 @@ class Lookout:
 
 
 def _by_awaiting_probe(activity: SandboxActivity) -> Iterable[Hashable]:
-    return (True,) if activity.status.probe_requested_at and not activity.probe_answer else ()
+    return (True,) if activity.status.probe_requested_at and not activity.probe_response else ()

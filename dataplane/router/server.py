@@ -16,7 +16,7 @@ from controller.process.preflight import (
     retry_startup,
 )
 from controller.runtime.manager import first_cause
-from dataplane.activity import Activities
+from dataplane.activity import ActivityReporter
 from dataplane.program import Server, supervised
 from dataplane.router.auth import REVIEW_PERMISSIONS, authorizer_for
 from dataplane.router.directory import PERMISSIONS, Directory
@@ -44,7 +44,7 @@ class Router(Server):
         self._authorizer = authorizer_for(settings, self._client)
         self._metrics = RouterMetrics()
         self._directory = Directory(self._client, settings, self._metrics)
-        self._activities = Activities(self._client, settings.namespace or None)
+        self._activities = ActivityReporter(self._client, settings.namespace or None)
         self._log = structlog.get_logger()
 
     async def run(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from api import Key, Pod, Sandbox, SandboxActivity
 from api.sandboxes.hibernation import LASTING_FAILURES, readable_record_of
-from dataplane.activity import Activities, count_down
+from dataplane.activity import ActivityReporter, count_down
 from dataplane.router.directory import Directory
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.refusal import Refusal, missing
@@ -19,7 +19,7 @@ from informers import Change
 
 class Waker:
     def __init__(
-        self, directory: Directory, activities: Activities, metrics: RouterMetrics, most: int
+        self, directory: Directory, activities: ActivityReporter, metrics: RouterMetrics, most: int
     ) -> None:
         self._directory, self._activities, self._metrics = directory, activities, metrics
         self._most_waiting, self._waiting = most, collections.Counter[str]()
@@ -34,9 +34,9 @@ class Waker:
         if sandbox is None or not may_call(sandbox.uid) or stays_down(sandbox):
             return
         activity = self._activities.of(sandbox)
-        if not (activity or readable_record_of(sandbox).asleep):
+        if not (activity or readable_record_of(sandbox).hibernating):
             return
-        with self._activities.calling(sandbox.key):
+        with self._activities.waking(sandbox.key):
             if activity and activity.awake:
                 await self._activities.confirm(activity)
             if self._is_on_its_way(key, sandbox.uid, woken=False):
@@ -64,11 +64,11 @@ class Waker:
             return False
         activity, record = self._activities.of(sandbox), readable_record_of(sandbox)
         _require_wakeable(key.name, activity)
-        if record.asleep and not self._activities.informer.synced.is_set():
+        if record.hibernating and not self._activities.informer.synced.is_set():
             raise Refusal(503, "CannotWake", f"This router may not wake sandboxes: {key.name}")
         if record.phase == "Restoring" and record.failure and not record.job:
             _require_restorable(key.name, record.failure.reason)
-        if record.asleep or (activity and not activity.awake):
+        if record.hibernating or (activity and not activity.awake):
             return True
         woken = woken or bool(activity and activity.status.state == "Waking")
         return woken and self._directory.is_starting(key)

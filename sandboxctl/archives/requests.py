@@ -5,8 +5,7 @@ import contextlib
 from api import Client, Conflict, Key, NotServed, Sandbox, SandboxActivity, SetupError, ShortSandbox
 from api.clock import later, micro_time, time_span, utc_now
 from api.sandboxes import names
-from api.sandboxes.hibernation import readable_record_of
-from controller.hibernation.idle_schedule import is_held
+from api.sandboxes.hibernation import is_held, readable_record_of
 from sandboxctl.output import printable
 from sandboxctl.waiting import wait_for
 
@@ -52,11 +51,11 @@ async def request_archive(client: Client, sandbox: Sandbox, seconds: float) -> S
     if after.failure is None:
         return answered
     remedy = "Its volumes are as they were."
-    if not after.asleep:
+    if not after.hibernating:
         remedy = "It was not stopped."
         if "exceeded quota" in after.failure.message:
-            remedy += " Suspend it first, to make room for the helper."
-    elif not (before.asleep or is_held(sandbox, utc_now())):
+            remedy += " Suspend it first, to make room for the archiver pod."
+    elif not (before.hibernating or is_held(sandbox, utc_now())):
         await keep_awake(client, sandbox, 0)
         remedy = "Its pod was stopped, and a new one is starting on the same volumes."
     cause = printable(f"{sandbox.name}: {after.failure}")

@@ -10,11 +10,10 @@ from api import Resource, Sandbox, SandboxActivity, SandboxClaim, SetupError
 from api.clock import utc_now
 from api.model import Json
 from api.sandboxes import names
-from api.sandboxes.hibernation import ARCHIVE_ID, Archive, readable_record_of
-from controller.hibernation.idle_schedule import is_held
-from sandboxctl.archives.errands import Errands
+from api.sandboxes.hibernation import ARCHIVE_ID, Archive, is_held, readable_record_of
+from sandboxctl.archives.archiver_pod import ArchiverPod
 from sandboxctl.archives.requests import keep_awake, request_archive, running_part
-from sandboxctl.archives.revival import Revival, read_objects
+from sandboxctl.archives.restore import Restore, read_objects
 from sandboxctl.connection import (
     Session,
     Target,
@@ -32,8 +31,8 @@ from sandboxctl.waiting import explain_hint, wait_until_ready
 _timeout_option = timeout_of("30m", "How long to wait.")
 
 
-def _helper_options(command: Callable[..., object]) -> Callable[..., object]:
-    image = click.option("--image", help="For the helper pod; by default the controller's.")
+def _archiver_options(command: Callable[..., object]) -> Callable[..., object]:
+    image = click.option("--image", help="For the archiver pod; by default the controller's.")
     return image(_timeout_option(command))
 
 
@@ -89,7 +88,7 @@ async def archive(
     "--name", type=new_name, metavar="NAME", help="Restore it under this name, as a copy."
 )
 @click.option("--wait/--no-wait", default=True, help="Wait until it is Ready.")
-@_helper_options
+@_archiver_options
 @cluster_options
 @asynchronous
 async def restore(
@@ -98,19 +97,19 @@ async def restore(
     """Bring back the claim or sandbox that an archive holds. The archive stays."""
     async with target.connect(Sandbox, SandboxActivity) as session:
         with ending_on_signals():
-            found = await Errands(session, image, timeout).run("describe", archive)
+            found = await ArchiverPod(session, image, timeout).run("describe", archive)
             content = found["content"]
             source = Archive(id=archive, snapshot=found["snapshot"], size=found["size"])
-            revival = Revival(session, source, content["capacities"], click.echo)
-            revived = await revival.of(read_objects(content["objects"]), name)
+            restoring = Restore(session, source, content["capacities"], click.echo)
+            restored = await restoring.create(read_objects(content["objects"]), name)
             if wait:
-                await wait_until_ready(session.client, revived, timeout)
-        click.echo(f"{reference(revived)} {'restored' if wait else 'is being restored'}")
+                await wait_until_ready(session.client, restored, timeout)
+        click.echo(f"{reference(restored)} {'restored' if wait else 'is being restored'}")
 
 
 @click.command()
 @click.option("--delete", type=archive_id, metavar="ID", help="Remove this one from storage.")
-@_helper_options
+@_archiver_options
 @output_option
 @cluster_options
 @asynchronous
@@ -120,11 +119,11 @@ async def archives(
     """List the namespace's archives, or delete one."""
     async with target.connect(Sandbox) as session:
         with ending_on_signals():
-            errands, users = Errands(session, image, timeout), await _users(session)
+            archiver, users = ArchiverPod(session, image, timeout), await _users(session)
             if delete:
-                await _remove(errands, delete, users)
+                await _remove(archiver, delete, users)
                 return
-            found = (await errands.run("list"))["archives"]
+            found = (await archiver.run("list"))["archives"]
     listed = [{**entry, "inUseBy": users.get(entry["id"], "")} for entry in found]
     if output:
         emit(listed, output)
@@ -172,11 +171,11 @@ async def _users(session: Session) -> dict[str, str]:
     return {source.id: reference(each) for source, each in held if source}
 
 
-async def _remove(errands: Errands, doomed: str, users: dict[str, str]) -> None:
+async def _remove(archiver: ArchiverPod, doomed: str, users: dict[str, str]) -> None:
     if doomed in users:
         raise SetupError(f"{users[doomed]} needs archive {doomed}", "Wake or delete it first.")
     family, _, number = doomed.partition("/")
-    if not (await errands.run("remove", family, str(int(number) - 1), number))["removed"]:
+    if not (await archiver.run("remove", family, str(int(number) - 1), number))["removed"]:
         raise SetupError(f"there is no archive {doomed}", "List them with `sandboxctl archives`.")
     click.echo(f"archive {doomed} deleted")
 

@@ -8,7 +8,7 @@ from api import ApiError, PersistentVolumeClaim, Pod, Sandbox, Secret
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVE_SECRET
 from controller import Controller, Manager
-from controller.hibernation.helper_pod import OBJECTS
+from controller.hibernation.desired import OBJECTS
 from tests.support import whole
 from tests.support.archiver import run_archiver
 from tests.support.hibernation import end_container, survey

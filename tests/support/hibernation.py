@@ -72,7 +72,7 @@ async def ask_for_archive(env, box):
 
 async def request_archive(env, box):
     """If it is running, this also plays the helper that checks storage first."""
-    if not record_of(await ask_for_archive(env, box)).asleep:
+    if not record_of(await ask_for_archive(env, box)).hibernating:
         await finish(env, "check")
 
 

@@ -19,7 +19,7 @@ from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVE_SECRET, record_of
 from controller import Settings
 from controller.hibernation import status
-from controller.hibernation.helper_pod import OBJECTS
+from controller.hibernation.desired import OBJECTS
 from tests.support import (
     in_seconds,
     pod_template,

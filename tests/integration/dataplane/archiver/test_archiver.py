@@ -22,7 +22,7 @@ from envtest.node.forwarder import forward
 from envtest.pki import Authority
 from envtest.programs.conda import restic_program
 from envtest.storage import BUCKET, LoopbackStorage
-from sandboxctl.archives.revival import read_objects
+from sandboxctl.archives.restore import read_objects
 from tests.support import sandbox
 from tests.support.archiver import objects_of, run_archiver
 from tests.support.hibernation import fill, survey

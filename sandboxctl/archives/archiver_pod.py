@@ -1,4 +1,4 @@
-"""Ask a helper pod, so that storage need not be in reach of this machine, nor its keys on it."""
+"""Ask a archiver pod, so that storage need not be in reach of this machine, nor its keys on it."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from api import Forbidden, Key, NotFound, ObjectMeta, Pod, SetupError
 from api.client.client import object_path
 from api.model import Json
 from api.sandboxes import names
-from controller.hibernation.helper_pod import helper_spec, outcome_of
+from controller.hibernation.desired import archiver_spec, outcome_of
 from sandboxctl.connection import Session
 from sandboxctl.doctor.installation import Deployment
 from sandboxctl.install.manifests import IMAGE, NAME, NAMESPACE
@@ -25,14 +25,14 @@ _OTHERWISE = "docs/hibernation.md says what the storage and its Secret need."
 
 
 @dataclass
-class Errands:
+class ArchiverPod:
     session: Session
     image: str | None
     seconds: float
 
     async def run(self, *arguments: str) -> Json:
         client, namespace = self.session
-        spec = helper_spec(self.image or await self._controllers_image(), namespace, arguments)
+        spec = archiver_spec(self.image or await self._controllers_image(), namespace, arguments)
         name, labels = f"sandbox-archiver-{secrets.token_hex(4)}", {names.ARCHIVER: "true"}
         metadata = ObjectMeta(name=name, namespace=namespace, labels=labels)
         pod = await client.create(Pod(metadata=metadata), extra={"spec": spec})
@@ -51,7 +51,7 @@ class Errands:
         except SetupError as error:
             raise SetupError(error.cause, "See `kubectl get events`, or raise --timeout.") from None
         if (outcome := outcome_of(pod)) is None:
-            cause = f"the helper pod cannot start: {printable(pod.trouble)}"
+            cause = f"the archiver pod cannot start: {printable(pod.trouble)}"
             raise SetupError(cause, _REMEDIES["HelperFailed"])
         if outcome.reason:
             raise SetupError(printable(outcome.message), _REMEDIES.get(outcome.reason, _OTHERWISE))

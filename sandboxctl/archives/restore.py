@@ -33,7 +33,7 @@ from sandboxctl.connection import Session
 from sandboxctl.naming import reference
 from sandboxctl.waiting import wait_for
 
-Revived: TypeAlias = Sandbox | ShortSandbox | SandboxClaim
+Restored: TypeAlias = Sandbox | ShortSandbox | SandboxClaim
 Expiring = TypeVar("Expiring", Lifecycle, SandboxSpec, ShortSandboxSpec)
 
 _KINDS: dict[tuple[str, str], type[Resource]] = {
@@ -56,13 +56,13 @@ def read_objects(manifests: list[Json]) -> list[Resource]:
 
 
 @dataclass
-class Revival:
+class Restore:
     session: Session
     archive: Archive
     capacities: dict[str, str]
     say: Callable[[str], None]
 
-    async def of(self, objects: list[Resource], name: str | None) -> Revived:
+    async def create(self, objects: list[Resource], name: str | None) -> Restored:
         """It comes back running, even if it was suspended or has expired since."""
         served = [obj for obj in objects if isinstance(obj, Sandbox | ShortSandbox | SandboxClaim)]
         name = name or served[0].name

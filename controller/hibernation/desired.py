@@ -31,7 +31,7 @@ class Outcome(Model):
     size: int = 0
 
 
-def helper_spec(image: str, namespace: str, arguments: Sequence[str]) -> Json:
+def archiver_spec(image: str, namespace: str, arguments: Sequence[str]) -> Json:
     """With no volume of a sandbox, and no privilege."""
     given = {
         "path": "objects.json",
