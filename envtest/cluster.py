@@ -149,7 +149,7 @@ class Cluster:
         """Poll `done` for up to 90 s. Raises SetupError then, or if the cluster dies first."""
         await self._daemons.wait_for(what, done)
 
-    async def keep_watch(self) -> None:
+    async def monitor(self) -> None:
         """Wait until a program of the cluster exits, and raise SetupError to say which."""
         while True:
             self._daemons.check()

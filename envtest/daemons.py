@@ -77,7 +77,7 @@ class Daemons:
         """Raise DaemonFailed if one has exited."""
         for name in self._running:
             if (code := self.exit_code(name)) is not None:
-                raise DaemonFailed(f"{name} exited with {code}: {self.last_words(name)}")
+                raise DaemonFailed(f"{name} exited with {code}: {self.last_log_line(name)}")
 
     async def wait_for(
         self, what: str, done: Callable[[], Awaitable[object]], seconds: float = 90
@@ -96,7 +96,7 @@ class Daemons:
                     await asyncio.sleep(_POLL_SECONDS)
         raise DaemonFailed(f"waited {seconds:.0f} s for {what}{problem}")
 
-    def last_words(self, name: str) -> str:
+    def last_log_line(self, name: str) -> str:
         text = self.log_of(name).read_bytes()[-4096:].decode(errors="replace")
         return text.strip().rpartition("\n")[2][-400:] or "it printed nothing"
 

@@ -16,7 +16,7 @@ from pathlib import Path
 # Inside the state folder, so that a later run can finish the job if the janitor was killed too.
 CGROUP_LEDGER = "cgroups.json"
 
-_PATIENCE_SECONDS = 20
+_TIMEOUT_SECONDS = 20
 
 
 def sweep(state: Path) -> None:
@@ -24,14 +24,14 @@ def sweep(state: Path) -> None:
     with contextlib.suppress(FileNotFoundError):
         for cgroup in json.loads((state / CGROUP_LEDGER).read_text()):
             _remove_cgroup(Path(cgroup))
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while state.exists() and time.monotonic() < deadline:  # a dying process may still write
         shutil.rmtree(state, ignore_errors=True)
         time.sleep(0.01)
 
 
 def _remove_cgroup(root: Path) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while root.exists() and time.monotonic() < deadline:  # busy until its last process is gone
         for folder, _, _ in os.walk(root, topdown=False):
             with contextlib.suppress(OSError):

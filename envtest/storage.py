@@ -90,8 +90,8 @@ class LoopbackStorage:
             async with asyncio.timeout(1), aiohttp.ClientSession() as session:
                 async with session.get(f"{self.keys.endpoint}/healthz"):
                     pass
-                async with session.put(url, data=b"ready") as answer:
-                    return answer.ok
+                async with session.put(url, data=b"ready") as response:
+                    return response.ok
         return False
 
 

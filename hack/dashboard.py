@@ -78,7 +78,7 @@ _PANELS: list[tuple[str, str, dict[str, str]]] = [
         },
     ),
     (
-        "Passes",
+        "Reconciles",
         "ops",
         {
             "{{controller}} {{result}}": f"sum by (controller, result) (rate(controller_runtime_reconcile_total{_OURS}{_RATE}))"

@@ -44,7 +44,7 @@ from sandboxctl.advice import (
     how_a_fix_applies,
     needs_an_edit,
 )
-from sandboxctl.naming import NICKNAMES, reference
+from sandboxctl.resolve import NICKNAMES, reference
 
 _MOST_WARNINGS = 2
 _DELETED = "has been deleted"

@@ -12,17 +12,15 @@ from api.encoding import use_utf8
 from api.version import VERSION
 from controller import configure_logging
 from envtest import CommandFailed
-from sandboxctl.commands import (
-    doctor,
-    files,
-    hibernating,
-    installing,
-    lifecycle,
-    local,
-    looking,
-    reaching,
-    tokens,
-)
+from sandboxctl.commands.archive import archive, archives, restore, stay_awake
+from sandboxctl.commands.claim import claim, extend, release, resume, suspend
+from sandboxctl.commands.convert import convert
+from sandboxctl.commands.doctor import doctor
+from sandboxctl.commands.exec import cp, execute, run, shell
+from sandboxctl.commands.manifests import manifests, uninstall
+from sandboxctl.commands.status import explain, status
+from sandboxctl.commands.token import token
+from sandboxctl.commands.up import demo, load, up
 from sandboxctl.connection import Target, cluster_options
 from sandboxctl.remote.terminal import STDERR
 
@@ -46,12 +44,12 @@ def completion(shell: str) -> None:
 
 
 for command in (
-    *(local.demo, local.up, local.load),
-    *(installing.manifests, installing.uninstall, files.convert),
-    *(looking.status, looking.explain, doctor.doctor),
-    *(lifecycle.claim, lifecycle.release, lifecycle.suspend, lifecycle.resume, lifecycle.extend),
-    *(hibernating.archive, hibernating.restore, hibernating.archives, hibernating.stay_awake),
-    *(reaching.run, reaching.execute, reaching.shell, reaching.cp, tokens.token),
+    *(demo, up, load),
+    *(manifests, uninstall, convert),
+    *(status, explain, doctor),
+    *(claim, release, suspend, resume, extend),
+    *(archive, restore, archives, stay_awake),
+    *(run, execute, shell, cp, token),
 ):
     cli.add_command(command)
 

@@ -13,8 +13,8 @@ from api import Key, Resource, Sandbox, SandboxActivity, SandboxClaim, SandboxWa
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
 from controller.claim.expiry import deadline_of
-from sandboxctl.naming import NICKNAMES
 from sandboxctl.output import printable, short_duration
+from sandboxctl.resolve import NICKNAMES
 
 Sandboxes: TypeAlias = dict[Key | None, Sandbox]
 

@@ -2,25 +2,30 @@
 
 import asyncio
 import contextlib
+import json
 import time
 import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import NamedTuple
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
 from api import ApiError, Resource
-from envtest.campaign.evidence import evidence_of
-from envtest.campaign.history import Invariant
+from api.mergepatch import diff
+from api.model import to_json
+from envtest.campaign.end_state import EndState, difference, end_state_of
+from envtest.campaign.history import Invariant, Step
+from envtest.campaign.injector import Injector
 from envtest.campaign.processes import writes_without_the_lease
 from envtest.campaign.schedule import Schedule
-from envtest.campaign.shape import Shape, difference, shape_of
-from envtest.campaign.striker import Striker
 from envtest.campaign.trial import Command, Trial
 from envtest.cluster import Cluster
+from envtest.proxy import Call
 
 # Writes have ceased when there has been none for this long.
-_CALM_SECONDS = 2.5
+_SETTLED_SECONDS = 2.5
+_LONGEST_DETAIL = 500
 
 
 @dataclass(frozen=True)
@@ -45,12 +50,12 @@ class Outcome:
     evidence: str = ""
     """After a violation: the history, the writes and the controllers' logs."""
     points: Counter[str] = field(default_factory=Counter)
-    shape: Shape = field(default_factory=list)
+    end_state: EndState = field(default_factory=list)
 
 
 class Baseline(NamedTuple):
     points: Counter[str]
-    shape: Shape
+    end_state: EndState
 
 
 class CleanRunFailed(AssertionError):
@@ -83,77 +88,79 @@ class Campaign:
     async def run(self, cluster: Cluster, seed: str) -> Outcome:
         """Run one schedule. A workload's name alone runs it with no fault."""
         schedule = Schedule.parse(seed)
-        if not schedule.strikes:
-            return await self._try(cluster, schedule, None)
-        expected = (await self.baseline(cluster, schedule.workload)).shape
-        emptied = any(d.ends_the_workload for d in schedule.disturbances)
-        return await self._try(cluster, schedule, [] if emptied else expected)
+        if not schedule.injections:
+            return await self._run_trial(cluster, schedule, None)
+        expected = (await self.baseline(cluster, schedule.workload)).end_state
+        emptied = any(d.ends_the_workload for d in schedule.faults)
+        return await self._run_trial(cluster, schedule, [] if emptied else expected)
 
     async def baseline(self, cluster: Cluster, workload: str) -> Baseline:
         """What two clean runs have in common. Raises AssertionError if they fail or disagree."""
         if workload not in self._baselines:
             runs: list[Outcome] = []
             for _ in range(2):
-                expected = runs[0].shape if runs else None
-                runs.append(await self._try(cluster, Schedule(workload), expected))
+                expected = runs[0].end_state if runs else None
+                runs.append(await self._run_trial(cluster, Schedule(workload), expected))
                 if runs[-1].violations:
                     raise CleanRunFailed(runs[-1])
-            self._baselines[workload] = Baseline(runs[0].points & runs[1].points, runs[0].shape)
+            self._baselines[workload] = Baseline(runs[0].points & runs[1].points, runs[0].end_state)
         return self._baselines[workload]
 
-    async def _try(self, cluster: Cluster, schedule: Schedule, expected: Shape | None) -> Outcome:
+    async def _run_trial(
+        self, cluster: Cluster, schedule: Schedule, expected: EndState | None
+    ) -> Outcome:
         workload, outcome = self.workload(schedule.workload), Outcome(str(schedule))
-        elect = any(disturbance.elect for disturbance in schedule.disturbances)
+        elect = any(fault.elect for fault in schedule.faults)
         async with Trial(cluster, self.command, self.kinds, elect=elect) as trial:
             trial.timeout = self.patience_seconds + schedule.idle_seconds
             try:
-                await _set_the_stage(trial, workload)
-                await self._play(trial, workload, schedule, expected, outcome)
+                await _prepare(trial, workload)
+                await self._act_and_settle(trial, workload, schedule, expected, outcome)
             except (AssertionError, ApiError) as error:
                 outcome.violations.append(f"did not finish: {error}")
             except Exception as error:  # a workload may trip over what a fault has done
                 outcome.violations += [f"did not finish: {error!r}", traceback.format_exc()]
             with contextlib.suppress(AssertionError):
                 await trial.eventually(trial.observer.is_current)
-            outcome.violations[:0] = self._judge(trial)
+            outcome.violations[:0] = self._violations(trial)
             if outcome.violations:
                 outcome.evidence = evidence_of(trial)
         return outcome
 
-    async def _play(
+    async def _act_and_settle(
         self,
         trial: Trial,
         workload: Workload,
         schedule: Schedule,
-        expected: Shape | None,
+        expected: EndState | None,
         outcome: Outcome,
     ) -> None:
-        striker = Striker(trial, schedule)
+        injector = Injector(trial, schedule)
         await _act(trial, workload)
-        await trial.settled(_CALM_SECONDS)
-        outcome.struck = not striker.pending and all(each.is_set() for each in trial.follow_ups)
-        outcome.points = striker.points.copy()
-        if expected == [] and striker.pending:
+        await trial.settled(_SETTLED_SECONDS)
+        outcome.struck = not injector.pending and all(each.is_set() for each in trial.follow_ups)
+        outcome.points = injector.points.copy()
+        if expected == [] and injector.pending:
             expected = None  # what should have emptied it never struck
-        striker.pending.clear()
+        injector.pending.clear()
         deadline = time.monotonic() + trial.timeout
         while True:
-            outcome.shape = shape_of(trial.observer.objects(), self.incidental)
-            if expected in (None, outcome.shape) and await trial.observer.is_current():
+            outcome.end_state = end_state_of(trial.observer.objects(), self.incidental)
+            if expected in (None, outcome.end_state) and await trial.observer.is_current():
                 return
             if time.monotonic() > deadline:
-                unlike = difference(expected or [], outcome.shape)
+                unlike = difference(expected or [], outcome.end_state)
                 outcome.violations.append(f"the end state is not a clean run's: {unlike}")
                 return
-            await trial.settled(_CALM_SECONDS)
+            await trial.settled(_SETTLED_SECONDS)
 
-    def _judge(self, trial: Trial) -> list[str]:
+    def _violations(self, trial: Trial) -> list[str]:
         history = trial.history_so_far()
         found = [violation for invariant in self.invariants for violation in invariant(history)]
         return [*found, *(writes_without_the_lease(trial.controllers) if trial.elect else ())]
 
 
-async def _set_the_stage(trial: Trial, workload: Workload) -> None:
+async def _prepare(trial: Trial, workload: Workload) -> None:
     for _ in range(2 if trial.elect else 1):
         await trial.start_controller()
     if workload.prepare:
@@ -164,12 +171,38 @@ async def _set_the_stage(trial: Trial, workload: Workload) -> None:
 async def _act(trial: Trial, workload: Workload) -> None:
     """Until the workload ends, or its namespace does."""
     acting = asyncio.ensure_future(workload.act(trial))
-    doomed = asyncio.ensure_future(trial.doomed.wait())
+    terminating = asyncio.ensure_future(trial.terminating.wait())
     try:
-        await asyncio.wait([acting, doomed], return_when="FIRST_COMPLETED")
+        await asyncio.wait([acting, terminating], return_when="FIRST_COMPLETED")
     finally:
         acting.cancel()
-        doomed.cancel()
-        await asyncio.gather(acting, doomed, return_exceptions=True)
-    if not trial.doomed.is_set():
+        terminating.cancel()
+        await asyncio.gather(acting, terminating, return_exceptions=True)
+    if not trial.terminating.is_set():
         acting.result()
+
+
+def evidence_of(trial: Trial) -> str:
+    """Describe a trial, for whoever must find out why it failed."""
+    lines = ["Faults", *(f"{_clock(at)} {what}" for at, what in trial.injections)]
+    lines += ["", "History", *map(_change, trial.observer.steps())]
+    for process in trial.controllers:
+        lines += ["", f"Writes of {process.name}", *map(_write, process.proxy.writes)]
+        lines += ["", f"Log of {process.name}", process.log]
+    return "\n".join(lines)
+
+
+def _change(step: Step[Any]) -> str:
+    if not (step.old and step.new):
+        return str(step)
+    return f"{step}: {json.dumps(diff(to_json(step.old), to_json(step.new)))[:_LONGEST_DETAIL]}"
+
+
+def _write(call: Call) -> str:
+    body = call.body[:_LONGEST_DETAIL].decode(errors="replace")
+    return f"{_clock(call.received)} {call} {call.name} -> {call.code or 'not delivered'} {body}"
+
+
+def _clock(monotonic: float) -> str:
+    moment = datetime.fromtimestamp(time.time() - time.monotonic() + monotonic, UTC)
+    return moment.time().isoformat("milliseconds")

@@ -95,7 +95,7 @@ class _Run:
                 print("\n".join(map(str, schedules)) or "No schedule matches.")
                 return 0 if schedules else 2
             print(f"Running {len(schedules)} schedules.", flush=True)
-            alone = [s for s in schedules if any(d.alone for d in s.disturbances)]
+            alone = [s for s in schedules if any(d.alone for d in s.faults)]
             together = [schedule for schedule in schedules if schedule not in alone]
             random.Random(0).shuffle(together)  # so that the first minutes try every sort of fault
             await asyncio.gather(*(self._run(cluster, schedule) for schedule in together))
@@ -106,7 +106,7 @@ class _Run:
     async def _schedules(self, cluster: Cluster) -> list[Schedule]:
         campaign, options = self._campaign, self._options
         given = [Schedule.parse(seed) for seed in options.seeds]
-        wanted = {schedule.workload for schedule in given if schedule.strikes}
+        wanted = {schedule.workload for schedule in given if schedule.injections}
         names = [w.name for w in campaign.workloads if w.name in wanted or not given]
 
         async def clean_points(name: str) -> Counter[str]:
@@ -169,5 +169,5 @@ class _Run:
 
 
 def _sort_of(schedule: Schedule) -> str:
-    names = [disturbance.name for disturbance in schedule.disturbances]
+    names = [fault.name for fault in schedule.faults]
     return "mixed" if len(names) > 1 else "".join(names) or "no fault"

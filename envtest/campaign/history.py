@@ -58,7 +58,7 @@ class History:
     """Whether the workload or the harness asked for this deletion, rather than a controller."""
     contested: bool
     """Whether two controllers ran at once with no election."""
-    outlived: Sequence[Call]
+    late_writes: Sequence[Call]
     """Writes that the harness delivered after their sender had died or moved on."""
 
     def replay(self, *kinds: type[R]) -> Iterator[tuple[Step[R], World]]:

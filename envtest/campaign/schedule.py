@@ -7,78 +7,82 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from envtest.campaign.disturbances import DISTURBANCES, Disturbance
+from envtest.campaign.fault_types import FAULT_TYPES, FaultType
 
 WATCH = "watch-"
-_STRIKE = re.compile(r"([\w-]+)@([\w-]+)\.([1-9]\d*)")
+_INJECTION = re.compile(r"([\w-]+)@([\w-]+)\.([1-9]\d*)")
 _MIXED_PER_WORKLOAD = 4
 
 
-class Strike(NamedTuple):
-    disturbance: Disturbance
+class Injection(NamedTuple):
+    fault: FaultType
     point: str
     """A sort of write, such as patch-pods-status, or of event, such as watch-pods."""
     ordinal: int
 
     def __str__(self) -> str:
-        return f"{self.disturbance.name}@{self.point}.{self.ordinal}"
+        return f"{self.fault.name}@{self.point}.{self.ordinal}"
 
 
 @dataclass(frozen=True)
 class Schedule:
     workload: str
-    strikes: tuple[Strike, ...] = ()
+    injections: tuple[Injection, ...] = ()
 
     @classmethod
     def parse(cls, seed: str) -> Self:
-        workload, _, strikes = seed.strip().partition("/")
-        return cls(workload, tuple(map(_parse_strike, strikes.split("+"))) if strikes else ())
+        workload, _, injections = seed.strip().partition("/")
+        return cls(
+            workload, tuple(map(_parse_injection, injections.split("+"))) if injections else ()
+        )
 
     @property
-    def disturbances(self) -> list[Disturbance]:
-        return [strike.disturbance for strike in self.strikes]
+    def faults(self) -> list[FaultType]:
+        return [injection.fault for injection in self.injections]
 
     @property
     def idle_seconds(self) -> float:
-        return sum(disturbance.idle_seconds for disturbance in self.disturbances)
+        return sum(fault.idle_seconds for fault in self.faults)
 
     def __str__(self) -> str:
-        return "/".join(filter(None, [self.workload, "+".join(map(str, self.strikes))]))
+        return "/".join(filter(None, [self.workload, "+".join(map(str, self.injections))]))
 
 
-def _parse_strike(text: str) -> Strike:
-    if (match := _STRIKE.fullmatch(text)) is None:
+def _parse_injection(text: str) -> Injection:
+    if (match := _INJECTION.fullmatch(text)) is None:
         raise ValueError(f"{text!r} is not FAULT@POINT.NUMBER, such as kill@post-pods.1")
     name, point, ordinal = match.groups()
-    if (disturbance := DISTURBANCES.get(name)) is None:
-        raise ValueError(f"no fault is called {name!r}; there are {', '.join(DISTURBANCES)}")
-    if not _suits(disturbance, point):
-        wanted = "an event, such as watch-pods" if disturbance.at_event else "a write"
+    if (fault := FAULT_TYPES.get(name)) is None:
+        raise ValueError(f"no fault is called {name!r}; there are {', '.join(FAULT_TYPES)}")
+    if not _suits(fault, point):
+        wanted = "an event, such as watch-pods" if fault.at_event else "a write"
         raise ValueError(f"{name} strikes at {wanted}, not at {point}")
-    return Strike(disturbance, point, int(ordinal))
+    return Injection(fault, point, int(ordinal))
 
 
-def _suits(disturbance: Disturbance, point: str) -> bool:
-    return point.startswith(WATCH) == disturbance.at_event
+def _suits(fault: FaultType, point: str) -> bool:
+    return point.startswith(WATCH) == fault.at_event
 
 
 def systematic(points: Mapping[str, Counter[str]], chance: random.Random) -> Iterator[Schedule]:
     """One fault in each. `points` counts the writes and events of each workload's clean run."""
-    for disturbance in DISTURBANCES.values():
-        for group in _groups(disturbance, points):
-            if disturbance.spread == "once":
+    for fault in FAULT_TYPES.values():
+        for group in _groups(fault, points):
+            if fault.spread == "once":
                 busiest = max(group, key=lambda workload: len(group[workload]))
                 group = {busiest: group[busiest]}
-            for workload, strikes in group.items():
-                everywhere = disturbance.spread == "every point"
-                for strike in strikes if everywhere else [chance.choice(strikes)]:
-                    yield Schedule(workload, (strike,))
+            for workload, injections in group.items():
+                everywhere = fault.spread == "every point"
+                for injection in injections if everywhere else [chance.choice(injections)]:
+                    yield Schedule(workload, (injection,))
 
 
 def mixed(workload: str, points: Counter[str], chance: random.Random) -> Iterator[Schedule]:
     """Three faults in each, drawn at random."""
     choices = [
-        strikes for d in DISTURBANCES.values() if d.mixes and (strikes := _strikes(d, points))
+        injections
+        for d in FAULT_TYPES.values()
+        if d.mixes and (injections := _injections(d, points))
     ]
     for _ in range(_MIXED_PER_WORKLOAD if choices else 0):
         drawn = {chance.choice(chance.choice(choices)) for _ in range(3)}
@@ -88,33 +92,33 @@ def mixed(workload: str, points: Counter[str], chance: random.Random) -> Iterato
 def within_reach(missed: Schedule, points: Counter[str]) -> Schedule:
     """Move faults that may strike anywhere to points that the last try did reach."""
 
-    def moved(strike: Strike) -> Strike:
-        fixed = strike.disturbance.spread == "every point" and len(missed.strikes) == 1
-        if fixed or strike.ordinal <= points[strike.point]:
-            return strike
-        reached = _strikes(strike.disturbance, points)
-        alike = [other for other in reached if other.point == strike.point]
-        return (alike or reached or [strike])[0]
+    def moved(injection: Injection) -> Injection:
+        fixed = injection.fault.spread == "every point" and len(missed.injections) == 1
+        if fixed or injection.ordinal <= points[injection.point]:
+            return injection
+        reached = _injections(injection.fault, points)
+        alike = [other for other in reached if other.point == injection.point]
+        return (alike or reached or [injection])[0]
 
-    return Schedule(missed.workload, tuple(map(moved, missed.strikes)))
+    return Schedule(missed.workload, tuple(map(moved, missed.injections)))
 
 
 def _groups(
-    disturbance: Disturbance, points: Mapping[str, Counter[str]]
-) -> Iterable[dict[str, list[Strike]]]:
-    """Its possible strikes by workload: one group for all writes, or one for each watch."""
-    groups: dict[str, dict[str, list[Strike]]] = {}
+    fault: FaultType, points: Mapping[str, Counter[str]]
+) -> Iterable[dict[str, list[Injection]]]:
+    """Its possible injections by workload: one group for all writes, or one for each watch."""
+    groups: dict[str, dict[str, list[Injection]]] = {}
     for workload, counts in points.items():
-        for strike in _strikes(disturbance, counts):
-            group = groups.setdefault(strike.point if disturbance.at_event else "", {})
-            group.setdefault(workload, []).append(strike)
+        for injection in _injections(fault, counts):
+            group = groups.setdefault(injection.point if fault.at_event else "", {})
+            group.setdefault(workload, []).append(injection)
     return groups.values()
 
 
-def _strikes(disturbance: Disturbance, points: Counter[str]) -> list[Strike]:
+def _injections(fault: FaultType, points: Counter[str]) -> list[Injection]:
     return [
-        Strike(disturbance, point, ordinal)
+        Injection(fault, point, ordinal)
         for point, count in sorted(points.items())
-        if _suits(disturbance, point)
+        if _suits(fault, point)
         for ordinal in range(1, count + 1)
     ]

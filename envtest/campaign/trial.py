@@ -20,7 +20,7 @@ from envtest.env import Env
 from envtest.proxy import Call, Proxy
 from envtest.simulated import SimulatedNode
 
-_LULL_SECONDS = 0.4
+_QUIET_SECONDS = 0.4
 _POLL_SECONDS = 0.02
 # How long a process takes to start depends on the machine's load, and not on the workload.
 _START_SECONDS = 30
@@ -54,21 +54,21 @@ class Trial(Env):
         self.controllers: list[ControllerProcess] = []
         """Every process that was started, oldest first."""
         self.on_launch: list[Callable[[ControllerProcess], None]] = []
-        self.strikes: list[tuple[float, str]] = []
-        self.outlived: list[Call] = []
+        self.injections: list[tuple[float, str]] = []
+        self.late_writes: list[Call] = []
         self.follow_ups: list[asyncio.Event] = []
         """The second halves of faults. A fault has struck only once its own is set."""
-        self.doomed = asyncio.Event()
+        self.terminating = asyncio.Event()
         """Set once its namespace is being deleted."""
         self._command = command
-        self._moving = asyncio.Event()
-        self._moving.set()
-        self.client = Client(cluster.kubeconfig, hooks=Hooks(throttle=self._wait_while_still))
+        self._unpaused = asyncio.Event()
+        self._unpaused.set()
+        self.client = Client(cluster.kubeconfig, hooks=Hooks(throttle=self._wait_while_paused))
         self._node = SimulatedNode(self.client)
         self._observer_client = Client(cluster.kubeconfig)
         self.observer = Observer(self._observer_client, self.namespace, kinds)
         self._daemons = cluster.new_daemons(self.namespace)
-        self._chores: list[asyncio.Future[Any]] = []
+        self._background: list[asyncio.Future[Any]] = []
         self._watched: set[str] = set()
         self._deleted_uids: set[str] = set()
         self._namespace_deleted_at = math.inf
@@ -87,7 +87,7 @@ class Trial(Env):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await _cancel(self._chores)
+        await _cancel(self._background)
         self._daemons.stop_all()
         await super().__aexit__()
 
@@ -102,7 +102,7 @@ class Trial(Env):
         name = f"controller-{len(self.controllers) + 1}"
         proxy = Proxy(self.cluster.kubeconfig, self._daemons.logs / f"{name}.kubeconfig")
         await self._stack.enter_async_context(proxy.running())
-        proxy.inject(lambda _: not self._moving.is_set(), faults.drop, math.inf)
+        proxy.inject(lambda _: not self._unpaused.is_set(), faults.drop, math.inf)
         self._contested |= not self.elect and any(not p.may_exit for p in self.running)
         command = self._command(Launch(proxy.kubeconfig, self.namespace, self.elect))
         try:
@@ -113,15 +113,15 @@ class Trial(Env):
         self.controllers.append(process)
         for hook in self.on_launch:
             hook(process)
-        patience = max(self.timeout, _START_SECONDS)
-        await self.wait_for(lambda: self._is_on_duty(process), f"{name} to start", patience)
+        timeout = max(self.timeout, _START_SECONDS)
+        await self.wait_for(lambda: self._is_working(process), f"{name} to start", timeout)
         return process
 
     # What the harness does beside the workload
 
-    def meanwhile(self, chore: Awaitable[object]) -> None:
+    def in_background(self, task: Awaitable[object]) -> None:
         """Run it in the background. The trial is not settled until it has ended."""
-        self._chores.append(asyncio.ensure_future(chore))
+        self._background.append(asyncio.ensure_future(task))
 
     async def delete(self, obj: Resource) -> None:
         self._deleted_uids.add(obj.uid)
@@ -129,36 +129,36 @@ class Trial(Env):
 
     async def delete_namespace(self) -> None:
         namespace = await self.client.get(Namespace, self.key(self.namespace))
-        self.doomed.set()
-        terminating = await self.client.delete(namespace) or namespace
-        self._namespace_deleted_at = int(terminating.metadata.resource_version)
+        self.terminating.set()
+        deleted = await self.client.delete(namespace) or namespace
+        self._namespace_deleted_at = int(deleted.metadata.resource_version)
 
     @contextlib.asynccontextmanager
-    async def standing_still(self) -> AsyncIterator[None]:
+    async def paused(self) -> AsyncIterator[None]:
         """Cut the controllers off and pause the workload, so that the observer misses nothing."""
-        self._moving.clear()
+        self._unpaused.clear()
         try:
-            await asyncio.sleep(_LULL_SECONDS)
+            await asyncio.sleep(_QUIET_SECONDS)
             await self.eventually(self.observer.is_current, what="the observer")
             yield
             await self.eventually(self.observer.is_current, what="the observer")
         finally:
-            self._moving.set()
+            self._unpaused.set()
 
     # Waiting
 
-    async def lull(self, seconds: float = _LULL_SECONDS) -> None:
+    async def until_quiet(self, seconds: float = _QUIET_SECONDS) -> None:
         """Wait until no controller has written for this long."""
         start = time.monotonic()
         await self.wait_for(
             lambda: time.monotonic() - max(start, self._last_write()) >= seconds, "writes to cease"
         )
 
-    async def settled(self, seconds: float = _LULL_SECONDS) -> None:
+    async def settled(self, seconds: float = _QUIET_SECONDS) -> None:
         """Wait until every fault is over, every watch flows, and writes have ceased."""
         while True:
             await self.wait_for(self._is_undisturbed, "the faults to end and the watches to reopen")
-            await self.lull(seconds)
+            await self.until_quiet(seconds)
             if self._is_undisturbed():
                 break
         for process in self.running:
@@ -177,14 +177,14 @@ class Trial(Env):
         def deleted_by_test(step: Step[Any]) -> bool:
             return step.obj.uid in self._deleted_uids or step.version > self._namespace_deleted_at
 
-        return History(self.observer.steps(), deleted_by_test, self._contested, self.outlived)
+        return History(self.observer.steps(), deleted_by_test, self._contested, self.late_writes)
 
     def _is_undisturbed(self) -> bool:
         self._raise_if_broken()
-        over = all(chore.done() for chore in self._chores)
-        return over and all(map(self._is_on_duty, self.running))
+        over = all(task.done() for task in self._background)
+        return over and all(map(self._is_working, self.running))
 
-    def _is_on_duty(self, process: ControllerProcess) -> bool:
+    def _is_working(self, process: ControllerProcess) -> bool:
         if self.elect and not process.leases:
             return len(self.controllers) > 1 and any(
                 c.is_for(Lease) for c in process.proxy.calls if c.name
@@ -192,20 +192,20 @@ class Trial(Env):
         return bool(process.proxy.watched) and process.proxy.watched >= self._watched
 
     def _raise_if_broken(self) -> None:
-        for chore in (self._observing, *self._chores):
-            if chore.done():
-                chore.result()
+        for task in (self._observing, *self._background):
+            if task.done():
+                task.result()
         for process in self.controllers:
             if not process.may_exit and (code := process.exit_code) is not None:
-                last_words = self._daemons.last_words(process.name)
-                raise AssertionError(f"{process.name} exited with {code}: {last_words}")
+                last_log_line = self._daemons.last_log_line(process.name)
+                raise AssertionError(f"{process.name} exited with {code}: {last_log_line}")
 
     def _last_write(self) -> float:
         writes = (work_of(process.proxy.calls[-50:]) for process in self.controllers)
         return max((calls[-1].received for calls in writes if calls), default=0.0)
 
-    async def _wait_while_still(self) -> None:
-        await self._moving.wait()
+    async def _wait_while_paused(self) -> None:
+        await self._unpaused.wait()
 
 
 async def _cancel(tasks: Collection[asyncio.Future[Any]]) -> None:

@@ -26,7 +26,7 @@ def main(state: Path) -> None:
         (state / PID_FILE).write_text(str(first))
         _reap_until(first)
     syscalls.die_with_parent()
-    isolation.furnish(plan)
+    isolation.prepare(plan)
     if supervisor := os.fork():
         _reap_until(supervisor)  # containerd's shims are orphans, and land here
     uvloop.run(supervise(plan))

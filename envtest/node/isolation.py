@@ -1,4 +1,4 @@
-"""Furnish fresh namespaces so that kubelet runs in them, and changes nothing on the host."""
+"""Prepare fresh namespaces so that kubelet runs in them, and changes nothing on the host."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ _PRETENDED_SYSCTLS = {
 }
 
 
-def furnish(plan: Plan) -> None:
+def prepare(plan: Plan) -> None:
     """Call as the first process of a new PID namespace."""
     mounted = cgroups.hierarchies()
     cgroups.enter([Path(cgroup) for cgroup in plan.cgroups])

@@ -31,7 +31,7 @@ async def supervise(plan: Plan) -> None:
     listener = socket.socket(fileno=plan.listener)
     try:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(_keep_watch(daemons))
+            tasks.create_task(_monitor(daemons))
             tasks.create_task(forward(listener, control_plane.port))
             enforcer = Enforcer(Path(plan.programs["nft"]))
             await enforcer.close_everything()
@@ -91,7 +91,7 @@ async def _run_a_first_pod(client: Client, daemons: Daemons) -> None:
     await client.delete(pod, grace_seconds=0)
 
 
-async def _keep_watch(daemons: Daemons) -> None:
+async def _monitor(daemons: Daemons) -> None:
     # Nothing is ever written to our stdin, so it is readable only when the owner has gone.
     while not select.select([sys.stdin], [], [], 0)[0]:
         daemons.check()

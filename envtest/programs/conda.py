@@ -7,8 +7,7 @@ import tempfile
 from pathlib import Path
 
 from api.errors import SetupError
-from envtest.programs.cache import cached
-from envtest.programs.progress import progress_bar
+from envtest.programs.cache import cached, progress_bar
 
 KUBERNETES_VERSION = "1.34.3"
 

@@ -14,8 +14,7 @@ from typing import TypeAlias
 
 from api.errors import SetupError
 from envtest.commands import CommandFailed, run
-from envtest.programs.cache import cached
-from envtest.programs.progress import progress_bar
+from envtest.programs.cache import cached, progress_bar
 
 Packages: TypeAlias = Mapping[str, tuple[str, ...]]  # and the programs wanted from each
 

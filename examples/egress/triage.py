@@ -10,12 +10,12 @@ ISSUES = "https://api.github.com/repos/kubernetes-sigs/agent-sandbox/issues"
 def call(method: str, body: bytes | None = None) -> None:
     headers = {"Authorization": f"Bearer {os.environ['GITHUB_TOKEN']}"}
     try:
-        answer = urllib.request.urlopen(
+        response = urllib.request.urlopen(
             urllib.request.Request(ISSUES, body, headers, method=method)
         )
-    except urllib.error.HTTPError as refusal:
-        answer = refusal
-    print(method, answer.status, answer.read(300).decode(errors="replace"))
+    except urllib.error.HTTPError as error:
+        response = error
+    print(method, response.status, response.read(300).decode(errors="replace"))
 
 
 print("All that I hold:", os.environ["GITHUB_TOKEN"])

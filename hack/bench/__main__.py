@@ -12,9 +12,9 @@ from api import SetupError
 from controller.runtime.manager import first_cause
 from envtest import CommandFailed, NodeUnavailable
 from envtest.daemons import DaemonFailed
-from hack.bench import claims, dataplane, egress, hibernation, report
-from hack.bench.figures import Results
-from hack.bench.rig import POOL, Rig
+from hack.bench import claims, dataplane, egress, hibernation
+from hack.bench.harness import POOL, Harness
+from hack.bench.results import Results, save, table
 from hack.bench.scale import scale
 
 _ON_A_SMALL_CLUSTER = {
@@ -43,8 +43,8 @@ def main() -> int:
         sys.exit(f"The benchmark stopped: {cause}")
     finally:
         if results.figures:
-            report.save(results, options.output)
-            print(report.table(results))
+            save(results, options.output)
+            print(table(results))
             print(f"\nresults.json and plot.png are in {options.output}")
     return 0
 
@@ -75,18 +75,18 @@ def _options() -> argparse.Namespace:
 
 async def _measure(options: argparse.Namespace, results: Results) -> None:
     if small := [name for name in _ON_A_SMALL_CLUSTER if name in options.only]:
-        async with Rig.running(options.command) as rig:
-            await _warm_up(rig, claims.BURST)
+        async with Harness.running(options.command) as harness:
+            await _warm_up(harness, claims.BURST)
             for name in small:
                 _announce(name)
                 for _ in range(options.runs):
-                    await rig.quiet()
-                    await _ON_A_SMALL_CLUSTER[name](rig, results)
+                    await harness.quiet()
+                    await _ON_A_SMALL_CLUSTER[name](harness, results)
     if "scale" in options.only:
         _announce("scale")
-        async with Rig.running(options.command) as rig:
-            await _warm_up(rig, 50)
-            await scale(rig, results, options.runs)
+        async with Harness.running(options.command) as harness:
+            await _warm_up(harness, 50)
+            await scale(harness, results, options.runs)
     try:
         if "real" in options.only:
             _announce("real")
@@ -100,18 +100,18 @@ async def _measure(options: argparse.Namespace, results: Results) -> None:
 
 
 async def _measure_real_pods(options: argparse.Namespace, results: Results) -> None:
-    async with Rig.running(options.command, "real") as rig:
-        await rig.add_pool(POOL, 1)
+    async with Harness.running(options.command, "real") as harness:
+        await harness.add_pool(POOL, 1)
         for _ in range(options.runs):
-            await rig.quiet()
-            await claims.on_real_pods(rig, results)
+            await harness.quiet()
+            await claims.on_real_pods(harness, results)
 
 
-async def _warm_up(rig: Rig, replicas: int) -> None:
-    await rig.add_pool(POOL, replicas)
-    await rig.quiet()
-    await rig.stock_twins(_WARM_UP_CLAIMS)
-    await claims.alternate(rig, _WARM_UP_CLAIMS)
+async def _warm_up(harness: Harness, replicas: int) -> None:
+    await harness.add_pool(POOL, replicas)
+    await harness.quiet()
+    await harness.add_twins(_WARM_UP_CLAIMS)
+    await claims.alternate(harness, _WARM_UP_CLAIMS)
 
 
 def _announce(part: str) -> None:

@@ -7,9 +7,9 @@ from statistics import median
 
 from api import Pod, Sandbox, SandboxWarmPool
 from hack.bench import meters
-from hack.bench.claimant import EvictionMarks, Served, watching
-from hack.bench.figures import Results, percentile
-from hack.bench.rig import TENANT, Rig
+from hack.bench.claim_client import EvictionMarks, Served, watching
+from hack.bench.harness import TENANT, Harness
+from hack.bench.results import Results, percentile
 
 BURST = 300
 SERIAL = 100
@@ -23,8 +23,8 @@ _STREAM_SECONDS = 10
 _REST_SECONDS = 10
 
 
-async def warm_seconds(rig: Rig) -> float:
-    served = await rig.claim()
+async def warm_seconds(harness: Harness) -> float:
+    served = await harness.claim()
     require_warm([served])
     await asyncio.sleep(_REFILL_SECONDS)
     return served.seconds
@@ -35,23 +35,23 @@ def require_warm(served: list[Served]) -> None:
         raise AssertionError("a claim started cold although its pool was full")
 
 
-async def alternate(rig: Rig, count: int) -> tuple[list[float], list[float]]:
+async def alternate(harness: Harness, count: int) -> tuple[list[float], list[float]]:
     """The seconds of single claims: the controller's and the floor's."""
     ours, floor = [], []
     for _ in range(count):
-        ours.append(await warm_seconds(rig))
-        floor.append((await rig.claim_twin()).seconds)
+        ours.append(await warm_seconds(harness))
+        floor.append((await harness.claim_twin()).seconds)
         await asyncio.sleep(_PAUSE_SECONDS)
     return ours, floor
 
 
-async def serial(rig: Rig, results: Results) -> None:
-    await rig.stock_twins(SERIAL)
-    before = await meters.requests(rig.client)
-    await rig.quiet()
-    ours, floor = await alternate(rig, SERIAL)
-    await rig.quiet()
-    made = (await meters.requests(rig.client)).since(before)
+async def serial(harness: Harness, results: Results) -> None:
+    await harness.add_twins(SERIAL)
+    before = await meters.requests(harness.client)
+    await harness.quiet()
+    ours, floor = await alternate(harness, SERIAL)
+    await harness.quiet()
+    made = (await meters.requests(harness.client)).since(before)
     for percent, most in ((50, 1.15), (99, 2)):
         mine, least = percentile(ours, percent), percentile(floor, percent)
         results.add(f"One at a time: p{percent}", mine * 1000, "ms")
@@ -62,20 +62,20 @@ async def serial(rig: Rig, results: Results) -> None:
     results.keep("serial floor", floor)
 
 
-async def burst(rig: Rig, results: Results) -> None:
-    await rig.stock_twins(BURST)
-    await rig.quiet()
-    floor = _arrivals(await _all_at_once(rig.claim_twin))
-    before, marks = await meters.requests(rig.client), EvictionMarks()
-    await rig.quiet()
-    cpu_before = rig.cpu_seconds()
-    async with watching(rig.client, Pod, TENANT, marks.see):
-        served = await _all_at_once(rig.claim)
-        await rig.quiet()
+async def burst(harness: Harness, results: Results) -> None:
+    await harness.add_twins(BURST)
+    await harness.quiet()
+    floor = _arrivals(await _all_at_once(harness.claim_twin))
+    before, marks = await meters.requests(harness.client), EvictionMarks()
+    await harness.quiet()
+    cpu_before = harness.cpu_seconds()
+    async with watching(harness.client, Pod, TENANT, marks.see):
+        served = await _all_at_once(harness.claim)
+        await harness.quiet()
     controller, server = (
-        now - then for now, then in zip(rig.cpu_seconds(), cpu_before, strict=True)
+        now - then for now, then in zip(harness.cpu_seconds(), cpu_before, strict=True)
     )
-    made, ours = (await meters.requests(rig.client)).since(before), _arrivals(served)
+    made, ours = (await meters.requests(harness.client)).since(before), _arrivals(served)
     require_warm(served)
     results.add("Burst: until the last is Ready", ours[-1], "s")
     results.add("Burst: over the floor's", ours[-1] / floor[-1], "x", 1.3)
@@ -91,19 +91,19 @@ async def burst(rig: Rig, results: Results) -> None:
     results.keep("burst floor", floor)
 
 
-async def beside_a_fill(rig: Rig, results: Results) -> None:
-    idle, busy = [await warm_seconds(rig) for _ in range(20)], []
+async def beside_a_fill(harness: Harness, results: Results) -> None:
+    idle, busy = [await warm_seconds(harness) for _ in range(20)], []
     name, started = f"filling-{time.time_ns()}", time.perf_counter()
-    await rig.add_pool(name, _FILL)
-    while not await rig.is_full(name):
-        busy.append(await warm_seconds(rig))
+    await harness.add_pool(name, _FILL)
+    while not await harness.is_full(name):
+        busy.append(await warm_seconds(harness))
     results.add(f"While a pool fills by {_FILL}: its time", time.perf_counter() - started, "s")
     results.add(
         f"While a pool fills by {_FILL}: p50 over idle", median(busy) / median(idle), "x", 3
     )
 
 
-async def sustained(rig: Rig, results: Results) -> None:
+async def sustained(harness: Harness, results: Results) -> None:
     """More claims than the API server can also refill for."""
     end, marks = time.perf_counter() + _STREAM_SECONDS, EvictionMarks()
     served: list[Served] = []
@@ -111,18 +111,18 @@ async def sustained(rig: Rig, results: Results) -> None:
 
     async def stream() -> None:
         while time.perf_counter() < end:
-            served.append(await rig.claim())
+            served.append(await harness.claim())
 
     def see_member(sandbox: Sandbox) -> None:
         if sandbox.ready and sandbox.controller_key(SandboxWarmPool) and time.perf_counter() < end:
             refilled.add(sandbox.uid)
 
     async with (
-        watching(rig.client, Pod, TENANT, marks.see),
-        watching(rig.client, Sandbox, TENANT, see_member),
+        watching(harness.client, Pod, TENANT, marks.see),
+        watching(harness.client, Sandbox, TENANT, see_member),
     ):
         await asyncio.gather(*(stream() for _ in range(_STREAMS)))
-        await rig.quiet()
+        await harness.quiet()
     results.add("Sustained: claims", len(served) / _STREAM_SECONDS, "a second")
     results.add("Sustained: refill meanwhile", len(refilled) / _STREAM_SECONDS, "a second")
     results.add_limited(
@@ -130,20 +130,20 @@ async def sustained(rig: Rig, results: Results) -> None:
     )
 
 
-async def at_rest(rig: Rig, results: Results, title: str = "At rest") -> None:
-    before, (cpu_before, _) = await meters.requests(rig.client), rig.cpu_seconds()
+async def at_rest(harness: Harness, results: Results, title: str = "At rest") -> None:
+    before, (cpu_before, _) = await meters.requests(harness.client), harness.cpu_seconds()
     await asyncio.sleep(_REST_SECONDS)
-    share = (rig.cpu_seconds()[0] - cpu_before) / _REST_SECONDS
-    made = (await meters.requests(rig.client)).since(before)
+    share = (harness.cpu_seconds()[0] - cpu_before) / _REST_SECONDS
+    made = (await meters.requests(harness.client)).since(before)
     results.add_limited(f"{title}: writes, apart from the Lease", made.writes, 0)
     results.add(f"{title}: CPU", share * 100, "% of a core", 1)
 
 
-async def on_real_pods(rig: Rig, results: Results) -> None:
-    await rig.add_pool("empty", 0)
-    results.add("Real node: warm claim", await warm_seconds(rig) * 1000, "ms")
-    await rig.quiet()
-    results.add("Real node: cold claim", (await rig.claim("empty")).seconds * 1000, "ms")
+async def on_real_pods(harness: Harness, results: Results) -> None:
+    await harness.add_pool("empty", 0)
+    results.add("Real node: warm claim", await warm_seconds(harness) * 1000, "ms")
+    await harness.quiet()
+    results.add("Real node: cold claim", (await harness.claim("empty")).seconds * 1000, "ms")
 
 
 async def _all_at_once(claim: Callable[[], Awaitable[Served]]) -> list[Served]:

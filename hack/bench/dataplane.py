@@ -14,13 +14,13 @@ from envtest.node.plan import NODE_ADDRESS
 from envtest.programs.debian import system_programs
 from hack.bench import meters
 from hack.bench.accounts import account_token
-from hack.bench.figures import Results
+from hack.bench.results import Results
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.install.sample import POOL
 from sandboxctl.local.product import deploy
-from sandboxctl.remote.failures import ROUTER_TOKEN
-from sandboxctl.remote.tunnel import ready_router
-from sandboxctl.waiting import wait_until_ready
+from sandboxctl.remote.errors import ROUTER_TOKEN
+from sandboxctl.remote.portforward import ready_router
+from sandboxctl.wait import wait_until_ready
 
 REQUESTS = 2000
 FIRST_OUTPUTS = 7
@@ -123,6 +123,6 @@ class _Bench:
             self.results.add_limited(f"1 GiB: growth of {name}", growth, 50, "MiB")
 
     async def _agent(self, task: str, *arguments: object) -> Any:
-        command = (sys.executable, "-m", "hack.bench.agent", task, json.dumps(arguments))
+        command = (sys.executable, "-m", "hack.bench.dataplane_client", task, json.dumps(arguments))
         env = os.environ | {ROUTER_TOKEN: self.token}
         return json.loads(await commands.run(*self.cluster.on_node(*command), env=env))

@@ -24,11 +24,11 @@ from api.sandboxes import names
 from api.sandboxes.egress import GATEWAY
 from envtest import Cluster
 from hack.bench import meters
-from hack.bench.figures import Results
+from hack.bench.results import Results
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.local.origins import LocalOrigin, start_origin
 from sandboxctl.local.product import deploy
-from sandboxctl.waiting import wait_until_ready
+from sandboxctl.wait import wait_until_ready
 
 REQUESTS = 2000
 DOWNLOAD_MEBIBYTES = 1024
@@ -68,11 +68,11 @@ for turn in range(count):
     for way in sorted(ways, reverse=turn % 2):
         began = time.perf_counter()
         ways[way].request("GET", f"/{mebibytes}", headers={"Authorization": os.environ["TOKEN"]})
-        answer, size = ways[way].getresponse(), 0
-        while chunk := answer.read(2**20):
+        response, size = ways[way].getresponse(), 0
+        while chunk := response.read(2**20):
             size += len(chunk)
         seconds[way].append(time.perf_counter() - began)
-        assert (answer.status, size) == (200, mebibytes * 2**20 or 200)
+        assert (response.status, size) == (200, mebibytes * 2**20 or 200)
 print(json.dumps(seconds))
 """
 

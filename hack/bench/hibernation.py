@@ -6,7 +6,7 @@ from statistics import median
 
 from envtest import Cluster, commands
 from envtest.programs.conda import restic_program
-from hack.bench.figures import Results
+from hack.bench.results import Results
 from sandboxctl.local.product import deploy
 
 WAKES = 5
@@ -27,7 +27,9 @@ async def measure_on(cluster: Cluster, results: Results, runs: int) -> None:
         "sizes": SIZES,
     }
     for _ in range(runs):
-        command = cluster.on_node(sys.executable, "-m", "hack.bench.sleeper", json.dumps(plan))
+        command = cluster.on_node(
+            sys.executable, "-m", "hack.bench.hibernation_client", json.dumps(plan)
+        )
         found = json.loads(await commands.run(*command))
         own, whole = (median(times) * 1000 for times in zip(*found["wakes"], strict=True))
         added = median(whole - own for own, whole in found["wakes"]) * 1000
@@ -47,4 +49,4 @@ def _add_cycle(results: Results, size: str, cycle: dict[str, dict[str, float]]) 
         ratio = (took["ours"] - took["pod"]) / took["restic"]
         results.add(f"{size}: {verb} less that start, over restic's", ratio, "x", most=1.3)
         results.add(f"{size}: {verb}, helper's peak RSS", took["memory"], "MiB")
-    results.add(f"{size}: a request to an archived sandbox", cycle["restore"]["answer"], "s")
+    results.add(f"{size}: a request to an archived sandbox", cycle["restore"]["response"], "s")

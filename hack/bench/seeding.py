@@ -15,7 +15,7 @@ from api.sandboxes import names
 _COPIES_PER_TRANSACTION = 40  # of three objects each; etcd allows 128 operations
 
 
-class Mould:
+class Prototype:
     """A settled claim with its Sandbox and Pod, as the controller under test left them."""
 
     def __init__(self, claim: Resource, sandbox: Resource, pod: Resource, texts: list[str]) -> None:
@@ -23,7 +23,7 @@ class Mould:
         self._texts = texts
 
     @classmethod
-    async def of(cls, client: Client, claim: SandboxClaim) -> "Mould":
+    async def of(cls, client: Client, claim: SandboxClaim) -> "Prototype":
         assert claim.sandbox_key
         sandbox, pod = [await client.get(kind, claim.sandbox_key) for kind in (Sandbox, Pod)]
         texts = []
@@ -50,11 +50,11 @@ class Mould:
             yield f"/registry/{kind}/{namespace}/{renamed[obj.name]}", text
 
 
-async def seed(etcd: str, mould: Mould, numbers: range, namespace: str) -> None:
+async def seed(etcd: str, prototype: Prototype, numbers: range, namespace: str) -> None:
     async with aiohttp.ClientSession(raise_for_status=True) as session:
         for start in range(0, len(numbers), _COPIES_PER_TRANSACTION):
             batch = numbers[start : start + _COPIES_PER_TRANSACTION]
-            puts = [_put(*entry) for number in batch for entry in mould.copy(number, namespace)]
+            puts = [_put(*entry) for number in batch for entry in prototype.copy(number, namespace)]
             async with session.post(f"{etcd}/v3/kv/txn", json={"success": puts}) as response:
                 await response.read()
 

@@ -11,10 +11,10 @@ from api.model import Json
 from api.sandboxes import names
 from controller.hibernation.desired import archiver_spec, outcome_of
 from sandboxctl.connection import Session
-from sandboxctl.doctor.installation import Deployment
+from sandboxctl.doctor import Deployment
 from sandboxctl.install.manifests import IMAGE, NAME, NAMESPACE
 from sandboxctl.output import printable
-from sandboxctl.waiting import wait_for
+from sandboxctl.wait import wait_for
 
 _REMEDIES = {
     "ArchiveMissing": "List them with `sandboxctl archives`.",

@@ -7,7 +7,7 @@ from api.clock import later, micro_time, time_span, utc_now
 from api.sandboxes import names
 from api.sandboxes.hibernation import is_held, readable_record_of
 from sandboxctl.output import printable
-from sandboxctl.waiting import wait_for
+from sandboxctl.wait import wait_for
 
 _ATTEMPTS = 10
 

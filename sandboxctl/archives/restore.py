@@ -30,8 +30,8 @@ from api.resource import R
 from api.sandboxes.hibernation import Archive, Record
 from controller.runtime.ownership import controller_reference
 from sandboxctl.connection import Session
-from sandboxctl.naming import reference
-from sandboxctl.waiting import wait_for
+from sandboxctl.resolve import reference
+from sandboxctl.wait import wait_for
 
 Restored: TypeAlias = Sandbox | ShortSandbox | SandboxClaim
 Expiring = TypeVar("Expiring", Lifecycle, SandboxSpec, ShortSandboxSpec)

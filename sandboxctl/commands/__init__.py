@@ -1,1 +1,1 @@
-"""One module for each group of subcommands."""
+"""The subcommands. Each module is named after the main command in it."""

@@ -1,25 +1,26 @@
 """`doctor`."""
 
-import contextlib
 import dataclasses
 from collections.abc import AsyncIterator
 
 import click
 
-from api import ApiError, Forbidden, Key, SetupError
-from sandboxctl.connection import Session, Target, asynchronous, cluster_options, ending_on_signals
-from sandboxctl.doctor import canaries, open_router
-from sandboxctl.doctor.finding import Finding
-from sandboxctl.doctor.installation import (
+from api import ApiError, Key, SetupError
+from sandboxctl.connection import Target, asynchronous, cluster_options, ending_on_signals
+from sandboxctl.doctor import (
+    ENFORCEMENT,
     PROGRAMS,
-    Deployment,
+    ROUTER_ACCESS,
+    Finding,
     check_crds,
+    check_enforcement,
     check_program,
+    check_router_access,
     check_runtimes,
 )
-from sandboxctl.install.manifests import IMAGE, NAME, NAMESPACE
+from sandboxctl.install.manifests import NAME, NAMESPACE
+from sandboxctl.options import timeout_of
 from sandboxctl.output import emit, output_option, printable
-from sandboxctl.parameters import timeout_of
 
 _MARKS = {
     "ok": ("ok", "green"),
@@ -66,15 +67,13 @@ async def doctor(
                     title: check_program(session.client, Key(install_namespace, name))
                     for name, title in PROGRAMS.items()
                 },
-                open_router.CHECK: open_router.check_router_access(
-                    session.client, install_namespace
-                ),
+                ROUTER_ACCESS: check_router_access(session.client, install_namespace),
                 "Runtimes": check_runtimes(session.client, controller),
             }
             if with_canaries:
-                checks[canaries.CHECK] = _check_enforcement(session, controller, image, timeout)
+                checks[ENFORCEMENT] = check_enforcement(session, controller, image, timeout)
             for name, check in checks.items():
-                async for finding in _even_if_refused(name, check):
+                async for finding in _errors_as_findings(name, check):
                     findings.append(finding)
                     if not output:
                         _show(finding)
@@ -84,18 +83,7 @@ async def doctor(
         raise click.exceptions.Exit(1)
 
 
-async def _check_enforcement(
-    session: Session, controller: Key, image: str | None, seconds: float
-) -> AsyncIterator[Finding]:
-    with contextlib.suppress(Forbidden):
-        if not image and (deployment := await session.client.find(Deployment, controller)):
-            image = deployment.pod["containers"][0]["image"]
-    yield await canaries.Canaries(
-        session.client, session.namespace, image or IMAGE, seconds
-    ).check()
-
-
-async def _even_if_refused(name: str, check: AsyncIterator[Finding]) -> AsyncIterator[Finding]:
+async def _errors_as_findings(name: str, check: AsyncIterator[Finding]) -> AsyncIterator[Finding]:
     try:
         async for finding in check:
             yield finding

@@ -1,6 +1,7 @@
 """Read manifest files as people save them, and write them back with their comments."""
 
 import codecs
+import difflib
 import io
 import json
 import re
@@ -13,7 +14,6 @@ from ruamel.yaml.constructor import RoundTripConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from api import SetupError
-from sandboxctl.convert.comments import restore_comments
 from sandboxctl.output import to_yaml
 
 LARGEST_FILE_BYTES = 4 * 1024 * 1024
@@ -154,3 +154,38 @@ def _yaml_styled_like(text: str) -> YAML:
     offset = len(listed[2]) if listed else 0
     yaml.indent(mapping=indent, sequence=offset + 2, offset=offset)
     return yaml
+
+
+_COMMENT = re.compile(r"(?:^|\s)(#.*?)\s*$")
+
+
+def restore_comments(source: str, texts: list[str]) -> list[str]:
+    """`texts` were made from `source`. Each lost comment goes where its line would have been."""
+    kept, old = "".join(texts), source.split("\n")
+    found = {
+        number: match[1] for number, line in enumerate(old) if (match := _COMMENT.search(line))
+    }
+    lost = {number: comment for number, comment in found.items() if comment not in kept}
+    if not lost:
+        return texts
+    new = [(part, line) for part, text in enumerate(texts) for line in text.split("\n")[:-1]]
+    new.append((len(texts) - 1, ""))  # somewhere to put what comes last
+    ahead: dict[int, list[str]] = {}
+    aligned = difflib.SequenceMatcher(
+        None, [_bare(line) for line in old], [_bare(line) for _, line in new]
+    )
+    for _, start, end, new_start, new_end in aligned.get_opcodes():
+        for number in filter(lost.__contains__, range(start, end)):
+            following = end - number - 1  # a comment is about the lines after it
+            position = min(max(new_start, new_end - following), len(new) - 1)
+            ahead.setdefault(position, []).append(lost[number])
+    restored = [""] * len(texts)
+    for position, (part, line) in enumerate(new):
+        indent = line[: len(line) - len(line.lstrip())]
+        restored[part] += "".join(f"{indent}{comment}\n" for comment in ahead.get(position, ()))
+        restored[part] += f"{line}\n" if position < len(new) - 1 else ""
+    return restored
+
+
+def _bare(line: str) -> str:
+    return line.lstrip(" -")

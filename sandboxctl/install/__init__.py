@@ -1,1 +1,1 @@
-"""The objects that install the controller and the router, and their removal."""
+"""The objects that install the controller and the router, and their uninstaller."""

@@ -1,4 +1,4 @@
-"""The tour that `sandboxctl demo` gives. It uses the official SDK, as an agent would."""
+"""`sandboxctl demo`. It uses the official SDK, as an agent would."""
 
 import asyncio
 import contextlib
@@ -28,10 +28,10 @@ from dataplane import ports
 from envtest import Cluster
 from envtest.programs.conda import kubernetes_program
 from sandboxctl.install.sample import POOL, POOL_SIZE
-from sandboxctl.waiting import wait_for, wait_until_ready
+from sandboxctl.wait import wait_for, wait_until_ready
 
 HOME = "default"
-PATIENCE_SECONDS = 90
+TIMEOUT_SECONDS = 90
 _NOTE = "remember me"
 _GREETING = (
     "import socket, sys; print(f'Python {sys.version.split()[0]} in {socket.gethostname()}')"
@@ -47,7 +47,7 @@ except TimeoutError:
 
 
 @dataclass
-class Guide:
+class Demo:
     cluster: Cluster
     client: Client
 
@@ -76,8 +76,8 @@ class Guide:
         return shlex.join(["python", "-c", _CALL, address, str(port)])
 
 
-class Tour(Guide):
-    async def give(self) -> None:
+class LifecycleDemo(Demo):
+    async def run(self) -> None:
         with contextlib.ExitStack() as stack:
             sdk = await self.sdk(stack)
             with step(f"Filling a pool of {POOL_SIZE}"):
@@ -86,7 +86,7 @@ class Tour(Guide):
                 handle, warm = await _claim(sdk, POOL)
             stack.callback(handle.close_connection)
             await self._use(handle)
-            await self._show_confinement(handle)
+            await self._show_isolation(handle)
             await self._until_full()
             with step("Claiming from an empty pool, to compare"):
                 await self.client.create(_empty_pool())
@@ -106,21 +106,21 @@ class Tour(Guide):
                 self.client,
                 await self._set_mode(sandbox, "Suspended"),
                 lambda s: s.status.holds("Suspended"),
-                PATIENCE_SECONDS,
+                TIMEOUT_SECONDS,
                 "suspended",
             )
         with step("Resuming it in a new pod"):
             await wait_until_ready(
-                self.client, await self._set_mode(sandbox, "Running"), PATIENCE_SECONDS
+                self.client, await self._set_mode(sandbox, "Running"), TIMEOUT_SECONDS
             )
         read = await self._show("Reading the note back", lambda: run("cat note").stdout)
         if read not in (_NOTE, None):
             raise SetupError(f"the volume gave back {read!r}", "Please report this as a bug.")
 
-    async def _show_confinement(self, handle: Any) -> None:
+    async def _show_isolation(self, handle: Any) -> None:
         with step("Declaring a neighbour in the short form, with `network: restricted`"):
             declared = await self.client.create(_neighbour())
-            neighbour = await wait_until_ready(self.client, declared, PATIENCE_SECONDS)
+            neighbour = await wait_until_ready(self.client, declared, TIMEOUT_SECONDS)
         call = self.connecting_to(neighbour.status.pod_ips[0], ports.SANDBOXD_HTTP)
         title = "Connecting to it from the first sandbox"
         outcome = await self._show(title, lambda: handle.commands.run(call).stdout)
@@ -134,7 +134,7 @@ class Tour(Guide):
             self.client,
             await self.client.get(SandboxWarmPool, Key(HOME, POOL)),
             lambda p: p.status.ready_replicas == POOL_SIZE,
-            PATIENCE_SECONDS,
+            TIMEOUT_SECONDS,
             "full",
         )
 
@@ -164,7 +164,7 @@ def step(title: str) -> Iterator[None]:
 
 async def _claim(sdk: Any, pool: str) -> tuple[Any, float]:
     started = time.monotonic()
-    handle = await asyncio.to_thread(sdk.create_sandbox, pool, HOME, PATIENCE_SECONDS)
+    handle = await asyncio.to_thread(sdk.create_sandbox, pool, HOME, TIMEOUT_SECONDS)
     return handle, time.monotonic() - started
 
 

@@ -1,4 +1,4 @@
-"""The tour that `sandboxctl demo egress` gives."""
+"""`sandboxctl demo egress`."""
 
 import contextlib
 import json
@@ -23,10 +23,10 @@ from api.model import to_json
 from api.sandboxes import names
 from api.sandboxes.egress import GATEWAY
 from sandboxctl.install.manifests import NAMESPACE
-from sandboxctl.local.demo import HOME, PATIENCE_SECONDS, Guide, step
+from sandboxctl.local.demo import HOME, TIMEOUT_SECONDS, Demo, step
 from sandboxctl.local.origins import LocalOrigin, start_origin
 from sandboxctl.output import to_yaml
-from sandboxctl.waiting import wait_until_ready
+from sandboxctl.wait import wait_until_ready
 
 _TRACKER = """
 import http.server, os
@@ -43,17 +43,17 @@ _CALL = """
 import json, os, sys, urllib.request as http
 token = {"Authorization": "Bearer " + os.environ["TOKEN"]}
 try:
-    answer = http.urlopen(http.Request(sys.argv[2], headers=token, method=sys.argv[1]))
-    print(answer.status, answer.read().decode())
-except http.HTTPError as refusal:
-    print(refusal.status, json.load(refusal)["detail"])
+    response = http.urlopen(http.Request(sys.argv[2], headers=token, method=sys.argv[1]))
+    print(response.status, response.read().decode())
+except http.HTTPError as error:
+    print(error.status, json.load(error)["detail"])
 except OSError as error:
     print(str(error.reason).removeprefix("Tunnel connection failed: "))
 """
 
 
-class EgressTour(Guide):
-    async def give(self) -> None:
+class EgressDemo(Demo):
+    async def run(self) -> None:
         self.require_real_node("sends real requests")
         token = f"tok_{secrets.token_hex(8)}"
         with step("Starting an issue tracker that wants a token, over HTTPS"):
@@ -71,7 +71,7 @@ class EgressTour(Guide):
             made = await self.client.create(
                 ShortSandbox(metadata=ObjectMeta(name="agent", namespace=HOME), spec=spec)
             )
-            await wait_until_ready(self.client, made, PATIENCE_SECONDS)
+            await wait_until_ready(self.client, made, TIMEOUT_SECONDS)
         click.echo(
             textwrap.indent(to_yaml([{"egress": to_json(rules)}]).removeprefix("---\n"), "    ")
         )

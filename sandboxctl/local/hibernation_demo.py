@@ -1,4 +1,4 @@
-"""The tour that `sandboxctl demo hibernate` gives. It uses the official SDK, as an agent would."""
+"""`sandboxctl demo hibernate`. It uses the official SDK, as an agent would."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ from api.clock import utc_now
 from api.model import to_json
 from api.sandboxes import names
 from sandboxctl.install.sample import sample_pool
-from sandboxctl.local.demo import HOME, PATIENCE_SECONDS, Guide, step
+from sandboxctl.local.demo import HOME, TIMEOUT_SECONDS, Demo, step
 from sandboxctl.output import to_yaml
 from sandboxctl.overview import overview, wide_console
 
@@ -35,8 +35,8 @@ _POLICY = "thrifty"
 _FINGERPRINT = "sha256sum data | cut -c1-16"
 
 
-class HibernationTour(Guide):
-    async def give(self) -> None:
+class HibernationDemo(Demo):
+    async def run(self) -> None:
         self.require_real_node("moves real files")
         with contextlib.ExitStack() as stack:
             with step("Putting a pool under a policy with idle rules"):
@@ -85,7 +85,7 @@ class HibernationTour(Guide):
 
     async def _run(self, title: str, command: str) -> str:
         with step(title):
-            result = await asyncio.to_thread(self._handle.commands.run, command, PATIENCE_SECONDS)
+            result = await asyncio.to_thread(self._handle.commands.run, command, TIMEOUT_SECONDS)
         click.echo(f"    > {result.stdout.strip()}")
         return str(result.stdout)
 

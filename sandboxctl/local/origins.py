@@ -10,13 +10,13 @@ from api.model import Json
 from controller.podsecurity.hardening import literal
 from envtest import PYTHON_IMAGE, Cluster
 from envtest.pki import Authority
-from sandboxctl.waiting import wait_for
+from sandboxctl.wait import wait_for
 
 # Service addresses that Kubernetes hands out last. The local gateway may reach them.
 ORIGIN_RANGE = "10.96.0.128/25"
 
 _PORT = 8443
-_PATIENCE_SECONDS = 90
+_TIMEOUT_SECONDS = 90
 _SERVING = f"""
 import os, ssl, http.server
 with open("/tmp/tls.pem", "w") as file:
@@ -73,6 +73,6 @@ async def start_origin(
                 key.namespace,
             )
         pod = await wait_for(
-            client, await client.get(Pod, key), lambda p: p.ready, _PATIENCE_SECONDS, "ready"
+            client, await client.get(Pod, key), lambda p: p.ready, _TIMEOUT_SECONDS, "ready"
         )
     return LocalOrigin(host, pod.status.pod_ips[0].ip, authority.certificate("ca").read_text())

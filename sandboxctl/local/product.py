@@ -46,7 +46,7 @@ async def local_product(
     ):
         try:
             async with asyncio.TaskGroup() as tasks:
-                background = [tasks.create_task(cluster.keep_watch())]
+                background = [tasks.create_task(cluster.monitor())]
                 if cluster.real:
                     await deploy(cluster, egress, storage)
                 else:

@@ -14,8 +14,8 @@ from dataplane import messages, ports
 from dataplane.messages import PROCESS_SERVICE, Message
 from sandboxctl.connection import cancel_on
 from sandboxctl.output import printable
-from sandboxctl.remote.door import Door
-from sandboxctl.remote.failures import Refused, trailer
+from sandboxctl.remote.client import SandboxdClient
+from sandboxctl.remote.errors import Refused, trailer
 from sandboxctl.remote.terminal import (
     STDERR,
     STDIN,
@@ -43,12 +43,12 @@ class Invocation:
 
 
 class Execution:
-    def __init__(self, door: Door, invocation: Invocation) -> None:
-        self._channel, self._invocation = door.channel, invocation
-        self._metadata = tuple(door.headers(ports.SANDBOXD_GRPC).items())
+    def __init__(self, sandboxd: SandboxdClient, invocation: Invocation) -> None:
+        self._channel, self._invocation = sandboxd.channel, invocation
+        self._metadata = tuple(sandboxd.headers(ports.SANDBOXD_GRPC).items())
         self._pid = 0
         self._task = asyncio.current_task()
-        self._errands: set[asyncio.Task[None]] = set()
+        self._calls: set[asyncio.Task[None]] = set()
         self._failed: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> int:
@@ -58,9 +58,9 @@ class Execution:
             done, _ = await asyncio.wait([following, self._failed], return_when="FIRST_COMPLETED")
             return (following if following in done else self._failed).result()
         finally:
-            for task in (following, *self._errands):
+            for task in (following, *self._calls):
                 task.cancel()
-            await asyncio.wait([following, *self._errands])
+            await asyncio.wait([following, *self._calls])
 
     async def _start_and_follow(self) -> int:
         start = self._channel.unary_stream(
@@ -138,16 +138,16 @@ class Execution:
         await method(request(process_id=self._pid, **fields), metadata=self._metadata)
 
     def _begin(self, work: Coroutine[object, object, None]) -> None:
-        async def errand() -> None:
+        async def call() -> None:
             try:
                 await work
             except grpc.aio.AioRpcError as error:
                 if error.code() not in _TOO_LATE and not self._failed.done():
                     self._failed.set_exception(error)
 
-        task = asyncio.create_task(errand())
-        self._errands.add(task)
-        task.add_done_callback(self._errands.discard)
+        task = asyncio.create_task(call())
+        self._calls.add(task)
+        task.add_done_callback(self._calls.discard)
 
 
 def _encode(message: Message) -> bytes:

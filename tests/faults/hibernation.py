@@ -120,7 +120,7 @@ class Run:
             kill(process)
         else:
             self.storage.kill()
-            self.trial.meanwhile(self.storage.start())
+            self.trial.in_background(self.storage.start())
 
 
 def workload(name, act, *blow):

@@ -66,7 +66,7 @@ def no_pool_creates_past_its_target(history):
         return
     outlived = {
         json.loads(call.body)["metadata"]["name"]
-        for call in history.outlived
+        for call in history.late_writes
         if call.method == "POST" and call.is_for(Sandbox)
     }
     targets, excused = {}, set()

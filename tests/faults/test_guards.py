@@ -71,7 +71,7 @@ async def a_stale_manager_sees_the_new_sandbox_before_the_rebinding(env):
         await env.wait_for(
             lambda: any(DELETE(c) and c.name == name for c in stale.proxy.calls), "that delete"
         )
-        await env.lull(1)
+        await env.until_quiet(1)
 
 
 async def a_surplus_delete_lands_after_the_surplus_was_committed(env):

@@ -21,11 +21,11 @@ from envtest.node.plan import NODE_ADDRESS
 from envtest.programs.conda import kubernetes_program
 from hack.bench import dataplane as bench
 from hack.bench.accounts import account_token
-from hack.bench.figures import Results
+from hack.bench.results import Results
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.install.router import SERVICE
 from sandboxctl.install.sample import sample_pool
-from sandboxctl.waiting import wait_for
+from sandboxctl.wait import wait_for
 from tests.e2e import sdk_driver
 from tests.support import BIN, ROOT, assert_one_line, run
 from tests.support.sandboxd import until

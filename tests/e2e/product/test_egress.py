@@ -23,10 +23,10 @@ from envtest.node.images import (
 )
 from envtest.programs.debian import system_programs
 from hack.bench import egress as bench
-from hack.bench.figures import Results
+from hack.bench.results import Results
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.install.sample import sample_pool
-from sandboxctl.local.egress_demo import EgressTour
+from sandboxctl.local.egress_demo import EgressDemo
 from sandboxctl.local.image import library_files
 from sandboxctl.local.origins import LocalOrigin, start_origin
 from tests.e2e import forge
@@ -250,7 +250,7 @@ async def test_the_example_is_served(scene, env):
 @pytest.mark.slow
 async def test_the_demos_tour(scene, capsys):
     async with Client(scene.cluster.kubeconfig) as client:
-        await EgressTour(scene.cluster, client).give()
+        await EgressDemo(scene.cluster, client).run()
     shown = capsys.readouterr().out
     for outcome in (
         "> 200 3 open issues",

@@ -20,7 +20,7 @@ from api import (
 from api.resource import R
 from api.sandboxes.short_form import short_form_of
 from sandboxctl.connection import Session
-from sandboxctl.waiting import explain_hint
+from sandboxctl.wait import explain_hint
 
 NICKNAMES: dict[type[Resource], str] = {
     SandboxClaim: "claim",
@@ -39,15 +39,15 @@ async def resolve(session: Session, text: str, kinds: Sequence[type[Resource]]) 
         if not named:
             raise click.UsageError(f"{prefix!r} is not a {_either(kinds)}.")
         kinds = named
-    refusals = []
+    forbidden = []
     for kind in kinds:
         try:
             with contextlib.suppress(NotFound, NotServed):  # a cluster may have Sandboxes alone
                 return await session.client.get(kind, session.key(name))
-        except Forbidden as refusal:  # and a user may have short forms alone
-            refusals += [refusal] if kind is not ShortSandbox or len(kinds) == 1 else []
-    if refusals:
-        raise refusals[0]
+        except Forbidden as error:  # and a user may have short forms alone
+            forbidden += [error] if kind is not ShortSandbox or len(kinds) == 1 else []
+    if forbidden:
+        raise forbidden[0]
     raise SetupError(
         f"there is no {_either(kinds)} {name!r} in namespace {session.namespace}",
         "List them with `sandboxctl status`, or in all namespaces with -A.",

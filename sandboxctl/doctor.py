@@ -1,10 +1,24 @@
-"""Checks that only read: CRDs, the Deployments, their RBAC, and RuntimeClasses."""
+"""The checks of `sandboxctl doctor`. All but `check_enforcement` only read."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Mapping
-from typing import get_args
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
 
-from api import Client, Key, Model, Opaque, Resource, SetupError, unpack
+from api import (
+    ApiError,
+    Client,
+    Forbidden,
+    Key,
+    Model,
+    Opaque,
+    Resource,
+    Service,
+    SetupError,
+    Unauthorized,
+    unpack,
+)
 from api.model import Json
 from api.sandboxes import ALL_KINDS, KINDS
 from api.sandboxes.egress import GATEWAY
@@ -12,26 +26,32 @@ from api.sandboxes.policy import SANDBOX_DNS
 from api.sandboxes.short_form import Runtime
 from controller.builtin import MISSING_CRD_REMEDY
 from controller.cmd.flags import FLAGS
+from controller.enforcement.canaries import Canaries
 from controller.process.flags import UsageError, split_arguments
 from controller.process.preflight import check_kinds
 from controller.settings import Settings
+from dataplane import ports
 from dataplane.dns import main as dns_main
 from dataplane.egress import settings as egress_settings
 from dataplane.egress.credentials import GUARD, GUARD_KINDS
 from dataplane.router import settings as router_settings
-from sandboxctl.doctor.finding import Finding
+from dataplane.router.settings import DEFAULT_AUTHZ_MODE
+from sandboxctl.connection import Session
 from sandboxctl.install.dns import dns_rules
 from sandboxctl.install.egress import egress_rules
 from sandboxctl.install.manifests import (
+    IMAGE,
     NAME,
     NAMESPACES_ROLE,
     NETWORK_CHECK_ROLE,
     RANGES_ROLE,
     role_rules,
 )
-from sandboxctl.install.router import ROUTER, router_rules
+from sandboxctl.install.router import ROUTER, SERVICE, router_rules
 
 PROGRAMS = {NAME: "Controller", ROUTER: "Router", GATEWAY: "Gateway", SANDBOX_DNS: "DNS"}
+ROUTER_ACCESS = "Router's access"
+ENFORCEMENT = "NetworkPolicy"
 
 _FLAGS = {
     ROUTER: router_settings.FLAGS,
@@ -41,6 +61,21 @@ _FLAGS = {
 _REINSTALL = "Apply the output of `sandboxctl manifests`, and restart it."
 _MOST_NAMED = 4
 _REVIEWS_AT_ONCE = 4
+_OPEN = "any pod can run code in every claimed sandbox"
+_NO_SUCH_SANDBOX = {"X-Sandbox-ID": "sandboxctl-doctor", "X-Sandbox-Namespace": "kube-public"}
+
+Verdict: TypeAlias = Literal["ok", "note", "failed", "unknown"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The outcome of one check."""
+
+    check: str
+    verdict: Verdict
+    """A note is about something optional."""
+    detail: str
+    remedy: str = ""
 
 
 class _DeploymentStatus(Model):
@@ -178,7 +213,7 @@ async def _lacking(client: Client, deployment: Deployment) -> list[str]:
     }
     slots = asyncio.Semaphore(_REVIEWS_AT_ONCE)
 
-    async def refusal(namespace: str, group: str, path: str, verb: str, name: str) -> str:
+    async def denial(namespace: str, group: str, path: str, verb: str, name: str) -> str:
         resource, _, subresource = path.partition("/")
         asked = {"group": group, "resource": resource, "subresource": subresource, "verb": verb}
         spec = {**subject, "resourceAttributes": {**asked, "namespace": namespace, "name": name}}
@@ -194,4 +229,56 @@ async def _lacking(client: Client, deployment: Deployment) -> list[str]:
         for verb in rule["verbs"]
         for name in rule.get("resourceNames", [""])
     }
-    return sorted(filter(None, await asyncio.gather(*(refusal(*each) for each in accesses))))
+    return sorted(filter(None, await asyncio.gather(*(denial(*each) for each in accesses))))
+
+
+async def check_router_access(client: Client, namespace: str) -> AsyncIterator[Finding]:
+    """Check that the router refuses a call with no token.
+
+    It calls the Service, because another image or a mesh's sidecar opens it whatever its flags.
+    """
+    if (deployment := await client.find(Deployment, Key(namespace, ROUTER))) is None:
+        return
+    flags = deployment.flags
+    mode = flags.get("authz-mode", DEFAULT_AUTHZ_MODE)
+    if flags.get("mtls-mode") == "required":
+        yield Finding(ROUTER_ACCESS, "ok", "it admits only clients with a certificate")
+    elif mode == "allow-all":
+        remedy = "Apply `sandboxctl manifests` without --router-auth=allow-all."
+        yield Finding(ROUTER_ACCESS, "failed", f"its mode is allow-all: {_OPEN}", remedy)
+    else:
+        service = await client.get(Service, Key(namespace, SERVICE))
+        yield await _call(client, service, "https" if "tls-cert-file" in flags else "http")
+
+
+async def _call(client: Client, service: Service, scheme: str) -> Finding:
+    """The API server's proxy drops our own credentials on the way."""
+    target = f"{scheme}:{service.name}:{ports.ROUTER}"
+    path = f"/api/v1/namespaces/{service.namespace}/services/{target}/proxy/"
+    try:
+        await client.request("GET", path, headers=_NO_SUCH_SANDBOX)
+    except Unauthorized:
+        return Finding(ROUTER_ACCESS, "ok", "its Service refuses a call with no token")
+    except ApiError as error:
+        if error.code != 404:  # which only a caller that it has admitted is told
+            raise
+    remedy = "Run this release's image, with no service mesh's sidecar in its pods."
+    return Finding(
+        ROUTER_ACCESS, "failed", f"its Service admits a call with no token: {_OPEN}", remedy
+    )
+
+
+async def check_enforcement(
+    session: Session, controller: Key, image: str | None, seconds: float
+) -> AsyncIterator[Finding]:
+    """Start two canary pods, by default from the controller's image, to test NetworkPolicy."""
+    with contextlib.suppress(Forbidden):
+        if not image and (deployment := await session.client.find(Deployment, controller)):
+            image = deployment.pod["containers"][0]["image"]
+    canaries = Canaries(session.client, session.namespace, image or IMAGE, seconds)
+    result = await canaries.run("doctor")
+    if result.enforced is None:
+        yield Finding(ENFORCEMENT, "unknown", result.detail, result.remedy)
+    else:
+        verdict: Verdict = "ok" if result.enforced else "failed"
+        yield Finding(ENFORCEMENT, verdict, result.detail, result.remedy)

@@ -12,7 +12,7 @@ from api.resource import R
 from api.sandboxes import names
 from api.selectors import EVERYTHING
 
-_PATIENCE_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 
 
 class Served(NamedTuple):
@@ -52,7 +52,7 @@ async def watching(
         following.cancel()
 
 
-class Claimant:
+class ClaimClient:
     def __init__(self, client: Client, kind: type[SandboxClaim], namespace: str) -> None:
         self._client = client
         self._kind = kind
@@ -68,7 +68,7 @@ class Claimant:
         self._waiting[name] = seen = asyncio.get_running_loop().create_future()
         started = time.perf_counter()
         await self._client.create(claim)
-        return Served(started, *await asyncio.wait_for(seen, _PATIENCE_SECONDS))
+        return Served(started, *await asyncio.wait_for(seen, _TIMEOUT_SECONDS))
 
     def _see(self, claim: SandboxClaim) -> None:
         if claim.ready and (waiting := self._waiting.pop(claim.name, None)):

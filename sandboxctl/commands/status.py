@@ -19,9 +19,9 @@ from api.selectors import EVERYTHING
 from informers import InformerFactory, Scope
 from sandboxctl.connection import Target, asynchronous, cluster_options, names_of
 from sandboxctl.diagnosis import Diagnosis, diagnose
-from sandboxctl.naming import NICKNAMES, in_charge_of, resolve
 from sandboxctl.output import emit, output_option, printable
 from sandboxctl.overview import KINDS, overview, wide_console
+from sandboxctl.resolve import NICKNAMES, in_charge_of, resolve
 
 _REDRAW_SECONDS = 0.25
 _DEEPEST = 100

@@ -20,8 +20,8 @@ from api import SetupError
 from dataplane import ports
 from dataplane.router.refusal import REASON_HEADER
 from sandboxctl.output import printable
-from sandboxctl.remote.door import Door
-from sandboxctl.remote.failures import NEEDS_RUNTIME_TOKEN, Refused
+from sandboxctl.remote.client import SandboxdClient
+from sandboxctl.remote.errors import NEEDS_RUNTIME_TOKEN, Refused
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ class _Listing(msgspec.Struct):
 class Copier:
     """As with `cp -r`, a destination that is a folder gets the source inside it."""
 
-    door: Door
+    sandboxd: SandboxdClient
     warn: Callable[[str], None]
     failures: int = 0
 
@@ -168,9 +168,9 @@ class Copier:
         self, method: str, remote: str, query: str = "", **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         encoded = quote(remote, errors="surrogateescape")
-        url = URL(f"{self.door.base.origin()}/v1/files/{encoded}?{query}", encoded=True)
-        options["headers"] = self.door.headers(ports.SANDBOXD_REST) | options.get("headers", {})
-        async with self.door.http.request(
+        url = URL(f"{self.sandboxd.base.origin()}/v1/files/{encoded}?{query}", encoded=True)
+        options["headers"] = self.sandboxd.headers(ports.SANDBOXD_REST) | options.get("headers", {})
+        async with self.sandboxd.http.request(
             method, url, allow_redirects=False, **options
         ) as response:
             if response.status >= 300:
@@ -214,7 +214,7 @@ async def _bounded(response: aiohttp.ClientResponse) -> bytes:
     async for chunk in response.content.iter_any():
         body += chunk
         if len(body) > _LARGEST_LISTING_BYTES:
-            raise Refused("the sandbox's answer is over 64 MiB")
+            raise Refused("the sandbox's response is over 64 MiB")
     return bytes(body)
 
 

@@ -14,8 +14,8 @@ from dataplane.egress import settings as gateway_settings
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE, FLAGS, read_settings
 from sandboxctl.connection import Target, asynchronous, cluster_options
 from sandboxctl.install.manifests import IMAGE, NAMESPACE, Install, crds
-from sandboxctl.install.removal import Removal
 from sandboxctl.install.router import AUTH_FLAGS
+from sandboxctl.install.uninstall import Uninstaller
 from sandboxctl.output import emit, output_option, to_yaml
 
 _namespaced_option = click.option(
@@ -116,14 +116,14 @@ async def uninstall(
         if delete_sandboxes and not yes:
             where = f"namespace {install.namespace}" if namespaced else "every namespace"
             _confirm(f"{where} of {(await client.credentials.current()).server}")
-        removal = Removal(client, install, click.echo)
+        uninstaller = Uninstaller(client, install, click.echo)
         if not finalizers_only:
-            await removal.remove_programs()
-        await removal.release_policies()
-        await removal.release_short_forms()
-        await removal.release_archives()
+            await uninstaller.remove_programs()
+        await uninstaller.release_policies()
+        await uninstaller.release_short_forms()
+        await uninstaller.release_archives()
         if delete_sandboxes:
-            await removal.delete_sandboxes()
+            await uninstaller.delete_sandboxes()
         else:
             click.echo(
                 "Sandboxes, their volumes, their network policies and the CRDs are untouched."

@@ -25,7 +25,7 @@ from sandboxctl.output import printable
 
 Served = TypeVar("Served", bound=Sandbox | ShortSandbox | SandboxClaim)
 
-HOPELESS = FATAL_REASONS | {*POLICY_FAULTS, "RuntimeClassNotFound"}
+TERMINAL_REASONS = FATAL_REASONS | {*POLICY_FAULTS, "RuntimeClassNotFound"}
 
 _LASTING = [f"({reason})" for reason in LASTING_FAILURES]
 _RECONNECT_SECONDS = 0.5
@@ -59,7 +59,7 @@ async def wait_until_ready(client: Client, obj: Served, seconds: float) -> Serve
         if ready.reason in (IDLE, ARCHIVED):  # such a claim is Ready, but has no pod yet
             return False
         unrestorable = ready.reason == RESTORING and any(f in ready.message for f in _LASTING)
-        return latest.ready or ready.reason in HOPELESS or unrestorable
+        return latest.ready or ready.reason in TERMINAL_REASONS or unrestorable
 
     latest = await wait_for(client, obj, decided, seconds, "ready")
     if (ready := latest.status.condition("Ready")) and not latest.ready:

@@ -21,12 +21,12 @@ from sandboxctl.connection import (
     cluster_options,
     ending_on_signals,
 )
-from sandboxctl.discarding import discard_option, require_lasting_workspace
-from sandboxctl.naming import in_charge_of, reference, resolve_sandbox
+from sandboxctl.options import positive_duration, served_name, timeout_of
 from sandboxctl.output import emit, output_option
 from sandboxctl.overview import table_of, wide_console
-from sandboxctl.parameters import positive_duration, served_name, timeout_of
-from sandboxctl.waiting import explain_hint, wait_until_ready
+from sandboxctl.resolve import in_charge_of, reference, resolve_sandbox
+from sandboxctl.wait import explain_hint, wait_until_ready
+from sandboxctl.workspace import discard_option, require_lasting_workspace
 
 _timeout_option = timeout_of("30m", "How long to wait.")
 

@@ -19,8 +19,8 @@ from api.clock import micro_time, utc_now
 from api.sandboxes import names
 from sandboxctl.advice import advice_for
 from sandboxctl.connection import Session
-from sandboxctl.naming import resolve
-from sandboxctl.waiting import HOPELESS, wait_until_ready
+from sandboxctl.resolve import resolve
+from sandboxctl.wait import TERMINAL_REASONS, wait_until_ready
 
 
 def claim_spec(pool: str, ttl: float | None) -> SandboxClaimSpec:
@@ -56,7 +56,11 @@ async def served_or_withdrawn(session: Session, made: SandboxClaim, timeout: flo
         return await wait_until_ready(session.client, made, timeout)
     except SetupError as error:
         latest = await session.client.find(SandboxClaim, made.key)
-        if not latest or latest.sandbox_key or latest.status.reason("Ready") not in HOPELESS:
+        if (
+            not latest
+            or latest.sandbox_key
+            or latest.status.reason("Ready") not in TERMINAL_REASONS
+        ):
             raise
         await session.client.delete(made)
         ready = latest.status.condition("Ready")

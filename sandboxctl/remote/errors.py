@@ -43,7 +43,7 @@ class Refused(Exception):
         return SetupError(printable(str(self)), remedy)
 
 
-def refusal_in(error: Exception) -> Refused | None:
+def refused_in(error: Exception) -> Refused | None:
     """None if nobody answered."""
     if not isinstance(error, grpc.aio.AioRpcError):
         return None

@@ -8,11 +8,11 @@ import click
 from api import Key, Sandbox, SandboxClaim, Secret, SetupError, ShortSandbox
 from dataplane.router.auth import bearer_token
 from dataplane.router.tokens import Grant, Keys, parse_keys, read_keys
-from sandboxctl.commands.reaching import router_namespace_option
+from sandboxctl.commands.exec import router_namespace_option
 from sandboxctl.connection import Session, Target, asynchronous, cluster_options, names_of
 from sandboxctl.install.router import ROUTER, SECRET_KEY
-from sandboxctl.naming import in_charge_of, resolve_sandbox
-from sandboxctl.parameters import positive_duration, unicode_text
+from sandboxctl.options import positive_duration, unicode_text
+from sandboxctl.resolve import in_charge_of, resolve_sandbox
 
 
 @click.command()

@@ -47,7 +47,7 @@ from sandboxctl.install.manifests import IMAGE, NAMESPACE
 _HOME = "default"
 _ROUTER = f"http://sandbox-router-svc.{NAMESPACE}.svc.cluster.local:{ports.ROUTER}"
 _MEBIBYTE = 2**20
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 _SETTLE_SECONDS = 2
 _SAMPLE_SECONDS = 0.1
 
@@ -55,7 +55,7 @@ _SAMPLE_SECONDS = 0.1
 class Run:
     def __init__(self, client: Client, http: aiohttp.ClientSession, plan: Json) -> None:
         self._client, self._http, self._plan = client, http, plan
-        self._key = Key(_HOME, f"sleeper-{secrets.token_hex(3)}")
+        self._key = Key(_HOME, f"idle-{secrets.token_hex(3)}")
         self.informers = InformerFactory(client)
         self._seen: list[tuple[float, Resource]] = []
         for kind in (Pod, Sandbox, PersistentVolumeClaim):
@@ -75,19 +75,19 @@ class Run:
 
     async def _wake(self) -> tuple[float, float]:
         """The pod's own start runs from when nothing of ours holds it back, until it is Ready."""
-        began = await self._asleep()
+        began = await self._until_suspended()
         await self._ask("GET", "/")
-        answered = time.monotonic()
+        responded = time.monotonic()
         let_go = await self._when(Pod, self._key, lambda p: not p.spec.scheduling_gates, began)
         ready = await self._when(Pod, self._key, lambda p: p.ready, began)
-        return ready - let_go, answered - began
+        return ready - let_go, responded - began
 
     async def _cycle(self, mebibytes: int) -> dict[str, dict[str, float]]:
         fill = f"head -c {mebibytes * _MEBIBYTE} /dev/urandom > data && sync"
         await self._ask("POST", "/execute", json={"command": fill})
-        await self._asleep()
+        await self._until_suspended()
         alone, pods = await self._restic_alone(mebibytes), await self._pod_starts()
-        began = await self._asleep()
+        began = await self._until_suspended()
         request = {"metadata": {"annotations": {names.ARCHIVE_REQUESTED: "now"}}}
         sandbox = await self._client.patch(Sandbox, self._key, request)
         archive = await self._until_phase("Archived", began)
@@ -97,7 +97,7 @@ class Run:
         began, asking = time.monotonic(), asyncio.create_task(self._ask("GET", "/"))
         restore = await self._until_phase("Running", began)
         await asking
-        restore["answer"] = time.monotonic() - began
+        restore["response"] = time.monotonic() - began
         await keep_awake(self._client, sandbox, 0)
         ours = {"archive": archive, "restore": restore}
         return {verb: {**ours[verb], "restic": alone[verb], "pod": pods[verb]} for verb in ours}
@@ -174,20 +174,22 @@ class Run:
         await self._client.delete(volume)
         return took
 
-    async def _asleep(self) -> float:
-        def is_asleep() -> bool:
+    async def _until_suspended(self) -> float:
+        def is_suspended() -> bool:
             sandbox = self._cached(Sandbox, self._key)
             return bool(sandbox and sandbox.status.holds("Suspended"))
 
-        await _until(is_asleep)
+        await _until(is_suspended)
         await asyncio.sleep(_SETTLE_SECONDS)
         return time.monotonic()
 
     async def _ask(self, method: str, path: str, **options: Any) -> None:
         headers = {"X-Sandbox-ID": self._key.name}
-        async with self._http.request(method, _ROUTER + path, headers=headers, **options) as answer:
-            assert answer.status == 200, await answer.text()
-            assert not (await answer.json()).get("exit_code")
+        async with self._http.request(
+            method, _ROUTER + path, headers=headers, **options
+        ) as response:
+            assert response.status == 200, await response.text()
+            assert not (await response.json()).get("exit_code")
 
     async def _when(
         self, kind: type[R], key: Key, holds: Callable[[R], object], since: float
@@ -210,7 +212,7 @@ class Run:
 
 
 async def _until(holds: Callable[[], object]) -> None:
-    async with asyncio.timeout(_PATIENCE_SECONDS):
+    async with asyncio.timeout(_TIMEOUT_SECONDS):
         while not holds():  # noqa: ASYNC110
             await asyncio.sleep(_SAMPLE_SECONDS)
 

@@ -17,12 +17,12 @@ from kubernetes.config import new_client_from_config
 from api import SandboxWarmPool
 from dataplane import ports
 from sandboxctl.install.sample import POOL, POOL_SIZE
-from sandboxctl.remote.failures import ROUTER_TOKEN
+from sandboxctl.remote.errors import ROUTER_TOKEN
 
 _MEBIBYTE = 2**20
 _WARM_UP_REQUESTS = 100
 _SETTLE_SECONDS = 3
-_PATIENCE_POLLS = 600
+_MOST_POLLS = 600
 
 
 def requests(sandbox: str, addresses: dict[str, str], count: int) -> dict[str, list[float]]:
@@ -79,7 +79,7 @@ def _login() -> dict[str, str]:
 def _until_refilled(objects: Any) -> None:
     time.sleep(_SETTLE_SECONDS)
     kind = SandboxWarmPool.info
-    for _ in range(_PATIENCE_POLLS):
+    for _ in range(_MOST_POLLS):
         pool = objects.get_namespaced_custom_object(
             kind.group, kind.version, "default", kind.plural, POOL
         )
@@ -96,7 +96,7 @@ def _exchange(
     headers: dict[str, str],
     body: Iterable[bytes] | None = None,
 ) -> int:
-    """Returns the size of the answer."""
+    """Returns the size of the response."""
     connection.request(method, path, body, headers)
     response, size = connection.getresponse(), 0
     assert response.status == 200, response.read()

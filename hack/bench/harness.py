@@ -20,7 +20,7 @@ from envtest import PYTHON_IMAGE, Cluster
 from envtest.cluster import Definition, NodeChoice
 from envtest.control_plane import free_ports
 from hack.bench import meters
-from hack.bench.claimant import Claimant, Served
+from hack.bench.claim_client import ClaimClient, Served
 from hack.bench.floor import TwinClaim, TwinSandbox, twin_crds
 from sandboxctl.install.manifests import NAME, NAMESPACE
 from sandboxctl.install.sample import sample_pool
@@ -33,10 +33,10 @@ _API_SERVER = "kube-apiserver"
 _CONTROLLER = "controller"
 _QUIET_SECONDS = 0.5
 _QUIET_SHARE_OF_A_CORE = 0.1
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 
 
-class Rig:
+class Harness:
     def __init__(self, cluster: Cluster, client: Client, command: Sequence[str]) -> None:
         self.cluster = cluster
         self.client = client
@@ -45,24 +45,24 @@ class Rig:
         self._command = command
         self._daemons = cluster.new_daemons("bench")
         self._numbers = itertools.count()
-        self._claims = Claimant(client, SandboxClaim, TENANT)
-        self._twin_claims = Claimant(client, TwinClaim, TENANT)
+        self._claims = ClaimClient(client, SandboxClaim, TENANT)
+        self._twin_claims = ClaimClient(client, TwinClaim, TENANT)
         self._twins: list[str] = []
 
     @classmethod
     @contextlib.asynccontextmanager
     async def running(
         cls, command: Sequence[str], node: NodeChoice = "simulated"
-    ) -> AsyncIterator["Rig"]:
+    ) -> AsyncIterator["Harness"]:
         crds: list[Definition] = [*ALL_KINDS, *twin_crds()]
         async with Cluster(node, crds=crds) as cluster, Client(cluster.kubeconfig) as client:
-            rig = cls(cluster, client, command)
+            harness = cls(cluster, client, command)
             try:
-                await rig._set_up()
-                async with rig._claims.watching(), rig._twin_claims.watching():
-                    yield rig
+                await harness._set_up()
+                async with harness._claims.watching(), harness._twin_claims.watching():
+                    yield harness
             finally:
-                rig._daemons.stop_all()
+                harness._daemons.stop_all()
 
     # The controller
 
@@ -81,7 +81,7 @@ class Rig:
             leases = await self.client.list(Lease, NAMESPACE)
             return any(lease.spec.holder_identity for lease in leases)
 
-        await self._daemons.wait_for("the controller to lead", leads, _PATIENCE_SECONDS)
+        await self._daemons.wait_for("the controller to lead", leads, _TIMEOUT_SECONDS)
 
     async def stop_controller(self) -> None:
         async def exited() -> bool:
@@ -105,7 +105,7 @@ class Rig:
             share = (sum(self.cpu_seconds()) - before) / _QUIET_SECONDS
             return share < _QUIET_SHARE_OF_A_CORE and await self.is_full(POOL)
 
-        await self._daemons.wait_for("the cluster to go quiet", is_quiet, _PATIENCE_SECONDS)
+        await self._daemons.wait_for("the cluster to go quiet", is_quiet, _TIMEOUT_SECONDS)
 
     # Pools and claims
 
@@ -130,7 +130,7 @@ class Rig:
     async def claim_twin(self) -> Served:
         return await self._twin_claims.claim(self._twins.pop(), POOL)
 
-    async def stock_twins(self, count: int) -> None:
+    async def add_twins(self, count: int) -> None:
         """Give the floor this many copies of a real pool member."""
         params = {"labelSelector": "agents.x-k8s.io/warm-pool-sandbox", "limit": "1"}
         path = collection_path(Sandbox.info, TENANT)

@@ -47,7 +47,7 @@ from sandboxctl.install.manifests import Install, crds
 from sandboxctl.install.router import RouterInstall
 from sandboxctl.install.user_roles import user_roles
 
-_PATIENCE_SECONDS = 180
+_TIMEOUT_SECONDS = 180
 _POLL_SECONDS = 0.25
 _MOST_ROUNDS = 5
 _OWNERS_FIRST = (
@@ -62,7 +62,7 @@ _DEDICATED = Selector.parse(names.SHORT_FORM_UID)
 
 
 @dataclass
-class Removal:
+class Uninstaller:
     client: Client
     install: Install
     say: Callable[[str], None]
@@ -242,11 +242,11 @@ def _metadata_only(kind: type[Resource]) -> type[Resource]:
 
 
 async def _until_none(what: str, read: Callable[[], Awaitable[Sequence[Resource]]]) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while remaining := await read():
         if time.monotonic() > deadline:
             raise SetupError(
-                f"{what} are still there after {_PATIENCE_SECONDS} s, such as {remaining[0].key}",
+                f"{what} are still there after {_TIMEOUT_SECONDS} s, such as {remaining[0].key}",
                 "See what holds it with `kubectl describe`, then run this again.",
             )
         await asyncio.sleep(_POLL_SECONDS)

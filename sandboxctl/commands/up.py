@@ -16,14 +16,14 @@ from envtest.programs.conda import kubernetes_program
 from sandboxctl.connection import asynchronous, interruptible
 from sandboxctl.install.manifests import NAME, NAMESPACE
 from sandboxctl.install.sample import POOL
-from sandboxctl.local.demo import Tour
-from sandboxctl.local.egress_demo import EgressTour
-from sandboxctl.local.hibernation_demo import HibernationTour
+from sandboxctl.local.demo import LifecycleDemo
+from sandboxctl.local.egress_demo import EgressDemo
+from sandboxctl.local.hibernation_demo import HibernationDemo
 from sandboxctl.local.product import local_product
 
-_TOURS: dict[str, type[EgressTour | HibernationTour]] = {
-    "egress": EgressTour,
-    "hibernate": HibernationTour,
+_DEMOS: dict[str, type[EgressDemo | HibernationDemo]] = {
+    "egress": EgressDemo,
+    "hibernate": HibernationDemo,
 }
 _simulated_option = click.option(
     "--simulated",
@@ -39,7 +39,7 @@ _dir_option = click.option(
 
 
 @click.command()
-@click.argument("topic", type=click.Choice(list(_TOURS)), required=False)
+@click.argument("topic", type=click.Choice(list(_DEMOS)), required=False)
 @_simulated_option
 @asynchronous
 async def demo(topic: str | None, simulated: bool) -> None:
@@ -63,7 +63,7 @@ async def demo(topic: str | None, simulated: bool) -> None:
             Client(cluster.kubeconfig) as client,
         ):
             click.echo(f"The cluster is up after {time.monotonic() - started:.0f} s\n")
-            await (_TOURS[topic] if topic else Tour)(cluster, client).give()
+            await (_DEMOS[topic] if topic else LifecycleDemo)(cluster, client).run()
         click.echo("Cleaned up. For a cluster that stays, run `sandboxctl up`.")
         return
     raise click.Abort

@@ -8,8 +8,8 @@ from api.sandboxes.runtime import WORKSPACE
 from api.sandboxes.sandbox import tracked_key
 from api.sandboxes.workspace import workspace_of, workspace_outlives_pod
 from sandboxctl.connection import Session
-from sandboxctl.naming import in_charge_of, reference
 from sandboxctl.output import printable
+from sandboxctl.resolve import in_charge_of, reference
 
 discard_option = click.option(
     "--discard-files", is_flag=True, help="Even if no volume holds its workspace."

@@ -24,12 +24,9 @@ from api.clock import later, utc_now
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE
 from sandboxctl.archives.requests import keep_awake, running_part
-from sandboxctl.claiming import claim_spec, create_claim, served_or_withdrawn
+from sandboxctl.claims import claim_spec, create_claim, served_or_withdrawn
 from sandboxctl.connection import Session, Target, asynchronous, cluster_options, names_of
-from sandboxctl.discarding import discard_option, require_lasting_workspace
-from sandboxctl.naming import in_charge_of, reference, resolve, resolve_sandbox
-from sandboxctl.output import emit, output_option
-from sandboxctl.parameters import (
+from sandboxctl.options import (
     pair,
     policy_option,
     positive_duration,
@@ -37,7 +34,10 @@ from sandboxctl.parameters import (
     served_name,
     timeout_option,
 )
-from sandboxctl.waiting import wait_for, wait_until_ready
+from sandboxctl.output import emit, output_option
+from sandboxctl.resolve import in_charge_of, reference, resolve, resolve_sandbox
+from sandboxctl.wait import wait_for, wait_until_ready
+from sandboxctl.workspace import discard_option, require_lasting_workspace
 
 _EXTEND_ATTEMPTS = 5
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, TypeAlias
 
 # One text for each object, sorted.
-Shape: TypeAlias = list[str]
+EndState: TypeAlias = list[str]
 
 _BOOKKEEPING = {
     *("apiVersion", "kind"),  # a list's items lack them
@@ -21,7 +21,7 @@ _ARBITRARY = {
 _MOST_LINES = 60
 
 
-def shape_of(objects: Iterable[tuple[str, bytes]], incidental: Collection[str]) -> Shape:
+def end_state_of(objects: Iterable[tuple[str, bytes]], incidental: Collection[str]) -> EndState:
     """`incidental` names the fields, labels and annotations to leave out, at any depth."""
     decoded = [(kind, json.loads(encoded)) for kind, encoded in objects]
     placeholders = {pattern: text for text, pattern in _ARBITRARY.items()}
@@ -42,7 +42,7 @@ def shape_of(objects: Iterable[tuple[str, bytes]], incidental: Collection[str]) 
     return sorted(texts)
 
 
-def difference(expected: Shape, actual: Shape) -> str:
+def difference(expected: EndState, actual: EndState) -> str:
     if _headings(expected) != _headings(actual):
         return f"expected {_headings(expected)}, found {_headings(actual)}"
     lines = [
@@ -55,8 +55,8 @@ def difference(expected: Shape, actual: Shape) -> str:
     return "\n".join(lines[:_MOST_LINES])
 
 
-def _headings(shape: Shape) -> list[str]:
-    return [text.partition(" {")[0] for text in shape]
+def _headings(end_state: EndState) -> list[str]:
+    return [text.partition(" {")[0] for text in end_state]
 
 
 def _plain(node: Any, ignored: Collection[str], generation: int | None) -> Any:

@@ -17,7 +17,7 @@ from api import (
     SandboxWarmPool,
     ShortSandbox,
 )
-from sandboxctl.claiming import claim_spec, create_claim, served_or_withdrawn
+from sandboxctl.claims import claim_spec, create_claim, served_or_withdrawn
 from sandboxctl.connection import (
     Session,
     Target,
@@ -27,8 +27,7 @@ from sandboxctl.connection import (
     names_of,
 )
 from sandboxctl.install.manifests import NAMESPACE
-from sandboxctl.naming import resolve_sandbox
-from sandboxctl.parameters import (
+from sandboxctl.options import (
     pair,
     policy_option,
     positive_duration,
@@ -37,10 +36,11 @@ from sandboxctl.parameters import (
     timeout_option,
     unicode_text,
 )
-from sandboxctl.remote.copying import Copier
-from sandboxctl.remote.door import Route, door_to
+from sandboxctl.remote.client import Route, connect_to
+from sandboxctl.remote.copy import Copier
 from sandboxctl.remote.execution import Execution, Invocation
 from sandboxctl.remote.terminal import STDIN, STDOUT
+from sandboxctl.resolve import resolve_sandbox
 
 _BEST_SHELL = ("/bin/sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec sh; fi")
 
@@ -216,8 +216,8 @@ async def cp(target: Target, source: str, destination: str, route: Route) -> Non
     with ending_on_signals():
         async with target.connect(Sandbox) as session:
             sandbox = await resolve_sandbox(session, remote[0])
-            async with door_to(sandbox, session.client, route) as door:
-                copier = Copier(door, lambda text: click.echo(f"sandboxctl: {text}", err=True))
+            async with connect_to(sandbox, session.client, route) as sandboxd:
+                copier = Copier(sandboxd, lambda text: click.echo(f"sandboxctl: {text}", err=True))
                 if outgoing:
                     await copier.upload(source, remote[1])
                 else:
@@ -233,8 +233,8 @@ async def _execute_in(target: Target, name: str, route: Route, invocation: Invoc
 async def _execute(
     session: Session, sandbox: Sandbox | ShortSandbox, route: Route, invocation: Invocation
 ) -> None:
-    async with door_to(sandbox, session.client, route) as door:
-        code = await Execution(door, invocation).run()
+    async with connect_to(sandbox, session.client, route) as sandboxd:
+        code = await Execution(sandboxd, invocation).run()
     raise click.exceptions.Exit(code)
 
 

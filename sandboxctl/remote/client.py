@@ -18,9 +18,8 @@ from yarl import URL
 from api import Client, Key, Sandbox, SetupError, ShortSandbox
 from dataplane import ports
 from sandboxctl.output import printable
-from sandboxctl.remote.direct import may_forward, serving_pod
-from sandboxctl.remote.failures import ROUTER_TOKEN, RUNTIME_TOKEN, Refused, refusal_in
-from sandboxctl.remote.tunnel import Tunnel, ready_router
+from sandboxctl.remote.errors import ROUTER_TOKEN, RUNTIME_TOKEN, Refused, refused_in
+from sandboxctl.remote.portforward import Tunnel, may_forward, ready_router, serving_pod
 
 _CERTIFICATE = "SANDBOX_ROUTER_CLIENT_CERT"
 _AUTHORITIES = "SSL_CERT_FILE"
@@ -38,7 +37,7 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Door:
+class SandboxdClient:
     sandbox: Key
     http: aiohttp.ClientSession
     channel: grpc.aio.Channel
@@ -59,9 +58,9 @@ class Door:
 
 
 @contextlib.asynccontextmanager
-async def door_to(
+async def connect_to(
     named: Sandbox | ShortSandbox, client: Client, route: Route
-) -> AsyncIterator[Door]:
+) -> AsyncIterator[SandboxdClient]:
     sandbox, tunnels = named.key, []
     through_router = bool(route.url) or await may_forward(client, route.namespace)
     if not through_router:
@@ -77,12 +76,12 @@ async def door_to(
         async with http, channel:
             try:
                 base = route.url or URL("http://sandbox-router")
-                yield Door(sandbox, http, channel, base, through_router)
+                yield SandboxdClient(sandbox, http, channel, base, through_router)
             except Refused as refused:
                 raise refused.explained(sandbox) from None
             except (grpc.aio.AioRpcError, aiohttp.ClientError) as error:
-                if answer := refusal_in(error):
-                    raise answer.explained(sandbox) from None
+                if refused_call := refused_in(error):
+                    raise refused_call.explained(sandbox) from None
                 failures = (tunnel.failure for tunnel in tunnels if tunnel.failure)
                 raise next(failures, _lost(error)) from None
 

@@ -1,4 +1,4 @@
-"""What `kubectl port-forward` does, without kubectl."""
+"""What `kubectl port-forward` does, without kubectl, and the choice of a pod to forward to."""
 
 import asyncio
 import contextlib
@@ -7,10 +7,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 import aiohttp
 
-from api import ApiError, Client, Key, Pod, Selector, SetupError
+from api import ApiError, Client, Key, Pod, Sandbox, Selector, SetupError, ShortSandbox
 from api.client.client import object_path
+from api.sandboxes.sandbox import tracked_key
+from controller import Permission
+from controller.process.preflight import check_permissions
+from sandboxctl.archives.requests import keep_awake, running_part
 from sandboxctl.install.router import ROUTER
 from sandboxctl.output import printable
+from sandboxctl.remote.errors import Refused
+from sandboxctl.wait import wait_for, wait_until_ready
 
 _PROTOCOL = "v4.channel.k8s.io"
 _DATA = b"\0"  # each message starts with its channel; the other one carries errors
@@ -104,3 +110,29 @@ def _not_forwarded(cause: str) -> SetupError:
 async def _send(reader: asyncio.StreamReader, socket: aiohttp.ClientWebSocketResponse) -> None:
     while chunk := await reader.read(_CHUNK_BYTES):
         await socket.send_bytes(_DATA + chunk)
+
+
+_FORWARDING = [Permission(Pod, "list"), Permission(Pod, "get", "create", subresource="portforward")]
+_WAKE_SECONDS = 120
+
+
+async def may_forward(client: Client, namespace: str) -> bool:
+    try:
+        await check_permissions(client, _FORWARDING, namespace)
+    except SetupError:
+        return False
+    return True
+
+
+async def serving_pod(client: Client, named: Sandbox | ShortSandbox) -> Key:
+    """Wakes an idle sandbox, as the router would."""
+    sandbox = await running_part(client, named)
+    if sandbox.spec.operating_mode == "Suspended":
+        suspended = Refused(f"The sandbox is suspended: {sandbox.name}", "Suspended")
+        raise suspended.explained(named.key)
+    activity = await keep_awake(client, sandbox, 0)
+    if activity and not (activity.awake or activity.status.held):
+        # Until then, the Sandbox's Ready may still be that of the pod which is going.
+        await wait_for(client, activity, lambda now: now.awake, _WAKE_SECONDS, "woken")
+        sandbox = await client.get(Sandbox, sandbox.key)
+    return tracked_key(await wait_until_ready(client, sandbox, _WAKE_SECONDS))
