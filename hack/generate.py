@@ -3,15 +3,10 @@
 import json
 from pathlib import Path
 
-from api.version import VERSION
+from hack import chart
 from hack.dashboard import dashboard
 from hack.reference import api_page, flags_page, metrics_page
-from sandboxctl.install.components import PROXY_POD
-from sandboxctl.install.credential_guard import credential_guard
-from sandboxctl.install.dns import dns_rules
-from sandboxctl.install.egress import egress_rules
-from sandboxctl.install.manifests import IMAGE, Install, crds, role_rules
-from sandboxctl.install.router import AUTH_FLAGS, router_rules
+from sandboxctl.install.manifests import IMAGE, Install, crds
 from sandboxctl.install.sample import sample_pool
 from sandboxctl.install.user_roles import user_roles
 from sandboxctl.output import to_yaml
@@ -35,13 +30,6 @@ def generated_files() -> dict[str, str]:
     egress = {"egress.yaml": _yaml(*Install(egress_flags=()).egress())}
     repository, _, tag = IMAGE.rpartition(":")
     image = {"name": repository, "newName": repository, "newTag": tag}
-    chart = {
-        "apiVersion": "v2",
-        "name": "agent-sandbox-py",
-        "description": "Isolated, persistent sandboxes for AI agents, served from warm pools",
-        "version": VERSION,
-        "appVersion": VERSION,
-    }
     return {
         **_folder("config/crd", definitions | _kustomization(list(definitions))),
         **_folder("config/manager", manager | _kustomization(list(manager))),
@@ -54,15 +42,9 @@ def generated_files() -> dict[str, str]:
             "config", _kustomization(["crd", "dns", "manager", "rbac", "router"], images=[image])
         ),
         **_folder(f"{_CHART}/crds", definitions),
-        f"{_CHART}/Chart.yaml": _yaml(chart),
-        f"{_CHART}/files/rules.yaml": _yaml(role_rules()),
-        f"{_CHART}/files/roles.yaml": roles["roles.yaml"],
-        f"{_CHART}/files/proxy-pod.yaml": _yaml(PROXY_POD),
-        f"{_CHART}/files/dns.yaml": _yaml({"rules": dns_rules()}),
-        f"{_CHART}/files/router.yaml": _yaml({"rules": router_rules(), "authFlags": AUTH_FLAGS}),
-        f"{_CHART}/files/egress.yaml": _yaml(
-            {"rules": egress_rules(), "guard": credential_guard()}
-        ),
+        **_folder(f"{_CHART}/templates", chart.templates()),
+        f"{_CHART}/Chart.yaml": _yaml(chart.CHART),
+        f"{_CHART}/values.yaml": chart.values(),
         "config/monitoring/dashboard.json": json.dumps(dashboard(), indent=1) + "\n",
         "docs/api.md": api_page(),
         "docs/flags.md": flags_page(),

@@ -1,1 +1,1 @@
-"""The objects that install the controller and the router, and their uninstaller."""
+"""The objects that install the controller and the router, and their removal."""

@@ -1,4 +1,4 @@
-"""The one source of the install. config/ is generated from it; the chart is tested against it."""
+"""The one source of the install. `sandboxctl manifests`, kustomize and Helm all come from it."""
 
 from dataclasses import dataclass, replace
 
@@ -22,7 +22,7 @@ from sandboxctl.install.user_roles import user_roles
 NAME = "agent-sandbox-controller"
 NAMESPACE = "agent-sandbox-system"
 IMAGE = CONTROL_IMAGE
-LABELS = {"app": NAME}
+CONFIG_MAP = "agent-sandbox-config"
 NAMESPACES_ROLE = "-namespaces"
 RANGES_ROLE = "-cluster-ranges"
 NETWORK_CHECK_ROLE = "-network-check"
@@ -58,6 +58,11 @@ def _rules(settings: Settings) -> list[Json]:
 
 @dataclass(frozen=True)
 class Install:
+    """The choices of one install, and the Kubernetes objects that follow from them.
+
+    It needs no cluster. After a change here, `make generate` brings config/ and the chart in line.
+    """
+
     namespace: str = NAMESPACE
     image: str = IMAGE
     namespaced: bool = False
@@ -69,9 +74,16 @@ class Install:
     dedicated_namespaces: bool = False
     egress_flags: tuple[str, ...] | None = None
     """None leaves the egress gateway out."""
+    extensions: bool = True
+    """Also control claims, pools and templates."""
+    flags: tuple[str, ...] = ()
+    """More flags for the controller."""
 
     def everything(self) -> list[Json]:
-        shared = [] if self.namespaced else [*crds(), self.own_namespace(), *user_roles()]
+        return [*([] if self.namespaced else crds()), *self.without_crds()]
+
+    def without_crds(self) -> list[Json]:
+        shared = [] if self.namespaced else [self.own_namespace(), *user_roles()]
         # sandbox-dns first: a pod that starts before it has an address never resolves its peers.
         return [
             *shared,
@@ -92,10 +104,13 @@ class Install:
 
     def rbac(self) -> list[Json]:
         objects = [self._component.manifest("v1", "ServiceAccount")]
+        needed = {
+            "-extensions": self.extensions,
+            NAMESPACES_ROLE: self.dedicated_namespaces,
+            RANGES_ROLE: not self.namespaced,
+        }
         for suffix, rules in role_rules().items():
-            if suffix == NAMESPACES_ROLE and not self.dedicated_namespaces:
-                continue
-            if suffix == RANGES_ROLE and self.namespaced:
+            if not needed.get(suffix, True):
                 continue
             at_home = suffix in ("-leader-election", NETWORK_CHECK_ROLE)
             kind = "Role" if self.namespaced or at_home else "ClusterRole"
@@ -103,9 +118,9 @@ class Install:
         return objects
 
     def workload(self) -> list[Json]:
-        config = {"name": "config", "configMap": {"name": "agent-sandbox-config", "optional": True}}
+        config = {"name": "config", "configMap": {"name": CONFIG_MAP, "optional": True}}
         service = {
-            "selector": LABELS,
+            "selector": self._component.selector,
             "ports": [{"name": "metrics", "port": 8080, "targetPort": "metrics"}],
         }
         return [
@@ -143,7 +158,9 @@ class Install:
         return Component(NAME, self.namespace)
 
     def _container(self) -> Json:
-        flags = ["--leader-elect=true", "--extensions"]
+        flags = ["--leader-elect=true"]
+        if self.extensions:
+            flags.append("--extensions")
         if self.namespaced:
             flags.append(f"--namespace={self.namespace}")
         if (self.router_auth or self.egress_flags is not None) and self.namespace != NAMESPACE:
@@ -156,12 +173,12 @@ class Install:
             flags.append("--dedicated-namespaces")
         return {
             "image": self.image,
-            "args": flags,
+            "args": [*flags, *self.flags],
             "ports": [
                 {"name": "metrics", "containerPort": 8080},
                 {"name": "healthz", "containerPort": 8081},
             ],
-            # No CPU limit: a throttled leader answers claims late, and may lose its Lease.
+            # No CPU limit: a throttled leader serves claims late, and may lose its Lease.
             "resources": {
                 "requests": {"cpu": "100m", "memory": "256Mi"},
                 "limits": {"memory": "1Gi"},

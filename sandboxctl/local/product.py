@@ -24,7 +24,6 @@ from envtest.storage import start_storage_pod
 from sandboxctl.install.manifests import NAME, NAMESPACE, Install
 from sandboxctl.install.router import ROUTER
 from sandboxctl.install.sample import sample_pool
-from sandboxctl.install.user_roles import user_roles
 from sandboxctl.local.image import build_control_image, build_runtime_image
 from sandboxctl.local.origins import ORIGIN_RANGE
 
@@ -65,18 +64,7 @@ async def deploy(cluster: Cluster, egress: bool = False, storage: bool = False) 
     """On a real node that has the CRDs. `storage` is for the archives of namespace default."""
     install = Install(dedicated_namespaces=True, egress_flags=_EGRESS_FLAGS if egress else None)
     await load_control_image(cluster, await restic_program() if storage else None)
-    await _apply(
-        cluster,
-        [
-            install.own_namespace(),
-            *user_roles(),
-            *install.dns(),
-            *install.rbac(),
-            *install.workload(),
-            *install.router(),
-            *install.egress(),
-        ],
-    )
+    await _apply(cluster, install.without_crds())
     await load_runtime_image(cluster)
     await _apply(cluster, sample_pool())
     if storage:

@@ -1,5 +1,7 @@
 """The three ways to install give the same objects."""
 
+import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -7,7 +9,10 @@ import yaml
 
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from envtest import CommandFailed
-from sandboxctl.install.manifests import NAMESPACE, Install, crds
+from hack import chart
+from sandboxctl.install.components import Component
+from sandboxctl.install.credential_guard import credential_guard
+from sandboxctl.install.manifests import NAME, NAMESPACE, Install, crds
 from tests.support import CHART, ROOT, assert_one_line, helm, run
 
 
@@ -56,10 +61,94 @@ async def test_helm_equals_sandboxctl(cluster, namespace, namespaced, auth):
     assert by_identity(read(rendered)) == by_identity([*crds(), *expected])
 
 
-async def test_an_earlier_charts_default_does_not_keep_the_router_open(cluster):
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ("router.auth=open", "router.auth must be one of: allow-all, port-forward-or-token"),
+        # As --reuse-values gives them after a chart whose router was open by default.
+        ("dns=null,router.auth=allow-all", ".Values.dns.enabled"),
+    ],
+)
+async def test_the_chart_refuses(cluster, values, message):
     with pytest.raises(CommandFailed) as refused:
-        await helm(cluster, "template", "x", CHART, "--set", "dns=null,router.auth=allow-all")
-    assert "--reset-then-reuse-values" in refused.value.stderr
+        await helm(cluster, "template", "x", CHART, "--set", values)
+    assert message in refused.value.stderr
+
+
+async def render(cluster, folder, values, chart_folder=CHART):
+    (folder / "given.json").write_text(json.dumps(values))
+    given = ("-n", NAMESPACE, "--values", folder / "given.json")
+    return by_identity(read(await helm(cluster, "template", "x", chart_folder, *given)))
+
+
+def pod_of(objects, name):
+    return objects["Deployment", name]["spec"]["template"]["spec"]
+
+
+async def test_the_defaults_are_those_of_sandboxctl(cluster, tmp_path):
+    expected = (each for each in Install().without_crds() if each["kind"] != "Namespace")
+    assert await render(cluster, tmp_path, {}) == by_identity(expected)
+
+
+async def test_each_value_reaches_its_deployments_and_text_stays_text(cluster, tmp_path):
+    awkward = ["--a=b: #c", '--d="e"\n- f', "{{ .Values }}", 7]
+
+    def section(number):
+        return {
+            "replicas": number,
+            "resources": {"limits": {"memory": f"{number + 2}Gi"}},
+            "extraArgs": [*awkward, f"--number={number}"],
+            "env": [{"name": "NUMBER", "value": str(number)}],
+        }
+
+    placement = {"nodeSelector": {"spot": "true"}, "tolerations": [{"operator": "Exists"}]}
+    values = {
+        **section(0),
+        **placement,
+        "router": section(1),
+        "dns": section(2),
+        "egress": section(3) | {"enabled": True},
+        "priorityClassName": 123,
+        "image": {"repository": "example.com/c", "tag": "1.10", "pullSecrets": [{"name": "no"}]},
+    }
+    objects = await render(cluster, tmp_path, values)
+    for number, name in enumerate([NAME, "sandbox-router", "sandbox-dns", "sandbox-egress"]):
+        pod, given = pod_of(objects, name), section(number)
+        [container] = pod["containers"]
+        assert objects["Deployment", name]["spec"]["replicas"] == number
+        assert container["image"] == "example.com/c:1.10"
+        assert container["resources"]["limits"] == given["resources"]["limits"]
+        assert container.get("env") == (given["env"] if number < 2 else None)
+        extra = [] if name == "sandbox-dns" else [*map(str, given["extraArgs"])]
+        assert container["args"][-5:] == extra
+        assert pod["imagePullSecrets"] == [{"name": "no"}]
+        assert pod["priorityClassName"] == "123"
+        assert {key: pod[key] for key in placement} == placement
+
+
+async def test_dns_and_the_gateways_guard_can_be_left_out(cluster, tmp_path):
+    values = {"dns": {"enabled": False}, "egress": {"enabled": True, "guard": False}}
+    install = Install(egress_flags=())
+    left_out = [install.own_namespace(), *install.dns(), *credential_guard()]
+    expected = (each for each in install.without_crds() if each not in left_out)
+    assert await render(cluster, tmp_path, values) == by_identity(expected)
+
+
+async def test_a_change_to_the_install_reaches_the_chart(cluster, tmp_path, monkeypatch):
+    def changed(self, container, *volumes):
+        pod = original(self, {**container, "env": [{"name": "OURS"}]}, *volumes)
+        return pod | {"nodeSelector": {"kubernetes.io/os": "linux"}, "enableServiceLinks": False}
+
+    original = Component._pod
+    monkeypatch.setattr(Component, "_pod", changed)
+    copied = shutil.copytree(CHART, tmp_path / "chart")
+    for name, text in chart.templates().items():
+        (copied / "templates" / name).write_text(text)
+    values = {"env": [{"name": "THEIRS"}], "nodeSelector": {"spot": "true"}}
+    pod = pod_of(await render(cluster, tmp_path, values, copied), NAME)
+    assert pod["enableServiceLinks"] is False
+    assert pod["nodeSelector"] == {"kubernetes.io/os": "linux", "spot": "true"}
+    assert pod["containers"][0]["env"] == [{"name": "OURS"}, {"name": "THEIRS"}]
 
 
 async def test_the_charts_options(cluster):
@@ -78,6 +167,8 @@ async def test_the_charts_options(cluster):
         "containers"
     ]
     assert container["args"] == ["--leader-elect=true", "--zap-devel"]
+    annotations = objects["Deployment", NAME]["spec"]["template"]["metadata"]["annotations"]
+    assert len(annotations["checksum/config"]) == 64
     assert ("ClusterRole", "agent-sandbox-controller-extensions") not in objects
     router = objects["Deployment", "sandbox-router"]["spec"]["template"]["spec"]["containers"][0]
     assert router["args"][-1] == "--trust-cache"
