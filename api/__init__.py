@@ -1,5 +1,8 @@
 """Typed Kubernetes objects, their CRDs, and the REST client."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from api.client.client import Client
 from api.conditions import Condition, Status
 from api.core import (
@@ -34,42 +37,54 @@ from api.errors import (
 )
 from api.model import Model, Opaque, unpack
 from api.resource import Column, Key, ObjectMeta, OwnerReference, Resource
-from api.sandboxes.activity import SandboxActivity
-from api.sandboxes.claim import EnvVar, Lifecycle, SandboxClaim, SandboxClaimSpec
-from api.sandboxes.egress import Credential, Egress, EgressRule
-from api.sandboxes.idle import IdleRules
-from api.sandboxes.policy import (
-    FilesystemRules,
-    Peer,
-    ProcessRules,
-    SandboxPolicy,
-    SandboxPolicySpec,
-)
-from api.sandboxes.sandbox import (
-    PodMetadata,
-    PodTemplate,
-    Sandbox,
-    SandboxSpec,
-    VolumeClaimTemplate,
-    VolumeMetadata,
-    VolumeRetention,
-)
-from api.sandboxes.short_form import (
-    PolicyReference,
-    SandboxResources,
-    SandboxStorage,
-    ShortSandbox,
-    ShortSandboxSpec,
-    Variable,
-)
-from api.sandboxes.template import NetworkRules, SandboxTemplate, SandboxTemplateSpec
-from api.sandboxes.warmpool import (
-    LocalReference,
-    SandboxWarmPool,
-    SandboxWarmPoolSpec,
-    UpdateStrategy,
-)
 from api.selectors import Selector
+
+if TYPE_CHECKING:
+    from api.sandboxes.activity import SandboxActivity
+    from api.sandboxes.claim import EnvVar, Lifecycle, SandboxClaim, SandboxClaimSpec
+    from api.sandboxes.egress import Credential, Egress, EgressRule
+    from api.sandboxes.idle import IdleRules
+    from api.sandboxes.policy import (
+        FilesystemRules,
+        Peer,
+        ProcessRules,
+        SandboxPolicy,
+        SandboxPolicySpec,
+    )
+    from api.sandboxes.sandbox import (
+        PodMetadata,
+        PodTemplate,
+        Sandbox,
+        SandboxSpec,
+        VolumeClaimTemplate,
+        VolumeMetadata,
+        VolumeRetention,
+    )
+    from api.sandboxes.short_form import (
+        PolicyReference,
+        SandboxResources,
+        SandboxStorage,
+        ShortSandbox,
+        ShortSandboxSpec,
+        Variable,
+    )
+    from api.sandboxes.template import NetworkRules, SandboxTemplate, SandboxTemplateSpec
+    from api.sandboxes.warmpool import (
+        LocalReference,
+        SandboxWarmPool,
+        SandboxWarmPoolSpec,
+        UpdateStrategy,
+    )
+else:
+    _KIND_MODULES = "sandbox claim template warmpool policy egress idle short_form activity"
+
+    def __getattr__(name):
+        """The sandbox kinds load at first use, so that the framework can do without them."""
+        for module in _KIND_MODULES.split() if name in __all__ else ():
+            if found := getattr(importlib.import_module(f"api.sandboxes.{module}"), name, None):
+                return globals().setdefault(name, found)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "AlreadyExists",

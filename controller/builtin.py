@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from api import Key, Sandbox, SandboxTemplate, SandboxWarmPool
 from api.version import VERSION, revision
+from controller import Cache, Manager
 from controller.claim.metrics import ClaimMetrics
 from controller.claim.reconciler import ClaimReconciler
 from controller.cluster_ranges import ClusterRanges
@@ -14,8 +15,6 @@ from controller.hibernation.reconciler import HibernationReconciler
 from controller.hibernation.retention import retention_controllers
 from controller.policy.keeper import keeper
 from controller.policy.reconciler import PolicyReconciler
-from controller.runtime.cache import Cache
-from controller.runtime.manager import Manager
 from controller.runtime.retirement import Labels
 from controller.sandbox.metrics import SandboxMetrics
 from controller.sandbox.reconciler import SandboxReconciler

@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from msgspec import field
 
 from api import Model, Pod, Resource
-from controller.runtime.cache import Cache
+from controller import Cache
 from informers import Change
 
 Network: TypeAlias = ipaddress.IPv4Network | ipaddress.IPv6Network

@@ -5,6 +5,7 @@ from envtest.campaign.campaign import Campaign, Workload
 from envtest.campaign.command import run_campaign
 from envtest.campaign.history import History
 from envtest.campaign.trial import Launch, Trial
+from envtest.clock import FakeClock
 from envtest.cluster import Cluster
 from envtest.commands import CommandFailed
 from envtest.env import Env
@@ -19,6 +20,7 @@ __all__ = [
     "Cluster",
     "CommandFailed",
     "Env",
+    "FakeClock",
     "History",
     "Launch",
     "NodeUnavailable",

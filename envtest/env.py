@@ -25,6 +25,7 @@ from api.model import Json
 from api.resource import R
 from api.sandboxes import ADDED_KINDS
 from controller import Controller, Manager, Settings, add_sandbox_controllers
+from envtest.clock import FakeClock
 from envtest.cluster import Cluster
 from envtest.proxy import Proxy
 from envtest.simulated import SimulatedNode
@@ -47,6 +48,8 @@ class Env:
         """Seconds that each wait may take."""
         self.proxy = Proxy(cluster.kubeconfig, cluster.scratch / f"{self.namespace}.kubeconfig")
         """Stands between the API server and the controllers that `start` runs."""
+        self.clock = FakeClock()
+        """The time of those controllers. `advance` it to reach a deadline without waiting."""
         self._stack = contextlib.AsyncExitStack()
         self._node = SimulatedNode(self.client)
         self._running: dict[Manager, asyncio.Task[None]] = {}
@@ -105,6 +108,7 @@ class Env:
     def manager(self, **options: Any) -> Manager:
         """A manager for this namespace, behind the proxy. Pass it to `run`."""
         options.setdefault("drain_seconds", 2.0)
+        options.setdefault("clock", self.clock)
         return Manager(self.proxy.kubeconfig, namespace=self.namespace, **options)
 
     async def run(self, manager: Manager) -> Manager:

@@ -2,7 +2,7 @@
 
 import asyncio
 import enum
-import time
+import functools
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -10,11 +10,13 @@ from typing import Generic, NamedTuple, TypeVar
 
 import structlog
 
+from workqueue.clock import Clock, Timer
 from workqueue.limiters import Backoff, TokenBucket
 
 K = TypeVar("K", bound=Hashable)
 
 _DEFAULT_BACKOFF = Backoff()
+_REAL_CLOCK = Clock()
 
 
 class Priority(enum.IntEnum):
@@ -45,14 +47,18 @@ def _report(observe: Callable[..., None], *seconds: float) -> None:
         structlog.get_logger().error("a queue's observer failed", exception=traceback.format_exc())
 
 
-class _Timer(NamedTuple):
+class _Delay(NamedTuple):
     due: float
-    handle: asyncio.TimerHandle
+    timer: Timer
     priority: Priority
 
 
 class WorkQueue(Generic[K]):
-    """Hands each key to one worker at a time: `key = await get()`, work, then `done(key)`."""
+    """Hands each key to one worker at a time: `key = await get()`, work, then `done(key)`.
+
+    Adds of a waiting key merge. A key that is added while it runs is handed out again after `done`,
+    so no change is missed. Each priority has a lane, and the most urgent lane goes first.
+    """
 
     def __init__(
         self,
@@ -60,9 +66,9 @@ class WorkQueue(Generic[K]):
         backoff: Backoff = _DEFAULT_BACKOFF,
         retry_limit: TokenBucket | None = None,
         observer: QueueObserver | None = None,
-        on_waiting: Callable[[Priority], None] = lambda priority: None,
+        clock: Clock = _REAL_CLOCK,
     ) -> None:
-        self._on_waiting = on_waiting
+        self._clock = clock
         self._backoff = backoff
         self._retry_limit = retry_limit
         self._observer = observer or QueueObserver()
@@ -71,9 +77,9 @@ class WorkQueue(Generic[K]):
             priority: OrderedDict() for priority in sorted(Priority, reverse=True)
         }
         self._running: dict[K, float] = {}
-        self._resting: dict[K, asyncio.TimerHandle] = {}
+        self._resting: dict[K, Timer] = {}
         self._due_again: dict[K, Priority] = {}
-        self._timers: dict[K, _Timer] = {}
+        self._delays: dict[K, _Delay] = {}
         self._failures: dict[K, int] = {}
         self._available = asyncio.Semaphore(0)
         self._idle = asyncio.Event()
@@ -91,7 +97,7 @@ class WorkQueue(Generic[K]):
 
     def running_seconds(self) -> list[float]:
         """How long each running key has been running."""
-        now = time.monotonic()
+        now = self._clock.monotonic()
         return [now - started for started in self._running.values()]
 
     def add(self, key: K, priority: Priority = Priority.NORMAL) -> None:
@@ -113,13 +119,13 @@ class WorkQueue(Generic[K]):
         """Queue a key later. Of two delays for one key, the earlier wins."""
         if self._closed:
             return
-        due = time.monotonic() + seconds
-        if (pending := self._timers.get(key)) is not None:
-            pending.handle.cancel()
+        due = self._clock.monotonic() + seconds
+        if (pending := self._delays.get(key)) is not None:
+            pending.timer.cancel()
             due, priority = min(due, pending.due), max(priority, pending.priority)
-        delay = max(0.0, due - time.monotonic())
-        handle = asyncio.get_running_loop().call_later(delay, self._ring, key)
-        self._timers[key] = _Timer(due, handle, priority)
+        delay = max(0.0, due - self._clock.monotonic())
+        timer = self._clock.call_later(delay, functools.partial(self._end_delay, key))
+        self._delays[key] = _Delay(due, timer, priority)
 
     def retry(self, key: K, priority: Priority = Priority.NORMAL, *, limited: bool = True) -> None:
         """Queue a key that failed, after its backoff and, if `limited`, the shared retry limit."""
@@ -137,8 +143,13 @@ class WorkQueue(Generic[K]):
         self._failures.pop(key, None)
 
     def cancel_delay(self, key: K) -> None:
-        if (pending := self._timers.pop(key, None)) is not None:
-            pending.handle.cancel()
+        if (pending := self._delays.pop(key, None)) is not None:
+            pending.timer.cancel()
+
+    def drop(self, key: K) -> None:
+        """Forget the backoff and the delay of a key whose object is gone."""
+        self.forget(key)
+        self.cancel_delay(key)
 
     async def get(self) -> K:
         """Wait for the most urgent key. Call `done` for it in a `finally`."""
@@ -146,29 +157,26 @@ class WorkQueue(Generic[K]):
             await self._available.acquire()
             for priority, lane in self._lanes.items():
                 if lane:
-                    return self.take(priority)
+                    return self._take(priority)
             if self._closed:
                 self._available.release()  # wake the next worker
                 raise ShutDown
 
-    def waiting_since(self, priority: Priority) -> float | None:
-        """When the next key of this priority was added. None if there is none."""
-        lane = self._lanes[priority]
-        return next(iter(lane.values())) if lane else None
+    def _on_waiting(self, priority: Priority) -> None:
+        """A key has joined this lane. For a subclass that decides when `get` returns."""
 
-    def take(self, priority: Priority) -> K:
-        """Like `get`, for a key that `waiting_since` has shown. `on_waiting` says when to look."""
+    def _take(self, priority: Priority) -> K:
         key, added = self._lanes[priority].popitem(last=False)
-        self._running[key] = now = time.monotonic()
+        self._running[key] = now = self._clock.monotonic()
         _report(self._observer.started, now - added)
         return key
 
     def done(self, key: K, rest_seconds: float = 0.0) -> None:
         """While it rests, adds of the key merge and wait, as if it were still running."""
-        _report(self._observer.finished, time.monotonic() - self._running.pop(key))
+        _report(self._observer.finished, self._clock.monotonic() - self._running.pop(key))
         if rest_seconds and not self._closed:
-            loop = asyncio.get_running_loop()
-            self._resting[key] = loop.call_later(rest_seconds, self._release, key)
+            release = functools.partial(self._release, key)
+            self._resting[key] = self._clock.call_later(rest_seconds, release)
         else:
             self._release(key)
 
@@ -182,7 +190,7 @@ class WorkQueue(Generic[K]):
     def shut_down(self, *, drain: bool = True) -> None:
         """Accept no more keys. With `drain`, workers still get those that are due already."""
         self._closed = True
-        for key in list(self._timers):
+        for key in list(self._delays):
             self.cancel_delay(key)
         for key in list(self._resting):
             self._release(key)
@@ -198,7 +206,7 @@ class WorkQueue(Generic[K]):
         await self._idle.wait()
 
     def _enqueue(self, key: K, priority: Priority) -> None:
-        self._lanes[priority][key] = time.monotonic()
+        self._lanes[priority][key] = self._clock.monotonic()
         _report(self._observer.added)
         self._idle.clear()
         self._available.release()
@@ -212,8 +220,8 @@ class WorkQueue(Generic[K]):
             return self._backoff.longest
         return self._retry_limit.reserve()
 
-    def _ring(self, key: K) -> None:
-        self.add(key, self._timers.pop(key).priority)
+    def _end_delay(self, key: K) -> None:
+        self.add(key, self._delays.pop(key).priority)
 
     def _note_if_idle(self) -> None:
         if not (self._running or self._resting or len(self)):

@@ -21,6 +21,7 @@ from api import (
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import is_service_name, service_name, volume_key
+from controller import Context, RetryError
 from controller.claim.desired import cold_sandbox, take_patch
 from controller.claim.latency import Timeline
 from controller.claim.policy_selection import can_serve, check_variables, policy_for
@@ -30,8 +31,6 @@ from controller.claim.warm_index import Stock
 from controller.networkrules.dns import predates_sandbox_dns
 from controller.networkrules.network_policy import may_move_to
 from controller.podsecurity.sandbox_policy import awaited_binding
-from controller.runtime.context import Context
-from controller.runtime.errors import RetryError
 from controller.settings import Settings
 from controller.templates.lookup import live_template, template_key_of
 from controller.templates.staleness import Revisions

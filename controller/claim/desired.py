@@ -5,9 +5,9 @@ from api.mergepatch import changes, diff, pruned
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
+from controller import controller_reference
 from controller.claim.injection import inject_env, merge_volumes
 from controller.claim.pod_metadata import POOL_LABELS, identity_labels, in_place_of_template, merged
-from controller.runtime.ownership import controller_reference
 from controller.settings import Settings
 from controller.templates.desired import stamp, stamped_spec
 

@@ -4,8 +4,8 @@ from datetime import datetime
 
 from api import Sandbox, SandboxClaim
 from api.clock import later, time_span
+from controller import Context
 from controller.claim.status import unbound, unready
-from controller.runtime.context import Context
 
 
 def deadline_of(claim: SandboxClaim) -> datetime | None:

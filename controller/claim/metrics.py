@@ -5,8 +5,8 @@ from datetime import datetime
 
 from api import Sandbox, SandboxClaim
 from api.sandboxes import names
+from controller import Manager
 from controller.claim.latency import Timeline
-from controller.runtime.manager import Manager
 from informers import Change
 
 _MILLISECONDS = (100, 250, 500, 750, 1e3, 1250, 1500, 2e3, 2500, 5e3, 1e4, 3e4, 6e4, 12e4, 24e4)

@@ -3,6 +3,7 @@
 from api import Key, Pod, Sandbox, SandboxClaim, SandboxPolicy, SandboxTemplate, unpack
 from api.sandboxes import names
 from api.sandboxes.policy import POLICY_NOT_FOUND, policy_named_by
+from controller import Cache
 from controller.claim.rejection import Rejection
 from controller.podsecurity.sandbox_policy import (
     fixed_rules_of,
@@ -11,7 +12,6 @@ from controller.podsecurity.sandbox_policy import (
     why_missing,
 )
 from controller.process.flags import items
-from controller.runtime.cache import Cache
 
 
 def policy_for(

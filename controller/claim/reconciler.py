@@ -12,9 +12,9 @@ from api import (
     SandboxTemplate,
     SandboxWarmPool,
 )
-from api.rbac import Permission
 from api.sandboxes import names
 from api.sandboxes.claim import FATAL_REASONS, SandboxClaimStatus
+from controller import Cache, Context, Controller, Permission, RetryError
 from controller.claim.binding import Binder, delete_surplus
 from controller.claim.desired import bound_patch
 from controller.claim.expiry import deadline_of, expire
@@ -27,10 +27,6 @@ from controller.claim.suspension import apply_requested_mode
 from controller.claim.warm_index import Stock
 from controller.claim.watches import watches
 from controller.podsecurity.sandbox_policy import awaited_binding
-from controller.runtime.cache import Cache
-from controller.runtime.context import Context
-from controller.runtime.controller import Controller
-from controller.runtime.errors import RetryError
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from controller.templates.desired import is_managed
 from controller.templates.isolation import is_in_force

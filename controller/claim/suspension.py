@@ -2,7 +2,7 @@
 
 from api import Sandbox, SandboxClaim
 from api.sandboxes import names
-from controller.runtime.context import Context
+from controller import Context
 
 _MODES = ("Running", "Suspended")
 

@@ -14,10 +14,9 @@ from api import (
     SandboxWarmPool,
 )
 from api.sandboxes.policy import POLICY_NOT_FOUND
+from controller import Cache, Watch, generation_changed, same_key
 from controller.claim.warm_index import became_available
 from controller.podsecurity.sandbox_policy import became_bound, sandbox_of
-from controller.runtime.cache import Cache
-from controller.runtime.controller import Watch, generation_changed, same_key
 from controller.templates.lookup import pools_of
 
 

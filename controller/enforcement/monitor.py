@@ -22,9 +22,8 @@ from api import (
 )
 from api.clock import utc_now
 from api.core import WholePod
-from api.rbac import Permission
+from controller import Manager, Permission
 from controller.enforcement.canaries import LABELS, Canaries, Result
-from controller.runtime.manager import Manager
 from informers import Change, Scope
 
 RECORD = "agent-sandbox-network-check"

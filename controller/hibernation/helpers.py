@@ -18,14 +18,11 @@ from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.hibernation import Job, Record
 from api.sandboxes.policy import policy_named_by
+from controller import Cache, Context, controller_reference
 from controller.hibernation import desired, mounts
 from controller.hibernation.desired import Outcome, failed, outcome_of, why_waiting
 from controller.hibernation.objects import objects_of
 from controller.podsecurity.sandbox_policy import live_policy
-from controller.runtime.cache import Cache
-from controller.runtime.context import Context
-from controller.runtime.ownership import controller_reference
-from controller.runtime.preconditions import require_current
 
 _START_PATIENCE = timedelta(minutes=10)
 
@@ -70,7 +67,7 @@ async def follow(sandbox: Sandbox, record: Record, image: str, ctx: Context) -> 
             return failed(f"the helper pod was refused: {error.message[:500]}", untouched=True)
     others = [gate for gate in pod.spec.scheduling_gates if gate.name != names.ARCHIVER]
     if len(others) < len(pod.spec.scheduling_gates) and not pod.deleting:
-        await require_current(sandbox, ctx)  # a restore that ran twice would wipe newer files
+        await ctx.require_current(sandbox)  # a restore that ran twice would wipe newer files
         await ctx.patch(pod, {"spec": {"schedulingGates": others or None}})
     outcome = outcome_of(pod)
     saved = verb == "save" and outcome and not outcome.reason

@@ -8,8 +8,8 @@ from api.sandboxes.hibernation import LASTING_FAILURES, Failure, Record
 from api.sandboxes.idle import seconds_in
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import is_unclaimed
+from controller import Cache
 from controller.podsecurity.sandbox_policy import live_policy
-from controller.runtime.cache import Cache
 
 _SHARED_MODES = {"ReadWriteMany", "ReadOnlyMany"}
 _LONGEST_PAUSE_SECONDS = {"awaited": 30, "other": 600}

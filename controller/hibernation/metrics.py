@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from api import Sandbox, SandboxActivity
 from api.sandboxes import names
 from api.sandboxes.hibernation import readable_record_of
-from controller.runtime.manager import Manager
+from controller import Manager
 from informers import Change
 
 _SECONDS = (0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 900)

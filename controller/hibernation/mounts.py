@@ -4,7 +4,7 @@ from api import Model, Pod, Resource, Sandbox, unpack
 from api.core import WholePod
 from api.sandboxes.sandbox import volume_key
 from api.sandboxes.workspace import workspace_outlives_pod
-from controller.runtime.context import Context
+from controller import Context
 
 VOLUME_IN_USE = "VolumeInUse"
 

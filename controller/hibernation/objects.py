@@ -5,7 +5,7 @@ from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.short_form import short_form_of
-from controller.runtime.context import Context
+from controller import Context
 
 _OF_THIS_LIFE = {
     "kubectl.kubernetes.io/last-applied-configuration",

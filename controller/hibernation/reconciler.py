@@ -12,11 +12,21 @@ from api import (
     SandboxPolicy,
     ShortSandbox,
 )
-from api.rbac import Permission
 from api.sandboxes import names
 from api.sandboxes.activity import ActivitySpec
 from api.sandboxes.hibernation import Record, UnreadableRecord, record_of
 from api.sandboxes.sandbox import by_volume, is_unclaimed
+from controller import (
+    Cache,
+    Context,
+    Controller,
+    Permission,
+    TerminalError,
+    Watch,
+    child_of,
+    generation_changed,
+    same_key,
+)
 from controller.hibernation import helpers, records
 from controller.hibernation.idle_schedule import rules_for
 from controller.hibernation.jobs import Jobs
@@ -26,13 +36,6 @@ from controller.hibernation.retention import keeps_archive
 from controller.hibernation.steps import Steps
 from controller.hibernation.subject import Subject
 from controller.podsecurity.sandbox_policy import by_policy
-from controller.runtime.cache import Cache
-from controller.runtime.context import Context
-from controller.runtime.controller import Controller, Watch, generation_changed, same_key
-from controller.runtime.errors import TerminalError
-from controller.runtime.finalizers import remove_finalizer
-from controller.runtime.ownership import child_of
-from controller.runtime.preconditions import require_alive
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from informers import Change
 
@@ -71,7 +74,7 @@ class HibernationReconciler:
 
     async def reconcile(self, sandbox: Sandbox, ctx: Context) -> None:
         if sandbox.deleting and sandbox.annotations.get(names.KEEP_ARCHIVE) == "true":
-            await remove_finalizer(sandbox, names.ARCHIVE_FINALIZER, ctx)  # whatever its record
+            await ctx.remove_finalizer(sandbox, names.ARCHIVE_FINALIZER)  # whatever its record
             return
         activity = ctx.cache.get(SandboxActivity, sandbox.key)
         ours = activity if activity and activity.controlled_by(sandbox) else None
@@ -84,7 +87,7 @@ class HibernationReconciler:
             await finalize(it, self._jobs)
             return
         if activity and not ours:  # a freed one is what tells the finalizer to keep the archive
-            await require_alive(sandbox, ctx)
+            await ctx.require_alive(sandbox)
         tended = _is_tended(it, ours)
         if activity and not (ours and tended):
             await ctx.delete(activity)

@@ -6,7 +6,6 @@ from controller.hibernation import helpers, records
 from controller.hibernation.jobs import Jobs
 from controller.hibernation.retention import fetch_keeps_archive
 from controller.hibernation.subject import Subject
-from controller.runtime.finalizers import remove_finalizer
 
 # While one of these is there, the garbage collector would take a new helper pod.
 _COLLECTING = {"orphan", "foregroundDeletion"}
@@ -28,7 +27,7 @@ async def finalize(it: Subject, jobs: Jobs) -> None:
             await helpers.clear_away(it.sandbox, it.record, it.ctx)
             if not (await jobs.follow(it) or await jobs.begin(it, "remove")):
                 return
-        await remove_finalizer(it.sandbox, names.ARCHIVE_FINALIZER, it.ctx)
+        await it.ctx.remove_finalizer(it.sandbox, names.ARCHIVE_FINALIZER)
     except NamespaceTerminating:  # no helper can start there, and the Secret is going
         await _leave_in_storage(it)
 
@@ -45,4 +44,4 @@ async def _is_to_be_kept(it: Subject) -> bool:
 
 async def _leave_in_storage(it: Subject) -> None:
     it.ctx.log.info("leaving archives in storage", family=it.record.family)
-    await remove_finalizer(it.sandbox, names.ARCHIVE_FINALIZER, it.ctx)
+    await it.ctx.remove_finalizer(it.sandbox, names.ARCHIVE_FINALIZER)

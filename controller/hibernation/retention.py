@@ -7,16 +7,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from api import Key, Resource, Sandbox, SandboxPolicy, ShortSandbox
-from api.rbac import Permission
 from api.sandboxes.hibernation import readable_record_of
 from api.sandboxes.names import ARCHIVE_FINALIZER
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.short_form import short_form_of
+from controller import Cache, Context, Controller, Permission, Watch
 from controller.podsecurity.sandbox_policy import by_policy
-from controller.runtime.cache import Cache
-from controller.runtime.context import Context
-from controller.runtime.controller import Controller, Watch
-from controller.runtime.finalizers import add_finalizer, remove_finalizer
 from controller.settings import LONGEST_BACKOFF_SECONDS
 from informers import Change
 
@@ -62,9 +58,9 @@ async def fetch_keeps_archive(sandbox: Sandbox, ctx: Context) -> bool | None:
 async def _reconcile(source: Resource, ctx: Context) -> None:
     dependents = filter(_has_archive, _sandboxes_of(source, ctx.cache))
     if not source.deleting and any(dependents):
-        await add_finalizer(source, ARCHIVE_FINALIZER, ctx)
+        await ctx.add_finalizer(source, ARCHIVE_FINALIZER)
     elif all(_is_recorded(sandbox, ctx.cache) for sandbox in dependents):
-        await remove_finalizer(source, ARCHIVE_FINALIZER, ctx)
+        await ctx.remove_finalizer(source, ARCHIVE_FINALIZER)
 
 
 def _sandboxes_of(source: Resource, cache: Cache) -> list[Sandbox]:

@@ -20,7 +20,6 @@ from controller.hibernation.objects import in_charge_of
 from controller.hibernation.records import Volumes
 from controller.hibernation.status import state_of, status_of
 from controller.hibernation.subject import Subject
-from controller.runtime.preconditions import require_current
 
 # For the writes that start the pod. Nobody needs to hear "awake" until it is Ready.
 _HEAD_START_SECONDS = 0.1
@@ -41,8 +40,8 @@ class Steps:
         if (
             self._activity.awake == it.record.hibernating
         ):  # a move was cut short, or a cache is behind
-            await require_current(it.sandbox, it.ctx)
-            await require_current(self._activity, it.ctx)
+            await it.ctx.require_current(it.sandbox)
+            await it.ctx.require_current(self._activity)
         if self._starts_afresh():
             self._activity = await it.ctx.patch(self._activity, self._activity.report())
         it.would_lose_files = await self._would_lose_files()
@@ -309,7 +308,7 @@ class Steps:
     async def _delete_if_due(self) -> None:
         it = self._it
         if it.rules and it.is_due(it.rules.delete_after, self._activity):
-            await require_current(it.sandbox, it.ctx)
+            await it.ctx.require_current(it.sandbox)
             if await it.fetch_rules() != it.rules:
                 return  # the change brings another pass
             await self._publish("Deleting")  # fails if a call has come

@@ -10,9 +10,9 @@ from api.sandboxes import names
 from api.sandboxes.hibernation import Record, is_held, readable_record_of
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import volume_key
+from controller import Context
 from controller.hibernation import idle_schedule
 from controller.hibernation.records import Volumes, needs_finalizer
-from controller.runtime.context import Context
 
 
 @dataclass

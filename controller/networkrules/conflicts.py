@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterable, Mapping
 
 from api import Key, NetworkPolicy, SandboxPolicy, unpack
 from api.model import Json
+from controller import Cache
 from controller.networkrules.network_policy import carried_by
-from controller.runtime.cache import Cache
 
 
 def opens(network_policy: NetworkPolicy, labels: Mapping[str, str], direction: str) -> bool:

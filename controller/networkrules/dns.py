@@ -10,9 +10,8 @@ from api import Key, NetworkPolicy, Pod, SandboxPolicy, Selector, Service
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.policy import SANDBOX_DNS
+from controller import Manager, child_of
 from controller.networkrules.network_policy import cluster_dns_rule
-from controller.runtime.manager import Manager
-from controller.runtime.ownership import child_of
 from controller.settings import Settings
 from informers import Change, Scope
 

@@ -14,6 +14,7 @@ from api.sandboxes import names
 from api.sandboxes.egress import GATEWAY, GATEWAY_PORT
 from api.sandboxes.policy import SANDBOX_DNS, SANDBOX_DNS_PORT, policy_named_by
 from api.sandboxes.runtime import SANDBOXD_PORTS
+from controller import Cache
 from controller.networkrules.addresses import (
     WORLD,
     ip_block,
@@ -23,7 +24,6 @@ from controller.networkrules.addresses import (
     same_rules,
 )
 from controller.podsecurity.sandbox_policy import live_policy
-from controller.runtime.cache import Cache
 from controller.settings import Settings
 
 CLUSTER_DNS = pods_in("kube-system", {"k8s-app": "kube-dns"})

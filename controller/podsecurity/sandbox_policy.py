@@ -19,7 +19,7 @@ from api import (
 )
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
-from controller.runtime.cache import Cache
+from controller import Cache
 from informers import Change
 
 PENDING = "pending-"

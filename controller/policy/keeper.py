@@ -12,15 +12,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from api import Key, NetworkPolicy, Pod, Resource, Sandbox, SandboxPolicy, Selector
-from api.rbac import Permission
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
+from controller import Cache, Context, Controller, Permission, Watch
 from controller.networkrules.network_policy import carried_by, carriers_of, is_lasting, new_carrier
 from controller.podsecurity.sandbox_policy import by_policy, live_policy
-from controller.runtime.cache import Cache
-from controller.runtime.context import Context
-from controller.runtime.controller import Controller, Watch
-from controller.runtime.finalizers import add_finalizer, remove_finalizer
 from informers import Change
 
 _CONFINED: tuple[type[Resource], ...] = (Sandbox, Pod)
@@ -46,7 +42,7 @@ async def _reconcile(carrier: NetworkPolicy, ctx: Context) -> None:
         return
     if not carrier.deleting:
         if live_policy(ctx.cache, policy) or await _confines_anything(policy, ctx):
-            await add_finalizer(carrier, names.POLICY_FINALIZER, ctx)
+            await ctx.add_finalizer(carrier, names.POLICY_FINALIZER)
         else:
             await ctx.delete_if_unchanged(carrier)
     elif names.POLICY_FINALIZER in carrier.metadata.finalizers:
@@ -54,7 +50,7 @@ async def _reconcile(carrier: NetworkPolicy, ctx: Context) -> None:
             await ctx.touch(successor)  # fails unless it is still as the cache shows it
         elif await _confines_anything(policy, ctx):
             await ctx.create(new_carrier(policy, carrier.spec, predecessor=carrier))
-        await remove_finalizer(carrier, names.POLICY_FINALIZER, ctx)
+        await ctx.remove_finalizer(carrier, names.POLICY_FINALIZER)
 
 
 async def _confines_anything(policy: Key, ctx: Context) -> bool:

@@ -18,9 +18,9 @@ from api import (
     unpack,
 )
 from api.mergepatch import diff
-from api.rbac import Permission
 from api.sandboxes import names
 from api.sandboxes.policy import SANDBOX_DNS
+from controller import Cache, Context, Controller, Permission, RetryError, Watch
 from controller.cluster_ranges import address_changed, addresses_of, block_of
 from controller.networkrules.dns import older_pods_policy, predates_sandbox_dns
 from controller.networkrules.network_policy import (
@@ -31,11 +31,6 @@ from controller.networkrules.network_policy import (
     network_spec,
     new_carrier,
 )
-from controller.runtime.cache import Cache
-from controller.runtime.context import Context
-from controller.runtime.controller import Controller, Watch
-from controller.runtime.errors import RetryError
-from controller.runtime.finalizers import add_finalizer
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from informers import Change
 
@@ -76,7 +71,7 @@ class PolicyReconciler:
             if not carriers:
                 await _create(new_carrier(policy.key, spec), ctx)
             for carrier in carriers:  # a terminating one is enforced too
-                await add_finalizer(carrier, names.POLICY_FINALIZER, ctx)
+                await ctx.add_finalizer(carrier, names.POLICY_FINALIZER)
                 await ctx.patch(carrier, diff({"spec": unpack(carrier.spec)}, {"spec": spec}))
         except NamespaceTerminating:
             raise

@@ -5,6 +5,7 @@ from typing import Any
 
 from api.resource import Key, R, Resource
 from api.selectors import EVERYTHING, Selector
+from controller.runtime.state import ObjectStates
 from informers import Index, Informer, InformerFactory, Scope
 
 
@@ -18,6 +19,11 @@ def _by_namespace(obj: Resource) -> Iterable[Hashable]:
 
 
 class Cache:
+    """One informer for each kind that a manager's controllers name. Reading it costs no request.
+
+    It may lag behind other writers, but never behind this process's own writes.
+    """
+
     def __init__(
         self,
         factory: InformerFactory,
@@ -28,12 +34,14 @@ class Cache:
         self._namespace = namespace
         self._selectors = selectors
         self._informers: dict[type[Resource], Informer[Any]] = {}
+        self.state = ObjectStates(self._holds)
 
     def track(self, kind: type[R]) -> Informer[R]:
         """Cache a kind, from when the manager starts."""
         if kind not in self._informers:
             scope = Scope(self._namespace, self._selectors.get(kind, EVERYTHING))
             self._informers[kind] = self._factory.informer(kind, scope)
+            self._informers[kind].subscribe(self.state.drop_if_deleted)
         return self._informers[kind]
 
     def tracked(self, kind: type[R]) -> Informer[R] | None:
@@ -58,6 +66,10 @@ class Cache:
         if namespace is None:
             return [*self._informer(kind).store]
         return self.lookup(kind, _by_namespace, namespace)
+
+    def _holds(self, obj: Resource) -> bool:
+        cached = self._informer(type(obj)).store.get(obj.key)
+        return cached is not None and cached.uid == obj.uid
 
     def _informer(self, kind: type[R]) -> Informer[R]:
         if (informer := self.tracked(kind)) is None:

@@ -1,16 +1,17 @@
 """Everything a reconciler does to the world goes through its Context."""
 
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from dataclasses import dataclass, field
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import msgspec
 from structlog.typing import FilteringBoundLogger
 
 from api.client.client import Client, Propagation
-from api.clock import utc_now
 from api.conditions import Condition, Status
+from api.errors import Conflict
 from api.mergepatch import changes, diff, pruned
 from api.model import Json, Model, to_json
 from api.resource import Key, R, Resource
@@ -18,48 +19,93 @@ from api.selectors import EVERYTHING, Selector
 from controller.runtime.cache import Cache
 from controller.runtime.errors import RetryError
 from controller.runtime.events import Recorder
-from controller.runtime.writer import Revision, Writer, revision_of
+from controller.runtime.scheduling import ScheduledQueue
+from controller.runtime.writer import ObjectVersion, Writer, version_of
+from workqueue import Clock
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _TOUCHED_AT_VERSION = "sandbox.k8s.io/touched-at-version"
 
 
+@dataclass(frozen=True)
+class Services:
+    """What the manager gives one controller, and all of its reconciles share."""
+
+    agent: str
+    """Its name as a field manager, and in events."""
+    client: Client
+    cache: Cache
+    clock: Clock
+    log: FilteringBoundLogger
+    queue: ScheduledQueue
+    recorder: Recorder
+    enqueue: Callable[[type[Resource], Iterable[Key]], None]
+
+
 @dataclass
+class _Ensured:
+    """A child's resourceVersion, and a digest of what `ensure` had asked of that version."""
+
+    match: tuple[str, bytes] | None = None
+
+
 class Context:
-    """One pass over one object.
+    """One reconcile of one object.
 
     Patches are conditional on the version that was read, and are skipped if they are empty.
-    A lost race raises Conflict, AlreadyExists or NotFound; let it go, and the pass runs again.
+    A lost race raises Conflict, AlreadyExists or NotFound. Let it go, and the reconcile runs again.
     """
 
-    cache: Cache
-    client: Client
-    """For calls that the methods below lack. Its writes reach the cache only by the watch."""
-    log: FilteringBoundLogger
-    _writer: Writer
-    _recorder: Recorder
-    _wake_after: Callable[[float], None]
-    _defer: Callable[[float], bool]
-    _ensured: MutableMapping[Revision, bytes]
-    _enqueue: Callable[[type[Resource], Iterable[Key]], None]
-    now: datetime = field(default_factory=utc_now)
-    """When the pass began."""
-    _successors: dict[Revision, Resource] = field(default_factory=dict)
+    def __init__(
+        self, key: Key, services: Services, enqueue_after: Callable[[Key, float], None]
+    ) -> None:
+        self.cache = services.cache
+        self.client = services.client
+        """For calls that the methods below lack. Its writes reach the cache only by the watch."""
+        self.clock = services.clock
+        self.now = services.clock.now()
+        """When the reconcile began."""
+        self.log = services.log.bind(namespace=key.namespace, name=key.name)
+        self._key = key
+        self._services = services
+        self._enqueue_after = enqueue_after
+        self._writer = Writer(self.client, self.cache, services.agent, services.queue.pace(key))
+        self.written = self._writer.written
+        self._successors: dict[ObjectVersion, Resource] = {}
+
+    async def begin(self, kind: type[R]) -> R | None:
+        """For the worker: the object to reconcile, once it is known what earlier writes did."""
+        if (obj := self.cache.get(kind, self._key)) is None:
+            return None
+        await self._writer.confirm_earlier_writes(obj)
+        confirmed = self.cache.get(kind, self._key)
+        return confirmed if confirmed and confirmed.uid == obj.uid else await self.begin(kind)
+
+    def state(self, obj: Resource, make: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """What is kept in memory for `obj` until it is deleted: at first, `make(*args)`."""
+        return self.cache.state.of(obj, make, *args, **kwargs)
+
+    # Running again
 
     def wake_at(self, moment: datetime) -> None:
-        """Run again at this time at the latest, even if this pass goes on to fail."""
-        self._wake_after((moment - utc_now()).total_seconds())
+        """Run again at this time at the latest, even if this reconcile goes on to fail."""
+        self._enqueue_after(self._key, (moment - self.clock.now()).total_seconds())
 
     def enqueue(self, kind: type[Resource], key: Key) -> None:
         """Have another object reconciled now, even if it waits for a retry."""
-        self._enqueue(kind, (key,))
+        self._services.enqueue(kind, (key,))
 
     def defer(self, seconds: float = 0.0) -> bool:
         """Put off work that nobody waits for: `if not ctx.defer(): await ...`.
 
-        True means that a background pass will follow, `seconds` after the first pass that put it
-        off. Changes that come meanwhile then share one write.
+        True means that a background reconcile will follow, `seconds` after the first one that put
+        the work off. Changes that come meanwhile then share one write.
         """
-        return self._defer(seconds)
+        return self._services.queue.defer(self._key, seconds)
+
+    # Live reads
 
     async def fetch(self, kind: type[R], key: Key) -> R | None:
         """Read from the API server, where acting on a stale cache would do harm."""
@@ -70,9 +116,29 @@ class Context:
     ) -> list[R]:
         return await self._writer.fetch_all(kind, namespace, selector)
 
+    async def require_alive(self, owner: Resource) -> None:
+        """Raise Conflict if it is being deleted. Call it before adopting a child.
+
+        An orphaning delete frees children before the cache hears that their owner is going.
+        """
+        live = await self.fetch(type(owner), owner.key)
+        if live is None or live.uid != owner.uid or live.deleting:
+            raise Conflict(f"{owner.info.kind} {owner.key} is being deleted", 409)
+
+    async def require_current(self, obj: Resource) -> None:
+        """Raise Conflict if it has changed. Call it before a write to another that rests on it.
+
+        That write's version check cannot show that the cache lacks an edit of this object.
+        """
+        live = await self.fetch(type(obj), obj.key)
+        if live is None or version_of(live) != version_of(self.latest(obj)):
+            raise Conflict(f"{obj.info.kind} {obj.key} has changed", 409)
+
+    # Writes
+
     def latest(self, obj: R) -> R:
-        """`obj` as this pass's own patches have left it."""
-        while (successor := self._successors.get(revision_of(obj))) is not None:
+        """`obj` as this reconcile's own patches have left it."""
+        while (successor := self._successors.get(version_of(obj))) is not None:
             obj = cast(R, successor)
         return obj
 
@@ -110,6 +176,19 @@ class Context:
         updated = status.with_conditions([condition], obj.metadata.generation, self.now)
         return await self.set_status(obj, updated)
 
+    async def add_finalizer(self, obj: R, name: str) -> R:
+        """Call it before the side effects that the finalizer guards."""
+        obj = self.latest(obj)
+        if name in obj.metadata.finalizers or obj.deleting:
+            return obj
+        return await self.patch(obj, {"metadata": {"finalizers": [*obj.metadata.finalizers, name]}})
+
+    async def remove_finalizer(self, obj: Resource, name: str) -> None:
+        # The patch replaces the whole list. Its version check keeps other people's entries right.
+        if name in (finalizers := self.latest(obj).metadata.finalizers):
+            rest = [finalizer for finalizer in finalizers if finalizer != name]
+            await self.patch(obj, {"metadata": {"finalizers": rest}})
+
     async def delete(self, obj: R, propagation: Propagation = "Background") -> R | None:
         """Delete this very object, never a successor. Return it if it is still terminating."""
         if obj.deleting:
@@ -124,31 +203,34 @@ class Context:
     async def ensure(self, desired: R) -> R:
         """Create a child, or bring it in line. Others' labels and unmodelled fields stay."""
         current = self.cache.get(type(desired), desired.key)
+        digest = hashlib.sha256(msgspec.json.encode(desired)).digest()
         if current is None:
             current = await self.create(desired)
         else:
             _require_same_controller(current, desired)
-            if self._ensured.get(revision_of(current)) == msgspec.json.encode(desired):
+            if self.state(current, _Ensured).match == (current.metadata.resource_version, digest):
                 return current
             current = await self.patch(current, _alignment(current, desired))
         # Server defaults can make the two differ for ever. Remember that this version is right.
-        self._ensured[revision_of(current)] = msgspec.json.encode(desired)
+        self.state(current, _Ensured).match = current.metadata.resource_version, digest
         return current
+
+    # Events
 
     def event(self, obj: Resource, reason: str, note: str, *, action: str = "Reconciling") -> None:
         """Record a Normal event, in the background."""
-        self._recorder.record(obj, "Normal", reason, action, note)
+        self._services.recorder.record(obj, "Normal", reason, action, note)
 
     def warn(self, obj: Resource, reason: str, note: str, *, action: str = "Reconciling") -> None:
         """Record a Warning event, in the background."""
-        self._recorder.record(obj, "Warning", reason, action, note)
+        self._services.recorder.record(obj, "Warning", reason, action, note)
 
     async def _patch(self, obj: R, patch: Mapping[str, Any], subresource: str) -> R:
         if not patch:
             return obj
         patched = await self._writer.patch(obj, patch, subresource)
-        if revision_of(patched) != revision_of(obj):
-            self._successors[revision_of(obj)] = patched
+        if version_of(patched) != version_of(obj):
+            self._successors[version_of(obj)] = patched
         return patched
 
 

@@ -8,7 +8,7 @@ from api.rbac import Permission
 from api.resource import Key, R, Resource
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context
-from controller.runtime.finalizers import Finalizer
+from controller.runtime.errors import ErrorHandler
 from informers import Change
 from workqueue import Priority
 
@@ -24,19 +24,46 @@ Reconciler: TypeAlias = Callable[[R, Context], Awaitable[RequeueAfter | None]]
 Predicate: TypeAlias = Callable[[Change[R]], bool]
 
 
+@dataclass(frozen=True)
+class Finalizer(Generic[R]):
+    """Holds an object's deletion until `cleanup` has returned None.
+
+    Deleting an object that has a finalizer only marks it. The API server removes it once its
+    finalizers are gone, so `cleanup` runs even if the controller was down at the time. It may
+    run many times, and returns RequeueAfter, or raises, while it is not finished.
+    """
+
+    name: str
+    cleanup: Reconciler[R]
+    when: Callable[[R, Cache], bool] = lambda obj, cache: True
+    """Which objects get it. Once added, it stays until `cleanup` is done."""
+
+    async def around(self, reconcile: Reconciler[R], obj: R, ctx: Context) -> RequeueAfter | None:
+        if not obj.deleting:
+            if self.when(obj, ctx.cache):  # first, so that no side effect is ever unguarded
+                obj = await ctx.add_finalizer(obj, self.name)
+            return await reconcile(obj, ctx)
+        if self.name not in obj.metadata.finalizers:
+            return None
+        if isinstance(unfinished := await self.cleanup(obj, ctx), RequeueAfter):
+            return unfinished
+        await ctx.remove_finalizer(obj, self.name)
+        return None
+
+
 def always(change: Change[Any]) -> bool:
     return True
 
 
 def generation_changed(change: Change[Any]) -> bool:
-    """Pass adds, deletes and spec edits; skip changes to status or metadata alone."""
+    """Accept adds, deletes and spec edits; skip changes to status or metadata alone."""
     if change.old is None or change.new is None:
         return True
     return bool(change.old.metadata.generation != change.new.metadata.generation)
 
 
 def same_key(obj: Resource, cache: Cache) -> Iterable[Key]:
-    """Wake the object that has this one's namespace and name."""
+    """Reconcile the object that has this one's namespace and name."""
     return (obj.key,)
 
 
@@ -63,6 +90,8 @@ class Controller(Generic[R]):
     owns: Sequence[type[Resource]] = ()
     watches: Sequence[Watch[Any]] = ()
     when: Predicate[R] = always
+    on_error: ErrorHandler[R] | None = None
+    """Puts a ReconcileError in the object's status. `report_not_ready` is the usual one."""
     finalizer: Finalizer[R] | None = None
     include_deleting: bool = False
     """Also call `reconcile` for terminating objects, for those who manage finalizers by hand."""
@@ -70,10 +99,10 @@ class Controller(Generic[R]):
     priority: Callable[[R, Cache], Priority] | None = None
     """HIGH if someone waits for this object, and LOW if its work can give way to all else."""
     rest_seconds: Callable[[R], float] | None = None
-    """The least time between an object's passes, if they are costly and its children many."""
+    """The least time between an object's reconciles, if they are costly and its children many."""
     longest_backoff: float = 1000.0
     timeout_seconds: float | None = 120.0
-    """A pass that runs longer is cancelled and retried. None lets it run for ever."""
+    """A reconcile that runs longer is cancelled and retried. None lets it run for ever."""
     name: str = ""
     permissions: Sequence[Permission] = ()
     """What it needs beyond reading what it watches, and writing its status and its children."""

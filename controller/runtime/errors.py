@@ -1,17 +1,59 @@
-"""What a reconciler raises to tell the user why it failed."""
+"""The one way from a failed reconcile to what its object's user sees: a condition and an event."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, TypeAlias
+
+from api.conditions import Condition
+from api.errors import AlreadyExists, Conflict, NotFound
+from api.resource import R, Resource
+
+if TYPE_CHECKING:
+    from controller.runtime.context import Context
+
+# The reconcile lost a race. That is routine: it runs again, and nothing is reported.
+STALE_CACHE = (AlreadyExists, Conflict, NotFound)
+
+ErrorHandler: TypeAlias = Callable[[R, "ReconcileError", "Context"], Awaitable[None]]
 
 
-class ReportedError(Exception):
-    """A failure that the object's user should see, as a Warning event with this reason."""
+class ReconcileError(Exception):
+    """A failure that the object's user should see. Raise one of the three subclasses."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
         self.reason = reason
 
+    def condition(self, type_: str = "Ready") -> Condition:
+        return Condition.false(type_, self.reason, str(self))
 
-class RetryError(ReportedError):
-    """Report it, and try again with backoff."""
+    async def report(self, obj: R, on_error: ErrorHandler[R] | None, ctx: "Context") -> None:
+        if on_error:
+            await on_error(obj, self, ctx)
+        # A recheck that finds what the status already says is no news.
+        rechecked = isinstance(self, WaitingError) and on_error and ctx.latest(obj) is obj
+        if not rechecked:
+            ctx.warn(obj, self.reason, str(self))
 
 
-class TerminalError(ReportedError):
-    """Report it. Retrying will not help, so only a later change runs the reconciler again."""
+class RetryError(ReconcileError):
+    """It may work next time. The reconcile runs again with backoff."""
+
+
+class TerminalError(ReconcileError):
+    """Retrying will not help. Only a later change runs the reconciler again."""
+
+
+class WaitingError(ReconcileError):
+    """The object waits for someone else to act, which is no fault of the controller's.
+
+    The reconcile runs again at the next change, and after `recheck_seconds` at the latest.
+    """
+
+    def __init__(self, reason: str, message: str, recheck_seconds: float = 60.0) -> None:
+        super().__init__(reason, message)
+        self.recheck_seconds = recheck_seconds
+
+
+async def report_not_ready(obj: Resource, error: ReconcileError, ctx: "Context") -> None:
+    """For `Controller(on_error=...)`: set Ready to False, with the error's reason and message."""
+    await ctx.set_condition(obj, error.condition())

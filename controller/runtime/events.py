@@ -16,7 +16,7 @@ from api.core import Event, EventSeries, ObjectReference
 from api.errors import AlreadyExists, ApiError, NamespaceTerminating, NotFound
 from api.resource import ObjectMeta, Resource
 from controller.runtime.leader_election import LeadershipLost
-from controller.runtime.scheduling.pacing import Pace
+from controller.runtime.scheduling import Pace
 from informers.callbacks import log_failure
 from workqueue import ShutDown, WorkQueue
 

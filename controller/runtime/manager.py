@@ -19,13 +19,15 @@ from api.selectors import Selector
 from controller.process import preflight
 from controller.process.healthz import metrics_routes, probe_routes, serving
 from controller.runtime.cache import Cache
+from controller.runtime.context import Services
 from controller.runtime.controller import Controller
+from controller.runtime.events import Recorder
 from controller.runtime.leader_election import Election, Elector, LeadershipLost
 from controller.runtime.metrics import Metrics
-from controller.runtime.scheduling.scheduler import Scheduler
-from controller.runtime.worker import Runner
+from controller.runtime.scheduling import ScheduledQueue, Scheduler
+from controller.runtime.worker import Workers
 from informers import InformerFactory
-from workqueue import TokenBucket
+from workqueue import Backoff, Clock, TokenBucket
 
 EVENT_PERMISSION = Permission(Event, "create", "patch")
 LEASE_PERMISSION = Permission(Lease, "get", "create", "patch")
@@ -36,7 +38,11 @@ _log = structlog.get_logger(component="manager")
 
 
 class Manager:
-    """Runs controllers on one client and one shared cache. See docs/reconcilers.md."""
+    """Runs controllers on one client and one shared cache. See docs/reconcilers.md.
+
+    No reconcile starts before the caches have synced and, with a `lease`, this process leads.
+    No write is sent after the Lease may have lapsed.
+    """
 
     def __init__(
         self,
@@ -50,9 +56,12 @@ class Manager:
         probe_address: str | None = None,
         request_limit: TokenBucket | None = None,
         drain_seconds: float = 30.0,
+        clock: Clock | None = None,
         missing_crd_remedy: str = "Apply the manifest that `api.crd_for(kind)` gives.",
     ) -> None:
         self.metrics = Metrics()
+        self.clock = clock or Clock()
+        """Drives `ctx.now` and every requeue. The Lease and timeouts keep the real time."""
         self._namespace = namespace
         self._election = Election(lease) if isinstance(lease, str) else lease
         self._metrics_address = metrics_address
@@ -72,41 +81,54 @@ class Manager:
         )
         self.informers = InformerFactory(self.client)
         self.cache = Cache(self.informers, namespace, selectors or {})
-        self._scheduler = Scheduler()
-        self._runners: list[Runner[Any]] = []
-        self._workers: list[asyncio.Task[None]] = []
+        self._scheduler = Scheduler(self.clock)
+        self._workers: list[Workers[Any]] = []
+        self._running: list[asyncio.Task[None]] = []
         self._elector: Elector | None = None
         self._stopping = asyncio.Event()
         self.working = asyncio.Event()
         """Set once the caches have synced and this process leads."""
 
     def add(self, controller: Controller[Any]) -> None:
-        if any(runner.controller.label == controller.label for runner in self._runners):
+        if any(workers.controller.label == controller.label for workers in self._workers):
             raise ValueError(f"two controllers are called {controller.label!r}: pass `name`")
-        runner = Runner(
-            controller, self.client, self.cache, self.metrics, self._scheduler, self.enqueue
+        meter = self.metrics.for_controller(controller.label, controller.workers)
+        queue = ScheduledQueue(
+            self._scheduler,
+            controller.workers,
+            prioritized=controller.priority is not None,
+            backoff=Backoff(longest=controller.longest_backoff),
+            retry_limit=TokenBucket(rate=10, burst=100, clock=self.clock.monotonic),
+            observer=meter,
         )
-        self._runners.append(runner)
+        meter.follow(queue)
+        agent = f"{controller.label}-controller"
+        recorder = Recorder(self.client, agent, queue.event_pace, enabled=controller.events)
+        log = structlog.get_logger(controller=controller.label)
+        services = Services(
+            agent, self.client, self.cache, self.clock, log, queue, recorder, self.enqueue
+        )
+        self._workers.append(Workers(controller, services, meter))
 
     def enqueue(self, kind: type[Resource], keys: Iterable[Key]) -> None:
         """Reconcile these objects, for a change that no watch shows. A standby does nothing."""
-        runners = [runner for runner in self._runners if runner.controller.kind is kind]
+        matching = [workers for workers in self._workers if workers.controller.kind is kind]
         for key in keys:
-            for runner in runners:
-                runner.enqueue(key)
+            for workers in matching:
+                workers.source.enqueue(key)
 
     def permissions(self) -> list[Permission]:
         """What its controllers need where it watches. Electing also needs LEASE_PERMISSION."""
-        controllers = (runner.controller for runner in self._runners)
+        controllers = (workers.controller for workers in self._workers)
         return [EVENT_PERMISSION, *(need for c in controllers for need in c.required_permissions())]
 
     @property
     def idle(self) -> bool:
-        """Whether no pass is due, deferred or running. Timers may still be pending."""
-        return all(runner.idle for runner in self._runners)
+        """Whether no reconcile is due, deferred or running. Timers may still be pending."""
+        return all(workers.idle for workers in self._workers)
 
     def stop(self) -> None:
-        """Have `run` finish the passes in progress, release the Lease and return."""
+        """Have `run` finish the reconciles in progress, release the Lease and return."""
         self._stopping.set()
 
     async def run(self, *, handle_signals: bool = True) -> None:
@@ -142,20 +164,20 @@ class Manager:
         if self._elector:
             await self._elector.acquire()
             services.append(tasks.create_task(self._elector.keep_renewing(), name="lease"))
-        self._workers = [tasks.create_task(runner.run()) for runner in self._runners]
-        services += self._workers
+        self._running = [tasks.create_task(workers.run()) for workers in self._workers]
+        services += self._running
         self.working.set()
-        _log.info("started", controllers=[runner.controller.label for runner in self._runners])
+        _log.info("started", controllers=[workers.controller.label for workers in self._workers])
 
     async def _drain(self) -> bool:
-        for runner in self._runners:
-            runner.stop()
-        if not self._workers:
+        for workers in self._workers:
+            workers.stop()
+        if not self._running:
             return True
         _log.info("stopping")
-        _, unfinished = await asyncio.wait(self._workers, timeout=self._drain_seconds)
+        _, unfinished = await asyncio.wait(self._running, timeout=self._drain_seconds)
         if unfinished:
-            _log.warning("some passes did not finish in time; the Lease is left to lapse")
+            _log.warning("some reconciles did not finish in time; the Lease is left to lapse")
         return not unfinished
 
     async def _check_cluster(self) -> None:
@@ -183,7 +205,7 @@ class Manager:
             await stack.enter_async_context(serving("health probe", address, routes))
 
     def _why_unhealthy(self) -> str:
-        stuck = ", ".join(runner.controller.label for runner in self._runners if runner.stuck)
+        stuck = ", ".join(workers.controller.label for workers in self._workers if workers.stuck)
         return stuck and f"every worker of {stuck} runs a reconcile that cannot be cancelled"
 
     @contextlib.contextmanager

@@ -3,38 +3,55 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator
 from typing import Any
 
+from structlog.typing import FilteringBoundLogger
+
 from api.resource import Key
+from controller.runtime.cache import Cache
+from controller.runtime.controller import Controller
+from controller.runtime.scheduling import ScheduledQueue
 
 _SLOW_SECONDS = 10.0
 
 
 class ReconcileTimeout(Exception):
-    """A pass was cancelled for taking too long."""
+    """A reconcile was cancelled for taking too long."""
+
+
+class _TimedOutIn(set[str]):
+    """The controllers whose last reconcile of an object was cancelled."""
 
 
 class Timeouts:
-    """Cancels slow passes. Keys that have timed out then share half of the workers."""
+    """Cancels slow reconciles. Objects that have timed out then share half of the workers."""
 
-    def __init__(self, seconds: float | None, workers: int) -> None:
-        self._seconds = seconds
-        self._workers = workers
-        self._timed_out: set[Key] = set()
+    def __init__(self, controller: Controller[Any], queue: ScheduledQueue, cache: Cache) -> None:
+        self._seconds = controller.timeout_seconds
+        self._workers = controller.workers
+        self._name = controller.label
+        self._queue = queue
+        self._objects = cache.track(controller.kind).store
+        self._state = cache.state
         self._retries_running = 0
 
-    def wait_for(self, key: Key) -> float:
-        """For how many seconds its pass must be put off. Usually 0."""
-        crowded = key in self._timed_out and self._retries_running >= max(1, self._workers // 2)
+    def delay_for(self, key: Key) -> float:
+        """For how many seconds its reconcile must be put off. Usually 0."""
+        crowded = self._retries_running >= max(1, self._workers // 2) and self._timed_out(key)
         return min(_SLOW_SECONDS, self._seconds or 0) if crowded else 0
 
     @contextlib.asynccontextmanager
-    async def limit(self, key: Key, on_slow: Callable[[str], None]) -> AsyncIterator[None]:
-        """`on_slow` is told where the pass waits, after 10 s."""
-        task, retrying = asyncio.current_task(), key in self._timed_out
+    async def limit(self, key: Key, log: FilteringBoundLogger) -> AsyncIterator[None]:
+        task, retrying = asyncio.current_task(), self._timed_out(key)
         assert task
-        warning = task.get_loop().call_later(_SLOW_SECONDS, lambda: on_slow(_waiting_at(task)))
+
+        def warn() -> None:
+            self._queue.stop_waiting_for(key)
+            at = _waiting_at(task)
+            log.warning("a reconcile is still running", seconds=round(_SLOW_SECONDS), waiting_at=at)
+
+        warning = task.get_loop().call_later(_SLOW_SECONDS, warn)
         self._retries_running += retrying
         try:
             async with asyncio.timeout(self._seconds) as deadline:
@@ -46,15 +63,18 @@ class Timeouts:
         finally:
             warning.cancel()
             self._retries_running -= retrying
-            (self._timed_out.add if deadline.expired() else self._timed_out.discard)(key)
+            if deadline.expired() != retrying and (obj := self._objects.get(key)):
+                names = self._state.of(obj, _TimedOutIn)
+                (names.discard if retrying else names.add)(self._name)
 
-    def forget(self, key: Key) -> None:
-        self._timed_out.discard(key)
-
-    def hold_every_worker(self, running_seconds: Iterable[float]) -> bool:
-        """Whether passes that have had as long again to clean up leave no worker free."""
+    def hold_every_worker(self) -> bool:
+        """Whether reconciles that have had as long again to clean up leave no worker free."""
         overdue = 2 * (self._seconds or math.inf)
-        return sum(seconds > overdue for seconds in running_seconds) >= self._workers
+        return sum(seconds > overdue for seconds in self._queue.running_seconds()) >= self._workers
+
+    def _timed_out(self, key: Key) -> bool:
+        obj = self._objects.get(key)
+        return obj is not None and self._name in (self._state.find(obj, _TimedOutIn) or ())
 
 
 def _waiting_at(task: asyncio.Task[Any]) -> str:

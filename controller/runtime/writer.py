@@ -1,4 +1,4 @@
-"""Requests whose outcome goes straight into the cache, so that a stale view never lasts."""
+"""Requests whose outcome goes straight into the cache, so that it is never stale for long."""
 
 import asyncio
 import contextlib
@@ -6,40 +6,47 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any, TypeAlias
 
 from api.client.client import Client, Propagation
-from api.errors import AlreadyExists, Conflict, NotFound, Unavailable
+from api.errors import NotFound, Unavailable
 from api.resource import Key, R, Resource
 from api.selectors import Selector
 from controller.runtime.cache import Cache
-from controller.runtime.scheduling.pacing import Pace
+from controller.runtime.errors import STALE_CACHE
+from controller.runtime.scheduling import Pace
 
-# The pass worked from an outdated view. That is routine: run it again, and report nothing.
-STALE_VIEW = (AlreadyExists, Conflict, NotFound)
-
-# Objects whose last write got no clear answer.
-Doubts: TypeAlias = set[tuple[type[Resource], Key]]
-Revision: TypeAlias = tuple[str, str]  # UID and resourceVersion
+ObjectVersion: TypeAlias = tuple[str, str]  # UID and resourceVersion
 
 
-def revision_of(obj: Resource) -> Revision:
+def version_of(obj: Resource) -> ObjectVersion:
     return obj.uid, obj.metadata.resource_version
 
 
+class _UnconfirmedWrites(set[tuple[str, type[Resource], Key]]):
+    """Writes that got no clear response: the field manager, and the object that it wrote."""
+
+
 class Writer:
-    def __init__(
-        self, client: Client, cache: Cache, field_manager: str, doubts: Doubts, pace: Pace
-    ) -> None:
+    """The requests of one reconcile. It guarantees three things.
+
+    Each response goes into the cache at once, so the next reconcile reads this one's writes.
+    After a lost race, the cache is brought up to date before the reconcile runs again.
+    After a write with no response, its object is read live before anything new is decided.
+    """
+
+    def __init__(self, client: Client, cache: Cache, field_manager: str, pace: Pace) -> None:
         self._pace = pace
         self._client = client
         self._cache = cache
         self._field_manager = field_manager
-        self._doubts = doubts
-        self.written: set[Revision] = set()
+        self._reconciled: Resource | None = None
+        self.written: set[ObjectVersion] = set()
 
-    async def settle_doubts(self) -> None:
-        """Find out what became of unanswered writes, before deciding anything new."""
-        for kind, key in list(self._doubts):
-            await self.fetch(kind, key)
-            self._doubts.discard((kind, key))
+    async def confirm_earlier_writes(self, reconciled: Resource) -> None:
+        self._reconciled = reconciled
+        if unconfirmed := self._cache.state.find(reconciled, _UnconfirmedWrites):
+            for manager, kind, key in [*unconfirmed]:
+                if manager == self._field_manager:
+                    await self.fetch(kind, key)
+                    unconfirmed.discard((manager, kind, key))
 
     async def fetch(self, kind: type[R], key: Key) -> R | None:
         informer = self._cache.tracked(kind)
@@ -50,14 +57,16 @@ class Writer:
 
     async def create(self, obj: R, extra: Mapping[str, Any] | None, strict: bool) -> R:
         if not obj.name:
-            raise ValueError("choose the name yourself: a lost reply cannot be traced without it")
+            raise ValueError(
+                "choose the name yourself: a lost response cannot be traced without it"
+            )
         informer = self._cache.tracked(type(obj))
         position = informer.position if informer else 0
         async with self._repairing(obj):
             created = await self._client.create(
                 obj, extra=extra, strict=strict, field_manager=self._field_manager
             )
-        self.written.add(revision_of(created))
+        self.written.add(version_of(created))
         if informer:
             informer.note_created(created, position)
         return created
@@ -74,11 +83,11 @@ class Writer:
                 if_version=obj.metadata.resource_version,
                 field_manager=self._field_manager,
             )
-        self.written.add(revision_of(patched))
+        self.written.add(version_of(patched))
         last_finalizer_went = (
             obj.deleting and obj.metadata.finalizers and not patched.metadata.finalizers
         )
-        if last_finalizer_went and revision_of(patched) == revision_of(obj):
+        if last_finalizer_went and version_of(patched) == version_of(obj):
             self._gone(obj)  # the server deleted it rather than store a new version
             return patched
         return self._stored(patched)
@@ -102,7 +111,7 @@ class Writer:
         try:
             async with self._pace():
                 yield
-        except STALE_VIEW:
+        except STALE_CACHE:
             informer = self._cache.tracked(kind)
             cached = informer.store.get(obj.key) if informer else None
             version = cached.metadata.resource_version if cached else ""
@@ -110,7 +119,9 @@ class Writer:
                 await self.fetch(kind, obj.key)
             raise
         except (Unavailable, asyncio.CancelledError):  # cancelling does not call a request back
-            self._doubts.add((kind, obj.key))
+            if self._reconciled:
+                unconfirmed = self._cache.state.of(self._reconciled, _UnconfirmedWrites)
+                unconfirmed.add((self._field_manager, kind, obj.key))
             raise
 
     def _stored(self, obj: R) -> R:

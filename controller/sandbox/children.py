@@ -8,10 +8,7 @@ from api import AlreadyExists, ApiError, Invalid, NamespaceTerminating, Resource
 from api.model import Json
 from api.resource import R
 from api.sandboxes import names
-from controller.runtime.context import Context
-from controller.runtime.ownership import controller_reference
-from controller.runtime.preconditions import require_alive
-from controller.runtime.writer import STALE_VIEW
+from controller import STALE_CACHE, Context, controller_reference
 
 _NOUNS = {"Pod": "pod", "Service": "service", "PersistentVolumeClaim": "PVC"}
 
@@ -30,7 +27,7 @@ def reported_as(event: str) -> Iterator[None]:
     """Turn the API server's refusals into Problems. Lost races are not worth reporting."""
     try:
         yield
-    except (*STALE_VIEW, NamespaceTerminating):
+    except (*STALE_CACHE, NamespaceTerminating):
         raise
     except ApiError as error:
         raise Problem(error.message, event, permanent=isinstance(error, Invalid)) from error
@@ -72,7 +69,7 @@ def adoption(child: Resource, sandbox: Sandbox) -> Json:
 async def patch_child(child: R, patch: Json, sandbox: Sandbox, ctx: Context) -> R:
     """Taking back what an orphaning delete freed would get it collected."""
     if child.controller_ref is None and patch.get("metadata", {}).get("ownerReferences"):
-        await require_alive(sandbox, ctx)
+        await ctx.require_alive(sandbox)
     return await ctx.patch(child, patch)
 
 

@@ -8,7 +8,7 @@ from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import volume_key
-from controller.runtime.ownership import child_of
+from controller import child_of
 from controller.sandbox.children import adoption, pod_selector
 from controller.templates.isolation import comes_from_template
 

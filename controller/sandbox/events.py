@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from api import Pod, Sandbox, SandboxWarmPool
 from api.sandboxes.policy import POLICY_FAULTS
-from controller.runtime.context import Context
+from controller import Context
 
 # Every pod with a new volume is unschedulable for a moment.
 _SCHEDULING_PATIENCE = timedelta(seconds=15)

@@ -8,10 +8,10 @@ from api.sandboxes.policy import (
     NETWORK_POLICY_NOT_ENFORCED,
     policy_named_by,
 )
+from controller import Cache
 from controller.networkrules.conflicts import conflicts
 from controller.podsecurity.sandbox_policy import live_policy
 from controller.podsecurity.violations import uses_of_archive_secret
-from controller.runtime.cache import Cache
 from controller.settings import Settings
 from controller.templates.isolation import needs_network_policy
 

@@ -3,7 +3,7 @@
 from api import Condition, PersistentVolumeClaim, Sandbox, SandboxActivity
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING, Record, record_of
 from api.sandboxes.sandbox import volume_key
-from controller.runtime.cache import Cache
+from controller import Cache
 
 _READY = {
     "Suspended": (IDLE, "Sandbox is suspended until it is called"),

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from api import Sandbox
 from api.sandboxes import names
-from controller.runtime.manager import Manager
+from controller import Manager
 from informers import Change
 
 _MILLISECONDS = (50, 100, 250, 500, 1e3, 2500, 5e3, 1e4, 3e4, 6e4, 12e4, 24e4, 3e5, 6e5)

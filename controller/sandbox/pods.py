@@ -7,8 +7,7 @@ from api import Pod, Sandbox
 from api.mergepatch import merge
 from api.sandboxes import names
 from api.sandboxes.sandbox import tracked_key
-from controller.runtime.context import Context
-from controller.runtime.preconditions import require_current
+from controller import Context
 from controller.sandbox.children import (
     Problem,
     create_or_find,
@@ -100,7 +99,7 @@ async def _suspend(sandbox: Sandbox, pod: Pod | None, ctx: Context) -> PodState:
     if pod is None or not pod.controlled_by(sandbox):
         return PodState(stranger=pod is not None)
     if not pod.deleting:  # it may be the pod of a wake that the cache has missed
-        await require_current(sandbox, ctx)
+        await ctx.require_current(sandbox)
     with reported_as("SandboxPodDeleteFailed"):
         return PodState(await ctx.delete(pod))
 

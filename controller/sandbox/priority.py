@@ -3,8 +3,8 @@
 from api import Pod, Sandbox, SandboxWarmPool
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
 from api.sandboxes.sandbox import SandboxStatus
+from controller import Cache
 from controller.podsecurity.sandbox_policy import awaited_binding
-from controller.runtime.cache import Cache
 from workqueue import Priority
 
 # Most pods have an address by then, and the steps before that need never be written.

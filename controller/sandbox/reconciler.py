@@ -5,13 +5,10 @@ from datetime import timedelta
 
 from api import PersistentVolumeClaim, Pod, Sandbox, Service
 from api.mergepatch import changes, pruned
-from api.rbac import Permission
 from api.sandboxes import names
 from api.sandboxes.hibernation import UnreadableRecord
 from api.sandboxes.sandbox import SandboxStatus
-from controller.runtime.context import Context
-from controller.runtime.controller import Controller
-from controller.runtime.errors import RetryError, TerminalError
+from controller import Context, Controller, Permission, RetryError, TerminalError
 from controller.sandbox.children import Problem
 from controller.sandbox.events import announce, announce_changes
 from controller.sandbox.hibernation import record_in_force

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from cachetools import LRUCache
 
 from api import Pod, Sandbox
-from controller.runtime.context import Context
+from controller import Context
 from workqueue import Backoff
 
 _BACKOFF = Backoff(first=5, longest=300)

@@ -28,6 +28,7 @@ from api.sandboxes.policy import (
 )
 from api.sandboxes.runtime import NO_LANDLOCK, SANDBOXD
 from api.selectors import label_value_fault
+from controller import Context
 from controller.networkrules.dns import use_sandbox_dns
 from controller.networkrules.network_policy import carrier_in_force
 from controller.podsecurity.claim_variables import keep_from_sandboxd
@@ -42,7 +43,6 @@ from controller.podsecurity.sandbox_policy import (
     why_missing,
 )
 from controller.podsecurity.violations import alterations, refusals, violations
-from controller.runtime.context import Context
 from controller.sandbox.desired import new_pod, pod_spec
 from controller.sandbox.exposure import Unconfined, conflict_with, conflicts_of, require_unexposed
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings

@@ -3,8 +3,7 @@
 from api import Pod, Sandbox, Service, ServiceSpec, unpack
 from api.mergepatch import changes, diff, pruned
 from api.model import Json
-from controller.runtime.context import Context
-from controller.runtime.ownership import child_of
+from controller import Context, child_of
 from controller.sandbox.children import (
     Problem,
     adoption,

@@ -6,9 +6,7 @@ from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.hibernation import Record
 from api.sandboxes.sandbox import volume_key
-from controller.runtime.context import Context
-from controller.runtime.ownership import child_of
-from controller.runtime.preconditions import require_current
+from controller import Context, child_of
 from controller.sandbox.children import (
     adoption,
     create_or_find,
@@ -32,7 +30,7 @@ async def sync_volumes(sandbox: Sandbox, ctx: Context, record: Record) -> str:
             if volume is None and not may_create_volumes(record):
                 continue
             if volume is None and (sandbox.status.conditions or record.archive):
-                await require_current(sandbox, ctx)  # it may have been archived meanwhile
+                await ctx.require_current(sandbox)  # it may have been archived meanwhile
             volume = volume or await create_or_find(_new_volume(sandbox, template, record), ctx)
             require_ours_or_adoptable(volume, sandbox)
             if volume.deleting:

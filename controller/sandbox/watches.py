@@ -18,10 +18,9 @@ from api import (
 from api.sandboxes import names
 from api.sandboxes.policy import POLICY_FAULTS, policy_named_by
 from api.sandboxes.sandbox import by_volume
+from controller import Cache, Watch, generation_changed, same_key
 from controller.networkrules.network_policy import carried_by
 from controller.podsecurity.sandbox_policy import by_policy, is_bound
-from controller.runtime.cache import Cache
-from controller.runtime.controller import Watch, generation_changed, same_key
 from controller.settings import Settings
 from controller.templates.lookup import by_template_label, template_label
 from controller.templates.network_policy import template_named_by

@@ -6,9 +6,7 @@ with the gateway's install, perhaps after we start, so bindings are read live an
 
 from api import Forbidden, Key, NamespaceTerminating, Resource, SandboxPolicy
 from api.sandboxes.egress import GATEWAY, SECRET_READER_ROLE
-from controller.runtime.context import Context
-from controller.runtime.controller import Controller, RequeueAfter
-from controller.runtime.ownership import child_of
+from controller import Context, Controller, RequeueAfter, child_of
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 
 _RBAC = "rbac.authorization.k8s.io"

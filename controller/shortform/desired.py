@@ -18,8 +18,8 @@ from api.quantities import parse_quantity
 from api.sandboxes import names
 from api.sandboxes.policy import first_written, policy_named_by
 from api.sandboxes.runtime import RUNTIME_USER, SANDBOXD, SANDBOXD_LAST_PORT, WORKSPACE
+from controller import child_of
 from controller.podsecurity.hardening import literal
-from controller.runtime.ownership import child_of
 from controller.settings import Settings
 
 _VOLUME = "workspace"

@@ -3,9 +3,7 @@
 from api import Key, Namespace, ObjectMeta, Opaque, Resource, ShortSandbox
 from api.model import ABSENT, Json
 from api.sandboxes import names
-from controller.runtime.context import Context
-from controller.runtime.errors import RetryError
-from controller.runtime.finalizers import add_finalizer, remove_finalizer
+from controller import Context, RetryError
 from controller.shortform.desired import metadata_for, resources
 
 _NAME = "sandbox"
@@ -24,7 +22,7 @@ KINDS: tuple[type[Resource], ...] = (Namespace, ResourceQuota, LimitRange)
 
 
 async def furnish(short: ShortSandbox, ctx: Context) -> None:
-    await add_finalizer(short, names.NAMESPACE_FINALIZER, ctx)
+    await ctx.add_finalizer(short, names.NAMESPACE_FINALIZER)
     key = _key(short)
     if (existing := ctx.cache.get(Namespace, key)) and not _is_ours(existing, short):
         raise RetryError("NameTaken", f'namespace "{key.name}" exists, and is not this sandbox\'s')
@@ -44,7 +42,7 @@ async def remove(short: ShortSandbox, ctx: Context) -> None:
     """The short form goes only once its namespace has."""
     namespace = await ctx.fetch(Namespace, _key(short))
     if namespace is None or not _is_ours(namespace, short) or not await ctx.delete(namespace):
-        await remove_finalizer(short, names.NAMESPACE_FINALIZER, ctx)
+        await ctx.remove_finalizer(short, names.NAMESPACE_FINALIZER)
 
 
 def _key(short: ShortSandbox) -> Key:

@@ -16,20 +16,16 @@ from api import (
     SandboxPolicy,
     ShortSandbox,
 )
-from api.rbac import Permission
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.short_form import short_form_of
+from controller import Cache, Context, Controller, Permission, RetryError, Watch, same_key
 from controller.podsecurity.sandbox_policy import (
     awaited_binding,
     became_bound,
     live_policy,
     sandbox_of,
 )
-from controller.runtime.cache import Cache
-from controller.runtime.context import Context
-from controller.runtime.controller import Controller, Watch, same_key
-from controller.runtime.errors import RetryError
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from controller.shortform import namespaces
 from controller.shortform.desired import (

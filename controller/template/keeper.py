@@ -19,13 +19,8 @@ from api import (
     unpack,
 )
 from api.mergepatch import diff
-from api.rbac import Permission
 from api.sandboxes import names
-from controller.runtime.cache import Cache
-from controller.runtime.context import Context
-from controller.runtime.controller import Controller, Watch
-from controller.runtime.errors import TerminalError
-from controller.runtime.finalizers import add_finalizer, remove_finalizer
+from controller import Cache, Context, Controller, Permission, TerminalError, Watch
 from controller.settings import Settings
 from controller.templates.desired import is_managed
 from controller.templates.isolation import is_in_force
@@ -66,7 +61,7 @@ class PolicyKeeper:
         if not (await self._is_needless(template, ctx) or await _cover(policy, template, ctx)):
             return
         if policy.deleting:
-            await remove_finalizer(policy, names.POLICY_FINALIZER, ctx)
+            await ctx.remove_finalizer(policy, names.POLICY_FINALIZER)
         else:
             # That stops new pods; the next pass checks once more.
             await ctx.delete_if_unchanged(policy)
@@ -111,7 +106,7 @@ async def _stand_in(policy: NetworkPolicy, template: Key, ctx: Context) -> bool:
         raise TerminalError(
             "NameTaken", f'it stays until NetworkPolicy "{key.name}" is deleted or renamed'
         )
-    await add_finalizer(copy, names.POLICY_FINALIZER, ctx)
+    await ctx.add_finalizer(copy, names.POLICY_FINALIZER)
     await ctx.patch(copy, diff({"spec": found}, {"spec": wanted}))  # it may predate an edit
     await ctx.touch(copy)  # a delete of the copy may be in flight; this makes it fail
     return True

@@ -5,15 +5,9 @@ from collections.abc import Iterable
 from api import Invalid, Key, NetworkPolicy, Pod, Resource, SandboxTemplate, unpack
 from api.mergepatch import changes, diff, pruned
 from api.model import Json
-from api.rbac import Permission
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
-from controller.runtime.cache import Cache
-from controller.runtime.context import Context
-from controller.runtime.controller import Controller, Watch
-from controller.runtime.errors import TerminalError
-from controller.runtime.finalizers import add_finalizer
-from controller.runtime.ownership import child_of
+from controller import Cache, Context, Controller, Permission, TerminalError, Watch, child_of
 from controller.settings import Settings
 from controller.templates.desired import is_managed, uses_default_policy
 from controller.templates.isolation import collision_message, rival_of
@@ -73,7 +67,7 @@ class TemplateReconciler:
         elif policy.deleting:
             return  # its removal brings us back
         elif policy.controlled_by(template):
-            await add_finalizer(policy, names.POLICY_FINALIZER, ctx)
+            await ctx.add_finalizer(policy, names.POLICY_FINALIZER)
             await ctx.patch(policy, _spec_patch(policy, spec))
         else:
             raise TerminalError(

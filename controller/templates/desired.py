@@ -6,7 +6,7 @@ from api import PodMetadata, PodTemplate, Resource, Sandbox, SandboxSpec, Sandbo
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
-from controller.runtime.ownership import child_of
+from controller import child_of
 from controller.settings import Settings
 
 

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable
 from api import Key, NetworkPolicy, Sandbox, SandboxTemplate, unpack
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
+from controller import Cache
 from controller.networkrules.addresses import same_rules
-from controller.runtime.cache import Cache
 from controller.settings import Settings
 from controller.templates.desired import is_managed
 from controller.templates.lookup import (

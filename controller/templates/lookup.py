@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 
 from api import Key, Resource, Sandbox, SandboxTemplate, SandboxWarmPool
 from api.sandboxes import names
-from controller.runtime.cache import Cache
+from controller import Cache
 
 
 def template_label(template: Key) -> tuple[str, str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from api import SandboxWarmPool
-from controller.runtime.context import Context
+from controller import Context
 from controller.warmpool.plan import Member
 
 _NOT_PROGRESSING = "WarmPoolNotProgressing"

@@ -1,7 +1,7 @@
 """Pool sizes, counted when Prometheus asks."""
 
 from api import Sandbox, SandboxWarmPool
-from controller.runtime.manager import Manager
+from controller import Manager
 from controller.settings import Settings
 from controller.templates.lookup import live_template
 from controller.templates.staleness import Revisions

@@ -13,9 +13,7 @@ from api import Key, Pod, Sandbox, SandboxClaim, SandboxSpec, SandboxWarmPool, u
 from api.quota import EXCEEDED, shortage_in
 from api.sandboxes.hibernation import readable_record_of
 from api.sandboxes.sandbox import is_unclaimed
-from controller.runtime.cache import Cache
-from controller.runtime.context import Context
-from controller.runtime.controller import Watch
+from controller import Cache, Context, Watch
 from controller.warmpool.plan import Member
 from informers import Change
 

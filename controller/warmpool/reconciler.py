@@ -22,9 +22,18 @@ from api import (
 )
 from api.clock import later, time_span
 from api.mergepatch import changes
-from api.rbac import Permission
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.warmpool import SandboxWarmPoolStatus
+from controller import (
+    Cache,
+    Context,
+    Controller,
+    Permission,
+    RetryError,
+    TerminalError,
+    Watch,
+    slow_start,
+)
 from controller.networkrules.dns import predates_sandbox_dns
 from controller.podsecurity.sandbox_policy import (
     by_policy,
@@ -32,11 +41,6 @@ from controller.podsecurity.sandbox_policy import (
     live_policy,
     verified_rules,
 )
-from controller.runtime.batches import slow_start
-from controller.runtime.cache import Cache
-from controller.runtime.context import Context
-from controller.runtime.controller import Controller, Watch
-from controller.runtime.errors import RetryError, TerminalError
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from controller.templates.lookup import live_template, pools_of
 from controller.templates.staleness import Revision, Revisions

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from api import Key, Namespace, NetworkPolicy, Resource
-from controller import Context, Controller, Watch
-from controller.runtime.cache import Cache
+from controller import Cache, Context, Controller, Watch
 from envtest.commands import run
 from envtest.node.firewall import Firewall, NetworkedPod, endpoints_of
 from envtest.node.plan import NODE_NAME

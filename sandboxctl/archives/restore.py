@@ -28,7 +28,7 @@ from api.clock import utc_now
 from api.model import Json
 from api.resource import R
 from api.sandboxes.hibernation import Archive, Record
-from controller.runtime.ownership import controller_reference
+from controller import controller_reference
 from sandboxctl.connection import Session
 from sandboxctl.resolve import reference
 from sandboxctl.wait import wait_for

@@ -1,162 +1,162 @@
-"""Decides whose work starts next, across all of a manager's controllers.
-
-The API server is the bottleneck, so every other write delays an urgent one. While HIGH passes run,
-NORMAL ones wait a moment, and background work (LOW, then IDLE) gets a share that grows for as long
-as it is held back.
-"""
+"""Decides whose work starts next, across all of a manager's controllers."""
 
 import asyncio
 import math
-import time
+from dataclasses import dataclass
 from typing import Protocol
 
-from controller.runtime.scheduling.concurrency_limit import WIDEST, Window
-from workqueue import Priority
+from controller.runtime.scheduling.concurrency_limit import HIGHEST, ConcurrencyLimit
+from workqueue import Clock, Priority
+from workqueue.clock import Timer
 
-# After an urgent pass, its last write still has to reach whoever watches for it.
+# After an urgent reconcile, its last write still has to reach whoever watches for it.
 _LINGER_SECONDS = 0.002
 # For how long NORMAL work gives way to HIGH, and IDLE work to LOW.
-NORMAL_PATIENCE_SECONDS = 0.25
-IDLE_PATIENCE_SECONDS = 5.0
+NORMAL_WAIT_SECONDS = 0.25
+IDLE_WAIT_SECONDS = 5.0
 _SHARE_DOUBLES_SECONDS = 2.0
-_MOST_HELD_BACK_SECONDS = _SHARE_DOUBLES_SECONDS * math.log2(WIDEST)
+_MOST_HELD_BACK_SECONDS = _SHARE_DOUBLES_SECONDS * math.log2(HIGHEST)
 # A slow write, such as one behind a tenant's webhook, must not hold up everyone's.
-_TURN_SECONDS = 0.25
+_BACKGROUND_PERMIT_SECONDS = 0.25
 _RECHECK_SECONDS = 0.02
 
 
-class Turn:
-    """Leave to run a pass, or to make a background write. Hand it back with `Scheduler.end`."""
+@dataclass(eq=False, slots=True)
+class Permit:
+    """Allows one reconcile, or one background write. Return it with `Scheduler.release`."""
 
-    __slots__ = ("priority", "started")
-
-    def __init__(self, priority: Priority) -> None:
-        self.priority = priority
-        self.started = time.monotonic()
+    priority: Priority
+    granted_at: float
 
 
-class Contender(Protocol):
+class WaitQueue(Protocol):
+    """Work that waits for permits: a controller's keys, or its background writes."""
+
     def waiting_since(self, priority: Priority) -> float | None:
         """When its oldest work of this priority came, or None if it could start none.
 
         Infinity means that it must start more urgent work first.
         """
 
-    def start(self, turn: Turn) -> None: ...
+    def grant(self, permit: Permit) -> None: ...
 
 
 class Scheduler:
-    def __init__(self) -> None:
-        self.window = Window()
+    """Grants permits so that urgent work has the API server to itself, and no work starves.
+
+    The API server is the bottleneck, so every other write delays an urgent one. While HIGH
+    reconciles run, NORMAL ones wait a moment. Background work (LOW, then IDLE) gets a share that
+    grows for as long as it is held back. At other times `ConcurrencyLimit` bounds it.
+    """
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self._limit = ConcurrencyLimit(clock)
         # Those that may have work, in the order that they take turns.
-        self._offers: dict[Priority, dict[Contender, None]] = {each: {} for each in Priority}
-        self._urgent: set[Turn] = set()
-        self._background: dict[Turn, None] = {}  # oldest first
+        self._waiting: dict[Priority, dict[WaitQueue, None]] = {each: {} for each in Priority}
+        self._urgent: set[Permit] = set()
+        self._background: set[Permit] = set()
         self._overdue_idle_next = False
         self._lingers_until = 0.0
         self._held_back_seconds = 0.0
         self._holding_back = False
-        self._looked_at = time.monotonic()
-        self._poked = False
-        self._recheck: asyncio.TimerHandle | None = None
+        self._dispatched_at = clock.monotonic()
+        self._dispatch_due = False
+        self._recheck: Timer | None = None
 
-    def offer(self, contender: Contender, priority: Priority) -> None:
-        """Call whenever a contender may have become able to start something."""
-        self._offers[priority][contender] = None
-        self._poke()
+    def request(self, queue: WaitQueue, priority: Priority) -> None:
+        """Call whenever a queue may have become able to start something."""
+        self._waiting[priority][queue] = None
+        self._dispatch_soon()
 
-    def end(self, turn: Turn, write_seconds: float | None = None) -> None:
-        """Ending a turn twice is harmless."""
-        if turn in self._urgent:
-            self._urgent.remove(turn)
-            self._lingers_until = time.monotonic() + _LINGER_SECONDS
+    def release(self, permit: Permit, write_seconds: float | None = None) -> None:
+        """Releasing a permit twice is harmless."""
+        if permit in self._urgent:
+            self._urgent.remove(permit)
+            self._lingers_until = self.clock.monotonic() + _LINGER_SECONDS
         elif write_seconds is not None and not self._holding_back:
-            self.window.observe(write_seconds, len(self._background))
-        self._background.pop(turn, None)
-        self._poke()
+            self._limit.observe(write_seconds, len(self._background))
+        self._background.discard(permit)
+        self._dispatch_soon()
 
-    def _poke(self) -> None:
-        if not self._poked:
-            self._poked = True
+    def _dispatch_soon(self) -> None:
+        if not self._dispatch_due:
+            self._dispatch_due = True
             asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
-        self._poked, now = False, time.monotonic()
-        self._keep_time(now)
+        self._dispatch_due, now = False, self.clock.monotonic()
+        self._account_for_time(now)
         # What is overdue gets the first chance, or under a flood it would never find a worker.
         if self._is_urgent(now):
-            self._start_background(self._share(), now)
-            self._start_all(Priority.NORMAL, now - NORMAL_PATIENCE_SECONDS)
-        elif self._offers[Priority.NORMAL]:
-            self._start_background(self.window.width, now, now - IDLE_PATIENCE_SECONDS)
-        self._start_all(Priority.HIGH)
+            self._grant_background(self._share(), now)
+            self._grant_all(Priority.NORMAL, now - NORMAL_WAIT_SECONDS)
+        elif self._waiting[Priority.NORMAL]:
+            self._grant_background(self._limit.value, now, now - IDLE_WAIT_SECONDS)
+        self._grant_all(Priority.HIGH)
         self._holding_back = self._is_urgent(now)
         if not self._holding_back:
-            self._start_all(Priority.NORMAL)
-            self._start_background(self.window.width, now)
-        self._look_again_if_needed(now)
+            self._grant_all(Priority.NORMAL)
+            self._grant_background(self._limit.value, now)
+        self._recheck_if_needed(now)
 
-    def _keep_time(self, now: float) -> None:
-        elapsed, self._looked_at = now - self._looked_at, now
-        if self._background or self._offers[Priority.LOW] or self._offers[Priority.IDLE]:
+    def _account_for_time(self, now: float) -> None:
+        elapsed, self._dispatched_at = now - self._dispatched_at, now
+        if self._background or self._waiting[Priority.LOW] or self._waiting[Priority.IDLE]:
             held_back = self._held_back_seconds + (elapsed if self._holding_back else -elapsed)
             self._held_back_seconds = min(max(0.0, held_back), _MOST_HELD_BACK_SECONDS)
         else:
             self._held_back_seconds = 0.0
-        for turn in [turn for turn in self._background if now > turn.started + _TURN_SECONDS]:
-            del self._background[turn]
+        expired_before = now - _BACKGROUND_PERMIT_SECONDS
+        self._background = {p for p in self._background if p.granted_at >= expired_before}
 
-    def _look_again_if_needed(self, now: float) -> None:
+    def _recheck_if_needed(self, now: float) -> None:
         lingering = not self._urgent and now < self._lingers_until
-        if any(self._offers.values()) and (lingering or self._recheck is None):
+        if any(self._waiting.values()) and (lingering or self._recheck is None):
             if self._recheck:
                 self._recheck.cancel()
             delay = _LINGER_SECONDS if lingering else _RECHECK_SECONDS
-            self._recheck = asyncio.get_running_loop().call_later(delay, self._look_again)
+            self._recheck = self.clock.call_later(delay, self._recheck_now)
 
-    def _look_again(self) -> None:
+    def _recheck_now(self) -> None:
         self._recheck = None
-        self._poke()
+        self._dispatch_soon()
 
     def _is_urgent(self, now: float) -> bool:
         return bool(self._urgent) or now < self._lingers_until
 
     def _share(self) -> int:
-        """How many background turns may run beside urgent work."""
-        if self._held_back_seconds < NORMAL_PATIENCE_SECONDS:
+        """How many background permits may be out beside urgent work."""
+        if self._held_back_seconds < NORMAL_WAIT_SECONDS:
             return 0
         return 1 << int(self._held_back_seconds / _SHARE_DOUBLES_SECONDS)
 
-    def _start_background(self, most: int, now: float, added_by: float = math.inf) -> None:
+    def _grant_background(self, most: int, now: float, added_before: float = math.inf) -> None:
         while len(self._background) < most:
             self._overdue_idle_next = not self._overdue_idle_next
-            overdue = now - IDLE_PATIENCE_SECONDS
             if not (
-                (self._overdue_idle_next and self._start_one(Priority.IDLE, overdue))
-                or self._start_one(Priority.LOW, added_by)
-                or self._start_one(Priority.IDLE, added_by)
+                (self._overdue_idle_next and self._grant(Priority.IDLE, now - IDLE_WAIT_SECONDS))
+                or self._grant(Priority.LOW, added_before)
+                or self._grant(Priority.IDLE, added_before)
             ):
                 return
 
-    def _start_all(self, priority: Priority, added_by: float = math.inf) -> None:
-        while self._start_one(priority, added_by):
+    def _grant_all(self, priority: Priority, added_before: float = math.inf) -> None:
+        while self._grant(priority, added_before):
             pass
 
-    def _start_one(self, priority: Priority, added_by: float = math.inf) -> bool:
-        offers = self._offers[priority]
-        for contender in [*offers]:
-            if (since := contender.waiting_since(priority)) is None:
-                del offers[contender]
-            elif since < added_by:
-                offers[contender] = offers.pop(contender)  # to the back
-                contender.start(self._new_turn(priority))
+    def _grant(self, priority: Priority, added_before: float) -> bool:
+        queues = self._waiting[priority]
+        for queue in [*queues]:
+            if (since := queue.waiting_since(priority)) is None:
+                del queues[queue]
+            elif since < added_before:
+                queues[queue] = queues.pop(queue)  # to the back
+                permit = Permit(priority, self.clock.monotonic())
+                if priority is Priority.HIGH:
+                    self._urgent.add(permit)
+                elif priority <= Priority.LOW:
+                    self._background.add(permit)
+                queue.grant(permit)
                 return True
         return False
-
-    def _new_turn(self, priority: Priority) -> Turn:
-        turn = Turn(priority)
-        if priority is Priority.HIGH:
-            self._urgent.add(turn)
-        elif priority <= Priority.LOW:
-            self._background[turn] = None
-        return turn

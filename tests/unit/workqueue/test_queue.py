@@ -121,22 +121,6 @@ async def test_a_resting_key_waits_and_then_runs_once():
     assert queue.idle
 
 
-async def test_keys_can_be_taken_by_priority_without_waiting():
-    told = []
-    queue = WorkQueue(on_waiting=told.append)
-    queue.add("a", Priority.LOW)
-    queue.add("b", Priority.LOW)
-    queue.add("b", Priority.HIGH)
-    assert told == [Priority.LOW, Priority.LOW, Priority.HIGH]
-    assert queue.waiting_since(Priority.NORMAL) is None
-    assert (queue.take(Priority.LOW), await queue.get()) == ("a", "b")
-    getting = asyncio.create_task(queue.get())
-    await asyncio.sleep(0)
-    assert not getting.done()
-    queue.add("c")
-    assert await getting == "c"
-
-
 async def test_the_shared_limit_never_stretches_a_retry_past_the_longest_backoff():
     queue = WorkQueue(backoff=Backoff(longest=0.05), retry_limit=TokenBucket(rate=0.01, burst=1))
     for key in "abc":

@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 from collections import Counter
-from types import SimpleNamespace
-from unittest import mock
 
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from workqueue import Backoff, Priority, ShutDown, WorkQueue
+from workqueue import Backoff, Clock, Priority, ShutDown, WorkQueue
 
 KEYS = "abcd"
 keys = st.sampled_from(KEYS)
@@ -73,9 +71,9 @@ class QueueMachine(RuleBasedStateMachine):
         self.stack = contextlib.ExitStack()
         runner = self.stack.enter_context(asyncio.Runner(loop_factory=StoppedClockLoop))
         self.loop = runner.get_loop()
-        clock = SimpleNamespace(monotonic=self.loop.time)
-        self.stack.enter_context(mock.patch("workqueue.queue.time", clock))
-        self.queue = WorkQueue(backoff=Backoff(first=1, longest=4))
+        clock = Clock()
+        clock.monotonic = self.loop.time
+        self.queue = WorkQueue(backoff=Backoff(first=1, longest=4), clock=clock)
         self.model = Model()
         self.workers = []  # those that wait in `get`
         self.handed_out = []

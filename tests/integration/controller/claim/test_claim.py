@@ -20,8 +20,7 @@ from api import (
     unpack,
 )
 from api.sandboxes import names
-from controller import Settings, child_of
-from controller.runtime.ownership import controller_reference
+from controller import Settings, child_of, controller_reference
 from envtest import faults
 from tests.support import (
     claim,

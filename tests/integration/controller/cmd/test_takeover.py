@@ -22,8 +22,7 @@ from api import (
     unpack,
 )
 from api.sandboxes import KINDS, names
-from controller import Manager, add_sandbox_controllers
-from controller.runtime.ownership import controller_reference
+from controller import Manager, add_sandbox_controllers, controller_reference
 from envtest import Cluster, Env
 from sandboxctl.output import to_yaml
 from tests.support import (

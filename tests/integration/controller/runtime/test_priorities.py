@@ -81,7 +81,7 @@ async def test_a_warm_claim_costs_nine_writes_and_no_read(env, monkeypatch, coun
 
 async def test_nothing_comes_between_the_take_and_the_commit(sandboxes, monkeypatch):
     env = sandboxes
-    monkeypatch.setattr(scheduler, "NORMAL_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(scheduler, "NORMAL_WAIT_SECONDS", 60)
     await ready_pool(env)
     earlier = len(env.proxy.writes)
     commit = write_to(SandboxClaim, "PATCH", "status")
@@ -119,8 +119,8 @@ async def test_a_dip_that_lasts_is_written_to_the_pool_and_its_members(sandboxes
 
 
 async def test_work_starts_in_order_of_priority(env, monkeypatch):
-    monkeypatch.setattr(scheduler, "NORMAL_PATIENCE_SECONDS", 60)
-    monkeypatch.setattr(scheduler, "IDLE_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(scheduler, "NORMAL_WAIT_SECONDS", 60)
+    monkeypatch.setattr(scheduler, "IDLE_WAIT_SECONDS", 60)
     passes, resume = [], asyncio.Event()
 
     async def reconcile(obj, ctx):
@@ -204,7 +204,7 @@ async def test_hung_background_writes_hold_up_neither_each_other_nor_urgent_work
     [("high", "low"), ("high", "normal"), ("normal", "idle"), ("normal", "high")],
 )
 async def test_a_flood_that_fills_every_worker_starves_nothing(env, monkeypatch, flood, other):
-    monkeypatch.setattr(scheduler, "IDLE_PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(scheduler, "IDLE_WAIT_SECONDS", 0.3)
     served, ended = [], asyncio.Event()
 
     async def reconcile(obj, ctx):
@@ -254,8 +254,8 @@ async def test_a_callback_that_fails_on_one_object_stops_nothing(env):
 
 
 async def test_the_writes_of_a_background_pass_are_paced(env, monkeypatch):
-    monkeypatch.setattr(scheduler, "_TURN_SECONDS", 60)
-    monkeypatch.setattr(scheduler.Window, "width", 3)
+    monkeypatch.setattr(scheduler, "_BACKGROUND_PERMIT_SECONDS", 60)
+    monkeypatch.setattr(scheduler.ConcurrencyLimit, "value", 3)
     in_flight, most = 0, 0
 
     async def count(forward):

@@ -1,7 +1,7 @@
 """NVIDIA OpenShell drives Sandboxes directly. This replays what its Kubernetes driver does."""
 
 from api import ObjectMeta, PersistentVolumeClaim, Pod, Sandbox, Service, ServiceSpec
-from controller.runtime.ownership import controller_reference
+from controller import controller_reference
 from tests.support import plain_pod, pod_of, pod_template, sandbox, volume, whole, writes
 
 GATE = [{"name": "openshell.ai/bootstrap"}]

@@ -8,8 +8,7 @@ import pytest
 
 from api import Invalid, PersistentVolumeClaim, Pod, Sandbox, Service
 from api.sandboxes import names
-from controller import Settings
-from controller.runtime.ownership import controller_reference
+from controller import Settings, controller_reference
 from envtest import CommandFailed, faults
 from envtest.proxy import Reply
 from tests.support import (

@@ -15,8 +15,7 @@ from api import (
     VolumeRetention,
 )
 from api.sandboxes import names
-from controller import add_sandbox_controllers
-from controller.runtime.ownership import controller_reference
+from controller import add_sandbox_controllers, controller_reference
 from tests.support import (
     in_seconds,
     plain_pod,

@@ -6,8 +6,7 @@ import pytest
 
 from api import NetworkPolicy, NetworkRules, ObjectMeta, Pod, SandboxTemplate, unpack
 from api.sandboxes import names
-from controller import Settings
-from controller.runtime.ownership import controller_reference
+from controller import Settings, controller_reference
 from envtest import faults
 from tests.support import (
     claim,

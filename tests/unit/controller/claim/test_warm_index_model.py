@@ -12,8 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from api import Client, Condition, Key, Sandbox
 from api.sandboxes import names
 from api.sandboxes.sandbox import SandboxStatus
+from controller import controller_reference
 from controller.claim.warm_index import Stock
-from controller.runtime.ownership import controller_reference
 from informers import Informer, Scope
 from tests.support import claim, pool, sandbox
 

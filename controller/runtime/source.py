@@ -1,0 +1,145 @@
+"""From changes to keys: what controller-runtime calls sources, predicates and event handlers."""
+
+import asyncio
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Set
+from typing import Any, Generic, TypeVar
+
+from api.resource import Key, R, Resource
+from controller.runtime.cache import Cache
+from controller.runtime.controller import Controller, Watch, same_key
+from controller.runtime.scheduling import ScheduledQueue
+from controller.runtime.writer import ObjectVersion, version_of
+from informers import Change
+from informers.callbacks import FAILURES, log_failure
+from workqueue import Priority
+
+T = TypeVar("T")
+
+_KEYS_BETWEEN_YIELDS = 500
+
+
+class Source(Generic[R]):
+    """Puts keys in one controller's queue, at their priority, for watch events and timers.
+
+    It calls the author's predicates and mapping functions, and survives whatever they raise.
+    Before `start` it queues nothing, or a standby would collect every key that ever existed.
+    """
+
+    def __init__(self, controller: Controller[R], cache: Cache, queue: ScheduledQueue) -> None:
+        self._controller = controller
+        self._cache = cache
+        self._queue = queue
+        self._started = False
+        self.loading = False
+        """True while `start` queues every object."""
+        self._held: dict[Key, set[ObjectVersion | None]] = {}
+        self._own_watch = Watch(controller.kind, same_key, controller.when)
+        self._objects = cache.track(controller.kind).store
+        children = [Watch(kind, self._owner_key) for kind in controller.owns]
+        watches: list[Watch[Any]] = [self._own_watch, *children, *controller.watches]
+        for kind in controller.kinds:  # all first, since `subscribe` may call a mapping function
+            cache.track(kind)
+        for watch in watches:
+            cache.track(watch.kind).subscribe(functools.partial(self._on_change, watch))
+
+    async def start(self) -> None:
+        self._started = self.loading = True
+        for count, obj in enumerate(self._objects, 1):
+            self._on_change(self._own_watch, Change(None, obj, initial=True))
+            if count % _KEYS_BETWEEN_YIELDS == 0:
+                await asyncio.sleep(0)
+        self.loading = False
+
+    def enqueue(self, key: Key) -> None:
+        if self._started and self._objects.get(key) is not None:
+            self._queue.add(key, self.priority_of(key))
+
+    def enqueue_after(self, key: Key, seconds: float) -> None:
+        self._queue.add_after(key, seconds, self.retry_priority_of(key))
+
+    @contextlib.contextmanager
+    def holding_changes(self, key: Key, written: Set[ObjectVersion]) -> Iterator[None]:
+        """Around a reconcile. Changes count at its end, at the priority that the key has then."""
+        changes = self._held[key] = set()
+        try:
+            yield
+        except BaseException:
+            # Its own writes, such as the error in its status, must not cut the backoff short.
+            changes -= written
+            raise
+        finally:
+            if self._held.pop(key):
+                only_its_own = changes <= written and self._queue.has_deferred(key)
+                self._queue.add(key, Priority.IDLE if only_its_own else self.priority_of(key))
+
+    def priority_of(self, key: Key) -> Priority:
+        rank = self._controller.priority
+        return self._call(
+            rank and (lambda obj: Priority(rank(obj, self._cache))), key, Priority.NORMAL
+        )
+
+    def retry_priority_of(self, key: Key) -> Priority:
+        """For timers and retries: what expires or keeps failing must not hold up all else."""
+        return min(Priority.NORMAL, self.priority_of(key))
+
+    def rest_seconds_of(self, key: Key) -> float:
+        rest = self._controller.rest_seconds
+        return self._call(rest and (lambda obj: _finite(rest(obj))), key, 0.0)
+
+    def _on_change(self, watch: Watch[Any], change: Change[Any]) -> None:
+        if not (self._started and self._passes_predicate(watch, change)):
+            return
+        for key in self._keys_for(watch, change):
+            if self._objects.get(key) is None:
+                self._queue.drop(key)
+            elif key in self._held:
+                self._held[key].add(change.new and version_of(change.new))
+            else:
+                priority = self.priority_of(key)
+                routine = change.initial and priority is Priority.NORMAL
+                self._queue.add(key, Priority.IDLE if routine else priority)
+
+    def _passes_predicate(self, watch: Watch[Any], change: Change[Any]) -> bool:
+        # No predicate may hide an object's own deletion, or a finalizer would hold it for ever.
+        deleting = watch is self._own_watch and (change.new is None or change.new.deleting)
+        try:
+            return bool(deleting or watch.when(change) or change.rewound)
+        except FAILURES:
+            self._log_failure("a predicate failed; reconciling anyway", change.versions[0])
+            return True
+
+    def _keys_for(self, watch: Watch[Any], change: Change[Any]) -> set[Key]:
+        keys: set[Key] = set()
+        for obj in change.versions:
+            try:
+                keys.update(Key(*key) for key in watch.keys(obj, self._cache))
+            except FAILURES:
+                self._log_failure("a watch's `keys` failed", obj)
+        return keys
+
+    def _owner_key(self, child: Resource, cache: Cache) -> Iterable[Key]:
+        key = child.controller_key(self._controller.kind)
+        return (key,) if key else ()
+
+    def _call(self, callback: Callable[[R], T] | None, key: Key, default: T) -> T:
+        if callback is None or (obj := self._objects.get(key)) is None:
+            return default
+        try:
+            return callback(obj)
+        except FAILURES:
+            self._log_failure("a callback failed", obj)
+            return default
+
+    def _log_failure(self, message: str, obj: Resource) -> None:
+        log_failure(
+            message, controller=self._controller.label, kind=obj.info.kind, object=str(obj.key)
+        )
+
+
+def _finite(seconds: float) -> float:
+    if not math.isfinite(seconds):
+        raise ValueError(f"{seconds} is not a number of seconds")
+    return float(seconds)
