@@ -30,9 +30,9 @@ from controller.claim.status import mirrored
 from controller.claim.warm_index import Stock
 from controller.networkrules.dns import predates_sandbox_dns
 from controller.networkrules.network_policy import may_move_to
-from controller.podsecurity.sandbox_policy import awaited_binding
+from controller.podsecurity.sandbox_policy import pending_policy_condition
 from controller.settings import Settings
-from controller.templates.lookup import live_template, template_key_of
+from controller.templates.lookup import active_template, template_key_of
 from controller.templates.staleness import Revisions
 
 _LONGEST_NAME = 253
@@ -57,7 +57,7 @@ class Binder:
             raise Rejection(
                 "WarmPoolNotFound", f'SandboxWarmPool "{claim.pool_key.name}" not found'
             )
-        template = live_template(ctx.cache, pool.template_key)
+        template = active_template(ctx.cache, pool.template_key)
         if template is None and policy_named_by(claim) is not None:
             raise _no_template(pool)
         policy = policy_for(claim, template, ctx.cache)
@@ -97,7 +97,7 @@ class Binder:
     async def _adopt(
         self, claim: SandboxClaim, member: Sandbox, policy: SandboxPolicy | None, ctx: Context
     ) -> bool:
-        template = live_template(ctx.cache, template_key_of(member, ctx.cache))
+        template = active_template(ctx.cache, template_key_of(member, ctx.cache))
         patch = take_patch(claim, member, template, self._settings.tracer.context_for(claim))
         if policy:
             patch["metadata"].setdefault("labels", {})[names.POLICY] = policy.name
@@ -135,7 +135,7 @@ class Binder:
 
 async def commit(claim: SandboxClaim, sandbox: Sandbox, ctx: Context) -> None:
     """Fails unless the claim is still the version that was seen unbound."""
-    ready = awaited_binding(sandbox, ctx.cache)
+    ready = pending_policy_condition(sandbox, ctx.cache)
     await ctx.set_status(claim, mirrored(claim, sandbox, ctx.now, ready))
 
 

@@ -9,7 +9,7 @@ from controller import controller_reference
 from controller.claim.injection import inject_env, merge_volumes
 from controller.claim.pod_metadata import POOL_LABELS, identity_labels, in_place_of_template, merged
 from controller.settings import Settings
-from controller.templates.desired import stamp, stamped_spec
+from controller.templates.desired import sandbox_spec_of, stamp
 
 
 def cold_sandbox(claim: SandboxClaim, template: SandboxTemplate, settings: Settings) -> Sandbox:
@@ -18,7 +18,7 @@ def cold_sandbox(claim: SandboxClaim, template: SandboxTemplate, settings: Setti
             metadata=template.metadata.replace(labels={**template.labels, names.POLICY: chosen})
         )
     spec, rules, digest = (
-        stamped_spec(template, settings),
+        sandbox_spec_of(template, settings),
         template.spec,
         names.name_hash(template.name),
     )

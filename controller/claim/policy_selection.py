@@ -6,8 +6,8 @@ from api.sandboxes.policy import POLICY_NOT_FOUND, policy_named_by
 from controller import Cache
 from controller.claim.rejection import Rejection
 from controller.podsecurity.sandbox_policy import (
+    active_policy,
     fixed_rules_of,
-    live_policy,
     verified_rules,
     why_missing,
 )
@@ -27,7 +27,7 @@ def policy_for(
         )
     if name is None:
         return None
-    if (policy := live_policy(cache, Key(claim.namespace, name))) is None:
+    if (policy := active_policy(cache, Key(claim.namespace, name))) is None:
         raise Rejection(POLICY_NOT_FOUND, why_missing(cache, name))
     return policy
 

@@ -26,11 +26,11 @@ from controller.claim.status import mirrored, unbound, unready
 from controller.claim.suspension import apply_requested_mode
 from controller.claim.warm_index import Stock
 from controller.claim.watches import watches
-from controller.podsecurity.sandbox_policy import awaited_binding
+from controller.podsecurity.sandbox_policy import pending_policy_condition
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from controller.templates.desired import is_managed
 from controller.templates.isolation import is_in_force
-from controller.templates.lookup import live_template, template_key_of
+from controller.templates.lookup import active_template, template_key_of
 from workqueue import Priority
 
 # Nothing tells us when the operator's lists of allowed domains change.
@@ -115,14 +115,14 @@ class ClaimReconciler:
             ctx.warn(claim, "SandboxMissing", f'Sandbox "{claim.sandbox_key.name}" is gone')
 
     async def _keep_in_step(self, claim: SandboxClaim, sandbox: Sandbox, ctx: Context) -> None:
-        template = live_template(ctx.cache, template_key_of(sandbox, ctx.cache))
+        template = active_template(ctx.cache, template_key_of(sandbox, ctx.cache))
         patch = {} if sandbox.deleting else bound_patch(claim, sandbox, template)
         if chosen := changed_choice(claim, sandbox, template, ctx.cache):
             await ctx.patch(sandbox, {"metadata": {"labels": {names.POLICY: chosen}}})
         try:
             await ctx.patch(sandbox, patch)
         finally:
-            ready = awaited_binding(ctx.latest(sandbox), ctx.cache)
+            ready = pending_policy_condition(ctx.latest(sandbox), ctx.cache)
             claim = await ctx.set_status(claim, mirrored(claim, sandbox, ctx.now, ready))
         record = claim.ready and self.timeline.record(claim, warm=sandbox.launch_type == "warm")
         if record and not ctx.defer():

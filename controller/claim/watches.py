@@ -16,7 +16,7 @@ from api import (
 from api.sandboxes.policy import POLICY_NOT_FOUND
 from controller import Cache, Watch, generation_changed, same_key
 from controller.claim.warm_index import became_available
-from controller.podsecurity.sandbox_policy import became_bound, sandbox_of
+from controller.podsecurity.sandbox_policy import came_under_policy, sandbox_of
 from controller.templates.lookup import pools_of
 
 
@@ -27,7 +27,7 @@ def watches(policies: bool) -> list[Watch[Any]]:
         Watch(Sandbox, _waiting_for_member, when=became_available),
         Watch(SandboxWarmPool, _waiting_for_pool, when=generation_changed),
         Watch(SandboxTemplate, _waiting_for_template),
-        Watch(Pod, _served_by, when=became_bound),
+        Watch(Pod, _served_by, when=came_under_policy),
         Watch(NetworkPolicy),
     ]
 

@@ -22,7 +22,7 @@ from controller import Cache, Context, controller_reference
 from controller.hibernation import desired, mounts
 from controller.hibernation.desired import Outcome, failed, outcome_of, why_waiting
 from controller.hibernation.objects import objects_of
-from controller.podsecurity.sandbox_policy import live_policy
+from controller.podsecurity.sandbox_policy import active_policy
 
 _START_PATIENCE = timedelta(minutes=10)
 
@@ -131,5 +131,5 @@ def _arguments(record: Record, job: Job | None) -> list[str]:
 
 
 def _policys_user(sandbox: Sandbox, cache: Cache) -> int | None:
-    policy = live_policy(cache, Key(sandbox.namespace, policy_named_by(sandbox) or ""))
+    policy = active_policy(cache, Key(sandbox.namespace, policy_named_by(sandbox) or ""))
     return policy.spec.process.run_as_user if policy else None

@@ -9,7 +9,7 @@ from api.sandboxes.idle import seconds_in
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import is_unclaimed
 from controller import Cache
-from controller.podsecurity.sandbox_policy import live_policy
+from controller.podsecurity.sandbox_policy import active_policy
 
 _SHARED_MODES = {"ReadWriteMany", "ReadOnlyMany"}
 _LONGEST_PAUSE_SECONDS = {"awaited": 30, "other": 600}
@@ -17,7 +17,7 @@ _LONGEST_PAUSE_SECONDS = {"awaited": 30, "other": 600}
 
 def rules_for(sandbox: Sandbox, cache: Cache) -> IdleRules | None:
     name = policy_named_by(sandbox)
-    policy = live_policy(cache, Key(sandbox.namespace, name)) if name else None
+    policy = active_policy(cache, Key(sandbox.namespace, name)) if name else None
     return policy.spec.idle if policy and not is_unclaimed(sandbox) else None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from api import Key, NetworkPolicy, SandboxPolicy, unpack
 from api.model import Json
 from controller import Cache
-from controller.networkrules.network_policy import carried_by
+from controller.networkrules.network_policy import sandbox_policy_of
 
 
 def opens(network_policy: NetworkPolicy, labels: Mapping[str, str], direction: str) -> bool:
@@ -39,7 +39,7 @@ def conflicts(policy: SandboxPolicy, labels: Mapping[str, str], cache: Cache) ->
 
 
 def is_accepted(network_policy: NetworkPolicy, policy: SandboxPolicy) -> bool:
-    own = carried_by(network_policy) == policy.key or network_policy.controlled_by(policy)
+    own = sandbox_policy_of(network_policy) == policy.key or network_policy.controlled_by(policy)
     return own or network_policy.name in policy.spec.accept_network_policies
 
 

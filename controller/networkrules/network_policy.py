@@ -23,7 +23,7 @@ from controller.networkrules.addresses import (
     router_peer,
     same_rules,
 )
-from controller.podsecurity.sandbox_policy import live_policy
+from controller.podsecurity.sandbox_policy import active_policy
 from controller.settings import Settings
 
 CLUSTER_DNS = pods_in("kube-system", {"k8s-app": "kube-dns"})
@@ -35,7 +35,7 @@ _TCP_WITHOUT_SANDBOXD = [
 ]
 
 
-def new_carrier(
+def new_network_policy(
     policy: Key, spec: Opaque, predecessor: NetworkPolicy | None = None
 ) -> NetworkPolicy:
     suffix = f"-{names.name_hash(predecessor.uid)}" if predecessor else ""
@@ -48,13 +48,13 @@ def new_carrier(
     return NetworkPolicy(metadata=metadata, spec=spec)
 
 
-def carried_by(carrier: NetworkPolicy) -> Key | None:
+def sandbox_policy_of(carrier: NetworkPolicy) -> Key | None:
     name = carrier.annotations.get(names.ENFORCES)
     named_for_it = name and carrier.name.startswith(f"{name}-sandbox-policy")
     return Key(carrier.namespace, name) if name and named_for_it else None
 
 
-def carriers_of(policy: Key, cache: Cache) -> list[NetworkPolicy]:
+def network_policies_of(policy: Key, cache: Cache) -> list[NetworkPolicy]:
     return cache.lookup(NetworkPolicy, _by_policy, policy)
 
 
@@ -62,11 +62,11 @@ def is_lasting(carrier: NetworkPolicy) -> bool:
     return not carrier.deleting and names.POLICY_FINALIZER in carrier.metadata.finalizers
 
 
-def carrier_in_force(
+def network_policy_in_force(
     policy: SandboxPolicy, cache: Cache, settings: Settings
 ) -> NetworkPolicy | None:
     """NetworkPolicies add up, so one that is out of date spoils the rest."""
-    carriers, wanted = carriers_of(policy.key, cache), network_spec(policy, settings)
+    carriers, wanted = network_policies_of(policy.key, cache), network_spec(policy, settings)
     if not all(same_rules(unpack(carrier.spec), wanted, settings) for carrier in carriers):
         return None
     return next(filter(is_lasting, carriers), None)
@@ -90,7 +90,7 @@ def may_move_to(member: Sandbox, chosen: SandboxPolicy | None, cache: Cache) -> 
     name = policy_named_by(member)
     if chosen is None or name in (None, chosen.name):
         return True
-    if (current := live_policy(cache, Key(member.namespace, name or ""))) is None:
+    if (current := active_policy(cache, Key(member.namespace, name or ""))) is None:
         return False
     old, new = current.spec, chosen.spec
     outbound = {peer for peer in old.allow_to if not (new.network == "internet" and _public(peer))}
@@ -166,5 +166,5 @@ def _inbound_ports(peer: Peer) -> Json:
 
 
 def _by_policy(carrier: NetworkPolicy) -> Iterable[Hashable]:
-    key = carried_by(carrier)
+    key = sandbox_policy_of(carrier)
     return (key,) if key else ()

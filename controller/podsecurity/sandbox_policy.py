@@ -25,7 +25,7 @@ from informers import Change
 PENDING = "pending-"
 
 
-def live_policy(cache: Cache, key: Key) -> SandboxPolicy | None:
+def active_policy(cache: Cache, key: Key) -> SandboxPolicy | None:
     policy = cache.get(SandboxPolicy, key) if cache.tracked(SandboxPolicy) else None
     return None if policy is None or policy.deleting else policy
 
@@ -68,24 +68,26 @@ def verified_rules(pod: Pod) -> str:
     return "" if recorded.startswith(PENDING) else recorded
 
 
-def is_bound(pod: Pod, policy: str) -> bool:
+def is_under_policy(pod: Pod, policy: str) -> bool:
     return pod.labels.get(names.POLICY) == policy and bool(verified_rules(pod))
 
 
-def awaited_binding(sandbox: Sandbox, cache: Cache) -> Condition | None:
+def pending_policy_condition(sandbox: Sandbox, cache: Cache) -> Condition | None:
     """In place of a Ready that predates the policy which the Sandbox now names."""
     name = policy_named_by(sandbox)
     if name is None or not sandbox.ready:
         return None
-    if any(is_bound(pod, name) for pod in cache.owned_by(sandbox, Pod)):
+    if any(is_under_policy(pod, name) for pod in cache.owned_by(sandbox, Pod)):
         return None
     return Condition.false("Ready", "SandboxNotReady", f'SandboxPolicy "{name}" is being applied')
 
 
-def became_bound(change: Change[Pod]) -> bool:
+def came_under_policy(change: Change[Pod]) -> bool:
     old, new = change.old, change.new
     name = new and new.labels.get(names.POLICY)
-    return bool(new and name and is_bound(new, name) and not (old and is_bound(old, name)))
+    return bool(
+        new and name and is_under_policy(new, name) and not (old and is_under_policy(old, name))
+    )
 
 
 def sandbox_of(pod: Pod, cache: Cache) -> Sandbox | None:

@@ -15,8 +15,13 @@ from api import Key, NetworkPolicy, Pod, Resource, Sandbox, SandboxPolicy, Selec
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from controller import Cache, Context, Controller, Permission, Watch
-from controller.networkrules.network_policy import carried_by, carriers_of, is_lasting, new_carrier
-from controller.podsecurity.sandbox_policy import by_policy, live_policy
+from controller.networkrules.network_policy import (
+    is_lasting,
+    network_policies_of,
+    new_network_policy,
+    sandbox_policy_of,
+)
+from controller.podsecurity.sandbox_policy import active_policy, by_policy
 from informers import Change
 
 _CONFINED: tuple[type[Resource], ...] = (Sandbox, Pod)
@@ -38,18 +43,18 @@ def keeper() -> Controller[NetworkPolicy]:
 
 
 async def _reconcile(carrier: NetworkPolicy, ctx: Context) -> None:
-    if (policy := carried_by(carrier)) is None:
+    if (policy := sandbox_policy_of(carrier)) is None:
         return
     if not carrier.deleting:
-        if live_policy(ctx.cache, policy) or await _confines_anything(policy, ctx):
+        if active_policy(ctx.cache, policy) or await _confines_anything(policy, ctx):
             await ctx.add_finalizer(carrier, names.POLICY_FINALIZER)
         else:
             await ctx.delete_if_unchanged(carrier)
     elif names.POLICY_FINALIZER in carrier.metadata.finalizers:
-        if successor := next(filter(is_lasting, carriers_of(policy, ctx.cache)), None):
+        if successor := next(filter(is_lasting, network_policies_of(policy, ctx.cache)), None):
             await ctx.touch(successor)  # fails unless it is still as the cache shows it
         elif await _confines_anything(policy, ctx):
-            await ctx.create(new_carrier(policy, carrier.spec, predecessor=carrier))
+            await ctx.create(new_network_policy(policy, carrier.spec, predecessor=carrier))
         await ctx.remove_finalizer(carrier, names.POLICY_FINALIZER)
 
 
@@ -75,4 +80,4 @@ def _carriers_left(confined: Resource, cache: Cache) -> Iterable[Key]:
 
 
 def _carrier_keys(policy: Key, cache: Cache) -> list[Key]:
-    return [carrier.key for carrier in carriers_of(policy, cache)]
+    return [carrier.key for carrier in network_policies_of(policy, cache)]

@@ -24,12 +24,12 @@ from controller import Cache, Context, Controller, Permission, RetryError, Watch
 from controller.cluster_ranges import address_changed, addresses_of, block_of
 from controller.networkrules.dns import older_pods_policy, predates_sandbox_dns
 from controller.networkrules.network_policy import (
-    carried_by,
-    carrier_in_force,
-    carriers_of,
     is_blocked,
+    network_policies_of,
+    network_policy_in_force,
     network_spec,
-    new_carrier,
+    new_network_policy,
+    sandbox_policy_of,
 )
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from informers import Change
@@ -65,11 +65,14 @@ class PolicyReconciler:
         await ctx.set_condition(policy, self._ready(policy, ctx.cache))
 
     async def _sync(self, policy: SandboxPolicy, ctx: Context) -> None:
-        spec, carriers = network_spec(policy, self._settings), carriers_of(policy.key, ctx.cache)
+        spec, carriers = (
+            network_spec(policy, self._settings),
+            network_policies_of(policy.key, ctx.cache),
+        )
         try:
             await self._sync_older_pods_dns(policy, ctx)  # first, so that they never lack it
             if not carriers:
-                await _create(new_carrier(policy.key, spec), ctx)
+                await _create(new_network_policy(policy.key, spec), ctx)
             for carrier in carriers:  # a terminating one is enforced too
                 await ctx.add_finalizer(carrier, names.POLICY_FINALIZER)
                 await ctx.patch(carrier, diff({"spec": unpack(carrier.spec)}, {"spec": spec}))
@@ -88,7 +91,7 @@ class PolicyReconciler:
             await ctx.delete(found)
 
     def _ready(self, policy: SandboxPolicy, cache: Cache) -> Condition:
-        carrier = carrier_in_force(policy, cache, self._settings)
+        carrier = network_policy_in_force(policy, cache, self._settings)
         if carrier is None:
             return Condition.false("Ready", "Replacing", "its NetworkPolicy is being replaced")
         message = f'NetworkPolicy "{carrier.name}" has its network rules'
@@ -109,14 +112,14 @@ async def _create(carrier: NetworkPolicy, ctx: Context) -> None:
         await ctx.create(carrier)
     except AlreadyExists:
         holder = ctx.cache.get(NetworkPolicy, carrier.key)
-        if holder is None or carried_by(holder):
+        if holder is None or sandbox_policy_of(holder):
             raise
         message = f'NetworkPolicy "{carrier.name}" is someone else\'s; delete or rename it'
         raise RetryError("NameTaken", message) from None
 
 
 def _its_policy(carrier: NetworkPolicy, cache: Cache) -> Iterable[Key]:
-    return filter(None, [carried_by(carrier), carrier.controller_key(SandboxPolicy)])
+    return filter(None, [sandbox_policy_of(carrier), carrier.controller_key(SandboxPolicy)])
 
 
 def _by_listed_block(policy: SandboxPolicy) -> Iterable[Hashable]:

@@ -10,7 +10,7 @@ from api.sandboxes.policy import (
 )
 from controller import Cache
 from controller.networkrules.conflicts import conflicts
-from controller.podsecurity.sandbox_policy import live_policy
+from controller.podsecurity.sandbox_policy import active_policy
 from controller.podsecurity.violations import uses_of_archive_secret
 from controller.settings import Settings
 from controller.templates.isolation import needs_network_policy
@@ -53,7 +53,7 @@ def require_unexposed(
 
 def conflicts_of(sandbox: Sandbox, labels: Mapping[str, str], cache: Cache) -> list[str]:
     name = policy_named_by(sandbox)
-    policy = live_policy(cache, Key(sandbox.namespace, name)) if name else None
+    policy = active_policy(cache, Key(sandbox.namespace, name)) if name else None
     return conflicts(policy, labels, cache) if policy else []
 
 

@@ -4,7 +4,7 @@ from api import Pod, Sandbox, SandboxWarmPool
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
 from api.sandboxes.sandbox import SandboxStatus
 from controller import Cache
-from controller.podsecurity.sandbox_policy import awaited_binding
+from controller.podsecurity.sandbox_policy import pending_policy_condition
 from workqueue import Priority
 
 # Most pods have an address by then, and the steps before that need never be written.
@@ -17,11 +17,11 @@ def priority_of(sandbox: Sandbox, cache: Cache) -> Priority:
         # Finishing a member is worth more than starting the next.
         return Priority.NORMAL if cache.owned_by(sandbox, Pod) else Priority.LOW
     starting = sandbox.status.reason("Ready") in _STARTING
-    awaited = (starting and not sandbox.suspended) or awaited_binding(sandbox, cache)
+    awaited = (starting and not sandbox.suspended) or pending_policy_condition(sandbox, cache)
     return Priority.HIGH if awaited else Priority.NORMAL
 
 
-def patience_for(sandbox: Sandbox, status: SandboxStatus, pod: Pod | None) -> float | None:
+def deferral_for(sandbox: Sandbox, status: SandboxStatus, pod: Pod | None) -> float | None:
     """For how many seconds this status may be deferred. None if it may not."""
     stored = sandbox.status
     if status == stored:

@@ -13,7 +13,7 @@ from controller.sandbox.children import Problem
 from controller.sandbox.events import announce, announce_changes
 from controller.sandbox.hibernation import record_in_force
 from controller.sandbox.pods import PodState, sync_pod
-from controller.sandbox.priority import patience_for, priority_of
+from controller.sandbox.priority import deferral_for, priority_of
 from controller.sandbox.restarts import Restarts
 from controller.sandbox.scheduling_gate import Gate
 from controller.sandbox.service import delete_service, sync_service
@@ -67,7 +67,7 @@ class SandboxReconciler:
         found = await self._sync_children(sandbox, ctx)
         status = status_of(sandbox, found, self._settings.cluster_domain, ctx.now)
         pod = found.pods.pod
-        if (patience := patience_for(sandbox, status, pod)) is None or not ctx.defer(patience):
+        if (patience := deferral_for(sandbox, status, pod)) is None or not ctx.defer(patience):
             announce_changes(sandbox, await ctx.set_status(sandbox, status), pod, ctx)
         if sandbox.uid in self._pod_spec_edited:
             self._pod_spec_edited.discard(sandbox.uid)

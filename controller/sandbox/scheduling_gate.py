@@ -30,15 +30,15 @@ from api.sandboxes.runtime import NO_LANDLOCK, SANDBOXD
 from api.selectors import label_value_fault
 from controller import Context
 from controller.networkrules.dns import use_sandbox_dns
-from controller.networkrules.network_policy import carrier_in_force
+from controller.networkrules.network_policy import network_policy_in_force
 from controller.podsecurity.claim_variables import keep_from_sandboxd
 from controller.podsecurity.hardening import harden
 from controller.podsecurity.sandbox_policy import (
     PENDING,
+    active_policy,
     fingerprint,
     fixed_rules_of,
-    is_bound,
-    live_policy,
+    is_under_policy,
     verified_rules,
     why_missing,
 )
@@ -84,7 +84,7 @@ class Gate:
         if (name := policy_named_by(sandbox)) is None:
             if _is_gated(pod) and _is_pending(pod):
                 await _discard(pod, ctx)
-        elif is_bound(pod, name):
+        elif is_under_policy(pod, name):
             _raise_if_sandboxd_failed(sandbox, pod, ctx)
         else:
             try:
@@ -147,15 +147,15 @@ class Gate:
         return spec
 
     async def _require_network_rules(self, policy: SandboxPolicy, ctx: Context) -> None:
-        if cached := carrier_in_force(policy, ctx.cache, self._settings):
+        if cached := network_policy_in_force(policy, ctx.cache, self._settings):
             await ctx.fetch(NetworkPolicy, cached.key)  # its keeper may be letting it go
-        if not carrier_in_force(policy, ctx.cache, self._settings):
+        if not network_policy_in_force(policy, ctx.cache, self._settings):
             message = f'waiting for the NetworkPolicy of SandboxPolicy "{policy.name}"'
             raise Unconfined(WAITING, message)
 
 
 def _require(key: Key, ctx: Context) -> SandboxPolicy:
-    if (policy := live_policy(ctx.cache, key)) is None:
+    if (policy := active_policy(ctx.cache, key)) is None:
         raise Unconfined(POLICY_NOT_FOUND, why_missing(ctx.cache, key.name))
     return policy
 
@@ -207,7 +207,7 @@ def _violated(subject: str, policy: SandboxPolicy, faults: list[str]) -> Unconfi
 def _raise_if_sandboxd_failed(sandbox: Sandbox, pod: Pod, ctx: Context) -> None:
     if pod.ready or not pod.status.container_statuses:
         return
-    policy = live_policy(ctx.cache, Key(pod.namespace, pod.labels[names.POLICY]))
+    policy = active_policy(ctx.cache, Key(pod.namespace, pod.labels[names.POLICY]))
     rules = policy and policy.spec.filesystem
     [main, *_] = unpack(sandbox.spec.pod_template.spec)["containers"]
     for container in pod.status.container_statuses:

@@ -19,8 +19,8 @@ from api.sandboxes import names
 from api.sandboxes.policy import POLICY_FAULTS, policy_named_by
 from api.sandboxes.sandbox import by_volume
 from controller import Cache, Watch, generation_changed, same_key
-from controller.networkrules.network_policy import carried_by
-from controller.podsecurity.sandbox_policy import by_policy, is_bound
+from controller.networkrules.network_policy import sandbox_policy_of
+from controller.podsecurity.sandbox_policy import by_policy, is_under_policy
 from controller.settings import Settings
 from controller.templates.lookup import by_template_label, template_label
 from controller.templates.network_policy import template_named_by
@@ -41,7 +41,9 @@ def watches(settings: Settings) -> list[Watch[Any]]:
     if settings.policies:
         found += [
             Watch(SandboxPolicy, lambda policy, cache: _unbound(policy.key, cache)),
-            Watch(NetworkPolicy, lambda carrier, cache: _unbound(carried_by(carrier), cache)),
+            Watch(
+                NetworkPolicy, lambda carrier, cache: _unbound(sandbox_policy_of(carrier), cache)
+            ),
             Watch(SandboxPolicy, _depending_on_acceptance, when=generation_changed),
             Watch(NetworkPolicy, _it_may_open, when=generation_changed),
         ]
@@ -72,7 +74,7 @@ def _unbound(policy: Key | None, cache: Cache) -> Iterable[Key]:
     if policy is None:
         return
     for sandbox in cache.lookup(Sandbox, by_policy, policy):
-        if not any(is_bound(pod, policy.name) for pod in cache.owned_by(sandbox, Pod)):
+        if not any(is_under_policy(pod, policy.name) for pod in cache.owned_by(sandbox, Pod)):
             yield sandbox.key
 
 
@@ -87,7 +89,7 @@ def _depending_on_acceptance(policy: SandboxPolicy, cache: Cache) -> Iterable[Ke
 
 def _it_may_open(network_policy: NetworkPolicy, cache: Cache) -> Iterable[Key]:
     owner = network_policy.controller_ref
-    if carried_by(network_policy) or (owner and owner.is_a(SandboxTemplate)):
+    if sandbox_policy_of(network_policy) or (owner and owner.is_a(SandboxTemplate)):
         return ()
     selector = unpack(network_policy.spec).get("podSelector") or {}
     if name := (selector.get("matchLabels") or {}).get(names.POLICY):

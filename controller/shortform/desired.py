@@ -87,7 +87,7 @@ def new_sandbox(short: ShortSandbox, settings: Settings) -> Sandbox:
     )
 
 
-def new_signpost(short: ShortSandbox) -> Sandbox:
+def new_placeholder(short: ShortSandbox) -> Sandbox:
     """Holds the name at home, so that nothing else answers to it, and sends the router on."""
     never_run = PodTemplate(spec={"containers": [{"name": "none", "image": "none"}]})
     metadata = child_of(

@@ -21,17 +21,17 @@ from api.sandboxes.policy import policy_named_by
 from api.sandboxes.short_form import short_form_of
 from controller import Cache, Context, Controller, Permission, RetryError, Watch, same_key
 from controller.podsecurity.sandbox_policy import (
-    awaited_binding,
-    became_bound,
-    live_policy,
+    active_policy,
+    came_under_policy,
+    pending_policy_condition,
     sandbox_of,
 )
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from controller.shortform import namespaces
 from controller.shortform.desired import (
+    new_placeholder,
     new_policy,
     new_sandbox,
-    new_signpost,
     policy_name,
     shared_policy_of,
 )
@@ -49,7 +49,7 @@ class ShortFormReconciler:
             *(Watch(kind, _origin) for kind in elsewhere),
             Watch(Sandbox, same_key),  # it may hold the name
             Watch(SandboxPolicy, _referring_to),
-            Watch(Pod, _running_for, when=became_bound),
+            Watch(Pod, _running_for, when=came_under_policy),
         ]
         return Controller(
             ShortSandbox,
@@ -81,11 +81,14 @@ class ShortFormReconciler:
             raise
         if not _is_current(sandbox):
             return  # its status brings us back
-        policy = live_policy(ctx.cache, Key(sandbox.namespace, policy_name(short)))
+        policy = active_policy(ctx.cache, Key(sandbox.namespace, policy_name(short)))
         if policy and not _is_current(policy):
             return
         status = mirrored(
-            short, sandbox, ctx.now, _policy_trouble(policy) or awaited_binding(sandbox, ctx.cache)
+            short,
+            sandbox,
+            ctx.now,
+            _policy_trouble(policy) or pending_policy_condition(sandbox, ctx.cache),
         )
         await ctx.set_status(short, status)
         if (
@@ -99,7 +102,7 @@ class ShortFormReconciler:
         try:
             if short.spec.dedicated_namespace:
                 self._require_namespaces()
-                await ctx.ensure(new_signpost(short))
+                await ctx.ensure(new_placeholder(short))
                 await namespaces.furnish(short, ctx)
             await _sync_policy(short, ctx)
             return await ctx.ensure(new_sandbox(short, self._settings))
@@ -130,7 +133,7 @@ async def _sync_policy(short: ShortSandbox, ctx: Context) -> None:
     if (shared := shared_policy_of(short)) is None:
         await ctx.ensure(new_policy(short, short))
     elif spec.dedicated_namespace:
-        if original := live_policy(ctx.cache, Key(short.namespace, shared)):
+        if original := active_policy(ctx.cache, Key(short.namespace, shared)):
             await ctx.ensure(new_policy(short, original))
         elif copy := ctx.cache.get(SandboxPolicy, Key(namespace, shared)):
             await ctx.delete(copy)

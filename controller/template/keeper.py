@@ -24,7 +24,7 @@ from controller import Cache, Context, Controller, Permission, TerminalError, Wa
 from controller.settings import Settings
 from controller.templates.desired import is_managed
 from controller.templates.isolation import is_in_force
-from controller.templates.lookup import by_template_label, live_template, template_label
+from controller.templates.lookup import active_template, by_template_label, template_label
 from controller.templates.network_policy import (
     policy_key,
     policy_keys,
@@ -67,7 +67,7 @@ class PolicyKeeper:
             await ctx.delete_if_unchanged(policy)
 
     async def _is_needless(self, key: Key, ctx: Context) -> bool:
-        template = live_template(ctx.cache, key)
+        template = active_template(ctx.cache, key)
         if template and (
             not is_managed(template) or is_in_force(template, ctx.cache, self._settings)
         ):

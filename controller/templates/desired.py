@@ -34,7 +34,7 @@ def dns_servers_for(template: SandboxTemplate, settings: Settings) -> tuple[str,
     return settings.dns_servers if uses_default_policy(template) else ()
 
 
-def stamped_spec(template: SandboxTemplate, settings: Settings) -> SandboxSpec:
+def sandbox_spec_of(template: SandboxTemplate, settings: Settings) -> SandboxSpec:
     blueprint = template.spec
     pod_spec = unpack(blueprint.pod_template.spec)
     return SandboxSpec(

@@ -10,7 +10,7 @@ from controller.networkrules.addresses import same_rules
 from controller.settings import Settings
 from controller.templates.desired import is_managed
 from controller.templates.lookup import (
-    live_template,
+    active_template,
     template_key_of,
     template_label,
     templates_hashing_to,
@@ -34,7 +34,7 @@ def needs_network_policy(sandbox: Sandbox, cache: Cache) -> bool:
     if policy_named_by(sandbox) is not None:
         return True
     knowable = comes_from_template(sandbox) and cache.tracked(SandboxTemplate)
-    if knowable and (template := live_template(cache, template_key_of(sandbox, cache))):
+    if knowable and (template := active_template(cache, template_key_of(sandbox, cache))):
         return is_managed(template)
     return sandbox.annotations.get(names.NETWORK_POLICY) == "required"
 
@@ -54,7 +54,7 @@ def missing_isolation(sandbox: Sandbox, cache: Cache, settings: Settings) -> str
     key = template_key_of(sandbox, cache)
     if rival := rival_of(key, cache):
         return collision_message(key, rival)
-    if (template := live_template(cache, key)) is not None:
+    if (template := active_template(cache, key)) is not None:
         confined = not is_managed(template) or is_in_force(template, cache, settings)
     else:
         confined = not required or any(_is_kept(cache, each) for each in policy_keys(key))

@@ -25,7 +25,7 @@ def _by_template(pool: SandboxWarmPool) -> Iterable[Hashable]:
     return (pool.template_key,)
 
 
-def live_template(cache: Cache, key: Key) -> SandboxTemplate | None:
+def active_template(cache: Cache, key: Key) -> SandboxTemplate | None:
     template = cache.get(SandboxTemplate, key)
     return None if template is None or template.deleting else template
 

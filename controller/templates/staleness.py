@@ -13,7 +13,7 @@ from api.quantities import parse_quantity
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from controller.settings import Settings
-from controller.templates.desired import stamped_spec, with_secure_defaults
+from controller.templates.desired import sandbox_spec_of, with_secure_defaults
 
 # For these fields, and only these, Kubernetes treats the zero value as unset.
 _PLAIN_ZEROS = frozenset(
@@ -38,7 +38,7 @@ class Revision:
 
     def __init__(self, template: SandboxTemplate, settings: Settings) -> None:
         self.template = template
-        self.spec = stamped_spec(template, settings)
+        self.spec = sandbox_spec_of(template, settings)
         self.content_hash = _content_hash(self.spec)
         self.pod_template_hash = _content_hash(template.spec.pod_template)
         self._name_hash = names.name_hash(template.name)

@@ -3,7 +3,7 @@
 from api import Sandbox, SandboxWarmPool
 from controller import Manager
 from controller.settings import Settings
-from controller.templates.lookup import live_template
+from controller.templates.lookup import active_template
 from controller.templates.staleness import Revisions
 from controller.warmpool.members import is_offered
 
@@ -21,7 +21,7 @@ def export_pool_metrics(manager: Manager, settings: Settings) -> None:
     def sizes() -> dict[tuple[str, ...], int]:
         counts = {(*_labels(pool), state): 0 for pool in pools() for state in _STATES}
         for pool in pools():
-            template = live_template(manager.cache, pool.template_key)
+            template = active_template(manager.cache, pool.template_key)
             revision = revisions.of(template) if template else None
             for member in manager.cache.owned_by(pool, Sandbox):
                 state = _state(member, is_offered(member, pool, revision))

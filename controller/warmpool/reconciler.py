@@ -36,13 +36,13 @@ from controller import (
 )
 from controller.networkrules.dns import predates_sandbox_dns
 from controller.podsecurity.sandbox_policy import (
+    active_policy,
     by_policy,
     fixed_rules_of,
-    live_policy,
     verified_rules,
 )
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
-from controller.templates.lookup import live_template, pools_of
+from controller.templates.lookup import active_template, pools_of
 from controller.templates.staleness import Revision, Revisions
 from controller.warmpool.events import announce, current_warnings, describe
 from controller.warmpool.members import is_offered, member_selector, membership_labels, new_member
@@ -91,7 +91,7 @@ class PoolReconciler:
     async def reconcile(self, pool: SandboxWarmPool, ctx: Context) -> None:
         if pool.uid not in self._memories:
             self._memories[pool.uid] = PoolMemory(self._settings)
-        template = live_template(ctx.cache, pool.template_key)
+        template = active_template(ctx.cache, pool.template_key)
         revision = self._revisions.of(template) if template else None
         try:
             memory = self._memories[pool.uid]
@@ -179,7 +179,7 @@ class _Round:
     def _is_unfit(self, member: Sandbox, name: str | None) -> bool:
         if policy_named_by(member) != name:
             return True
-        policy = name and live_policy(self.ctx.cache, Key(member.namespace, name))
+        policy = name and active_policy(self.ctx.cache, Key(member.namespace, name))
         if not policy:
             return False
         return any(

@@ -12,7 +12,7 @@ from api import Key, NetworkPolicy, Pod, Sandbox, unpack
 from api.model import Json
 from api.sandboxes import names
 from controller.networkrules.conflicts import selects
-from controller.networkrules.network_policy import CLUSTER_DNS, carriers_of
+from controller.networkrules.network_policy import CLUSTER_DNS, network_policies_of
 from controller.runtime.cache import Cache
 
 CACHED = (Pod, NetworkPolicy)
@@ -52,7 +52,7 @@ def answer(query: dns.message.Message, asker: Pod, cache: Cache) -> dns.message.
 
 
 def _destinations(pod: Pod, cache: Cache) -> Iterator[Json]:
-    for carrier in carriers_of(Key(pod.namespace, pod.labels[names.POLICY]), cache):
+    for carrier in network_policies_of(Key(pod.namespace, pod.labels[names.POLICY]), cache):
         for rule in unpack(carrier.spec).get("egress", ()):
             yield from rule.get("to", ())
 

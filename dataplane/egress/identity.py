@@ -30,7 +30,7 @@ from api.resource import R
 from api.sandboxes import names
 from api.sandboxes.claim import SandboxClaimStatus
 from api.sandboxes.sandbox import tracked_key
-from controller.podsecurity.sandbox_policy import live_policy
+from controller.podsecurity.sandbox_policy import active_policy
 from controller.runtime.cache import Cache
 from dataplane.egress.refusal import Refusal, unsure
 from workqueue import TokenBucket
@@ -114,7 +114,7 @@ class Identities:
         if not (sandbox and pod.controlled_by(sandbox) and tracked_key(sandbox) == pod.key):
             raise _stranger()
         name = pod.labels.get(names.POLICY, "")
-        policy = live_policy(self._cache, Key(pod.namespace, name))
+        policy = active_policy(self._cache, Key(pod.namespace, name))
         if policy is None or policy.spec.egress is None:
             raise Refusal(
                 403, "NoPolicy", f'SandboxPolicy "{name}" is missing, or has no egress rules'

@@ -38,7 +38,7 @@ from api.resource import R
 from api.sandboxes import names
 from api.selectors import EVERYTHING
 from controller.enforcement.canaries import LABELS
-from controller.networkrules.network_policy import carried_by, new_carrier
+from controller.networkrules.network_policy import new_network_policy, sandbox_policy_of
 from controller.templates.network_policy import stand_in_key, template_named_by
 from dataplane.egress import keyring, publisher
 from sandboxctl.install.components import GRACE_SECONDS, PART_OF
@@ -150,7 +150,7 @@ class Uninstaller:
                 self.say(f"deleted {counts[kind]} {kind.info.qualified_name}")
         for policy in await self._list(NetworkPolicy):
             template = template_named_by(policy)
-            if carried_by(policy) or (template and policy.key == stand_in_key(template)):
+            if sandbox_policy_of(policy) or (template and policy.key == stand_in_key(template)):
                 await self.client.delete(policy)
         with contextlib.suppress(*([Forbidden] if self.install.namespaced else [])):
             await self._delete_what_the_gateway_made()
@@ -225,8 +225,8 @@ class Uninstaller:
 
 
 def _lasting_copy(policy: NetworkPolicy) -> NetworkPolicy | None:
-    if carried := carried_by(policy):
-        successor = new_carrier(carried, policy.spec, predecessor=policy)
+    if carried := sandbox_policy_of(policy):
+        successor = new_network_policy(carried, policy.spec, predecessor=policy)
         return successor.replace(metadata=successor.metadata.replace(finalizers=()))
     template = template_named_by(policy)
     if template is None or policy.key == (key := stand_in_key(template)):

@@ -13,7 +13,7 @@ from controller.sandbox.desired import metadata_patch
 from controller.sandbox.pods import PodState
 from controller.sandbox.ports import service_ports
 from controller.sandbox.status import Findings, status_of
-from controller.templates.desired import stamped_spec
+from controller.templates.desired import sandbox_spec_of
 from controller.templates.staleness import Revision
 from controller.warmpool.memory import Pacing
 from controller.warmpool.plan import Member, due_ready_by, plan
@@ -190,7 +190,7 @@ def test_a_change_of_network_mode_outdates_our_members_but_not_inherited_ones():
 def test_secure_defaults_keep_what_the_user_wrote():
     pod = pod_template(automountServiceAccountToken=True, dnsConfig={"searches": ["corp"]})
     spec = unpack(
-        stamped_spec(
+        sandbox_spec_of(
             template(pod_template=pod), Settings(dns_servers=("9.9.9.9",))
         ).pod_template.spec
     )
