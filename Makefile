@@ -1,31 +1,38 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+# One process more than the two cores that we test on: many tests wait for pods and timers.
+JOBS ?= 3
+PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup --no-loadscope-reorder
 
 # Most of what pip would compile is never imported, so Python compiles on first use, and keeps that.
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 export PYTHONDONTWRITEBYTECODE =
 
-.PHONY: demo test pytest test-slow faults faults-hibernation soak bench lint format generate constraints setup clean
+.PHONY: demo test pytest test-unit test-slow faults faults-hibernation soak bench lint format generate constraints setup clean
 
 demo: .venv/.base  ## A sandbox's life on a local cluster
 	@$(BIN)/sandboxctl demo
 
 # Memory for time: the cluster's programs collect their garbage less often.
-pytest test-slow: export GOGC ?= 300
+pytest test-slow faults faults-hibernation: export GOGC ?= 300
 
 test: lint pytest  ## Linters, then unit, integration and end-to-end tests
 
 pytest: .venv/.dev
 	$(PYTEST) $(ARGS)
 
+test-unit: .venv/.dev  ## The tests that need no cluster and no other process
+	$(BIN)/pytest --quiet --numprocesses 2 tests/unit $(ARGS)
+
+# Some of these time a failover or a benchmark, and need a core for that.
+test-slow: JOBS = 2
 test-slow: .venv/.dev  ## The few tests that do not fit in `make test`
 	$(PYTEST) -m slow $(ARGS)
 
 faults: .venv/.dev  ## Every fault schedule, or ARGS=<seed>
 	$(BIN)/python -m tests.faults.suite $(or $(ARGS),--at-least 500)
 
-faults-hibernation: .venv/.dev  ## Kill the controller, the helper and the storage at each step
+faults-hibernation: .venv/.dev  ## Kill the controller, the archiver and the storage at each step
 	$(BIN)/python -m tests.faults.hibernation $(ARGS)
 
 soak: .venv/.dev  ## 20 minutes of churn

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from api.sandboxes import ALL_KINDS
 from envtest import control_plane
 from envtest.commands import run
 from envtest.control_plane import ControlPlane, install_crds
-from envtest.daemons import Daemons
+from envtest.daemons import Daemons, Popen
 from envtest.node.host import NodeUnavailable, load_image, start_real_node
 from envtest.programs.conda import kubernetes_program
 from envtest.simulated import register_node
@@ -141,9 +142,9 @@ class Cluster:
         """Of a simulated cluster's "etcd" or "kube-apiserver"."""
         return self._daemons.pid_of(program)
 
-    def new_daemons(self, name: str) -> Daemons:
+    def new_daemons(self, name: str, popen: Popen = subprocess.Popen) -> Daemons:
         """For programs that must not outlive this process, even if it is killed."""
-        return Daemons(self.scratch / name, self._workspace.order)
+        return Daemons(self.scratch / name, self._workspace.order, popen)
 
     async def wait_for(self, what: str, done: Callable[[], Awaitable[object]]) -> None:
         """Poll `done` for up to 90 s. Raises SetupError then, or if the cluster dies first."""
@@ -157,7 +158,7 @@ class Cluster:
 
     def _loopback_plane(self) -> ControlPlane:
         if self._control_plane is None:
-            raise RuntimeError("only a simulated cluster lets you at its etcd and API server")
+            raise RuntimeError("only a simulated cluster gives access to its etcd and API server")
         return self._control_plane
 
     async def _start(self) -> None:

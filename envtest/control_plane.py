@@ -45,6 +45,8 @@ def free_ports(count: int) -> list[int]:
 
 @dataclass
 class ControlPlane:
+    """The flags, certificates and start-up order of a control plane whose files are in `state`."""
+
     state: Path
     programs: Mapping[str, Path]
     daemons: Daemons

@@ -7,8 +7,11 @@ import signal
 import subprocess
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 from api.errors import ApiError, SetupError
+
+Popen: TypeAlias = Callable[..., "subprocess.Popen[bytes]"]
 
 _POLL_SECONDS = 0.05
 
@@ -21,9 +24,17 @@ class DaemonFailed(SetupError):
 
 
 class Daemons:
-    def __init__(self, logs: Path, tell_janitor: Callable[[str, int], None] | None = None) -> None:
+    """A set of named child processes. With a janitor, none of them outlives this process."""
+
+    def __init__(
+        self,
+        logs: Path,
+        tell_janitor: Callable[[str, int], None] | None = None,
+        popen: Popen = subprocess.Popen,
+    ) -> None:
         logs.mkdir(exist_ok=True)
         self.logs = logs
+        self._popen = popen
         self._tell_janitor = tell_janitor or (lambda verb, pid: None)
         self._running: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -36,7 +47,7 @@ class Daemons:
         pass_fds: Sequence[int] = (),
     ) -> int:
         with self.log_of(name).open("ab") as log:
-            self._running[name] = process = subprocess.Popen(
+            self._running[name] = process = self._popen(
                 command,
                 stdin=subprocess.PIPE,  # its closing tells the program that we are gone
                 stdout=log,

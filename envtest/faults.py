@@ -19,7 +19,7 @@ def status_body(code: int, message: str = "") -> dict[str, object]:
 
 
 def refuse(code: int, message: str = "", retry_after: int | None = None) -> Fault:
-    """Answer with an error. The API server never sees the request."""
+    """Respond with an error. The API server never sees the request."""
 
     async def fault(forward: Forward) -> Reply:
         told = None if retry_after is None else str(retry_after)

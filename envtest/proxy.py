@@ -39,7 +39,7 @@ class Call:
     content_type: str
     received: float = field(default_factory=time.monotonic)
     code: int | None = None
-    """What the API server answered, if it was asked."""
+    """The API server's status code, if the request reached it."""
 
     def __post_init__(self) -> None:
         parts = self.url.parts[3 if self.url.path.startswith("/api/") else 4 :]
@@ -115,6 +115,12 @@ class _Watch:
 
 
 class Proxy:
+    """Records a controller's requests in `calls`, and injects faults into them.
+
+    Whatever no rule matches goes to the real API server unchanged, and watch events keep their
+    order. It listens on loopback, and admits only the token in `kubeconfig`.
+    """
+
     def __init__(self, upstream: Path, kubeconfig: Path) -> None:
         self.kubeconfig = kubeconfig
         """Reaches the API server through this proxy, as an administrator."""

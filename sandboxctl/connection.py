@@ -25,6 +25,8 @@ _OPTIONS = {
 
 
 class Session(NamedTuple):
+    """An open client, and the namespace that the command acts in."""
+
     client: Client
     namespace: str
 
@@ -34,6 +36,8 @@ class Session(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
+    """The cluster and namespace that the flags name. Nothing is read before `connect`."""
+
     kubeconfig: str | None = None
     context: str | None = None
     namespace: str | None = None

@@ -1,4 +1,6 @@
+import functools
 import os
+from pathlib import Path
 
 import pytest
 import uvloop
@@ -6,8 +8,20 @@ from hypothesis import HealthCheck, settings
 
 from api.client import kubeconfig
 
-# The longest group goes first, and beside it those that mostly wait.
-FIRST = {"product": 0, "hibernation": 1, "faults": 2, "bare": 3, "e2e": 4}
+TESTS = Path(__file__).parent
+# The tests of each of these folders share one cluster, and so one process.
+SHARING_A_CLUSTER = ("e2e/product", "e2e/bare")
+# The longest groups go first, so that the processes end together on the short tests of unit/.
+ORDER = (
+    "e2e/product",
+    "integration/controller/hibernation",
+    "faults",
+    "e2e/bare",
+    "integration/dataplane",
+    "e2e",
+    "",
+    "unit",
+)
 
 
 @pytest.hookimpl(tryfirst=True)  # before Hypothesis loads the profile that the command line names
@@ -29,11 +43,18 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
 def pytest_collection_modifyitems(items):
     """A file's tests go to one process, and so do those of a folder that shares a cluster."""
-    items.sort(key=lambda item: FIRST.get(item.path.parent.name, len(FIRST)))
+    items.sort(key=lambda item: ORDER.index(_closest(ORDER, item.path)))
     for item in items:
-        shared = item.path.parent.name in ("product", "bare")
-        group = item.path.parent if shared else item.path
-        item.add_marker(pytest.mark.xdist_group(f"{group.parent.name}-{group.stem}"))
+        group = (
+            _closest(SHARING_A_CLUSTER, item.path) or f"{item.path.parent.name}/{item.path.stem}"
+        )
+        item.add_marker(pytest.mark.xdist_group(group.replace("/", "-")))
+
+
+@functools.cache
+def _closest(folders, path):
+    """The deepest of these folders that holds `path`, or "" if none does."""
+    return max((each for each in folders if path.is_relative_to(TESTS / each)), key=len, default="")
 
 
 def pytest_asyncio_loop_factories(config, item):

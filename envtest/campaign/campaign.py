@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import subprocess
 import time
 import traceback
 from collections import Counter
@@ -21,6 +22,7 @@ from envtest.campaign.processes import writes_without_the_lease
 from envtest.campaign.schedule import Schedule
 from envtest.campaign.trial import Command, Trial
 from envtest.cluster import Cluster
+from envtest.daemons import Popen
 from envtest.proxy import Call
 
 # Writes have ceased when there has been none for this long.
@@ -42,6 +44,8 @@ class Workload:
 
 @dataclass
 class Outcome:
+    """The result of running one schedule."""
+
     seed: str
     violations: list[str] = field(default_factory=list)
     """Empty if all was well."""
@@ -54,6 +58,8 @@ class Outcome:
 
 
 class Baseline(NamedTuple):
+    """A workload's writes, events and end state when there is no fault."""
+
     points: Counter[str]
     end_state: EndState
 
@@ -77,6 +83,8 @@ class Campaign:
     incidental: Collection[str] = ()
     """Fields, labels and annotations that may differ from a clean run's."""
     patience_seconds: float = 30.0
+    popen: Popen = subprocess.Popen
+    """Starts each controller process. One that forks a loaded interpreter saves the imports."""
     _baselines: dict[str, Baseline] = field(default_factory=dict, init=False)
 
     def workload(self, name: str) -> Workload:
@@ -111,7 +119,7 @@ class Campaign:
     ) -> Outcome:
         workload, outcome = self.workload(schedule.workload), Outcome(str(schedule))
         elect = any(fault.elect for fault in schedule.faults)
-        async with Trial(cluster, self.command, self.kinds, elect=elect) as trial:
+        async with Trial(cluster, self.command, self.kinds, elect=elect, popen=self.popen) as trial:
             trial.timeout = self.patience_seconds + schedule.idle_seconds
             try:
                 await _prepare(trial, workload)

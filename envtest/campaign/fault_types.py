@@ -31,6 +31,8 @@ Spread: TypeAlias = Literal["every point", "each workload", "once"]
 
 @dataclass(frozen=True)
 class FaultType:
+    """One sort of fault, such as `kill`, and what a campaign must know to schedule it."""
+
     name: str
     spread: Spread
     inject: Callable[[Site, Any], Awaitable[Any]]

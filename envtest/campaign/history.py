@@ -53,6 +53,8 @@ class World:
 
 @dataclass(frozen=True)
 class History:
+    """The changes of a trial, and what an invariant needs to excuse some of them."""
+
     steps: Sequence[Step[Any]]
     deleted_by_test: Callable[[Step[Any]], bool]
     """Whether the workload or the harness asked for this deletion, rather than a controller."""

@@ -14,6 +14,12 @@ from envtest.proxy import Call
 
 
 class Injector:
+    """Applies a schedule to a trial's controller processes, including those that start later.
+
+    It counts each sort of write and watch event in `points`. A fault strikes once, at the first
+    of its sort whose count has reached the fault's number. Until then it is in `pending`.
+    """
+
     def __init__(self, trial: Trial, schedule: Schedule) -> None:
         self.points: Counter[str] = Counter()
         self.pending = list(schedule.injections)

@@ -22,6 +22,11 @@ class _Stored(NamedTuple):
 
 
 class Observer:
+    """Keeps every version of every object of some kinds, for the invariants to check.
+
+    It watches the API server without the proxy, so no injected fault can hide a change from it.
+    """
+
     def __init__(self, client: Client, namespace: str, kinds: Iterable[type[Resource]]) -> None:
         self._client = client
         self._namespace = namespace

@@ -15,6 +15,8 @@ _MIXED_PER_WORKLOAD = 4
 
 
 class Injection(NamedTuple):
+    """One fault, at the `ordinal`-th occurrence of `point`."""
+
     fault: FaultType
     point: str
     """A sort of write, such as patch-pods-status, or of event, such as watch-pods."""
@@ -26,6 +28,8 @@ class Injection(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
+    """A workload, and the faults to inject into one run of it."""
+
     workload: str
     injections: tuple[Injection, ...] = ()
 

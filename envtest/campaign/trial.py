@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import subprocess
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from envtest.campaign.history import History, Step
 from envtest.campaign.observer import Observer
 from envtest.campaign.processes import ControllerProcess, work_of
 from envtest.cluster import Cluster
+from envtest.daemons import Popen
 from envtest.env import Env
 from envtest.proxy import Call, Proxy
 from envtest.simulated import SimulatedNode
@@ -39,7 +41,10 @@ Command: TypeAlias = Callable[[Launch], Sequence[str | Path]]
 
 
 class Trial(Env):
-    """An `Env` whose controllers are processes. Workloads act through it."""
+    """An `Env` whose controllers are processes, each behind a proxy. Workloads act through it.
+
+    Every wait fails at once if a controller exits unexpectedly. No process outlives the trial.
+    """
 
     def __init__(
         self,
@@ -48,6 +53,7 @@ class Trial(Env):
         kinds: Iterable[type[Resource]],
         *,
         elect: bool = False,
+        popen: Popen = subprocess.Popen,
     ) -> None:
         super().__init__(cluster)
         self.elect = elect
@@ -67,7 +73,7 @@ class Trial(Env):
         self._node = SimulatedNode(self.client)
         self._observer_client = Client(cluster.kubeconfig)
         self.observer = Observer(self._observer_client, self.namespace, kinds)
-        self._daemons = cluster.new_daemons(self.namespace)
+        self._daemons = cluster.new_daemons(self.namespace, popen)
         self._background: list[asyncio.Future[Any]] = []
         self._watched: set[str] = set()
         self._deleted_uids: set[str] = set()

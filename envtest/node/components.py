@@ -55,6 +55,8 @@ _NETWORK = {
 
 
 class Components:
+    """Starts containerd, kubelet, kube-scheduler, kube-proxy and CoreDNS on the real node."""
+
     def __init__(self, plan: Plan, control_plane: ControlPlane) -> None:
         self._plan = plan
         self._control_plane = control_plane

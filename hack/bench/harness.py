@@ -37,6 +37,8 @@ _TIMEOUT_SECONDS = 600
 
 
 class Harness:
+    """What the claim benchmarks act through. `Harness.running` starts it and cleans up after it."""
+
     def __init__(self, cluster: Cluster, client: Client, command: Sequence[str]) -> None:
         self.cluster = cluster
         self.client = client

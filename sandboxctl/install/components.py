@@ -33,6 +33,8 @@ PROXY_POD = {
 
 @dataclass(frozen=True)
 class Component:
+    """Builds one program's objects, with the names, labels and hardening that all of ours share."""
+
     name: str
     namespace: str
     more_labels: Mapping[str, str] = field(default_factory=dict)

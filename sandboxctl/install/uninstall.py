@@ -63,6 +63,11 @@ _DEDICATED = Selector.parse(names.SHORT_FORM_UID)
 
 @dataclass
 class Uninstaller:
+    """The steps of `sandboxctl uninstall`. Each can be repeated after an interruption.
+
+    Only `delete_sandboxes` deletes a sandbox, a volume or a NetworkPolicy.
+    """
+
     client: Client
     install: Install
     say: Callable[[str], None]

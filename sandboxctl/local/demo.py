@@ -48,6 +48,8 @@ except TimeoutError:
 
 @dataclass
 class Demo:
+    """What every demo has: a running cluster, and the official SDK set up for it."""
+
     cluster: Cluster
     client: Client
 

@@ -38,6 +38,8 @@ class Route:
 
 @dataclass(frozen=True)
 class SandboxdClient:
+    """Open HTTP and gRPC connections to one sandbox's `sandboxd`. `connect_to` makes one."""
+
     sandbox: Key
     http: aiohttp.ClientSession
     channel: grpc.aio.Channel

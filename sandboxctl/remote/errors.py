@@ -32,6 +32,8 @@ _OTHERWISE = "See why with `sandboxctl explain -n {0.namespace} sandbox/{0.name}
 
 
 class Refused(Exception):
+    """An error response from the router or from `sandboxd`. Its `reason` selects the remedy."""
+
     def __init__(self, message: str, reason: str = "Interrupted") -> None:
         super().__init__(message)
         self.reason = reason

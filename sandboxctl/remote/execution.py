@@ -43,6 +43,8 @@ class Invocation:
 
 
 class Execution:
+    """One remote command, with our standard streams and signals attached to it."""
+
     def __init__(self, sandboxd: SandboxdClient, invocation: Invocation) -> None:
         self._channel, self._invocation = sandboxd.channel, invocation
         self._metadata = tuple(sandboxd.headers(ports.SANDBOXD_GRPC).items())

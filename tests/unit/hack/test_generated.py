@@ -1,11 +1,8 @@
-import pytest
-
 from hack.generate import ROOT, generated_files
 
-FILES = generated_files()
 
-
-@pytest.mark.parametrize("name", FILES)
-def test_generated_files_are_up_to_date(name):
-    is_current = (ROOT / name).read_text() == FILES[name]
-    assert is_current, "run `make generate`"
+def test_generated_files_are_up_to_date():
+    files = generated_files()
+    assert "config/helm/agent-sandbox-py/templates/deployment.yaml" in files
+    stale = [name for name, text in files.items() if (ROOT / name).read_text() != text]
+    assert stale == [], "run `make generate`"

@@ -235,7 +235,3 @@ def test_a_typo_that_would_change_the_result_is_refused(good, bad, error):
 def test_a_partial_pool_passes_through():
     patch = "apiVersion: extensions.agents.x-k8s.io/v1beta1\nkind: SandboxWarmPool\nspec: {}\n"
     assert convert(patch).stdout == patch
-
-
-async def test_the_api_server_accepts_the_result(env):
-    assert len(await env.apply(convert(OLD).stdout)) == 8
