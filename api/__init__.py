@@ -3,43 +3,41 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from api.client.client import Client
-from api.conditions import Condition, Status
-from api.core import (
-    ConfigMap,
-    Event,
-    Lease,
-    Namespace,
-    NetworkPolicy,
-    PersistentVolumeClaim,
-    Pod,
-    Secret,
-    Service,
-    ServicePort,
-    ServiceSpec,
-)
-from api.crd.definition import crd_for
-from api.errors import (
-    AlreadyExists,
-    ApiError,
-    Conflict,
-    Expired,
-    Forbidden,
-    Invalid,
-    MalformedObject,
-    NamespaceTerminating,
-    NotFound,
-    NotServed,
-    SetupError,
-    TooManyRequests,
-    Unauthorized,
-    Unavailable,
-)
-from api.model import Model, Opaque, unpack
-from api.resource import Column, Key, ObjectMeta, OwnerReference, Resource
-from api.selectors import Selector
-
 if TYPE_CHECKING:
+    from api.client.client import Client
+    from api.conditions import Condition, Status
+    from api.core import (
+        ConfigMap,
+        Event,
+        Lease,
+        Namespace,
+        NetworkPolicy,
+        PersistentVolumeClaim,
+        Pod,
+        Secret,
+        Service,
+        ServicePort,
+        ServiceSpec,
+    )
+    from api.crd.definition import crd_for
+    from api.errors import (
+        AlreadyExists,
+        ApiError,
+        Conflict,
+        Expired,
+        Forbidden,
+        Invalid,
+        MalformedObject,
+        NamespaceTerminating,
+        NotFound,
+        NotServed,
+        SetupError,
+        TooManyRequests,
+        Unauthorized,
+        Unavailable,
+    )
+    from api.model import Model, Opaque, unpack
+    from api.resource import Column, Key, ObjectMeta, OwnerReference, Resource
     from api.sandboxes.activity import SandboxActivity
     from api.sandboxes.claim import EnvVar, Lifecycle, SandboxClaim, SandboxClaimSpec
     from api.sandboxes.egress import Credential, Egress, EgressRule
@@ -75,13 +73,18 @@ if TYPE_CHECKING:
         SandboxWarmPoolSpec,
         UpdateStrategy,
     )
+    from api.selectors import Selector
 else:
-    _KIND_MODULES = "sandbox claim template warmpool policy egress idle short_form activity"
+    _MODULES = (
+        "errors model resource conditions selectors core client.client crd.definition"
+        " sandboxes.sandbox sandboxes.claim sandboxes.template sandboxes.warmpool sandboxes.policy"
+        " sandboxes.egress sandboxes.idle sandboxes.short_form sandboxes.activity"
+    )
 
     def __getattr__(name):
-        """The sandbox kinds load at first use, so that the framework can do without them."""
-        for module in _KIND_MODULES.split() if name in __all__ else ():
-            if found := getattr(importlib.import_module(f"api.sandboxes.{module}"), name, None):
+        """Names load at first use, so that a program that needs no sandbox kind loads none."""
+        for module in _MODULES.split() if name in __all__ else ():
+            if found := getattr(importlib.import_module(f"api.{module}"), name, None):
                 return globals().setdefault(name, found)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
