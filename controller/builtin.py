@@ -15,7 +15,7 @@ from controller.hibernation.reconciler import HibernationReconciler
 from controller.hibernation.retention import retention_controllers
 from controller.policy.keeper import keeper
 from controller.policy.reconciler import PolicyReconciler
-from controller.runtime.retirement import Labels
+from controller.process.metrics import Labels
 from controller.sandbox.metrics import SandboxMetrics
 from controller.sandbox.reconciler import SandboxReconciler
 from controller.secretaccess.reconciler import secret_access_controller
@@ -25,8 +25,6 @@ from controller.template.keeper import PolicyKeeper
 from controller.template.reconciler import TemplateReconciler
 from controller.warmpool.metrics import export_pool_metrics
 from controller.warmpool.reconciler import PoolReconciler
-
-MISSING_CRD_REMEDY = "Install them: sandboxctl manifests --crds | kubectl apply --server-side -f -"
 
 
 def add_sandbox_controllers(manager: Manager, settings: Settings | None = None) -> None:

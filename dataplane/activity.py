@@ -9,7 +9,6 @@ import collections
 import contextlib
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import TypeVar
 
 import structlog
 
@@ -27,10 +26,9 @@ from api import (
 from api.clock import later, utc_now
 from api.model import Json
 from controller import Permission
-from controller.cmd.features import what_is_lacking
+from controller.process.preflight import why_unavailable
+from dataplane.proxy.connections import count_down
 from informers import Informer, Scope
-
-T = TypeVar("T")
 
 ACTIVITY_PERMISSIONS = [Permission(SandboxActivity, "get", "list", "watch", "patch")]
 
@@ -170,7 +168,7 @@ class ActivityReporter:
         while True:
             try:
                 kinds = [SandboxActivity]
-                lack = await what_is_lacking(
+                lack = await why_unavailable(
                     self._client, kinds, ACTIVITY_PERMISSIONS, self._namespace
                 )
             except SetupError:
@@ -182,9 +180,3 @@ class ActivityReporter:
                 self._log.warning("not reporting activity, nor waking sandboxes", cause=lack)
             self.settled.set()
             await asyncio.sleep(_LOOK_AGAIN_SECONDS)
-
-
-def count_down(counter: collections.Counter[T], key: T) -> None:
-    counter[key] -= 1
-    if not counter[key]:
-        del counter[key]

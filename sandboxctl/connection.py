@@ -14,8 +14,7 @@ import uvloop
 from api import ApiError, Client, Forbidden, Key, Resource, SetupError
 from api.client.credentials import Credentials
 from api.selectors import is_namespace_name
-from controller.builtin import MISSING_CRD_REMEDY
-from controller.process.preflight import check_connection, check_kinds
+from controller.process.preflight import MISSING_CRD_REMEDY, check_connection, check_kinds
 
 _OPTIONS = {
     "kubeconfig": (["--kubeconfig"], "The kubeconfig; else $KUBECONFIG or ~/.kube/config."),

@@ -24,11 +24,10 @@ from api.sandboxes import ALL_KINDS, KINDS
 from api.sandboxes.egress import GATEWAY
 from api.sandboxes.policy import SANDBOX_DNS
 from api.sandboxes.short_form import Runtime
-from controller.builtin import MISSING_CRD_REMEDY
 from controller.cmd.flags import FLAGS
 from controller.enforcement.canaries import Canaries
-from controller.process.flags import UsageError, split_arguments
-from controller.process.preflight import check_kinds
+from controller.process.flags import UsageError
+from controller.process.preflight import MISSING_CRD_REMEDY, check_kinds
 from controller.settings import Settings
 from dataplane import ports
 from dataplane.dns import main as dns_main
@@ -95,7 +94,7 @@ class Deployment(Resource, group="apps", version="v1"):
     def flags(self) -> Mapping[str, str]:
         known = _FLAGS.get(self.name, FLAGS)
         try:
-            return split_arguments(self.pod["containers"][0].get("args", ()), known)
+            return known.parse(self.pod["containers"][0].get("args", ())).given
         except UsageError as error:
             raise SetupError(f"cannot read the flags of {self.name}: {error}", _REINSTALL) from None
 

@@ -1,55 +1,92 @@
-"""Whether this cluster lets the controller do all that it can, and if not, why."""
+"""Feature discovery: what this cluster's CRDs and RBAC let the controller do, and why not more."""
 
-from collections.abc import Iterable
+import logging
+import socket
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from api import Client, Resource, SandboxActivity, Service, SetupError
-from api.rbac import Permission
+import structlog
+
+from api import Client, Key, SandboxActivity, Service
+from api.client.kubeconfig import own_namespace
+from api.core import WholePod
 from api.sandboxes import ADDED_KINDS
-from controller.builtin import MISSING_CRD_REMEDY, add_sandbox_controllers
-from controller.cluster_ranges import RangeSource
+from controller import Manager, Permission, Settings, add_sandbox_controllers
+from controller.cluster_ranges import RANGE_SOURCES
 from controller.enforcement.monitor import MONITOR_PERMISSIONS
 from controller.hibernation.reconciler import ACTIVITY_PERMISSIONS
-from controller.process import preflight
-from controller.runtime.manager import Manager
-from controller.settings import Settings
+from controller.process.preflight import check_connection, starting_up, why_unavailable
 
 
-async def why_no_policies(client: Client, settings: Settings, namespace: str | None) -> str:
-    """Empty if it does. An install that kept the original's CRDs or RBAC does not."""
-    trial = Manager()  # never run: it only collects what the controllers declare
-    add_sandbox_controllers(trial, replace(settings, policies=True, dedicated_namespaces=False))
-    return await what_is_lacking(client, ADDED_KINDS, trial.permissions(), namespace)
+class Features:
+    """The optional features that can run here. `discover` turns off the rest, and records why."""
 
+    def __init__(self, options: Mapping[str, Any], settings: Settings) -> None:
+        self._options, self._namespace = options, options["namespace"] or None
+        self.settings = self._configured = settings
+        self.sandbox_dns = False
+        self.own_pod: WholePod | None = None
+        """The controller's pod, if it may run canary pods beside it."""
+        self._missing: dict[str, tuple[int, str]] = {}
 
-async def why_no_hibernation(client: Client, namespace: str | None) -> str:
-    return await what_is_lacking(client, [SandboxActivity], ACTIVITY_PERMISSIONS, namespace)
+    async def discover(self) -> None:
+        """Raises SetupError. It starts afresh each time, so it can be retried."""
+        self.settings, self.sandbox_dns, self._missing = self._configured, False, {}
+        async with Client(self._options["kubeconfig"] or None) as client:
+            await check_connection(client)
+            await self._discover_policies(client)
+            if self.settings.policies or self.settings.extensions:
+                await self._discover_ranges(client)
+                await self._discover_enforcement_check(client)
 
+    def log_missing(self) -> None:
+        for feature, (level, cause) in self._missing.items():
+            structlog.get_logger().log(level, f"running without {feature}", cause=cause)
 
-async def why_unreadable(client: Client, source: RangeSource) -> str:
-    return await what_is_lacking(
-        client, [source], [Permission(source, "get", "list", "watch")], None
-    )
+    async def _discover_policies(self, client: Client) -> None:
+        cause = "--policies is false" if self._options["policies"] == "false" else ""
+        if self._options["policies"] == "auto":  # an install may have the original's CRDs or RBAC
+            trial = Manager()  # never run: it only collects what the controllers declare
+            wanted = replace(self.settings, policies=True, dedicated_namespaces=False)
+            add_sandbox_controllers(trial, wanted)
+            cause = await why_unavailable(client, ADDED_KINDS, trial.permissions(), self._namespace)
+        policies = self._has("policies and the short form", cause, logging.INFO)
+        hibernation = False
+        if policies:
+            kinds = [SandboxActivity]
+            cause = await why_unavailable(client, kinds, ACTIVITY_PERMISSIONS, self._namespace)
+            hibernation = self._has("hibernation", cause)
+            needed = [Permission(Service, "list", "watch")]
+            cause = await why_unavailable(client, [], needed, self.settings.sandbox_dns_namespace)
+            self.sandbox_dns = self._has("names for peers", cause)
+        self.settings = replace(self.settings, policies=policies, hibernation=hibernation)
 
+    async def _discover_ranges(self, client: Client) -> None:
+        sources = []
+        for kind in RANGE_SOURCES:
+            needed = [Permission(kind, "get", "list", "watch")]
+            cause = await why_unavailable(client, [kind], needed, None)
+            if self._has(f"the ranges of {kind.info.plural}", cause):
+                sources.append(kind)
+        self.settings = replace(self.settings, range_sources=tuple(sources))
 
-async def why_no_sandbox_dns(client: Client, namespace: str) -> str:
-    return await what_is_lacking(client, [], [Permission(Service, "list", "watch")], namespace)
+    async def _discover_enforcement_check(self, client: Client) -> None:
+        check = "the check that NetworkPolicy is enforced"
+        if self._options["allow-unenforced-network-policy"]:
+            self._has(check, "--allow-unenforced-network-policy is set")
+            return
+        # Only a pod knows an image that the cluster can run, so a local process starts no canaries.
+        if namespace := own_namespace():
+            cause = await why_unavailable(client, [], MONITOR_PERMISSIONS, namespace)
+            if not self._has(check, cause):
+                return
+            with starting_up():
+                self.own_pod = await client.find(WholePod, Key(namespace, socket.gethostname()))
+        if self.own_pod is None:
+            self._has(check, "the controller does not run in a pod of this cluster", logging.INFO)
 
-
-async def why_no_network_check(client: Client, namespace: str) -> str:
-    return await what_is_lacking(client, [], MONITOR_PERMISSIONS, namespace)
-
-
-async def what_is_lacking(
-    client: Client,
-    kinds: Iterable[type[Resource]],
-    permissions: Iterable[Permission],
-    namespace: str | None,
-) -> str:
-    with preflight.starting_up():
-        try:
-            await preflight.check_kinds(client, kinds, MISSING_CRD_REMEDY)
-            await preflight.check_permissions(client, permissions, namespace)
-        except SetupError as error:
-            return error.cause
-    return ""
+    def _has(self, feature: str, why_not: str, level: int = logging.WARNING) -> bool:
+        if why_not:
+            self._missing[feature] = level, why_not
+        return not why_not

@@ -15,6 +15,7 @@ from controller.process.flags import (
     POSITIVE,
     Bound,
     Flag,
+    FlagTable,
     boolean,
     duration,
     integer,
@@ -71,7 +72,6 @@ _POOL = "sandbox-warm-pool-"
 
 # fmt: off
 PROCESS = (
-    Flag("version", boolean, "false", "Print the version and exit"),
     Flag("kubeconfig", str, "", "Else $KUBECONFIG, the pod's service account, or ~/.kube/config"),
     Flag("extensions", boolean, "false", "Also control claims, pools and templates",
          setting="extensions"),
@@ -139,10 +139,10 @@ POLICIES = (
          _NOT_EVERYTHING, "cluster_dns_cidrs"),
 )
 HIBERNATION = (
-    Flag("archiver-image", str, CONTROL_IMAGE, "For helper pods: the controller's own image",
+    Flag("archiver-image", str, CONTROL_IMAGE, "For archiver pods: the controller's own image",
          _ONE_WORD, "archiver_image"),
     Flag("max-archive-helpers", integer, "8",
-         "Helper pods at once. One in each namespace, and any that someone waits for, always run",
+         "Archiver pods at once. One in each namespace, and any that someone waits for, always run",
          POSITIVE, "archive_helpers"),
 )
 POOLS = (
@@ -185,12 +185,17 @@ IGNORED = (
     *(Flag(f"webhook-{name}", str, "") for name in ("service-name", "namespace")),
 )
 
-SECTIONS = {
-    "Process": PROCESS,
-    "Observability": OBSERVABILITY,
-    "Sandboxes": SANDBOXES,
-    "Policies and the short form": POLICIES,
-    "Hibernation": HIBERNATION,
-    "Pools": POOLS,
-}
-FLAGS = {flag.name: flag for flags in (*SECTIONS.values(), IGNORED) for flag in flags}
+FLAGS = FlagTable(
+    "agent-sandbox-controller",
+    {
+        "Process": PROCESS,
+        "Observability": OBSERVABILITY,
+        "Sandboxes": SANDBOXES,
+        "Policies and the short form": POLICIES,
+        "Hibernation": HIBERNATION,
+        "Pools": POOLS,
+    },
+    ignored=IGNORED,
+    description="A file in `--config-dir` that is named like a flag sets that flag at start, unless"
+    " the command line does. That folder is the ConfigMap `agent-sandbox-config`.",
+)

@@ -1,1 +1,4 @@
-"""What every program shares: flags, logs, health and metrics endpoints, and start-up checks."""
+"""What every program shares: flags, the entry point, logs, endpoints, metrics and start-up checks.
+
+`flags` and `program` load nothing of Kubernetes, because sandboxd and the archiver use them too.
+"""

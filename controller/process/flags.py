@@ -1,14 +1,18 @@
-"""Flags as Go programs take them, so that existing manifests work unchanged."""
+"""Every program's flags: one table, from which come the parser, --help and docs/flags.md.
+
+The syntax is Go's, so that existing manifests work unchanged.
+"""
 
 import difflib
 import ipaddress
 import math
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from api import SetupError
+from api.errors import SetupError
 from api.selectors import is_namespace_name
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -20,7 +24,7 @@ _BOOLEANS = dict.fromkeys(["1", "t", "T", "true", "True", "TRUE"], True) | dict.
 
 
 class UsageError(Exception):
-    """A flag is unknown, or its value cannot be read."""
+    """A flag is unknown, or its value cannot be read. The program exits 2."""
 
 
 def boolean(text: str) -> bool:
@@ -62,6 +66,8 @@ def networks(text: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Bound:
+    """A limit on a flag's value. A value that can be read but breaks it is a SetupError."""
+
     holds: Callable[[Any], bool]
     description: str
 
@@ -77,13 +83,19 @@ def one_of(*choices: str) -> Bound:
 
 @dataclass(frozen=True)
 class Flag:
+    """One row of a FlagTable. `read` turns text into the value, or raises ValueError."""
+
     name: str
     read: Callable[[str], Any]
     default: str
     meaning: str = ""
     bound: Bound | None = None
     setting: str = ""
-    """The field of Settings that it fills."""
+    """The field of the controller's Settings that it fills."""
+    variable: str = ""
+    """The environment variable that sets it when the command line does not."""
+    once: bool = False
+    """Whether a repeat is an error. Otherwise the last repeat wins."""
 
     def value(self, text: str) -> Any:
         try:
@@ -98,37 +110,97 @@ class Flag:
         return value
 
 
-def asks_for_help(arguments: Sequence[str]) -> bool:
-    return bool({"-h", "--h", "-help", "--help"} & set(arguments))
+_VERSION = Flag("version", boolean, "false", "Print the version and exit")
 
 
-def usage(program: str, sections: Mapping[str, Sequence[Flag]]) -> str:
-    lines = [f"Usage: {program} [--flag=value ...]"]
-    for title, flags in sections.items():
-        lines.append(f"\n{title}")
-        for flag in flags:
-            must = f". Must be {flag.bound.description}" if flag.bound else ""
-            lines.append(f"  --{flag.name}={flag.default}\n        {flag.meaning}{must}")
-    return "\n".join(lines)
+class CommandLine(NamedTuple):
+    given: Mapping[str, str]
+    """The text of each flag that was given, by the flag's name."""
+    operands: Sequence[str] = ()
+    asks_for_help: bool = False
+
+    @property
+    def asks_for_version(self) -> bool:
+        return boolean(self.given.get(_VERSION.name, _VERSION.default))
 
 
-def split_arguments(arguments: Sequence[str], flags: Mapping[str, Flag]) -> dict[str, str]:
-    """The text given for each flag. The last repeat wins."""
-    given, rest = {}, iter(arguments)
-    for argument in rest:
+class FlagTable(Mapping[str, Flag]):
+    """A program's flags by name, in titled sections. Every program also takes --help and --version.
+
+    `ignored` flags are accepted but not listed. If the program takes arguments after its flags,
+    `operands` shows their form, and `description` explains them.
+    """
+
+    def __init__(
+        self,
+        program: str,
+        sections: Mapping[str, Sequence[Flag]],
+        *,
+        ignored: Sequence[Flag] = (),
+        operands: str = "",
+        description: str = "",
+    ) -> None:
+        self.program, self.sections, self.ignored = program, sections, ignored
+        self.operands, self.description = operands, description
+        self._flags = {flag.name: flag for flags in (*sections.values(), ignored) for flag in flags}
+
+    def __getitem__(self, name: str) -> Flag:
+        return self._flags[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._flags)
+
+    def __len__(self) -> int:
+        return len(self._flags)
+
+    def parse(self, arguments: Sequence[str]) -> CommandLine:
+        """Raises UsageError. The flags end at `--` or at the first operand."""
+        given: dict[str, str] = {}
+        rest = iter(arguments)
+        for argument in rest:
+            if argument in ("-h", "--h", "-help", "--help"):
+                return CommandLine(given, asks_for_help=True)
+            if self.operands and (argument == "--" or not argument.startswith("-")):
+                return CommandLine(given, [*rest] if argument == "--" else [argument, *rest])
+            flag, text = self._split(argument)
+            if text is None:
+                text = "true" if flag.read is boolean else next(rest, None)
+            if text is None:
+                raise UsageError(f"--{flag.name} needs a value")
+            if flag.once and flag.name in given:
+                raise UsageError(f"give --{flag.name} once")
+            flag.value(text)
+            given[flag.name] = text
+        return CommandLine(given)
+
+    def read(self, given: Mapping[str, str]) -> dict[str, Any]:
+        """Each flag's checked value: what was given, or else its variable's, or its default."""
+        return {
+            name: flag.checked(given.get(name, os.environ.get(flag.variable) or flag.default))
+            for name, flag in self.items()
+        }
+
+    def help(self) -> str:
+        lines = [f"Usage: {self.program} [--version] [--flag=value ...] {self.operands}".rstrip()]
+        if self.description:
+            lines.append(f"\n{self.description}")
+        for title, flags in self.sections.items():
+            lines.append(f"\n{title}")
+            for flag in flags:
+                must = f". Must be {flag.bound.description}" if flag.bound else ""
+                variable = f". ${flag.variable} sets it too" if flag.variable else ""
+                lines.append(f"  --{flag.name}={flag.default}")
+                lines.append(f"        {flag.meaning}{must}{variable}")
+        return "\n".join(lines)
+
+    def _split(self, argument: str) -> tuple[Flag, str | None]:
         if not (match := re.fullmatch(r"--?([^-=][^=]*)(?:=(.*))?", argument, re.DOTALL)):
             hint = "; write a boolean as --flag=false" if argument in _BOOLEANS else ""
             raise UsageError(f"unexpected argument {argument!r}{hint}")
         name, text = match.groups()
-        if name not in flags:
-            close = difflib.get_close_matches(name, flags, n=1)
-            raise UsageError(
-                f"unknown flag --{name}" + (f"; did you mean --{close[0]}" if close else "")
-            )
-        if text is None:
-            text = "true" if flags[name].read is boolean else next(rest, None)
-        if text is None:
-            raise UsageError(f"--{name} needs a value")
-        flags[name].value(text)
-        given[name] = text
-    return given
+        known = {_VERSION.name: _VERSION, **self._flags}
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"; did you mean --{close[0]}" if close else ""
+            raise UsageError(f"unknown flag --{name}{hint}")
+        return known[name], text

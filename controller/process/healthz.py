@@ -1,4 +1,4 @@
-"""/metrics, /healthz and /readyz."""
+"""Serves /healthz, /readyz and /metrics."""
 
 import contextlib
 import os
@@ -7,36 +7,9 @@ import ssl
 from collections.abc import AsyncIterator, Callable
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.registry import Collector
 
 from api.errors import SetupError
-from informers.callbacks import FAILURES, log_failure
-
-
-class Registry(CollectorRegistry):
-    """A collector that fails costs a scrape only its own series."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._collectors: dict[Collector, None] = {}
-
-    def register(self, collector: Collector) -> None:
-        super().register(collector)
-        self._collectors[collector] = None
-
-    def unregister(self, collector: Collector) -> None:
-        super().unregister(collector)
-        del self._collectors[collector]
-
-    def exposition(self) -> bytes:
-        parts = []
-        for collector in [*self._collectors]:
-            try:
-                parts.append(generate_latest(collector))
-            except FAILURES:
-                log_failure("a metric could not be collected", collector=type(collector).__name__)
-        return b"".join(parts)
+from controller.process.metrics import Registry
 
 
 def metrics_routes(registry: Registry) -> list[web.RouteDef]:

@@ -27,9 +27,11 @@ from workqueue import Backoff
 
 T = TypeVar("T")
 
-_ANSWER_SECONDS = 10
+MISSING_CRD_REMEDY = "Install them: sandboxctl manifests --crds | kubectl apply --server-side -f -"
+
+_TIMEOUT_SECONDS = 10
 _RETRY_BACKOFF = Backoff(first=0.5, longest=15)
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 _CHECKS_AT_ONCE = 4  # each needs a connection, whose handshake costs more than many checks
 _EVERYTHING = Access(group="*", plural="*", subresource="", verb="*", namespaced=False)
 
@@ -42,7 +44,7 @@ class ServerBusy(SetupError):
 
 
 async def retry_startup(step: Callable[[], Awaitable[T]]) -> T:
-    """Run `step` again, for as long as the API server answers it with 429 or a 5xx.
+    """Run `step` again, for as long as the API server responds with 429 or a 5xx.
 
     Any other error of the API server becomes a SetupError. Cancel it to give up.
     """
@@ -58,7 +60,7 @@ async def retry_startup(step: Callable[[], Awaitable[T]]) -> T:
 
 @contextlib.contextmanager
 def starting_up() -> Iterator[None]:
-    """An error from the API server in the block becomes one line too."""
+    """Turn an error of the API server in the block into a SetupError, which is one line."""
     try:
         yield
     except (TooManyRequests, Unavailable) as error:
@@ -71,11 +73,11 @@ async def check_connection(client: Client) -> None:
     server = (await client.credentials.current()).server
     throttled: ApiError | None = None
     try:
-        async with asyncio.timeout(_ANSWER_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             try:
                 await client.request("GET", "/api", retry=False)
             except TooManyRequests as error:
-                throttled = error  # waiting as it says may use up the time, but it did answer
+                throttled = error  # waiting as it says may use up the time, but it did respond
                 await client.request("GET", "/api")
     except (Forbidden, Unauthorized) as error:
         raise SetupError(
@@ -84,9 +86,9 @@ async def check_connection(client: Client) -> None:
         ) from None
     except (ApiError, TimeoutError) as error:
         failing = error if isinstance(error, Unavailable) and error.code else None
-        if refusal := throttled or failing:
-            raise ServerBusy(refusal) from None
-        cause = str(error) or f"no answer in {_ANSWER_SECONDS} s"
+        if busy := throttled or failing:
+            raise ServerBusy(busy) from None
+        cause = str(error) or f"no response in {_TIMEOUT_SECONDS} s"
         raise SetupError(
             f"cannot reach the cluster at {server}: {cause}",
             "Check that it is running, and that the kubeconfig is the one for it.",
@@ -124,12 +126,28 @@ async def check_permissions(
             refused.setdefault(name, []).append(access.verb)
     if refused:
         named = [f"{', '.join(verbs)} {name}" for name, verbs in refused.items()]
-        more = f"; and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
+        more = f"; and {len(named) - _MAX_NAMED} more" if len(named) > _MAX_NAMED else ""
         where = f"in namespace {namespace}" if namespace else "in all namespaces"
         raise SetupError(
-            f"missing permission {where} to {'; '.join(named[:_MOST_NAMED])}{more}",
+            f"missing permission {where} to {'; '.join(named[:_MAX_NAMED])}{more}",
             f"Grant it to this account with a {'Role' if namespace else 'ClusterRole'}.",
         )
+
+
+async def why_unavailable(
+    client: Client,
+    kinds: Iterable[type[Resource]],
+    permissions: Iterable[Permission],
+    namespace: str | None,
+) -> str:
+    """Which CRD or permission an optional feature lacks. Empty if it lacks none."""
+    with starting_up():
+        try:
+            await check_kinds(client, kinds, MISSING_CRD_REMEDY)
+            await check_permissions(client, permissions, namespace)
+        except SetupError as error:
+            return error.cause
+    return ""
 
 
 async def check_lease_namespace(client: Client, namespace: str) -> None:

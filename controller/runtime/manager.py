@@ -18,6 +18,7 @@ from api.resource import Key, Resource
 from api.selectors import Selector
 from controller.process import preflight
 from controller.process.healthz import metrics_routes, probe_routes, serving
+from controller.process.program import first_cause
 from controller.runtime.cache import Cache
 from controller.runtime.context import Services
 from controller.runtime.controller import Controller
@@ -228,10 +229,3 @@ class Manager:
     async def _throttle(self) -> None:
         if self._request_limit and (wait := self._request_limit.reserve()):
             await asyncio.sleep(wait)
-
-
-def first_cause(error: Exception) -> Exception:
-    """Callers catch SetupError or LeadershipLost, not the task groups that they came through."""
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
-    return error

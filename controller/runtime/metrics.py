@@ -2,81 +2,30 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
-import prometheus_client
-from prometheus_client import Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
-
-from controller.process.healthz import Registry
-from controller.runtime.retirement import Retirement
+from controller.process.metrics import Labels, MetricSet
+from informers.callbacks import FAILURES, log_failure
 from workqueue import QueueObserver, WorkQueue
 
 Outcome: TypeAlias = Literal["success", "requeue", "requeue_after", "error", "terminal_error"]
-Census: TypeAlias = Callable[[], Mapping[tuple[str, ...], int]]  # counts by label values
+_Series: TypeAlias = tuple[str, tuple[str, ...]]  # the metric's name, and the label values
 
-_SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _LAG_SAMPLE_SECONDS = 0.25
+_SWEEP_SECONDS = 60.0
+# An orphaned series stays for this many sweeps, so that its last values are scraped.
+_SWEEPS_KEPT = 2
 _CONTROLLER = ("controller",)
 _QUEUE = ("name", "controller")
 
 
-@dataclass(eq=False)
-class _CensusCollector(Collector):
-    name: str
-    meaning: str
-    labels: tuple[str, ...]
-    count: Census
-
-    def collect(self) -> Iterable[GaugeMetricFamily]:
-        family = GaugeMetricFamily(self.name, self.meaning, labels=self.labels)
-        for values, amount in self.count().items():
-            family.add_metric(values, amount)
-        return [family]
-
-
-class Series:
-    """A registry of one process's own, which remembers each series' labels."""
-
-    def __init__(self) -> None:
-        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = Registry()
-        self.label_names: dict[str, tuple[str, ...]] = {}
-        self.retirement = Retirement()
-        ProcessCollector(registry=self.registry)
-
-    def counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        self.label_names[name] = labels
-        counter = Counter(name, meaning, labels, registry=self.registry)
-        self.retirement.track(name, counter, labels)
-        return counter
-
-    def gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
-        self.label_names[name] = labels
-        return Gauge(name, meaning, labels, registry=self.registry)
-
-    def histogram(
-        self, name: str, meaning: str, *labels: str, buckets: tuple[float, ...] = _SECONDS
-    ) -> Histogram:
-        self.label_names[name] = labels
-        histogram = Histogram(name, meaning, labels, registry=self.registry, buckets=buckets)
-        self.retirement.track(name, histogram, labels)
-        return histogram
-
-    def census(self, name: str, meaning: str, labels: tuple[str, ...], count: Census) -> None:
-        """A gauge that is counted at each scrape, so that no series outlives its objects."""
-        self.label_names[name] = labels
-        self.registry.register(_CensusCollector(name, meaning, labels, count))
-
-
-class Metrics(Series):
+class Metrics(MetricSet):
     """One manager's series. Add your own to `registry`."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.retirement = Retirement(self)
         self._declare_reconcile_series()
         self._declare_queue_series()
         self.requests = self.counter(
@@ -87,9 +36,9 @@ class Metrics(Series):
         )
         self._loop_lag = self.histogram("event_loop_lag_seconds", "How late the loop runs a timer")
 
-    def for_controller(self, name: str, workers: int) -> "ControllerMeter":
-        self.most_workers.labels(name).set(workers)
-        return ControllerMeter(self, name)
+    def for_controller(self, name: str, workers: int) -> "ControllerMetrics":
+        self.max_workers.labels(name).set(workers)
+        return ControllerMetrics(self, name)
 
     def count_request(self, code: str, method: str, host: str) -> None:
         self.requests.labels(code, method, host).inc()
@@ -102,23 +51,25 @@ class Metrics(Series):
 
     def _declare_reconcile_series(self) -> None:
         prefix = "controller_runtime_"
-        self.passes = self.counter(f"{prefix}reconcile_total", "Passes", *_CONTROLLER, "result")
-        self.errors = self.counter(f"{prefix}reconcile_errors_total", "Failed passes", *_CONTROLLER)
+        self.reconciles = self.counter(
+            f"{prefix}reconcile_total", "Reconciles", *_CONTROLLER, "result"
+        )
+        self.errors = self.counter(
+            f"{prefix}reconcile_errors_total", "Failed reconciles", *_CONTROLLER
+        )
         self.terminal_errors = self.counter(
             f"{prefix}terminal_reconcile_errors_total", "Failures not retried", *_CONTROLLER
         )
         self.timeouts = self.counter(
             f"{prefix}reconcile_timeouts_total",
-            "Passes cancelled for taking too long",
+            "Reconciles cancelled for taking too long",
             *_CONTROLLER,
         )
-        self.pass_time = self.histogram(
-            f"{prefix}reconcile_time_seconds", "Length of a pass", *_CONTROLLER
+        self.reconcile_time = self.histogram(
+            f"{prefix}reconcile_time_seconds", "Length of a reconcile", *_CONTROLLER
         )
-        self.most_workers = self.gauge(
-            f"{prefix}max_concurrent_reconciles", "Workers", *_CONTROLLER
-        )
-        self.busy_workers = self.gauge(f"{prefix}active_workers", "Busy workers", *_CONTROLLER)
+        self.max_workers = self.gauge(f"{prefix}max_concurrent_reconciles", "Workers", *_CONTROLLER)
+        self.active_workers = self.gauge(f"{prefix}active_workers", "Busy workers", *_CONTROLLER)
 
     def _declare_queue_series(self) -> None:
         self.depth = self.gauge("workqueue_depth", "Keys waiting for a worker", *_QUEUE)
@@ -127,25 +78,27 @@ class Metrics(Series):
         self.waited = self.histogram("workqueue_queue_duration_seconds", "Time waiting", *_QUEUE)
         self.worked = self.histogram("workqueue_work_duration_seconds", "Time running", *_QUEUE)
         self.unfinished = self.gauge(
-            "workqueue_unfinished_work_seconds", "Summed age of the running passes", *_QUEUE
+            "workqueue_unfinished_work_seconds", "Summed age of the running reconciles", *_QUEUE
         )
         self.longest = self.gauge(
-            "workqueue_longest_running_processor_seconds", "Age of the oldest running pass", *_QUEUE
+            "workqueue_longest_running_processor_seconds",
+            "Age of the oldest running reconcile",
+            *_QUEUE,
         )
 
 
-class ControllerMeter(QueueObserver):
+class ControllerMetrics(QueueObserver):
     """One controller's series, looked up once."""
 
     def __init__(self, metrics: Metrics, name: str) -> None:
         self._metrics = metrics
         self._name = name
         results = ("success", "requeue", "requeue_after", "error")
-        self._passes = {result: metrics.passes.labels(name, result) for result in results}
+        self._reconciles = {result: metrics.reconciles.labels(name, result) for result in results}
         self._errors = metrics.errors.labels(name)
         self._terminal_errors = metrics.terminal_errors.labels(name)
         self._timeouts = metrics.timeouts.labels(name)
-        self._pass_time = metrics.pass_time.labels(name)
+        self._reconcile_time = metrics.reconcile_time.labels(name)
         self._adds = metrics.adds.labels(name, name)
         self._retries = metrics.retries.labels(name, name)
         self._waited = metrics.waited.labels(name, name)
@@ -154,7 +107,7 @@ class ControllerMeter(QueueObserver):
     def follow(self, queue: WorkQueue[Any]) -> None:
         metrics, name, running = self._metrics, self._name, queue.running_seconds
         metrics.depth.labels(name, name).set_function(lambda: len(queue))
-        metrics.busy_workers.labels(name).set_function(lambda: len(running()))
+        metrics.active_workers.labels(name).set_function(lambda: len(running()))
         metrics.unfinished.labels(name, name).set_function(lambda: sum(running()))
         metrics.longest.labels(name, name).set_function(lambda: max(running(), default=0))
 
@@ -164,8 +117,8 @@ class ControllerMeter(QueueObserver):
             outcome = "error"
         if outcome == "error":
             self._errors.inc()
-        self._passes[outcome].inc()
-        self._pass_time.observe(seconds)
+        self._reconciles[outcome].inc()
+        self._reconcile_time.observe(seconds)
 
     def timed_out(self) -> None:
         self._timeouts.inc()
@@ -181,3 +134,35 @@ class ControllerMeter(QueueObserver):
 
     def finished(self, ran_seconds: float) -> None:
         self._worked.observe(ran_seconds)
+
+
+class Retirement:
+    """Drops the series of objects that are gone. Otherwise names that come and go would add up."""
+
+    def __init__(self, metrics: MetricSet) -> None:
+        self.is_orphaned: Callable[[str, Labels], bool] = lambda name, labels: False
+        self._metrics = metrics
+        self._sweeps_orphaned: dict[_Series, int] = {}
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            try:
+                self.sweep()
+            except FAILURES:
+                log_failure("could not drop old metric series")
+
+    def sweep(self) -> None:
+        earlier, self._sweeps_orphaned = self._sweeps_orphaned, {}
+        for name, values in set(self._orphans()):
+            if (sweeps := earlier.get((name, values), 0)) < _SWEEPS_KEPT:
+                self._sweeps_orphaned[name, values] = sweeps + 1
+            else:
+                self._metrics.cumulative[name].remove(*values)
+
+    def _orphans(self) -> Iterator[_Series]:
+        for name, metric in self._metrics.cumulative.items():
+            labels = self._metrics.label_names[name]
+            for sample in (sample for family in metric.collect() for sample in family.samples):
+                if "le" not in sample.labels and self.is_orphaned(name, sample.labels):
+                    yield name, tuple(sample.labels[label] for label in labels)

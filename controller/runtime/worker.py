@@ -12,7 +12,7 @@ from controller.runtime.context import Context, Services
 from controller.runtime.controller import Controller, RequeueAfter
 from controller.runtime.errors import STALE_CACHE, ReconcileError, TerminalError, WaitingError
 from controller.runtime.leader_election import LeadershipLost
-from controller.runtime.metrics import ControllerMeter, Outcome
+from controller.runtime.metrics import ControllerMetrics, Outcome
 from controller.runtime.source import Source
 from controller.runtime.timeouts import ReconcileTimeout, Timeouts
 from informers.callbacks import FAILURES, log_failure
@@ -27,7 +27,7 @@ class Workers(Generic[R]):
     """Runs one controller. No key is reconciled twice at once, and no failure loses a key."""
 
     def __init__(
-        self, controller: Controller[R], services: Services, meter: ControllerMeter
+        self, controller: Controller[R], services: Services, meter: ControllerMetrics
     ) -> None:
         self.controller = controller
         self._services = services

@@ -1,15 +1,15 @@
 """Runs one job. Its outcome is JSON, in the termination message and on the log's last line."""
 
-import argparse
 import contextlib
 import json
 import re
-import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from controller.process.flags import CommandLine, Flag, FlagTable, UsageError
+from controller.process.program import run_program
 from dataplane.archiver.archives import Archives
 from dataplane.archiver.failure import Failure
 from dataplane.archiver.settings import read_storage
@@ -17,78 +17,89 @@ from dataplane.archiver.settings import read_storage
 _FAMILY = r"[a-z0-9][-a-z0-9.]{0,62}"
 _LONGEST_MESSAGE = 600  # a termination message has 4 KiB, and an escape takes up to 6 bytes
 _ONLY_LOGGED = ("content", "archives")
+# The operands that each verb takes, and the pattern that each must match.
+_VERBS = {
+    "check": ("FAMILY",),
+    "save": ("ARCHIVE", "SWEPT"),
+    "amend": ("ARCHIVE",),
+    "restore": ("ARCHIVE", "SNAPSHOT"),
+    "describe": ("ARCHIVE",),
+    "remove": ("FAMILY", "SWEPT", "THROUGH"),
+    "list": (),
+}
+_PATTERNS = {
+    "FAMILY": _FAMILY,
+    "ARCHIVE": rf"{_FAMILY}/[1-9][0-9]*",
+    "SNAPSHOT": "[0-9a-f]{64}",
+    **dict.fromkeys(("SWEPT", "THROUGH"), "-?[0-9]+"),
+}
+
+FLAGS = FlagTable(
+    "sandbox-archiver",
+    {
+        "Flags": (
+            Flag("namespace", str, "", "The namespace whose archives it works on; required"),
+            Flag("root", Path, "/archive", "Where the Secret and the volumes are mounted"),
+            Flag("outcome-file", Path, "/dev/termination-log", "Where to write the outcome"),
+        )
+    },
+    operands="VERB [OPERAND ...]",
+    description="Runs one job in an archiver pod: "
+    + ", ".join(f"`{' '.join((verb, *names))}`" for verb, names in _VERBS.items())
+    + ". It exits 1 if the job fails.",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
-    signal.signal(signal.SIGTERM, _stop)  # as process 1, it would ignore that
-    archives = None
+    return run_program(FLAGS, _run_job, arguments, minimal=True)
+
+
+def _run_job(command_line: CommandLine) -> int:
+    options, archives = FLAGS.read(command_line.given), None
+    if not options["namespace"]:
+        raise UsageError("--namespace is required")
+    _check_operands(*command_line.operands)
     try:
-        archives = Archives(read_storage(options.root / "secret", options.namespace), options.root)
-        outcome = _run(archives, options)
+        storage = read_storage(options["root"] / "secret", options["namespace"])
+        archives = Archives(storage, options["root"])
+        outcome = _run_verb(archives, command_line.operands)
     except Failure as failure:
         untouched = not (archives and archives.has_written)
         message = str(failure).encode("ascii", "backslashreplace").decode()[:_LONGEST_MESSAGE]
         outcome = {"reason": failure.reason, "message": message, "untouched": untouched}
     brief = {name: value for name, value in outcome.items() if name not in _ONLY_LOGGED}
     with contextlib.suppress(OSError):
-        options.outcome_file.write_text(json.dumps(brief))
+        options["outcome-file"].write_text(json.dumps(brief))
     print(json.dumps(outcome), flush=True)
     return int("reason" in outcome)
 
 
-def _run(archives: Archives, options: argparse.Namespace) -> dict[str, Any]:
-    match options.verb:
-        case "check":
-            archives.check(options.family)
+def _check_operands(verb: str = "", *operands: str) -> None:
+    if verb not in _VERBS:
+        raise UsageError(f"expected one of the verbs {', '.join(_VERBS)}")
+    if len(operands) != len(_VERBS[verb]):
+        raise UsageError(f"expected {' '.join((verb, *_VERBS[verb]))}")
+    for name, text in zip(_VERBS[verb], operands, strict=True):
+        if not re.fullmatch(_PATTERNS[name], text):
+            raise UsageError(f"{name} must match {_PATTERNS[name]}")
+
+
+def _run_verb(archives: Archives, operands: Sequence[str]) -> dict[str, Any]:
+    match operands:
+        case ["check", family]:
+            archives.check(family)
             return {}
-        case "save":
-            return archives.save(options.archive, options.swept)
-        case "amend":
-            return archives.amend(options.archive)
-        case "restore":
-            return archives.restore(options.archive, options.snapshot)
-        case "describe":
-            return archives.describe(options.archive)
-        case "list":
-            return {"archives": list(archives.catalogue())}
-    return {"removed": archives.sweep(options.family, options.swept, options.through)}
-
-
-def _stop(*_: object) -> None:
-    sys.exit(128 + signal.SIGTERM)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="sandbox-archiver", description=__doc__)
-    parser.add_argument("--namespace", required=True)
-    parser.add_argument("--root", type=Path, default=Path("/archive"))
-    parser.add_argument("--outcome-file", type=Path, default=Path("/dev/termination-log"))
-    archive = _matching(rf"{_FAMILY}/[1-9][0-9]*")
-    takes: dict[str, dict[str, Callable[[str], object]]] = {
-        "check": {"family": _matching(_FAMILY)},
-        "save": {"archive": archive, "swept": int},
-        "amend": {"archive": archive},
-        "restore": {"archive": archive, "snapshot": _matching("[0-9a-f]{64}")},
-        "describe": {"archive": archive},
-        "remove": {"family": _matching(_FAMILY), "swept": int, "through": int},
-        "list": {},
-    }
-    verbs = parser.add_subparsers(dest="verb", required=True)
-    for verb, parameters in takes.items():
-        command = verbs.add_parser(verb)
-        for name, kind in parameters.items():
-            command.add_argument(name, type=kind)
-    return parser
-
-
-def _matching(pattern: str) -> Callable[[str], str]:
-    def checked(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise argparse.ArgumentTypeError(f"must match {pattern}")
-        return text
-
-    return checked
+        case ["save", archive, swept]:
+            return archives.save(archive, int(swept))
+        case ["amend", archive]:
+            return archives.amend(archive)
+        case ["restore", archive, snapshot]:
+            return archives.restore(archive, snapshot)
+        case ["describe", archive]:
+            return archives.describe(archive)
+        case ["remove", family, swept, through]:
+            return {"removed": archives.sweep(family, int(swept), int(through))}
+    return {"archives": list(archives.catalogue())}
 
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ _PEM = serialization.Encoding.PEM
 
 
 class Authority(NamedTuple):
+    """A certificate authority: its key and its self-signed certificate."""
+
     key: ec.EllipticCurvePrivateKey
     certificate: x509.Certificate
 

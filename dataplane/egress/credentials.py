@@ -12,10 +12,10 @@ from api.sandboxes import names
 from api.sandboxes.egress import PLACEHOLDER_PREFIX, SECRET_READER_ROLE
 from api.sandboxes.hibernation import ARCHIVE_SECRET
 from api.sandboxes.policy import first_written
-from controller.runtime.cache import Cache
+from controller import Cache
 from dataplane.egress.headers import Headers
-from dataplane.egress.refusal import Refusal
 from dataplane.egress.secrets import CredentialSecrets
+from dataplane.proxy.errors import ProxyError
 
 GUARD = "sandbox-credentials"
 
@@ -43,14 +43,16 @@ GUARD_KINDS: tuple[type[Resource], ...] = (
 )
 
 
-class Unavailable(Refusal):
+class Unavailable(ProxyError):
     def __init__(self, credential: Credential, cause: str) -> None:
         super().__init__(
             403, "CredentialUnavailable", f"{credential.variable} has no value: {cause}"
         )
 
 
-class Vault:
+class CredentialStore:
+    """Gives a credential's value, but only if admission checked who may use its Secret."""
+
     def __init__(self, cache: Cache, secrets: CredentialSecrets) -> None:
         self._cache, self._secrets = cache, secrets
 
@@ -115,7 +117,7 @@ class Vault:
         return f'{obj.info.kind} "{obj.name}" predates the admission policy; create it again'
 
 
-def swapped(
+def inject_credentials(
     headers: Headers, value_for: Callable[[str, bytes], bytes]
 ) -> tuple[Headers, list[bytes]]:
     """`value_for(variable, header)` gives a value or refuses. Also returns the new base64."""
@@ -129,7 +131,7 @@ def swapped(
 
     def replaced(name: bytes, text: bytes) -> bytes:
         if len(found := _PLACEHOLDER.findall(text)) > len(set(found)):
-            raise Refusal(403, "CredentialRefused", "a header can hold each placeholder once")
+            raise ProxyError(403, "CredentialRefused", "a header can hold each placeholder once")
         return _PLACEHOLDER.sub(lambda match: value_for(match[1].decode(), name), text)
 
     return [(name, swap(name, text)) for name, text in headers], encoded

@@ -9,15 +9,15 @@ from cachetools import LRUCache
 
 from api import Resource
 from api.sandboxes import names
-from dataplane.egress.identity import Caller
+from dataplane.egress.authenticator import Caller
 from dataplane.egress.metrics import EgressMetrics
-from dataplane.egress.refusal import Refusal
 from dataplane.egress.targets import Target
+from dataplane.proxy.errors import ProxyError
 from workqueue import TokenBucket
 
-_LONGEST_PATH = 256
+_MAX_PATH = 256
 _AFTER_SENDING = ("BadOrigin", "Unmaskable")
-_UNJUDGED_A_SECOND = 10
+_EARLY_ERRORS_PER_SECOND = 10
 
 
 @dataclass
@@ -36,7 +36,9 @@ class Decision:
     is_recorded: bool = False
 
 
-class Journal:
+class DecisionLog:
+    """Logs and counts each decision once. No header, query or body is ever logged."""
+
     def __init__(self, metrics: EgressMetrics, was_guarded: Callable[[Resource], bool]) -> None:
         self._metrics, self._was_guarded = metrics, was_guarded
         self._budgets: LRUCache[str, TokenBucket] = LRUCache(100_000)
@@ -44,22 +46,22 @@ class Journal:
 
     @contextlib.contextmanager
     def deciding(self, decision: Decision) -> Iterator[Decision]:
-        """Records it at the end, unless that was done when the answer began."""
+        """Records it at the end, unless that was done when the response began."""
         try:
             yield decision
-        except Refusal as refusal:
-            self.record(decision, refusal.status, refusal)
+        except ProxyError as error:
+            self.record(decision, error.status, error)
             raise
         finally:
             self.record(decision, 0)
 
-    def record(self, decision: Decision, status: int, refusal: Refusal | None = None) -> None:
-        if decision.is_recorded or not (refusal or decision.rule):
+    def record(self, decision: Decision, status: int, error: ProxyError | None = None) -> None:
+        if decision.is_recorded or not (error or decision.rule):
             return
         decision.is_recorded = True
-        passed = refusal is None or refusal.status == 502
+        passed = error is None or error.status == 502
         outcome = "refused" if not passed else "audited" if decision.only_audited else "allowed"
-        reason = refusal.reason if refusal else ""
+        reason = error.reason if error else ""
         self._metrics.decisions.labels(outcome, reason).inc()
         if not (decision.rule or self._may_log(decision.peer)):
             return
@@ -69,7 +71,7 @@ class Journal:
             "method": decision.method[:32],
             "host": decision.target and decision.target.host,
             "port": decision.target and decision.target.port,
-            "path": decision.path.partition("?")[0][:_LONGEST_PATH],
+            "path": decision.path.partition("?")[0][:_MAX_PATH],
             "rule": decision.rule,
             "tunnel": not decision.inspected,
             "credentials": reason in ("", *_AFTER_SENDING) and sorted(decision.credentials),
@@ -82,7 +84,7 @@ class Journal:
 
     def _may_log(self, peer: str) -> bool:
         """No rate limits what is refused before the rules are reached, so its lines need one."""
-        fresh = TokenBucket(_UNJUDGED_A_SECOND, _UNJUDGED_A_SECOND)
+        fresh = TokenBucket(_EARLY_ERRORS_PER_SECOND, _EARLY_ERRORS_PER_SECOND)
         return bool(self._budgets.setdefault(peer, fresh).take(1))
 
     def _identities(self, caller: Caller | None) -> dict[str, str | None]:

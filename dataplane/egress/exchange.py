@@ -1,4 +1,4 @@
-"""Carries one allowed request to its origin, and the answer back. Nothing is stored on the way."""
+"""Forwards one allowed request to its origin, and the response back."""
 
 import asyncio
 import contextlib
@@ -8,62 +8,66 @@ from typing import Any
 
 import h11
 
-from dataplane.egress.channels import Channel, pour
-from dataplane.egress.headers import UPGRADING, Headers, passing, value_of
+from dataplane.decompression import ENCODINGS, BadCompression, Inflater
+from dataplane.egress.errors import bad_origin
+from dataplane.egress.headers import UPGRADING, Headers, end_to_end, value_of
+from dataplane.egress.http1 import HttpConnection
 from dataplane.egress.masking import Mask
 from dataplane.egress.origins import Origin
-from dataplane.egress.parties import Party
-from dataplane.egress.refusal import Refusal, bad_origin
-from dataplane.egress.websocket import pour_masked
-from dataplane.inflating import ENCODINGS, BadCompression, Inflater
-
-_MOST_INTERIM_ANSWERS = 10
+from dataplane.egress.streams import Stream, copy_stream
+from dataplane.egress.websocket import copy_masked
+from dataplane.proxy.errors import ProxyError
+from dataplane.proxy.headers import MAX_INTERIM_RESPONSES
 
 
 @dataclass
 class Exchange:
-    _sandbox: Party
+    """One request and its response. Both are streamed, and all that comes back is masked."""
+
+    _sandbox: HttpConnection
     _origin: Origin
     _mask: Mask
-    _answered: Callable[[int], None]
+    _on_response: Callable[[int], None]
     _is_last: Callable[[], bool]
 
     async def run(self, request: h11.Request) -> None:
         try:
-            head = await until_first_ends(self._answer(request.method), self._ask(request))
+            head = await until_first_ends(
+                self._relay_response(request.method), self._send_request(request)
+            )
             if isinstance(head, h11.InformationalResponse):
                 await self._relay_websocket()
         except h11.LocalProtocolError:  # its text may quote the origin
-            raise bad_origin("the origin's answer cannot be passed on") from None
+            raise bad_origin("the origin's response cannot be passed on") from None
 
-    async def _ask(self, request: h11.Request) -> None:
+    async def _send_request(self, request: h11.Request) -> None:
         """Ends only if the sandbox goes."""
         events: list[h11.Event] = [request]
         with contextlib.suppress(_OriginStoppedReading):
             while not isinstance(events[-1] if events else None, h11.EndOfMessage):
                 if (event := self._sandbox.poll()) is None:
-                    await self._pass_on(events)
+                    await self._send_to_origin(events)
                     events, event = [], await self._sandbox.next()
                 events.append(event if isinstance(event, h11.Data) else h11.EndOfMessage())
-            await self._pass_on(events)
+            await self._send_to_origin(events)
             # BusyBox's wget half-closes after its one plain request, and then listens.
-            plain = isinstance(self._sandbox.channel, Channel)
+            plain = isinstance(self._sandbox.stream, Stream)
             may_half_close = plain and self._sandbox.state.their_state is h11.MUST_CLOSE
             if await self._sandbox.has_gone() and not may_half_close:
                 raise ConnectionResetError
         await asyncio.Event().wait()
 
-    async def _pass_on(self, events: list[h11.Event]) -> None:
+    async def _send_to_origin(self, events: list[h11.Event]) -> None:
         try:
             await self._origin.send(events)
         except OSError:
             raise _OriginStoppedReading from None
 
-    async def _answer(self, method: bytes) -> h11.Response | h11.InformationalResponse:
-        for _ in range(_MOST_INTERIM_ANSWERS):
+    async def _relay_response(self, method: bytes) -> h11.Response | h11.InformationalResponse:
+        for _ in range(MAX_INTERIM_RESPONSES):
             head = await self._next()
             if isinstance(head, h11.Response):
-                await self._pass_back(
+                await self._send_response(
                     head, method != b"HEAD" and head.status_code not in (204, 304)
                 )
                 return head
@@ -75,39 +79,41 @@ class Exchange:
                 or (self._mask and value_of(head, b"sec-websocket-extensions"))
             ):
                 break
-            headers = [*self._masked(passing(head)), *(UPGRADING if upgraded else ())]
+            headers = [*self._masked(end_to_end(head)), *(UPGRADING if upgraded else ())]
             if self._sandbox.state.their_http_version == b"1.1":
                 await self._sandbox.send(
                     [h11.InformationalResponse(status_code=head.status_code, headers=headers)]
                 )
             if upgraded:
-                self._answered(head.status_code)
+                self._on_response(head.status_code)
                 return head
-        raise bad_origin("the origin gave no proper answer")
+        raise bad_origin("the origin gave no proper response")
 
-    async def _pass_back(self, head: h11.Response, has_body: bool) -> None:
+    async def _send_response(self, head: h11.Response, has_body: bool) -> None:
         encoding = value_of(head, b"content-encoding").lower().strip().decode("latin-1")
         if not (has_body and self._mask) or encoding in ("", "identity"):
-            return await self._pass_back_through(None, head, has_body)
+            return await self._send_masked(None, head, has_body)
         if encoding not in ENCODINGS:
-            detail = "the origin compressed its answer in a way that cannot be searched for secrets"
-            raise Refusal(502, "Unmaskable", detail)
+            detail = (
+                "the origin compressed its response in a way that cannot be searched for secrets"
+            )
+            raise ProxyError(502, "Unmaskable", detail)
         try:
-            await self._pass_back_through(Inflater(encoding), head, has_body)
+            await self._send_masked(Inflater(encoding), head, has_body)
         except BadCompression as fault:
-            raise bad_origin(f"the origin's compressed answer {fault}") from None
+            raise bad_origin(f"the origin's compressed response {fault}") from None
 
-    async def _pass_back_through(
+    async def _send_masked(
         self, inflater: Inflater | None, head: h11.Response, has_body: bool
     ) -> None:
-        headers = passing(head, *((b"content-encoding", b"content-length") if inflater else ()))
+        headers = end_to_end(head, *(("content-encoding", "content-length") if inflater else ()))
         if self._is_last() or self._sandbox.state.their_state is h11.SEND_BODY:
             headers.append((b"Connection", b"close"))
         reason = self._mask.whole(head.reason)
         events: list[h11.Event] = [
             h11.Response(status_code=head.status_code, reason=reason, headers=self._masked(headers))
         ]
-        self._answered(head.status_code)
+        self._on_response(head.status_code)
         while True:
             if (event := self._poll()) is None:
                 await self._sandbox.send(events)
@@ -126,19 +132,19 @@ class Exchange:
         await self._sandbox.send([*events, *_data(self._mask.finish()), h11.EndOfMessage()])
 
     async def _relay_websocket(self) -> None:
-        sandbox, origin = self._sandbox.channel, self._origin.channel
+        sandbox, origin = self._sandbox.stream, self._origin.stream
         early = self._origin.state.trailing_data[0]
 
         async def outward() -> None:
             await origin.write(self._sandbox.state.trailing_data[0])
-            await pour(sandbox, origin)
+            await copy_stream(sandbox, origin)
 
         async def inward() -> None:
             if self._mask:
-                await pour_masked(origin, early, sandbox, self._mask)
+                await copy_masked(origin, early, sandbox, self._mask)
             else:
                 await sandbox.write(early)
-                await pour(origin, sandbox)
+                await copy_stream(origin, sandbox)
 
         await until_first_ends(inward(), outward())
 
@@ -150,22 +156,22 @@ class Exchange:
         try:
             return self._origin.poll()
         except h11.RemoteProtocolError:
-            raise bad_origin("the origin's answer is malformed") from None
+            raise bad_origin("the origin's response is malformed") from None
 
     async def _next(self) -> h11.Event:
         state = self._origin.state
-        unanswered = self._origin.is_reused and state.their_state is h11.SEND_RESPONSE
+        no_response_yet = self._origin.is_reused and state.their_state is h11.SEND_RESPONSE
         try:
             return await self._origin.next()
         except (h11.RemoteProtocolError, OSError):
-            if unanswered and not state.trailing_data[0]:
+            if no_response_yet and not state.trailing_data[0]:
                 # It closed a kept connection just then. Clients know what to do if we do the same.
                 raise ConnectionResetError from None
-            raise bad_origin("the origin's answer broke off, or is malformed") from None
+            raise bad_origin("the origin's response broke off, or is malformed") from None
 
 
 class _OriginStoppedReading(Exception):
-    """It may still have answered."""
+    """The origin may still have responded."""
 
 
 async def until_first_ends(main: Coroutine[Any, Any, Any], other: Coroutine[Any, Any, None]) -> Any:

@@ -4,14 +4,12 @@ from typing import TypeAlias
 
 import h11
 
-from dataplane.egress.refusal import ERROR_HEADER, RULE_HEADER
+from dataplane.egress.errors import ERROR_HEADER, RULE_HEADER
+from dataplane.proxy.headers import hop_by_hop
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
 
-_ONE_HOP = frozenset(
-    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer"
-    b" transfer-encoding upgrade http2-settings".split()
-) | {name.lower().encode() for name in (ERROR_HEADER, RULE_HEADER)}
+_OURS = {name.lower() for name in (ERROR_HEADER, RULE_HEADER)}
 # Frameworks and load balancers obey these in place of the request line or Host.
 OVERRIDES = frozenset(
     b"x-http-method-override x-http-method x-method-override x-original-url x-rewrite-url"
@@ -26,12 +24,10 @@ def value_of(head: Head, name: bytes) -> bytes:
     return b",".join(value for key, value in head.headers if key == name)
 
 
-def passing(head: Head, *also_dropped: bytes) -> Headers:
-    """Those that are for the far end, spelled as they came."""
-    named = {name.strip() for name in value_of(head, b"connection").lower().split(b",")}
-    dropped = {*_ONE_HOP, *(named - {b"host", b"content-length"}), *also_dropped}
+def end_to_end(head: Head, *also_dropped: str) -> Headers:
+    """The headers that are for the far end, spelled as they came."""
+    hop = hop_by_hop(value_of(head, b"connection").decode("latin-1"))
+    dropped = {*(hop - {"host", "content-length"}), *_OURS, *also_dropped}
     if value_of(head, b"transfer-encoding"):
-        dropped.add(b"content-length")
-    return [
-        (name, value) for name, value in head.headers.raw_items() if name.lower() not in dropped
-    ]
+        dropped.add("content-length")
+    return [each for each in head.headers.raw_items() if each[0].decode().lower() not in dropped]

@@ -17,11 +17,13 @@ from dataplane.egress.targets import Target
 SECRET = f"{GATEWAY}-ca"
 
 _LEAVES_KEPT, _LEAF_SECONDS = 2000, 24 * 3600
-_LONGEST_PAUSE_SECONDS = 30
+_MAX_PAUSE_SECONDS = 30
 _ATTEMPTS = 5
 
 
 class Keyring:
+    """Signs a certificate for each inspected host. Every replica signs with the same authority."""
+
     def __init__(self, client: Client, namespace: str, lifetime_seconds: float) -> None:
         self._client, self._key = client, Key(namespace, SECRET)
         self._lifetime = timedelta(seconds=lifetime_seconds)
@@ -29,7 +31,7 @@ class Keyring:
         self._leaves: TTLCache[tuple[int, str], ssl.SSLContext] = TTLCache(
             _LEAVES_KEPT, _LEAF_SECONDS
         )
-        self.pause_seconds = min(_LONGEST_PAUSE_SECONDS, lifetime_seconds / 30)
+        self.pause_seconds = min(_MAX_PAUSE_SECONDS, lifetime_seconds / 30)
 
     @property
     def bundle(self) -> str:

@@ -16,10 +16,12 @@ _ESCAPE = re.compile(
     rb"|&#0?(?P<decimal>[3-9]\d|1[0-2]\d);|&(?P<name>amp|lt|gt|quot|apos);|\\(?P<itself>[^\w\s])",
     re.IGNORECASE,
 )
-_LONGEST_ESCAPE = 7
+_MAX_ESCAPE = 7
 
 
 class Mask:
+    """Overwrites secrets in a stream, in their usual encodings, however the stream is split."""
+
     def __init__(self, secrets: Iterable[bytes], exactly: Iterable[bytes] = ()) -> None:
         forms = {*exactly, *(form for secret in secrets for form in _forms_of(secret))}
         self._forms = sorted(forms, key=len, reverse=True)
@@ -45,7 +47,7 @@ class Mask:
         if not self._forms:
             return chunk
         data = self.whole(self._held + chunk)
-        tail = data[-_LONGEST_ESCAPE * len(self._forms[0]) :]
+        tail = data[-_MAX_ESCAPE * len(self._forms[0]) :]
         cut = len(data) - len(tail) + len(tail.rstrip(self._could_be_part))
         self._held = data[cut:]
         return data[:cut]

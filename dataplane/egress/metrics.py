@@ -1,14 +1,14 @@
 """The gateway's series."""
 
-from controller.runtime.metrics import Series
+from controller.process.metrics import MetricSet
 
 
-class EgressMetrics(Series):
+class EgressMetrics(MetricSet):
     def __init__(self) -> None:
         super().__init__()
         self.decisions = self.counter(
             "sandbox_egress_decisions_total",
-            "Requests and tunnels: allowed, audited or refused, with the reason if we answered",
+            "Requests and tunnels: allowed, audited or refused, with the gateway's error if any",
             "decision",
             "reason",
         )

@@ -10,39 +10,43 @@ from typing import NamedTuple
 
 import h11
 
-from dataplane.egress.addresses import Addresses
-from dataplane.egress.channels import BUFFER_BYTES, Channel, TlsChannel
-from dataplane.egress.parties import Party
-from dataplane.egress.refusal import Refusal
+from dataplane.egress.http1 import HttpConnection
+from dataplane.egress.resolver import OriginResolver
+from dataplane.egress.streams import BUFFER_BYTES, Stream, TlsStream
 from dataplane.egress.targets import Target
+from dataplane.proxy.errors import ProxyError
 
 _DIAL_SECONDS = 5
-_MOST_ADDRESSES_TRIED = 3
+_MAX_ADDRESSES_TRIED = 3
 _CERTIFICATE = re.compile(
     r"-----BEGIN CERTIFICATE-----[\s\w+/=]+-----END CERTIFICATE-----", re.ASCII
 )
 
 
 class Route(NamedTuple):
+    """A kept connection serves only a request with the same route."""
+
     target: Target
     secure: bool = False
     ca_bundle: str = ""
 
 
-class Origin(Party):
-    def __init__(self, route: Route, socket: Channel, tls: TlsChannel | None) -> None:
+class Origin(HttpConnection):
+    """A connection to an origin server, which can be kept for the sandbox's next request."""
+
+    def __init__(self, route: Route, socket: Stream, tls: TlsStream | None) -> None:
         super().__init__(h11.CLIENT, tls or socket)
         self.route, self.socket = route, socket
         self.is_reused = False
         self._watching: asyncio.Task[None] | None = None
 
-    def rest(self) -> bool:
+    def keep(self) -> bool:
         """Keep it for another request, unless it hangs up or speaks unasked meanwhile."""
         if self.start_over():
             self._watching = asyncio.create_task(self._drop_if_disturbed())
         return self._watching is not None
 
-    async def wake(self) -> bool:
+    async def reuse(self) -> bool:
         watching, self._watching, self.is_reused = self._watching, None, True
         if watching is None or not watching.cancel():
             return False
@@ -55,31 +59,31 @@ class Origin(Party):
         self.socket.abort()
 
 
-async def dial(route: Route, addresses: Addresses) -> Origin:
-    target, failure = route.target, "no answer"
-    for address in _by_turns(await addresses.of(target))[:_MOST_ADDRESSES_TRIED]:
+async def dial(route: Route, resolver: OriginResolver) -> Origin:
+    target, failure = route.target, "no response"
+    for address in _interleaved(await resolver.addresses_of(target))[:_MAX_ADDRESSES_TRIED]:
         try:
             async with asyncio.timeout(_DIAL_SECONDS):
                 return await _connect(address, route)
         except ssl.SSLCertVerificationError as error:
             detail = f"the certificate of {target} is not trusted: {error.verify_message}"
-            raise Refusal(502, "UntrustedOrigin", detail) from None
+            raise ProxyError(502, "UntrustedOrigin", detail) from None
         except ssl.SSLError:
             failure = "it does not speak TLS"
         except OSError as error:
             failure = "connection refused" if isinstance(error, ConnectionRefusedError) else failure
-    raise Refusal(502, "Unreachable", f"cannot connect to {target}: {failure}")
+    raise ProxyError(502, "Unreachable", f"cannot connect to {target}: {failure}")
 
 
 async def _connect(address: str, route: Route) -> Origin:
-    socket = Channel(*await asyncio.open_connection(address, route.target.port, limit=BUFFER_BYTES))
+    socket = Stream(*await asyncio.open_connection(address, route.target.port, limit=BUFFER_BYTES))
     if not route.secure:
         return Origin(route, socket, None)
-    with contextlib.ExitStack() as unless_shaken:
-        unless_shaken.callback(socket.abort)
-        tls = TlsChannel(socket, _verifying(route.ca_bundle), route.target.host)
-        await tls.shake_hands()
-        unless_shaken.pop_all()
+    with contextlib.ExitStack() as unless_connected:
+        unless_connected.callback(socket.abort)
+        tls = TlsStream(socket, _verifying(route.ca_bundle), route.target.host)
+        await tls.handshake()
+        unless_connected.pop_all()
     return Origin(route, socket, tls)
 
 
@@ -88,7 +92,7 @@ def certificates_in(text: str) -> str:
     return "".join(f"{block}\n" for block in _CERTIFICATE.findall(text))
 
 
-def _by_turns(addresses: list[str]) -> list[str]:
+def _interleaved(addresses: list[str]) -> list[str]:
     """So that a family that has no route does not use up every try."""
     families = (
         [each for each in addresses if (":" in each) == six]

@@ -1,5 +1,6 @@
-"""For each policy with egress rules: give its namespace our address and authorities, and say in
-its status whether its credentials can be served. Every replica does so, to the same effect."""
+"""For each policy with egress rules, publishes the gateway's address and authorities in its
+namespace, and reports in its status whether its credentials can be served.
+"""
 
 import asyncio
 import ssl
@@ -27,11 +28,10 @@ from api import (
 )
 from api.sandboxes import names
 from api.sandboxes.egress import ADDRESS_KEY, BUNDLE_KEY, GATEWAY
-from controller import Context, Controller, Permission, RequeueAfter, Watch
+from controller import Cache, Context, Controller, Permission, RequeueAfter, Watch
 from controller.podsecurity.egress_proxy import OWN_VARIABLES
 from controller.podsecurity.sandbox_policy import fingerprint
-from controller.runtime.cache import Cache
-from dataplane.egress.credentials import GUARD_KINDS, Unavailable, Vault
+from dataplane.egress.credentials import GUARD_KINDS, CredentialStore, Unavailable
 from dataplane.egress.keyring import Keyring
 from dataplane.egress.origins import certificates_in
 from dataplane.egress.rules import HostRules
@@ -42,13 +42,17 @@ OURS = {"app": GATEWAY}
 _CONDITIONS = ("Gateway", "Credentials")
 
 
-class Published(Resource, kind="ConfigMap", group="", version="v1"):
+class PublishedConfigMap(Resource, kind="ConfigMap", group="", version="v1"):
     """Without its data, which is large."""
 
 
 class Publisher:
-    def __init__(self, client: Client, home: str, keyring: Keyring, vault: Vault) -> None:
-        self._client, self._home, self._keyring, self._vault = client, home, keyring, vault
+    """The gateway's controller. Replicas need no leader, because they all write the same things."""
+
+    def __init__(
+        self, client: Client, home: str, keyring: Keyring, credentials: CredentialStore
+    ) -> None:
+        self._client, self._home, self._keyring, self._store = client, home, keyring, credentials
         self._address = ""
         self.may_report = asyncio.Event()
         """Until the Secrets are listed, this replica would contradict the others."""
@@ -74,14 +78,14 @@ class Publisher:
                 structlog.get_logger().error("cannot refresh what we publish", error=str(error))
 
     def controller(self, also_cached: Iterable[type[Resource]]) -> Controller[SandboxPolicy]:
-        sources: list[type[Resource]] = [Published, *GUARD_KINDS]
+        sources: list[type[Resource]] = [PublishedConfigMap, *GUARD_KINDS]
         watches = [Watch(kind, _policies_near) for kind in sources]
         return Controller(
             SandboxPolicy,
             self._reconcile,
             name="egress",
             watches=[*watches, *map(Watch, also_cached)],
-            permissions=[Permission(Published, "create", "patch")],
+            permissions=[Permission(PublishedConfigMap, "create", "patch")],
             workers=1,
             longest_backoff=60,
         )
@@ -100,7 +104,7 @@ class Publisher:
 
     async def _publish(self, namespace: str, ctx: Context) -> Condition:
         key = Key(namespace, GATEWAY)
-        current = ctx.cache.get(Published, key)
+        current = ctx.cache.get(PublishedConfigMap, key)
         if current and current.annotations.get(names.PUBLISHED) != self._mark():
             await self.refresh()  # another replica may know better
         if current is None or current.annotations.get(names.PUBLISHED) != self._mark():
@@ -112,9 +116,9 @@ class Publisher:
                 if current:
                     await ctx.patch(current, {"metadata": {"annotations": mark}, **data})
                 else:
-                    await ctx.create(Published(metadata=metadata), data)
+                    await ctx.create(PublishedConfigMap(metadata=metadata), data)
             except AlreadyExists:
-                if ctx.cache.get(Published, key):
+                if ctx.cache.get(PublishedConfigMap, key):
                     raise
                 return Condition.false(
                     "Gateway", "NameTaken", f'ConfigMap "{GATEWAY}" is someone else\'s'
@@ -133,11 +137,11 @@ class Publisher:
         faults = []
         for credential in egress.credentials:
             try:
-                if not (credential.from_claim and self._vault.was_guarded(policy)):
-                    self._vault.value(credential, policy, None)
+                if not (credential.from_claim and self._store.was_guarded(policy)):
+                    self._store.value(credential, policy, None)
             except Unavailable as error:
                 faults.append(error.detail)
-            faults += _oversights(credential, egress)
+            faults += _misconfigurations(credential, egress)
         try:
             if egress.ca_bundle:
                 ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(
@@ -150,11 +154,11 @@ class Publisher:
         return Condition.true("Credentials", "Available", "every Secret that it names can be used")
 
 
-def _oversights(credential: Credential, egress: Egress) -> Iterator[str]:
+def _misconfigurations(credential: Credential, egress: Egress) -> Iterator[str]:
     if credential.variable in OWN_VARIABLES:
         yield f"{credential.variable} is a variable of the gateway's own"
     for target in (Target(host, credential.port) for host in credential.hosts if "*" not in host):
-        if egress.mode == "enforce" and not HostRules(egress, target).judge_connection().allowed:
+        if egress.mode == "enforce" and not HostRules(egress, target).connection_verdict().allowed:
             yield f"no rule allows {target}, where {credential.variable} is bound"
 
 

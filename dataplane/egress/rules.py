@@ -45,12 +45,12 @@ class HostRules:
         asked = any(rule.inspect for rule in self._allowing)
         return asked or self.is_fine_grained or bool(self.echoable)
 
-    def judge_connection(self) -> Verdict:
+    def connection_verdict(self) -> Verdict:
         """Allowed if some request on it could be."""
         return _verdict([rule for rule in self._denying if _is_whole(rule)], self._allowing)
 
-    def judge_request(self, method: str, path: str) -> Verdict:
-        # Many servers ignore case and a last slash, and answer HEAD by running GET.
+    def request_verdict(self, method: str, path: str) -> Verdict:
+        # Many servers ignore case and a last slash, and response HEAD by running GET.
         like = {method, "GET"} if method in ("HEAD", WEBSOCKET) else {method}
         denying = [
             rule

@@ -11,18 +11,19 @@ from cachetools import TTLCache
 
 from api import ApiError, Client, Key, SandboxPolicy, Secret, Selector
 from api.sandboxes import names
-from controller import Permission
-from controller.runtime.cache import Cache
+from controller import Cache, Permission
 from informers import Change, Informer, Scope
 
 SECRET_PERMISSION = Permission(Secret, "list", "watch")
 
 _LABELLED = Selector.of({names.CREDENTIAL: "true"})
 _OLD_VALUES_SECONDS = 3600
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 5
+_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.1, 5
 
 
 class CredentialSecrets:
+    """Starts and stops a namespace's informer as its policies gain and lose credentials."""
+
     def __init__(self, client: Client, cache: Cache) -> None:
         self._client, self._cache = client, cache
         self._informers: dict[str, Informer[Secret]] = {}
@@ -84,7 +85,7 @@ class CredentialSecrets:
                 await self._client.list(Secret, namespace, _LABELLED)
                 return
             await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+            pause = min(2 * pause, _MAX_RETRY_SECONDS)
 
     def _note_secret(self, change: Change[Secret]) -> None:
         if change.old and (change.new is None or change.new.data != change.old.data):

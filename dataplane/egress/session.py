@@ -10,53 +10,61 @@ from dataclasses import dataclass, replace
 import h11
 
 from dataplane.activity import ActivityReporter
-from dataplane.egress.addresses import Addresses
-from dataplane.egress.channels import Channel, TlsChannel, name_in_hello, pour
-from dataplane.egress.credentials import Unavailable
-from dataplane.egress.decisions import Decision, Journal
-from dataplane.egress.exchange import Exchange, until_first_ends
-from dataplane.egress.headers import value_of
-from dataplane.egress.identity import (
-    NEW_CONNECTION_SECONDS,
-    NEXT_REQUEST_SECONDS,
+from dataplane.egress.authenticator import (
+    Authenticator,
     Caller,
-    Identities,
     Login,
     login_of,
 )
-from dataplane.egress.judge import Asked, Judge
+from dataplane.egress.authorizer import Authorizer, ProxyRequest
+from dataplane.egress.credentials import Unavailable
+from dataplane.egress.decisions import Decision, DecisionLog
+from dataplane.egress.errors import error_response, mismatch
+from dataplane.egress.exchange import Exchange, until_first_ends
+from dataplane.egress.headers import value_of
+from dataplane.egress.http1 import HttpConnection
 from dataplane.egress.keyring import Keyring
 from dataplane.egress.masking import Mask
 from dataplane.egress.origins import Origin, Route, dial
-from dataplane.egress.parties import Party
-from dataplane.egress.refusal import Refusal, bad_request, mismatch
+from dataplane.egress.resolver import OriginResolver
 from dataplane.egress.settings import Settings
+from dataplane.egress.streams import Stream, TlsStream, copy_stream, name_in_hello
 from dataplane.egress.targets import Target, split_url, target_of
+from dataplane.proxy.errors import ProxyError, bad_request
+from dataplane.proxy.pod_check import NEW_CONNECTION_SECONDS, NEXT_REQUEST_SECONDS
 
-_PARTING_SECONDS = 1
+_LINGER_SECONDS = 1
 _PAUSE_SECONDS = 0.05
-_MOST_DISCARDED_BYTES = 2**20
+_MAX_DISCARDED_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class Services:
+    """What all sessions share."""
+
     settings: Settings
-    identities: Identities
-    judge: Judge
-    journal: Journal
+    authenticator: Authenticator
+    authorizer: Authorizer
+    decisions: DecisionLog
     keyring: Keyring
-    addresses: Addresses
+    resolver: OriginResolver
     activities: ActivityReporter
 
 
 class Session:
-    def __init__(self, services: Services, channel: Channel, peer: str) -> None:
+    """One connection from a sandbox, with at most one connection to an origin.
+
+    Every request on it is authenticated, authorized and logged. Whatever is in flight can be
+    authorized again with `is_still_allowed`.
+    """
+
+    def __init__(self, services: Services, stream: Stream, peer: str) -> None:
         self._services, self._settings = services, services.settings
-        self._channel, self.peer = channel, peer
-        self._sandbox = Party(h11.SERVER, channel)
+        self._stream, self.peer = stream, peer
+        self._sandbox = HttpConnection(h11.SERVER, stream)
         self._connected_to: Target | None = None
         self._origin: Origin | None = None
-        self._judge_again: Callable[[Caller], object] | None = None
+        self._reauthorize: Callable[[Caller], object] | None = None
         self._head_due: float | None = time.monotonic() + self._settings.header_timeout
         self._decision = Decision(peer)
         self._is_last = False
@@ -67,37 +75,37 @@ class Session:
             with contextlib.suppress(OSError):
                 while await self._serve_one():
                     self._head_due = None
-                await self._part()
+                await self._close_gracefully()
         finally:
-            self._channel.abort()
+            self._stream.abort()
             self._drop_origin()
 
     @property
     def deadline(self) -> float:
-        patience = (
-            self._settings.stream_idle_timeout if self._judge_again else self._settings.idle_timeout
+        timeout = (
+            self._settings.stream_idle_timeout if self._reauthorize else self._settings.idle_timeout
         )
-        return self._head_due or self._channel.last_active + patience
+        return self._head_due or self._stream.last_active + timeout
 
     @property
     def is_stalled(self) -> bool:
-        return self._channel.is_stalled or bool(self._origin and self._origin.socket.is_stalled)
+        return self._stream.is_stalled or bool(self._origin and self._origin.socket.is_stalled)
 
     def wind_down(self) -> None:
-        """Have its next answer be the last. If it has been idle for a moment, close it."""
+        """Have its next response be the last. If it has been idle for a moment, close it."""
         self._is_last = True
-        idle = not (self._judge_again or self._head_due)
-        if idle and time.monotonic() - self._channel.last_active > _PARTING_SECONDS:
-            self._channel.close()
+        idle = not (self._reauthorize or self._head_due)
+        if idle and time.monotonic() - self._stream.last_active > _LINGER_SECONDS:
+            self._stream.close()
 
     def is_still_allowed(self) -> bool:
-        """After an edit. What is between requests will be judged at its next."""
-        if not (self._judge_again and self.login):
+        """Call it after an edit. A connection between requests is checked at its next request."""
+        if not (self._reauthorize and self.login):
             return True
         try:
-            self._judge_again(self._services.identities.cached(self.login))
-        except Refusal as refusal:
-            self._services.journal.record(replace(self._decision, is_recorded=False), 0, refusal)
+            self._reauthorize(self._services.authenticator.cached(self.login))
+        except ProxyError as error:
+            self._services.decisions.record(replace(self._decision, is_recorded=False), 0, error)
             return False
         return True
 
@@ -105,18 +113,18 @@ class Session:
         """Whether another request may follow."""
         decision, request = Decision(self.peer, target=self._connected_to), None
         try:
-            with self._services.journal.deciding(decision):
+            with self._services.decisions.deciding(decision):
                 if (request := await self._next_request()) is None:
                     return False
                 decision.method = request.method.decode()
                 caller = decision.caller = await self._identify(request)
-                self._services.judge.count(caller)
+                self._services.authorizer.check_rate(caller)
                 with self._services.activities.using(caller.sandbox.key):
                     if request.method == b"CONNECT" and not self._connected_to:
                         return await self._connect(request, caller, decision)
                     await self._forward(request, caller, decision)
-        except Refusal as refusal:
-            await self._refuse(refusal, request)
+        except ProxyError as error:
+            await self._refuse(error, request)
             if not decision.rule:  # it was not counted toward any rate
                 await asyncio.sleep(_PAUSE_SECONDS)
         except h11.RemoteProtocolError:  # in the middle of a body
@@ -136,7 +144,7 @@ class Session:
         if login is None or not self._connected_to:
             login = login_of(value_of(request, b"proxy-authorization"), self.peer)
         is_known = login == self.login
-        caller = await self._services.identities.identify(
+        caller = await self._services.authenticator.identify(
             login, NEXT_REQUEST_SECONDS if is_known else NEW_CONNECTION_SECONDS
         )
         if not is_known:
@@ -148,96 +156,99 @@ class Session:
         target = decision.target = target_of(request.target.decode("latin-1"), None)
         if not isinstance(await self._sandbox.next(), h11.EndOfMessage):
             raise bad_request("a CONNECT has no body")
-        inspecting = self._services.judge.connection(caller, target, decision)
+        inspecting = self._services.authorizer.authorize_connection(caller, target, decision)
         # Dialled now, while a failure can still be explained.
         origin = None if inspecting else await self._origin_for(Route(target), afresh=True)
         await self._sandbox.send([h11.Response(status_code=200, reason="Connected", headers=[])])
-        self._channel.put_back(self._sandbox.state.trailing_data[0])
+        self._stream.put_back(self._sandbox.state.trailing_data[0])
         self._head_due = time.monotonic() + self._settings.header_timeout
-        if (name := await name_in_hello(self._channel)) is not None:
+        if (name := await name_in_hello(self._stream)) is not None:
             if not target.is_called(name):
                 raise mismatch("the TLS handshake", name[:80], str(target))
             if origin:
                 await self._tunnel(origin.socket, target, decision)
                 return False
         self._drop_origin()
-        inner = self._channel if name is None else await self._open_tls(target)
-        self._sandbox, self._connected_to = Party(h11.SERVER, inner), target
+        inner = self._stream if name is None else await self._open_tls(target)
+        self._sandbox, self._connected_to = HttpConnection(h11.SERVER, inner), target
         decision.is_recorded = True  # each request inside is
         return True
 
-    async def _open_tls(self, target: Target) -> TlsChannel:
-        tls = TlsChannel(self._channel, self._services.keyring.context_for(target))
+    async def _open_tls(self, target: Target) -> TlsStream:
+        tls = TlsStream(self._stream, self._services.keyring.context_for(target))
         try:
-            await tls.shake_hands()
+            await tls.handshake()
         except (ssl.SSLError, ConnectionResetError):
-            raise Refusal(
+            raise ProxyError(
                 400, "HandshakeFailed", "the sandbox may not trust $SSL_CERT_FILE"
             ) from None
         return tls
 
-    async def _tunnel(self, origin: Channel, target: Target, decision: Decision) -> None:
-        def judge_again(caller: Caller) -> None:
-            if self._services.judge.connection(caller, target, replace(decision)):
-                raise Refusal(403, "Denied", "this host is now inspected")
+    async def _tunnel(self, origin: Stream, target: Target, decision: Decision) -> None:
+        def reauthorize(caller: Caller) -> None:
+            if self._services.authorizer.authorize_connection(caller, target, replace(decision)):
+                raise ProxyError(403, "Denied", "this host is now inspected")
 
         async def outward() -> None:
-            await pour(self._channel, origin)
-            patience = self._settings.header_timeout  # it may still be listening
-            while (left := self._channel.last_active + patience - time.monotonic()) > 0:  # noqa: ASYNC110
+            await copy_stream(self._stream, origin)
+            timeout = self._settings.header_timeout  # it may still be listening
+            while (left := self._stream.last_active + timeout - time.monotonic()) > 0:  # noqa: ASYNC110
                 await asyncio.sleep(left)
 
         decision.inspected = False
-        with self._carrying(decision, judge_again):
-            self._services.journal.record(decision, 200)
-            await until_first_ends(pour(origin, self._channel), outward())
+        with self._in_flight(decision, reauthorize):
+            self._services.decisions.record(decision, 200)
+            await until_first_ends(copy_stream(origin, self._stream), outward())
 
     async def _forward(self, request: h11.Request, caller: Caller, decision: Decision) -> None:
         text = request.target.decode("latin-1")
         if self._connected_to:
-            asked = Asked(
-                self._connected_to, isinstance(self._sandbox.channel, TlsChannel), text, request
+            asked = ProxyRequest(
+                self._connected_to, isinstance(self._sandbox.stream, TlsStream), text, request
             )
         else:
             secure, target, path = split_url(text)
-            asked = Asked(target, secure, path, request)
+            asked = ProxyRequest(target, secure, path, request)
         decision.target, decision.path, decision.method = asked.target, asked.path, asked.method
-        outgoing, mask = await self._judged(caller, asked, decision)
+        outgoing, mask = await self._authorize(caller, asked, decision)
         origin = await self._origin_for(Route(asked.target, asked.secure, caller.egress.ca_bundle))
         exchange = Exchange(
             self._sandbox,
             origin,
             mask,
-            lambda status: self._services.journal.record(decision, status),
+            lambda status: self._services.decisions.record(decision, status),
             lambda: self._is_last,
         )
         try:
-            with self._carrying(
-                decision, lambda now: self._services.judge.request(now, asked, Decision(self.peer))
+            with self._in_flight(
+                decision,
+                lambda now: self._services.authorizer.authorize_request(
+                    now, asked, Decision(self.peer)
+                ),
             ):
                 await exchange.run(outgoing)
         finally:
-            if not origin.rest():
+            if not origin.keep():
                 self._drop_origin()
 
-    async def _judged(
-        self, caller: Caller, asked: Asked, decision: Decision
+    async def _authorize(
+        self, caller: Caller, asked: ProxyRequest, decision: Decision
     ) -> tuple[h11.Request, Mask]:
         try:
-            return self._services.judge.request(caller, asked, decision)
+            return self._services.authorizer.authorize_request(caller, asked, decision)
         except Unavailable:
             if caller.claim or self.login is None:
                 raise
         # Its claim may be too new for the cache.
-        decision.caller = await self._services.identities.identify(self.login, 0)
-        return self._services.judge.request(decision.caller, asked, decision)
+        decision.caller = await self._services.authenticator.identify(self.login, 0)
+        return self._services.authorizer.authorize_request(decision.caller, asked, decision)
 
     async def _origin_for(self, route: Route, afresh: bool = False) -> Origin:
         if afresh or not (
-            self._origin and self._origin.route == route and await self._origin.wake()
+            self._origin and self._origin.route == route and await self._origin.reuse()
         ):
             self._drop_origin()
-            self._origin = await dial(route, self._services.addresses)
+            self._origin = await dial(route, self._services.resolver)
         return self._origin
 
     def _drop_origin(self) -> None:
@@ -246,19 +257,19 @@ class Session:
             self._origin = None
 
     @contextlib.contextmanager
-    def _carrying(
-        self, decision: Decision, judge_again: Callable[[Caller], object]
+    def _in_flight(
+        self, decision: Decision, reauthorize: Callable[[Caller], object]
     ) -> Iterator[None]:
         assert self.login
-        if (caller := self._services.identities.cached(self.login)) != decision.caller:
-            judge_again(caller)  # something changed while we dialled
-        self._judge_again, self._decision, self._head_due = judge_again, decision, None
+        if (caller := self._services.authenticator.cached(self.login)) != decision.caller:
+            reauthorize(caller)  # something changed while we dialled
+        self._reauthorize, self._decision, self._head_due = reauthorize, decision, None
         try:
             yield
         finally:
-            self._judge_again = None
+            self._reauthorize = None
 
-    async def _refuse(self, refusal: Refusal, request: h11.Request | None) -> None:
+    async def _refuse(self, error: ProxyError, request: h11.Request | None) -> None:
         state = self._sandbox.state
         if state.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             raise ConnectionAbortedError  # too late to say why, and it must not look complete
@@ -268,27 +279,26 @@ class Session:
             self._is_last or request is None or state.their_state in (h11.SEND_BODY, h11.ERROR)
         )
         with_body = request is None or request.method != b"HEAD"
-        await self._sandbox.send(refusal.as_events(closing=closing, with_body=with_body))
+        await self._sandbox.send(error_response(error, closing=closing, with_body=with_body))
 
     async def _discard_body(self) -> None:
-        """Many clients read no answer before they have sent it all."""
+        """Many clients read no response before they have sent it all."""
         size = 0
         with contextlib.suppress(TimeoutError, h11.RemoteProtocolError):
-            async with asyncio.timeout(_PARTING_SECONDS):
+            async with asyncio.timeout(_LINGER_SECONDS):
                 while (
-                    self._sandbox.state.their_state is h11.SEND_BODY
-                    and size < _MOST_DISCARDED_BYTES
+                    self._sandbox.state.their_state is h11.SEND_BODY and size < _MAX_DISCARDED_BYTES
                 ):
                     size += len(getattr(await self._sandbox.next(), "data", b""))
 
-    async def _part(self) -> None:
-        """Closing with input unread would reset the connection, and could lose our last answer."""
+    async def _close_gracefully(self) -> None:
+        """Closing with input unread would reset the connection, and lose our last response."""
         self._head_due = None
-        await self._sandbox.channel.finish()
-        await self._channel.finish()
+        await self._sandbox.stream.finish()
+        await self._stream.finish()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_PARTING_SECONDS):
-                while await self._channel.read():
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while await self._stream.read():
                     pass
-        self._channel.close()
-        await self._channel.wait_closed()
+        self._stream.close()
+        await self._stream.wait_closed()

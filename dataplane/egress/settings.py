@@ -3,14 +3,23 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from api.sandboxes.egress import GATEWAY_PORT
-from controller.process.flags import NAMESPACE, POSITIVE, Bound, Flag, duration, integer, networks
-from dataplane.program import ProcessSettings, process_flags, values_of
+from api.sandboxes.egress import GATEWAY, GATEWAY_PORT
+from controller.process.flags import (
+    NAMESPACE,
+    POSITIVE,
+    Bound,
+    Flag,
+    FlagTable,
+    duration,
+    integer,
+    networks,
+)
+from dataplane.proxy.server import ServerSettings, server_flags
 
 # fmt: off
-SECTIONS = {
+_SECTIONS = {
     "Process": (
-        *process_flags(GATEWAY_PORT),
+        *server_flags(GATEWAY_PORT),
         Flag("home-namespace", str, "",
              "Where its Service and its authorities' Secret are; by default the pod's", NAMESPACE),
     ),
@@ -35,11 +44,11 @@ SECTIONS = {
     ),
 }
 # fmt: on
-FLAGS = {flag.name: flag for flags in SECTIONS.values() for flag in flags}
+FLAGS = FlagTable(GATEWAY, _SECTIONS)
 
 
 @dataclass(frozen=True)
-class Settings(ProcessSettings):
+class Settings(ServerSettings):
     """A field for each flag. Durations are in seconds."""
 
     home_namespace: str
@@ -56,4 +65,4 @@ class Settings(ProcessSettings):
 
 
 def read_settings(given: Mapping[str, str]) -> Settings:
-    return Settings(**values_of(FLAGS, given))
+    return Settings.of(FLAGS.read(given))

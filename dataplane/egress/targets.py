@@ -1,12 +1,13 @@
 """Read where a request is going, and refuse what could be read in two ways. No I/O."""
 
 import contextlib
-import ipaddress
 import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from dataplane.egress.refusal import ambiguous, bad_request
+from dataplane.egress.errors import ambiguous
+from dataplane.proxy.connections import parse_address
+from dataplane.proxy.errors import bad_request
 
 _AUTHORITY = re.compile(
     r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[-\w.]+?)\.?)(?::(?P<port>\d{1,5}))?", re.ASCII
@@ -66,7 +67,7 @@ def split_url(url: str) -> tuple[bool, Target, str]:
 
 
 def plain_path(asked: str) -> str:
-    """Decoded, and without the query. Raises Refusal if servers would differ on what it means."""
+    """Decoded, and without the query. Raises ProxyError if servers would read it differently."""
     raw = asked.partition("?")[0]
     decoded = unquote(raw)
     for text, faults in ((raw, _UNCLEAR), (decoded, _UNCLEAR_DECODED)):
@@ -78,7 +79,6 @@ def plain_path(asked: str) -> str:
 
 def _canonical(host: str) -> str | None:
     with contextlib.suppress(ValueError):
-        address = ipaddress.ip_address(host)
-        return str(getattr(address, "ipv4_mapped", None) or address)
+        return str(parse_address(host))
     is_name = _NAME.fullmatch(host) and not _NUMBER.fullmatch(host.rpartition(".")[2])
     return host if is_name else None

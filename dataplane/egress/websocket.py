@@ -6,13 +6,13 @@ from wsproto import ConnectionType
 from wsproto.connection import Connection
 from wsproto.events import BytesMessage, CloseConnection, Event, Ping, Pong, TextMessage
 
-from dataplane.egress.channels import Channel, TlsChannel
+from dataplane.egress.http1 import EVENTS_IN_A_TURN
 from dataplane.egress.masking import Mask
-from dataplane.egress.parties import EVENTS_IN_A_TURN
+from dataplane.egress.streams import Stream, TlsStream
 
 
-async def pour_masked(
-    origin: Channel | TlsChannel, first: bytes, sandbox: Channel | TlsChannel, mask: Mask
+async def copy_masked(
+    origin: Stream | TlsStream, first: bytes, sandbox: Stream | TlsStream, mask: Mask
 ) -> None:
     reading, writing = Connection(ConnectionType.CLIENT), Connection(ConnectionType.SERVER)
     data = first or await origin.read()

@@ -12,10 +12,11 @@ from api import ApiError, Client, Forbidden, Key, Resource, Sandbox, SetupError
 from api.client.client import collection_path
 from api.model import Json
 from controller import Permission
-from dataplane.router.addressing import Target
-from dataplane.router.refusal import Refusal, forbidden, unauthenticated, unsure
+from dataplane.proxy.errors import ProxyError, unverified
+from dataplane.router.errors import forbidden, unauthenticated
 from dataplane.router.reloading import Reloading
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE, Settings
+from dataplane.router.targets import Target
 from dataplane.router.tokens import Keys, read_keys
 from workqueue import TokenBucket
 
@@ -29,9 +30,10 @@ _SEND_A_TOKEN = (
     f" {ACCESS_VERB} sandboxes/{ACCESS_SUBRESOURCE} (the roles edit and agent-sandbox-edit may)"
 )
 _BAD_TOKEN = "unauthenticated: the cluster does not accept this token, which may have expired"
+_CANNOT_CHECK = "The router cannot check tokens just now."
 _REVIEW_SECONDS = 30
 _REVIEWS_KEPT = 10_000
-_REVIEWS_A_SECOND = 200
+_REVIEWS_PER_SECOND = 200
 # So that no one caller, with made-up tokens or with a real one, can use them all.
 _REVIEWS_OF_AN_ADDRESS, _REVIEWS_OF_A_USER = 50, 100
 
@@ -48,6 +50,8 @@ REVIEW_PERMISSIONS = [Permission(kind, "create") for kind in (TokenReview, Subje
 
 
 class Peer(NamedTuple):
+    """The client's end of a connection."""
+
     address: str
     is_port_forward: bool
     """The container runtime opened the connection, for someone with pods/portforward."""
@@ -67,6 +71,8 @@ class Caller(NamedTuple):
 
 
 class Authorizer(Protocol):
+    """Decides whether a token may reach a target. It raises ProxyError if not."""
+
     async def authorize(self, token: str, target: Target, method: str, peer: Peer) -> Caller: ...
 
 
@@ -112,7 +118,7 @@ class _ScopedTokens:
 
     async def authorize(self, token: str, target: Target, method: str, peer: Peer) -> Caller:
         if (keys := self._keys.current()) is None:
-            raise unsure("tokens")
+            raise unverified(_CANNOT_CHECK)
         if (grant := keys.verify(token, time.time())) is None:
             raise unauthenticated()
         if Key(grant.ns, grant.name) != target.key:
@@ -123,12 +129,14 @@ class _ScopedTokens:
 
 
 class _Reviews:
+    """Asks the API server who holds a token and what RBAC allows, and caches both for a while."""
+
     def __init__(self, client: Client, settings: Settings) -> None:
         self._client = client
         self._audiences = settings.authz_tokenreview_audiences
         # Apart, so that a flood of bad tokens pushes out no good one.
         self._users: TTLCache[bytes, Json] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
-        self._strangers: TTLCache[bytes, bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
+        self._rejected: TTLCache[bytes, bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
         self._verdicts: TTLCache[tuple[bytes, Key], bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
         self._budgets: LRUCache[str, TokenBucket] = LRUCache(_REVIEWS_KEPT)
 
@@ -146,13 +154,13 @@ class _Reviews:
         return Caller(user=name)
 
     async def _identify(self, token: str, digest: bytes, peer: Peer) -> Json:
-        if digest in self._strangers:
+        if digest in self._rejected:
             raise unauthenticated(_BAD_TOKEN)
         self._spend(f"address {peer.address}", _REVIEWS_OF_AN_ADDRESS)
         status = await self._review(TokenReview, {"token": token, "audiences": self._audiences})
         for_us = not self._audiences or set(self._audiences) & set(status.get("audiences", ()))
         if not (status.get("authenticated") and for_us):
-            self._strangers[digest] = True
+            self._rejected[digest] = True
             raise unauthenticated(_BAD_TOKEN)
         user: Json = status["user"]
         self._users[digest] = user
@@ -174,18 +182,18 @@ class _Reviews:
 
     def _spend(self, budget: str, rate: int) -> None:
         if not self._budgets.setdefault(budget, TokenBucket(rate, 5 * rate)).take(1):
-            raise Refusal(429, "TooManyReviews", "Too many new tokens are being checked.")
+            raise ProxyError(429, "TooManyReviews", "Too many new tokens are being checked.")
 
     async def _review(self, kind: type[Resource], spec: Json) -> Json:
-        self._spend("everyone", _REVIEWS_A_SECOND)
+        self._spend("everyone", _REVIEWS_PER_SECOND)
         try:
             path = collection_path(kind.info, None)
             status: Json = (await self._client.request("POST", path, {"spec": spec}))["status"]
         except Forbidden:
             detail = "The router may not check tokens: bind it to system:auth-delegator."
-            raise Refusal(503, "Unverified", detail) from None
+            raise ProxyError(503, "Unverified", detail) from None
         except ApiError:
-            raise unsure("tokens") from None
+            raise unverified(_CANNOT_CHECK) from None
         return status
 
 

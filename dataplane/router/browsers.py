@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
-from dataplane.router.addressing import Target
+from dataplane.router.errors import forbidden
 from dataplane.router.headers import Headers
-from dataplane.router.refusal import forbidden
 from dataplane.router.settings import Settings
+from dataplane.router.targets import Target
 
 
 def under_mount(headers: Headers, mount: str, authority: str) -> Headers:

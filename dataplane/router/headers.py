@@ -3,24 +3,21 @@
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
-from dataplane.router.refusal import REASON_HEADER
+from dataplane.proxy.headers import hop_by_hop
+from dataplane.router.errors import REASON_HEADER
 
 Headers: TypeAlias = list[tuple[str, str]]
 
-_ONE_HOP = frozenset(
+_NOT_FOR_SANDBOXES = frozenset(
     [
-        *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization"),
-        *("proxy-connection", "te", "trailer", "transfer-encoding", "upgrade", "http2-settings"),
+        *("authorization", "host", "expect", "forwarded", "x-real-ip"),
+        *(f"x-forwarded-{part}" for part in ("for", "host", "port", "prefix", "proto")),
     ]
 )
-_NOT_FOR_SANDBOXES = _ONE_HOP | {
-    *("authorization", "host", "expect", "forwarded", "x-real-ip"),
-    *(f"x-forwarded-{part}" for part in ("for", "host", "port", "prefix", "proto")),
-}
-_NOT_FOR_CLIENTS = _ONE_HOP | {REASON_HEADER.lower()}
+_NOT_FOR_CLIENTS = frozenset([REASON_HEADER.lower()])
 
 
-class Origin(NamedTuple):
+class Forwarded(NamedTuple):
     """Where a request came from, as the router itself saw it."""
 
     peer: str
@@ -28,7 +25,7 @@ class Origin(NamedTuple):
     scheme: str
 
 
-def for_sandbox(headers: Iterable[tuple[str, str]], origin: Origin, mount: str) -> Headers:
+def for_sandbox(headers: Iterable[tuple[str, str]], origin: Forwarded, mount: str) -> Headers:
     forwarded = {
         "X-Forwarded-For": origin.peer,
         "X-Forwarded-Host": origin.host,
@@ -44,7 +41,5 @@ def for_client(headers: Iterable[tuple[str, str]]) -> Headers:
 
 
 def _without(headers: Headers, unwanted: frozenset[str]) -> Headers:
-    listed = ",".join(value for name, value in headers if name.lower() == "connection")
-    if listed not in ("", "keep-alive"):
-        unwanted |= {name.strip() for name in listed.lower().split(",")}
-    return [header for header in headers if header[0].lower() not in unwanted]
+    hop = hop_by_hop(",".join(value for name, value in headers if name.lower() == "connection"))
+    return [h for h in headers if (name := h[0].lower()) not in hop and name not in unwanted]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Self, TypeAlias, cast
+from typing import NamedTuple, Self, TypeAlias, cast
 
 from h2 import events
 from h2.config import H2Configuration
@@ -12,34 +12,75 @@ from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error, ProtocolError
 from h2.settings import SettingCodes, Settings
-from hyperframe.exceptions import HyperframeError
-from hyperframe.frame import GoAwayFrame, HeadersFrame
+from hyperframe.exceptions import HyperframeError, InvalidFrameError
+from hyperframe.frame import FRAME_MAX_LEN, Frame, GoAwayFrame, HeadersFrame
 
-from dataplane.router.answers import MOST_INTERIM_ANSWERS
-from dataplane.router.frames import FrameCutter, Piece
+from dataplane.proxy.headers import MAX_INTERIM_RESPONSES
 
 Fields: TypeAlias = list[tuple[bytes, bytes]]
 
-MOST_STREAMS = 100
+MAX_STREAMS = 100
 
 _PREFACE_BYTES = 24
+_HEADER_BYTES = 9
 _TURN_SECONDS = 0.002
 _STREAM_WINDOW_BYTES = 256 * 1024
 # Far more than all its streams' windows together, so that a stalled one holds up no other.
 _CONNECTION_WINDOW_BYTES = 2**30
-_LARGEST_HEADERS_BYTES = 64 * 1024
+_MAX_HEADERS_BYTES = 64 * 1024
 # Data waits for room, so only a peer that pings and never reads can get this far.
-_MOST_UNSENT_BYTES = 8 * 2**20
+_MAX_UNSENT_BYTES = 8 * 2**20
+
+
+class RawFrame(NamedTuple):
+    frame: Frame | None
+    """With only its header parsed. None for a client's preface."""
+    encoded: bytes
+
+    @property
+    def body(self) -> memoryview:
+        return memoryview(self.encoded)[_HEADER_BYTES:]
+
+
+class FrameSplitter:
+    """Splits bytes into frames, so that each can be checked before h2 buffers or decodes it."""
+
+    def __init__(self, preface_bytes: int) -> None:
+        self._preface_bytes = preface_bytes
+        self._buffer = bytearray()
+
+    def add(self, data: bytes) -> None:
+        self._buffer += data
+
+    def next(self) -> RawFrame | None:
+        """Raises hyperframe's errors."""
+        frame, size = None, self._preface_bytes
+        if not size:
+            if len(self._buffer) < _HEADER_BYTES:
+                return None
+            frame, length = Frame.parse_frame_header(memoryview(self._buffer[:_HEADER_BYTES]))
+            if length > FRAME_MAX_LEN:  # we never allow more than this default
+                raise InvalidFrameError(f"a frame of {length} bytes")
+            size = _HEADER_BYTES + length
+        if len(self._buffer) < size:
+            return None
+        raw, self._preface_bytes = RawFrame(frame, bytes(self._buffer[:size])), 0
+        del self._buffer[:size]
+        return raw
 
 
 class StreamBroke(Exception):
+    """The stream was reset, or its connection was lost."""
+
     def __init__(self, stream: "Stream") -> None:
         self.stream = stream
 
 
 class Stream:
-    def __init__(self, link: "Link", number: int) -> None:
-        self._link, self._number = link, number
+    """One HTTP/2 stream. Flow control holds the peer back until its data has been read."""
+
+    def __init__(self, connection: "Http2Connection", number: int) -> None:
+        self._connection, self._number = connection, number
         self.head: Fields | None = None
         self.is_only_head = False
         self.trailers: Fields | None = None
@@ -72,7 +113,7 @@ class Stream:
         while data:
             with self._sending() as h2:
                 room = min(h2.local_flow_control_window(self._number), h2.max_outbound_frame_size)
-                if sendable := self._link.writable and room > 0:
+                if sendable := self._connection.writable and room > 0:
                     h2.send_data(self._number, data[:room])
                     data = data[room:]
             if not sendable:
@@ -91,7 +132,7 @@ class Stream:
         with contextlib.suppress(StreamBroke), self._sending() as h2:
             if (state := h2.streams.get(self._number)) and not state.closed:
                 h2.reset_stream(self._number, code)
-        self._link.streams.pop(self._number, None)
+        self._connection.streams.pop(self._number, None)
 
     def take(self, event: events.Event) -> None:
         match event:
@@ -126,7 +167,7 @@ class Stream:
 
     def _acknowledge(self) -> None:
         if self._unacknowledged:
-            self._link.acknowledge(self._unacknowledged, self._number)
+            self._connection.acknowledge(self._unacknowledged, self._number)
             self._unacknowledged = 0
 
     @contextlib.contextmanager
@@ -134,14 +175,17 @@ class Stream:
         if self._reset:
             raise StreamBroke(self)
         try:
-            yield self._link.h2
+            yield self._connection.h2
         except H2Error:
             raise StreamBroke(self) from None
-        self._link.flush_soon()
+        self._connection.flush_soon()
 
 
-class Link(asyncio.Protocol):
-    """With `accept`, the server's end: it is called with each new stream."""
+class Http2Connection(asyncio.Protocol):
+    """One HTTP/2 connection, with bounded buffers and a bounded turn on the event loop.
+
+    With `accept` it is the server's end, and calls `accept` with each new stream.
+    """
 
     def __init__(self, accept: Callable[[Stream], None] | None = None) -> None:
         self._accept = accept
@@ -151,25 +195,25 @@ class Link(asyncio.Protocol):
             initial_values={
                 SettingCodes.ENABLE_PUSH: 0,
                 SettingCodes.INITIAL_WINDOW_SIZE: _STREAM_WINDOW_BYTES,
-                SettingCodes.MAX_CONCURRENT_STREAMS: MOST_STREAMS,
-                SettingCodes.MAX_HEADER_LIST_SIZE: _LARGEST_HEADERS_BYTES,
+                SettingCodes.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
+                SettingCodes.MAX_HEADER_LIST_SIZE: _MAX_HEADERS_BYTES,
             },
         )
         self.streams: dict[int, Stream] = {}
         self.writable = True
         self._flush_is_due = self._retiring = self._lost = False
-        self._frames = FrameCutter(_PREFACE_BYTES if accept else 0)
+        self._frames = FrameSplitter(_PREFACE_BYTES if accept else 0)
         self._heads_allowed = 0
 
     @classmethod
     async def dial(cls, address: str, port: int) -> Self:
-        link = cls()
+        connection = cls()
         try:
-            await asyncio.get_running_loop().create_connection(lambda: link, address, port)
+            await asyncio.get_running_loop().create_connection(lambda: connection, address, port)
         except BaseException:
-            link.connection_lost(None)  # uvloop drops a cancelled dial's transport silently
+            connection.connection_lost(None)  # uvloop drops a cancelled dial's transport silently
             raise
-        return link
+        return connection
 
     @property
     def takes_calls(self) -> bool:
@@ -180,7 +224,7 @@ class Link(asyncio.Protocol):
         return not (self._lost or self._transport.is_closing())
 
     def open_stream(self, head: Fields, *, end: bool) -> Stream:
-        self._heads_allowed = MOST_INTERIM_ANSWERS + 2  # and the answer, and its trailers
+        self._heads_allowed = MAX_INTERIM_RESPONSES + 2  # and the response, and its trailers
         number = self.h2.get_next_available_stream_id()
         stream = self.streams[number] = Stream(self, number)
         stream.send_head(head, end=end)
@@ -191,12 +235,12 @@ class Link(asyncio.Protocol):
             self.h2.acknowledge_received_data(size, number)
         self.flush_soon()
 
-    def take_no_more(self) -> None:
+    def send_goaway(self) -> None:
         """Sent past h2, which would refuse to finish the open streams after its own GOAWAY."""
         self._flush()
         if self.is_open:
-            farewell = GoAwayFrame(last_stream_id=self.h2.highest_inbound_stream_id)
-            self._transport.write(farewell.serialize())
+            goaway = GoAwayFrame(last_stream_id=self.h2.highest_inbound_stream_id)
+            self._transport.write(goaway.serialize())
 
     def close(self) -> None:
         self._flush()
@@ -238,8 +282,8 @@ class Link(asyncio.Protocol):
         turn_ends = time.monotonic() + _TURN_SECONDS
         self.flush_soon()
         try:
-            while self.is_open and (piece := self._frames.next()):
-                self._take(piece)
+            while self.is_open and (raw := self._frames.next()):
+                self._take(raw)
                 if time.monotonic() > turn_ends and self.is_open:
                     self._transport.pause_reading()
                     asyncio.get_running_loop().call_soon(self._take_frames, True)
@@ -249,19 +293,19 @@ class Link(asyncio.Protocol):
         if paused and self.is_open:
             self._transport.resume_reading()
 
-    def _take(self, piece: Piece) -> None:
-        if isinstance(farewell := piece.frame, GoAwayFrame):
+    def _take(self, raw: RawFrame) -> None:
+        if isinstance(goaway := raw.frame, GoAwayFrame):
             # Kept from h2, which would end the open streams too.
-            farewell.parse_body(piece.body)
+            goaway.parse_body(raw.body)
             self._retiring = True
-            if farewell.error_code or not self.streams:
+            if goaway.error_code or not self.streams:
                 self.close()
             return
-        if isinstance(piece.frame, HeadersFrame) and not self._accept:
+        if isinstance(raw.frame, HeadersFrame) and not self._accept:
             self._heads_allowed -= 1
             if self._heads_allowed < 0:
-                raise ProtocolError("too many interim answers")
-        for event in self.h2.receive_data(piece.encoded):
+                raise ProtocolError("too many interim responses")
+        for event in self.h2.receive_data(raw.encoded):
             self._dispatch(event)
 
     def _dispatch(self, event: events.Event) -> None:
@@ -285,5 +329,5 @@ class Link(asyncio.Protocol):
         self._flush_is_due = False
         if (data := self.h2.data_to_send()) and self.is_open:
             self._transport.write(data)
-            if self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
+            if self._transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
                 self._transport.abort()

@@ -1,47 +1,46 @@
 """HTTP/1.1 connections to pods."""
 
-import asyncio
-import functools
 import socket
 
 import aiohttp
 from aiohttp import hdrs
 from aiohttp.abc import AbstractResolver, ResolveResult
-from aiohttp.client_proto import ResponseHandler
 from yarl import URL
 
-from dataplane.router.addressing import Target
-from dataplane.router.answers import OneAnswerEach
-from dataplane.router.directory import Directory
-from dataplane.router.gate import DIAL_SECONDS, KEEPALIVE_SECONDS
-from dataplane.router.refusal import NotDelivered
-from dataplane.router.routes import Backend
+from dataplane.aiohttp_patches import use_response_handler
+from dataplane.router.backends import Backend
+from dataplane.router.errors import NotDelivered
+from dataplane.router.resolver import BackendResolver
+from dataplane.router.responses import StrictResponseHandler
+from dataplane.router.targets import Target
+from dataplane.router.timeouts import DIAL_SECONDS, KEEPALIVE_SECONDS
 
 BUFFER_BYTES = 128 * 1024
-LONGEST_LINE_BYTES = 16 * 1024
-MOST_HEADERS = 100
+MAX_LINE_BYTES = 16 * 1024
 
 
-class Broke(Exception):
-    """The request may have been delivered."""
+class Interrupted(Exception):
+    """The connection broke, and the request may have been delivered."""
 
 
 class NotUpgraded(Exception):
-    def __init__(self, answer: aiohttp.ClientResponse) -> None:
-        self.answer = answer
+    """The sandbox declined a WebSocket with this ordinary response."""
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self.response = response
 
 
-def new_session(directory: Directory) -> aiohttp.ClientSession:
+def new_session(resolver: BackendResolver) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=_PodConnector(directory),
+        connector=_PodConnector(resolver),
         timeout=aiohttp.ClientTimeout(sock_connect=DIAL_SECONDS),
         middlewares=(_once_and_nowhere_else,),
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=(hdrs.ACCEPT, hdrs.ACCEPT_ENCODING, hdrs.CONTENT_TYPE, hdrs.USER_AGENT),
         auto_decompress=False,
         read_bufsize=BUFFER_BYTES,
-        max_line_size=LONGEST_LINE_BYTES,
-        max_field_size=LONGEST_LINE_BYTES,
+        max_line_size=MAX_LINE_BYTES,
+        max_field_size=MAX_LINE_BYTES,
     )
 
 
@@ -55,27 +54,26 @@ def url_of(backend: Backend, target: Target) -> URL:
 
 
 class _PodConnector(aiohttp.TCPConnector):
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, resolver: BackendResolver) -> None:
         super().__init__(
             limit=0,
-            resolver=_PodResolver(directory),
+            resolver=_PodResolver(resolver),
             use_dns_cache=False,
             keepalive_timeout=KEEPALIVE_SECONDS,
         )
-        handler: type[ResponseHandler] = OneAnswerEach
-        self._factory = functools.partial(handler, loop=asyncio.get_running_loop())
+        use_response_handler(self, StrictResponseHandler)
 
 
 class _PodResolver(AbstractResolver):
-    """Runs for each new connection."""
+    """aiohttp calls it for each new connection, so each one gets the live pod check."""
 
-    def __init__(self, directory: Directory) -> None:
-        self._directory = directory
+    def __init__(self, resolver: BackendResolver) -> None:
+        self._resolver = resolver
 
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
     ) -> list[ResolveResult]:
-        address = await self._directory.address_to_dial(host.removesuffix(".pod"))
+        address = await self._resolver.address_to_dial(host.removesuffix(".pod"))
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
         return [
@@ -93,15 +91,15 @@ async def _once_and_nowhere_else(
 ) -> aiohttp.ClientResponse:
     """Left alone, aiohttp resends on a broken connection, and follows a WebSocket's redirect."""
     try:
-        answer = await send(request)
+        response = await send(request)
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
         raise NotDelivered from None
     except (aiohttp.ClientError, OSError):
-        raise Broke from None
+        raise Interrupted from None
     upgrading = hdrs.UPGRADE in request.headers
-    if upgrading and answer.status != 101:
-        raise NotUpgraded(answer)
-    if answer.status == 101 and not upgrading:
-        answer.close()
-        raise Broke
-    return answer
+    if upgrading and response.status != 101:
+        raise NotUpgraded(response)
+    if response.status == 101 and not upgrading:
+        response.close()
+        raise Interrupted
+    return response

@@ -1,25 +1,27 @@
-"""Carries one HTTP/1.1 request to its sandbox, and the answer back."""
+"""Forwards one HTTP/1.1 request to its sandbox, and the response back."""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import aiohttp
 from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 
-from dataplane.request_handler import invite_body
+from dataplane.aiohttp_patches import send_continue
+from dataplane.proxy.errors import ProxyError, bad_request
 from dataplane.router import browsers
-from dataplane.router.addressing import Target, patience, target_of
-from dataplane.router.answers import PassedOn, PassedOnWhole, is_utf8, sound_headers
 from dataplane.router.auth import Peer, bearer_token
-from dataplane.router.gate import Gate, Visit
-from dataplane.router.headers import Headers, Origin, for_client, for_sandbox
-from dataplane.router.http_client import Broke, NotUpgraded, url_of
-from dataplane.router.refusal import Refusal, bad_request, interrupted, timed_out
-from dataplane.router.routes import Backend
+from dataplane.router.backends import Backend
+from dataplane.router.dispatcher import Dispatcher, RequestState
+from dataplane.router.errors import error_body, error_headers, interrupted, timed_out
+from dataplane.router.headers import Forwarded, Headers, for_client, for_sandbox
+from dataplane.router.http_client import Interrupted, NotUpgraded, url_of
+from dataplane.router.responses import ResponseWriter, is_utf8, valid_headers
 from dataplane.router.settings import Settings
-from dataplane.router.watchdog import Watchdog
+from dataplane.router.targets import Target, target_of
+from dataplane.router.timeouts import IdleTimeout, request_timeout
 from dataplane.router.websocket import WebSocketRelay
 
 _BROKEN_BODY = (aiohttp.ClientError, HttpProcessingError, OSError)
@@ -27,8 +29,10 @@ _BROKEN_BODY = (aiohttp.ClientError, HttpProcessingError, OSError)
 
 @dataclass
 class HttpProxy:
+    """Handles every HTTP/1.1 request. Bodies are streamed, and no request is delivered twice."""
+
     settings: Settings
-    gate: Gate
+    dispatcher: Dispatcher
     session: aiohttp.ClientSession
     stopping: asyncio.Event
     """From SIGTERM on, clients are asked to take their next request elsewhere."""
@@ -40,15 +44,15 @@ class HttpProxy:
             return await self.send(request, web.json_response({"status": "ok"}))
         upgrading = request.headers.get(hdrs.UPGRADE, "").lower() == "websocket"
         protocol = "websocket" if upgrading else "http"
-        with self.gate.visit(protocol, request.method, peer) as visit:
+        with self.dispatcher.track(protocol, request.method, peer) as state:
             try:
                 target = target_of(request.headers, request.raw_path, self.settings)
-                return await _Exchange(self, request, visit, target).run()
-            except Refusal as refusal:
-                if (refusal.status, request.method) == (404, "HEAD"):
-                    refusal.status = 410  # the SDKs take a 404 to HEAD for "no such file"
-                visit.refused(refusal)
-                return await self.send(request, refusal_response(refusal))
+                return await _Exchange(self, request, state, target).run()
+            except ProxyError as error:
+                if (error.status, request.method) == (404, "HEAD"):
+                    error.status = 410  # the SDKs take a 404 to HEAD for "no such file"
+                state.fail(error)
+                return await self.send(request, error_response(error))
 
     async def send(self, request: web.BaseRequest, response: web.Response) -> web.Response:
         await self.begin(request, response)
@@ -61,22 +65,24 @@ class HttpProxy:
         await response.prepare(request)
 
 
-def refusal_response(refusal: Refusal) -> web.Response:
-    return web.Response(status=refusal.status, body=refusal.body, headers=refusal.headers)
+def error_response(error: ProxyError) -> web.Response:
+    return web.Response(status=error.status, body=error_body(error), headers=error_headers(error))
 
 
 class _Exchange:
+    """One request and its response."""
+
     def __init__(
-        self, proxy: HttpProxy, request: web.BaseRequest, visit: Visit, target: Target
+        self, proxy: HttpProxy, request: web.BaseRequest, state: RequestState, target: Target
     ) -> None:
         self._proxy, self._settings = proxy, proxy.settings
-        self._request, self._visit, self._target = request, visit, target
+        self._request, self._state, self._target = request, state, target
         self._sessions = (
             browsers.Sessions(self._settings) if self._settings.authz_cookie_name else None
         )
-        self._patience = patience(request.headers, self._settings.proxy_timeout)
-        self._watchdog = Watchdog(self._patience)
-        self._clients_fault: Refusal | None = None
+        self._timeout = request_timeout(request.headers, self._settings.proxy_timeout)
+        self._idle_timeout = IdleTimeout(self._timeout)
+        self._client_error: ProxyError | None = None
 
     async def run(self) -> web.StreamResponse:
         request, target = self._request, self._target
@@ -84,33 +90,33 @@ class _Exchange:
         if self._sessions and target.mount and not token:
             token, location = self._sessions.offered_token(target)
             if token:
-                await self._proxy.gate.admit(self._visit, target, token)
+                await self._proxy.dispatcher.admit(self._state, target, token)
                 return await self._redirect(self._sessions.opening_headers(token, target, location))
             token = self._sessions.token(request.headers)
-        await self._proxy.gate.admit(self._visit, target, token)
+        await self._proxy.dispatcher.admit(self._state, target, token)
         self._check_size(request.content_length or 0)
-        if request.raw_path == target.mount and self._visit.protocol == "http":
-            # A page's relative links need the slash.
+        if request.raw_path == target.mount and self._state.protocol == "http":
+            # A page's relative pool need the slash.
             return await self._redirect({hdrs.LOCATION: f"{target.mount}/"})
         if not all(map(is_utf8, request.headers.values())):
             raise bad_request("Headers must be UTF-8.")
-        await self._proxy.gate.awaken(self._visit, self._patience)
+        await self._proxy.dispatcher.wake(self._state, self._timeout)
         try:
-            if self._visit.protocol == "websocket":
+            if self._state.protocol == "websocket":
                 return await self._relay_websocket()
-            async with self._watchdog:
-                answer = await self._proxy.gate.deliver(self._visit, self._ask)
+            async with self._idle_timeout:
+                upstream = await self._proxy.dispatcher.deliver(self._state, self._send_request)
         except NotUpgraded as declined:
-            answer = declined.answer
+            upstream = declined.response
         except TimeoutError:
-            raise self._clients_fault or timed_out(target.key.name) from None
-        except (Broke, aiohttp.ClientError):
-            raise self._clients_fault or interrupted(target.key.name) from None
-        async with answer:
-            return await self._pass_back(answer)
+            raise self._client_error or timed_out(target.key.name) from None
+        except (Interrupted, aiohttp.ClientError):
+            raise self._client_error or interrupted(target.key.name) from None
+        async with upstream:
+            return await self._relay_response(upstream)
 
     async def _redirect(self, headers: Mapping[str, str]) -> web.Response:
-        self._visit.status = 307
+        self._state.status = 307
         return await self._proxy.send(self._request, web.Response(status=307, headers=headers))
 
     async def _relay_websocket(self) -> web.StreamResponse:
@@ -120,12 +126,12 @@ class _Exchange:
             url = url_of(backend, self._target)
             return await relay.connect(self._proxy.session, url, self._headers_for(backend))
 
-        async with self._watchdog:
-            backend_socket = await self._proxy.gate.deliver(self._visit, connect)
-        self._visit.status = 101
+        async with self._idle_timeout:
+            backend_socket = await self._proxy.dispatcher.deliver(self._state, connect)
+        self._state.status = 101
         return await relay.run(backend_socket, self._proxy.draining)
 
-    async def _ask(self, backend: Backend) -> aiohttp.ClientResponse:
+    async def _send_request(self, backend: Backend) -> aiohttp.ClientResponse:
         return await self._proxy.session.request(
             self._request.method,
             url_of(backend, self._target),
@@ -136,8 +142,8 @@ class _Exchange:
 
     def _headers_for(self, backend: Backend) -> Headers:
         request = self._request
-        origin = Origin(
-            self._visit.peer.address, request.headers.get(hdrs.HOST, ""), request.scheme
+        origin = Forwarded(
+            self._state.peer.address, request.headers.get(hdrs.HOST, ""), request.scheme
         )
         headers = for_sandbox(request.headers.items(), origin, self._target.mount)
         if self._sessions:
@@ -146,15 +152,15 @@ class _Exchange:
 
     async def _body(self) -> AsyncIterator[bytes]:
         """It starts only once there is a connection, so a failed dial consumes none of it."""
-        invite_body(self._request)
+        send_continue(self._request)
         size = 0
         try:
             while chunk := await self._next_chunk():
                 self._check_size(size := size + len(chunk))
-                self._watchdog.feed()
+                self._idle_timeout.reset()
                 yield chunk
-        except Refusal as refusal:
-            self._clients_fault = refusal
+        except ProxyError as error:
+            self._client_error = error
             raise
 
     async def _next_chunk(self) -> bytes:
@@ -165,24 +171,28 @@ class _Exchange:
             async with asyncio.timeout(self._settings.client_timeout):
                 return await content.readany()
         except TimeoutError:
-            raise Refusal(408, "ClientTimeout", "The request's body stopped arriving.") from None
+            raise ProxyError(408, "ClientTimeout", "The request's body stopped arriving.") from None
         except (HttpProcessingError, web.RequestPayloadError):
             raise bad_request("The request's body is malformed.") from None
 
     def _check_size(self, size: int) -> None:
         if size > (most := self._settings.max_body_bytes):
-            raise Refusal(413, "BodyTooLarge", f"A request's body may have {most} bytes at most.")
+            raise ProxyError(
+                413, "BodyTooLarge", f"A request's body may have {most} bytes at most."
+            )
 
-    async def _pass_back(self, answer: aiohttp.ClientResponse) -> web.StreamResponse:
-        request, headers = self._request, self._headers_from(answer)
-        self._visit.status = answer.status
-        if answer.content.is_eof() and request.method != "HEAD":
-            body = answer.content.read_nowait()
-            whole = PassedOnWhole(status=answer.status, headers=headers, body=body)
+    async def _relay_response(self, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
+        request, headers = self._request, self._headers_from(upstream)
+        self._state.status = upstream.status
+        untyped = all(name.lower() != "content-type" for name, _ in headers)
+        cast(ResponseWriter, request.writer).untyped = untyped
+        if upstream.content.is_eof() and request.method != "HEAD":
+            body = upstream.content.read_nowait()
+            whole = web.Response(status=upstream.status, headers=headers, body=body)
             return await self._proxy.send(request, whole)
-        response = PassedOn(status=answer.status, headers=headers)
+        response = web.StreamResponse(status=upstream.status, headers=headers)
         await self._proxy.begin(request, response)
-        while (chunk := await self._next_of(answer)) is not None:
+        while (chunk := await self._next_of(upstream)) is not None:
             if not chunk:
                 await response.write_eof()
                 return response
@@ -191,20 +201,20 @@ class _Exchange:
             request.transport.close()
         return response
 
-    async def _next_of(self, answer: aiohttp.ClientResponse) -> bytes | None:
-        """None if the answer broke off."""
+    async def _next_of(self, upstream: aiohttp.ClientResponse) -> bytes | None:
+        """None if the response broke off."""
         try:
-            async with self._watchdog:
-                return await answer.content.readany()
+            async with self._idle_timeout:
+                return await upstream.content.readany()
         except _BROKEN_BODY as error:
-            self._visit.reason = "Timeout" if isinstance(error, TimeoutError) else "Interrupted"
+            self._state.reason = "Timeout" if isinstance(error, TimeoutError) else "Interrupted"
             return None
 
-    def _headers_from(self, answer: aiohttp.ClientResponse) -> Headers:
-        backend, target = self._visit.backend, self._target
-        if (headers := sound_headers(answer)) is None:
-            raise Refusal(
-                502, "Interrupted", f"The sandbox's answer is malformed: {target.key.name}"
+    def _headers_from(self, upstream: aiohttp.ClientResponse) -> Headers:
+        backend, target = self._state.backend, self._target
+        if (headers := valid_headers(upstream)) is None:
+            raise ProxyError(
+                502, "Interrupted", f"The sandbox's response is malformed: {target.key.name}"
             )
         headers = for_client(headers)
         if self._sessions:

@@ -1,20 +1,115 @@
-"""`sandbox-router`. Exit codes: 0 stopped, 1 could not start, 2 bad usage."""
+"""`sandbox-router`: puts the router together, runs it, and drains it."""
 
+import asyncio
+import contextlib
 import os
+import socket
 import sys
 from collections.abc import Sequence
 
-from dataplane.program import run_program
-from dataplane.router.server import Router
-from dataplane.router.settings import SECTIONS, read_settings
+from api import Client, Sandbox
+from controller.process.healthz import listen
+from controller.process.preflight import (
+    MISSING_CRD_REMEDY,
+    check_connection,
+    check_kinds,
+    check_permissions,
+    retry_startup,
+)
+from controller.process.program import run_program
+from dataplane.activity import ActivityReporter
+from dataplane.proxy.connections import BACKLOG, drain
+from dataplane.proxy.server import Server, supervised
+from dataplane.router.auth import REVIEW_PERMISSIONS, authorizer_for
+from dataplane.router.dispatcher import Dispatcher
+from dataplane.router.grpc_proxy import GrpcProxy, Http2Pool
+from dataplane.router.http_client import new_session
+from dataplane.router.http_proxy import HttpProxy
+from dataplane.router.job_prober import JobProber
+from dataplane.router.listener import Listener
+from dataplane.router.metrics import RouterMetrics
+from dataplane.router.reloading import server_tls
+from dataplane.router.resolver import PERMISSIONS, BackendResolver
+from dataplane.router.settings import FLAGS, Settings, read_settings
 
-PROGRAM = "sandbox-router"
+_MAX_STALL_MILLISECONDS = 2**31 - 1
+
+
+class Router(Server):
+    """The router's process. It accepts no connection until its caches have synced."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._metrics = settings, RouterMetrics()
+        super().__init__(settings, self._metrics)
+        self._tls = server_tls(settings)
+        self._client = Client(settings.kubeconfig or None, timeout=30)
+        self._authorizer = authorizer_for(settings, self._client)
+        self._resolver = BackendResolver(self._client, settings, self._metrics)
+        self._activities = ActivityReporter(self._client, settings.namespace or None)
+
+    async def serve(self) -> None:
+        async with self._client:
+            if not await self.unless_stopped(retry_startup(self._check_cluster)):
+                return
+            async with asyncio.TaskGroup() as tasks:
+                watching = [
+                    tasks.create_task(self._resolver.informers.run()),
+                    tasks.create_task(supervised(self._activities.run)),
+                ]
+                if await self.unless_stopped(self._until_synced()):
+                    await self._serve_sandboxes()
+                for task in watching:
+                    task.cancel()
+
+    async def _until_synced(self) -> None:
+        await self._resolver.informers.wait_until_synced()
+        await self._activities.settled.wait()
+
+    async def _check_cluster(self) -> None:
+        settings = self._settings
+        await check_connection(self._client)
+        await check_kinds(self._client, [Sandbox], MISSING_CRD_REMEDY)
+        await check_permissions(self._client, PERMISSIONS, settings.namespace or None)
+        # In the default mode, port-forwards work without this, and a token's 503 names the lack.
+        if settings.authz_mode == "tokenreview":
+            await check_permissions(self._client, REVIEW_PERMISSIONS, None)
+
+    async def _serve_sandboxes(self) -> None:
+        settings, pool = self._settings, Http2Pool(self._resolver)
+        dispatcher = Dispatcher(
+            settings, self._authorizer, self._resolver, self._metrics, self._activities
+        )
+        async with new_session(self._resolver) as session, contextlib.AsyncExitStack() as stack:
+            http = HttpProxy(settings, dispatcher, session, self.stopping, draining=asyncio.Event())
+            listener = Listener(
+                settings, http, GrpcProxy(settings, dispatcher, pool), self._metrics
+            )
+            server = await self._listen(listener)
+            for loop in (listener.sweep, JobProber(self._resolver, self._activities, session).run):
+                stack.callback(asyncio.create_task(supervised(loop)).cancel)
+            for clean_up in (pool.close, listener.abort, server.close):
+                stack.callback(clean_up)
+            await self.accept_until_stopped()
+            http.draining.set()
+            await drain(listener.connections, settings.drain_timeout)
+
+    async def _listen(self, listener: Listener) -> asyncio.Server:
+        sock = listen("sandboxes", self._settings.bind_address)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            # The kernel then drops a client that stops reading, whatever it speaks.
+            stall = min(max(1, int(self._settings.client_timeout * 1000)), _MAX_STALL_MILLISECONDS)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stall)
+        return await asyncio.get_running_loop().create_server(
+            listener.new_connection,
+            sock=sock,
+            backlog=BACKLOG,
+            ssl=self._tls,
+            ssl_handshake_timeout=self._settings.header_timeout if self._tls else None,
+        )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    return run_program(
-        PROGRAM, SECTIONS, lambda given: read_settings(given, os.environ), Router, arguments
-    )
+    return run_program(FLAGS, lambda line: Router(read_settings(line.given, os.environ)), arguments)
 
 
 if __name__ == "__main__":

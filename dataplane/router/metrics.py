@@ -1,11 +1,11 @@
 """The router's series. None is labelled by sandbox, so their number is fixed."""
 
-from controller.runtime.metrics import Series
+from controller.process.metrics import MetricSet
 
 _PREFIX = "sandbox_router_"
 
 
-class RouterMetrics(Series):
+class RouterMetrics(MetricSet):
     def __init__(self) -> None:
         super().__init__()
         self.requests = self.counter(

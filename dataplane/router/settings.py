@@ -9,6 +9,7 @@ from controller.process.flags import (
     POSITIVE,
     Bound,
     Flag,
+    FlagTable,
     boolean,
     duration,
     integer,
@@ -16,7 +17,7 @@ from controller.process.flags import (
     one_of,
 )
 from dataplane import ports
-from dataplane.program import ProcessSettings, process_flags, values_of
+from dataplane.proxy.server import ServerSettings, server_flags
 
 STATIC_TOKEN_VARIABLE = "ROUTER_AUTH_TOKEN"
 DEFAULT_AUTHZ_MODE = "port-forward-or-token"
@@ -28,9 +29,9 @@ _PREFIX = Bound(
 _WORD = Bound(lambda text: bool(re.fullmatch(r"[\w.-]*", text, re.ASCII)), "one word")
 
 # fmt: off
-SECTIONS = {
+_SECTIONS = {
     "Process": (
-        *process_flags(ports.ROUTER),
+        *server_flags(ports.ROUTER),
         Flag("access-log", boolean, "true", "Log each request, without its path"),
     ),
     "Routing": (
@@ -38,7 +39,7 @@ SECTIONS = {
         Flag("path-routing-rewrite-responses", boolean, "true",
              "Keep redirects and cookies under that path"),
         Flag("trust-cache", boolean, "false",
-             "Connect without asking the API server whether the pod still has its address"),
+             "Connect without sending the API server whether the pod still has its address"),
         Flag("allow-loopback-pod-ip", boolean, "false",
              "Accept a loopback X-Sandbox-Pod-IP. That header is never dialled"),
         Flag("cache-enabled", boolean, "true", "Ignored: the cache is always on"),
@@ -81,11 +82,11 @@ SECTIONS = {
     ),
 }
 # fmt: on
-FLAGS = {flag.name: flag for flags in SECTIONS.values() for flag in flags}
+FLAGS = FlagTable("sandbox-router", _SECTIONS)
 
 
 @dataclass(frozen=True)
-class Settings(ProcessSettings):
+class Settings(ServerSettings):
     """A field for each flag. Durations are in seconds."""
 
     access_log: bool
@@ -116,8 +117,8 @@ class Settings(ProcessSettings):
     max_body_bytes: int
     max_message_bytes: int
     static_token: str
-    wake_timeout: float = 120
-    max_waiting_requests: int = 2048
+    wake_timeout: float
+    max_waiting_requests: int
 
     @property
     def reviews_tokens(self) -> bool:
@@ -135,7 +136,7 @@ def read_settings(given: Mapping[str, str], environment: Mapping[str, str]) -> S
             f"${STATIC_TOKEN_VARIABLE} is empty, or goes with --authz-mode",
             "Give one or the other.",
         )
-    settings = Settings(**values_of(FLAGS, given), static_token=(static_token or "").strip())
+    settings = Settings.of({**FLAGS.read(given), "static-token": (static_token or "").strip()})
     _require_companions(settings)
     return settings
 

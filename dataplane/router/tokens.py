@@ -20,7 +20,7 @@ from api import SetupError
 
 _DOMAIN = "agent-sandbox/scoped-token/"
 _SHORTEST_SECRET_BYTES = 32
-_LARGEST_KEY_FILE_BYTES = 64 * 1024
+_MAX_KEY_FILE_BYTES = 64 * 1024
 _TOKEN = re.compile(r"(v[12])\.([\w-]+)\.([\w-]+)", re.ASCII)
 _PEM = re.compile(rb"-----BEGIN ([A-Z ]+)-----.*?-----END \1-----", re.DOTALL)
 _OTHER_KEY_FORMATS = (b"ssh-", bytes.fromhex("302a300506032b6570"))  # OpenSSH, and DER
@@ -84,14 +84,14 @@ class Keys:
 def read_keys(path: str | Path) -> Keys:
     try:
         with Path(path).open("rb") as file:
-            content = file.read(_LARGEST_KEY_FILE_BYTES + 1)
+            content = file.read(_MAX_KEY_FILE_BYTES + 1)
     except OSError as error:
         raise SetupError(f"cannot read the key {path}: {error.strerror}", _KEY_REMEDY) from None
     return parse_keys(content, str(path))
 
 
 def parse_keys(content: bytes, source: str) -> Keys:
-    if len(content) > _LARGEST_KEY_FILE_BYTES:
+    if len(content) > _MAX_KEY_FILE_BYTES:
         raise SetupError(f"{source} is too large to be a key", _KEY_REMEDY)
     content = _without_byte_order_mark(content)
     if b"-----BEGIN" in content or content.startswith(_OTHER_KEY_FORMATS):

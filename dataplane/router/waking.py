@@ -7,30 +7,38 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from api import Key, Pod, Sandbox, SandboxActivity
+from api import Key, Pod, Sandbox
 from api.sandboxes.hibernation import LASTING_FAILURES, readable_record_of
-from dataplane.activity import ActivityReporter, count_down
-from dataplane.router.directory import Directory
+from dataplane.activity import ActivityReporter
+from dataplane.proxy.connections import count_down
+from dataplane.proxy.errors import ProxyError
+from dataplane.router.backends import RoutedSandbox, stays_down
+from dataplane.router.errors import missing
 from dataplane.router.metrics import RouterMetrics
-from dataplane.router.refusal import Refusal, missing
-from dataplane.router.routes import RoutedSandbox, stays_down
+from dataplane.router.resolver import BackendResolver
 from informers import Change
 
 
 class Waker:
+    """Asks the controller to wake a sandbox, and holds a bounded number of requests until then."""
+
     def __init__(
-        self, directory: Directory, activities: ActivityReporter, metrics: RouterMetrics, most: int
+        self,
+        resolver: BackendResolver,
+        activities: ActivityReporter,
+        metrics: RouterMetrics,
+        max_waiting: int,
     ) -> None:
-        self._directory, self._activities, self._metrics = directory, activities, metrics
-        self._most_waiting, self._waiting = most, collections.Counter[str]()
+        self._resolver, self._activities, self._metrics = resolver, activities, metrics
+        self._max_waiting, self._waiting = max_waiting, collections.Counter[str]()
         self._changes: dict[Key, set[asyncio.Event]] = {}
-        directory.subscribe(self._note_change)
+        resolver.subscribe(self._note_change)
         activities.informer.subscribe(self._note_change)
         metrics.waiting.set_function(self._waiting.total)
 
-    async def awaken(self, key: Key, may_call: Callable[[str], bool], deadline: float) -> None:
-        """Returns when routing will give a pod that stays, or a refusal that is final."""
-        sandbox = self._directory.sandbox(key)
+    async def wake(self, key: Key, may_call: Callable[[str], bool], deadline: float) -> None:
+        """Returns when routing will give a pod that stays, or an error that is final."""
+        sandbox = self._resolver.sandbox(key)
         if sandbox is None or not may_call(sandbox.uid) or stays_down(sandbox):
             return
         activity = self._activities.of(sandbox)
@@ -39,7 +47,7 @@ class Waker:
         with self._activities.waking(sandbox.key):
             if activity and activity.awake:
                 await self._activities.confirm(activity)
-            if self._is_on_its_way(key, sandbox.uid, woken=False):
+            if self._is_waking(key, sandbox.uid, woken=False):
                 await self._wait(key, sandbox, deadline)
 
     async def _wait(self, key: Key, sandbox: RoutedSandbox, deadline: float) -> None:
@@ -47,7 +55,7 @@ class Waker:
         with self._place_in_queue(sandbox.key) as changed:
             try:
                 async with asyncio.timeout(deadline - began):
-                    while self._is_on_its_way(key, sandbox.uid, woken=True):
+                    while self._is_waking(key, sandbox.uid, woken=True):
                         self._activities.note(sandbox.key)
                         await changed.wait()
                         changed.clear()
@@ -55,29 +63,30 @@ class Waker:
                 activity = self._activities.of(sandbox)
                 trouble = activity and activity.status.message and ", and its status says why"
                 detail = f"The sandbox is still waking{trouble or ''}: {key.name}"
-                raise Refusal(503, "Waking", detail) from None
+                raise ProxyError(503, "Waking", detail) from None
         self._metrics.wake_wait.observe(time.monotonic() - began)
 
-    def _is_on_its_way(self, key: Key, uid: str, *, woken: bool) -> bool:
-        sandbox = self._directory.sandbox(key)
+    def _is_waking(self, key: Key, uid: str, *, woken: bool) -> bool:
+        sandbox = self._resolver.sandbox(key)
         if sandbox is None or sandbox.uid != uid or stays_down(sandbox):
             return False
         activity, record = self._activities.of(sandbox), readable_record_of(sandbox)
-        _require_wakeable(key.name, activity)
-        if record.hibernating and not self._activities.informer.synced.is_set():
-            raise Refusal(503, "CannotWake", f"This router may not wake sandboxes: {key.name}")
-        if record.phase == "Restoring" and record.failure and not record.job:
-            _require_restorable(key.name, record.failure.reason)
+        if activity and activity.status.state == "Deleting":
+            raise missing(key.name)
+        failure = record.failure if record.phase == "Restoring" and not record.job else None
+        if failure and failure.reason in LASTING_FAILURES:
+            detail = f"The sandbox cannot be restored ({failure.reason}): {key.name}"
+            raise ProxyError(502, "Broken", detail)
         if record.hibernating or (activity and not activity.awake):
             return True
         woken = woken or bool(activity and activity.status.state == "Waking")
-        return woken and self._directory.is_starting(key)
+        return woken and self._resolver.is_starting(key)
 
     @contextlib.contextmanager
     def _place_in_queue(self, key: Key) -> Iterator[asyncio.Event]:
         """A namespace may hold only as many places as are still free, so others find some."""
-        if self._waiting[key.namespace] >= self._most_waiting - self._waiting.total():
-            raise Refusal(503, "TooManyWaiting", "Too many requests are waiting for sandboxes.")
+        if self._waiting[key.namespace] >= self._max_waiting - self._waiting.total():
+            raise ProxyError(503, "TooManyWaiting", "Too many requests are waiting for sandboxes.")
         self._waiting[key.namespace] += 1
         self._changes.setdefault(key, set()).add(changed := asyncio.Event())
         try:
@@ -94,13 +103,3 @@ class Waker:
             key = obj.controller_key(Sandbox) if isinstance(obj, Pod) else obj.key
             for changed in self._changes.get(key, ()) if key else ():
                 changed.set()
-
-
-def _require_wakeable(name: str, activity: SandboxActivity | None) -> None:
-    if activity and activity.status.state == "Deleting":
-        raise missing(name)
-
-
-def _require_restorable(name: str, failure: str) -> None:
-    if failure in LASTING_FAILURES:
-        raise Refusal(502, "Broken", f"The sandbox cannot be restored ({failure}): {name}")

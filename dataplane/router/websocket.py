@@ -8,10 +8,10 @@ import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, hdrs, web
 from yarl import URL
 
+from dataplane.proxy.errors import bad_request
 from dataplane.router.headers import Headers
-from dataplane.router.refusal import bad_request
 from dataplane.router.settings import Settings
-from dataplane.router.watchdog import Watchdog
+from dataplane.router.timeouts import IdleTimeout
 
 Socket: TypeAlias = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
@@ -28,10 +28,12 @@ _SANDBOX_LEFT = _Ending(WSCloseCode.INTERNAL_ERROR, "the sandbox has gone")
 
 
 class WebSocketRelay:
+    """One WebSocket. Both ends always get a close code, and no message passes the size limit."""
+
     def __init__(self, request: web.BaseRequest, settings: Settings) -> None:
         self._request = request
         self._size_limit = settings.max_message_bytes + 1  # aiohttp's limit is exclusive
-        self._watchdog = Watchdog(settings.stream_idle_timeout, settings.stream_max_age)
+        self._idle_timeout = IdleTimeout(settings.stream_idle_timeout, settings.stream_max_age)
         offered = ",".join(request.headers.getall(hdrs.SEC_WEBSOCKET_PROTOCOL, ()))
         self._protocols = [name.strip() for name in offered.split(",") if name.strip()]
         if request.method != "GET" or not self._clients_end(self._protocols).can_prepare(request):
@@ -40,7 +42,7 @@ class WebSocketRelay:
     async def connect(
         self, session: aiohttp.ClientSession, url: URL, headers: Headers
     ) -> aiohttp.ClientWebSocketResponse:
-        # Servers compare Origin with Host, which is now the pod's.
+        # Servers compare Forwarded with Host, which is now the pod's.
         own = ("origin", "sec-websocket-", "content-length")
         return await session.ws_connect(
             url,
@@ -73,12 +75,12 @@ class WebSocketRelay:
         self, client: Socket, sandbox: Socket, draining: asyncio.Event
     ) -> _Ending:
         endings = [
-            asyncio.create_task(self._carry(client, sandbox, _CLIENT_LEFT, _SANDBOX_LEFT)),
-            asyncio.create_task(self._carry(sandbox, client, _SANDBOX_LEFT, _CLIENT_LEFT)),
+            asyncio.create_task(self._copy(client, sandbox, _CLIENT_LEFT, _SANDBOX_LEFT)),
+            asyncio.create_task(self._copy(sandbox, client, _SANDBOX_LEFT, _CLIENT_LEFT)),
             asyncio.create_task(_when_draining(draining)),
         ]
         try:
-            async with self._watchdog:
+            async with self._idle_timeout:
                 done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             return done.pop().result()
         except TimeoutError:
@@ -88,12 +90,12 @@ class WebSocketRelay:
                 task.cancel()
             await asyncio.wait(endings)
 
-    async def _carry(
+    async def _copy(
         self, source: Socket, sink: Socket, source_left: _Ending, sink_left: _Ending
     ) -> _Ending:
         while True:
             message = await source.receive()
-            self._watchdog.feed()
+            self._idle_timeout.reset()
             if message.type is WSMsgType.CLOSE:
                 return _Ending(message.data or WSCloseCode.OK, message.extra or "")
             if isinstance(message.data, aiohttp.WebSocketError):

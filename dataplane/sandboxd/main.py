@@ -1,14 +1,13 @@
-"""`sandboxd`. Exit codes: 0 stopped, 1 could not start, 2 bad usage; or else its command's."""
+"""`sandboxd`: the server in each sandbox, which runs commands and serves files."""
 
-import argparse
 import asyncio
 import contextlib
 import importlib.util
 import os
-import signal
 import sys
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from aiohttp import web
 from grpclib.config import Configuration
@@ -17,15 +16,17 @@ from grpclib.protocol import H2Protocol
 from grpclib.server import Server
 from setproctitle import setproctitle
 
-from dataplane.request_handler import RequestHandler
+from controller.process.flags import CommandLine
+from controller.process.program import FatalError, Service, run_program
+from dataplane.aiohttp_patches import RequestHandler
 from dataplane.sandboxd.access import Access
 from dataplane.sandboxd.default_api import DefaultApi
 from dataplane.sandboxd.errors import Refused
 from dataplane.sandboxd.files import Files
+from dataplane.sandboxd.flags import FLAGS, token_digest
 from dataplane.sandboxd.grpc_api import GrpcApi
 from dataplane.sandboxd.landlock import NoLandlock, Rules, Unenforceable, confine
 from dataplane.sandboxd.launch import SHELL, Command, Launcher, natively, take_prefixed_variables
-from dataplane.sandboxd.options import read_options
 from dataplane.sandboxd.processes import Processes
 from dataplane.sandboxd.rest_api import RestApi
 from dataplane.sandboxd.root import Root
@@ -34,18 +35,14 @@ from dataplane.sandboxd.usage import Usage
 from dataplane.sandboxd.wasi.launcher import WasiLauncher
 
 _OLDER_ROOT = "/app"  # which the image links to the root
-_GRACE_SECONDS = 5
-_LAST_REPLIES_SECONDS = 1
+_STOP_TIMEOUT_SECONDS = 5
+_LAST_RESPONSES_SECONDS = 1
 _BUFFER_BYTES = 128 * 1024
 # What a call that waits for memory may have sent. All of them together must fit in a connection's.
 _GRPC_WINDOWS = Configuration(
     http2_stream_window_size=256 * 1024, http2_connection_window_size=64 * 2**20
 )
 _LONGEST_REQUEST_LINE = 16 * 1024  # the longest path, with every byte escaped
-
-
-class CannotStart(Exception):
-    pass
 
 
 class _GrpcServer(Server):
@@ -72,47 +69,48 @@ class _HttpServer(web.Server):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = read_options(arguments)
-    setproctitle("sandboxd")  # or an agent's `pkill -f python` would end its sandbox
-    try:
-        root = _checked_root(options.root_dir)
-        if options.filesystem:
-            _confine(options.filesystem)
-        # Not uvloop, which keeps SIGCHLD for itself.
-        return asyncio.run(_serve(options, root))
-    except CannotStart as error:
-        print(f"sandboxd: {error}", file=sys.stderr)
-        return 1
+    return run_program(FLAGS, Sandboxd, arguments, minimal=True)
 
 
-async def _serve(options: argparse.Namespace, root: Root) -> int:
-    stop, host = asyncio.Event(), options.listen_host or None
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    files, variables = Files(root), take_prefixed_variables(options.command_env_prefix)
-    processes = Processes(root, options.max_processes, _launcher(options, root), variables)
-    access = Access(options.auth_token_file or options.auth_token_sha256)
-    with _starting("read /proc"):
-        usage = Usage({options.http_port, options.rest_port, options.grpc_port})
-    services = Services(files, processes, access, usage, options.max_output_bytes)
-    default_api = DefaultApi(services, options.exec_timeout_seconds)
-    # The probe's port opens last, so that Ready means that every API answers.
-    servers = [
-        (options.grpc_port, _grpc(GrpcApi(services), host, options.grpc_port)),
-        (options.rest_port, _http(RestApi(services), host, options.rest_port)),
-        (options.http_port, _http(default_api, host, options.http_port)),
-    ]
-    async with contextlib.AsyncExitStack() as stack:
-        for port, server in servers:
-            if port:
-                with _starting(f"listen on {options.listen_host}:{port}"):
-                    await stack.enter_async_context(server)
-        print(f"sandboxd: serving {root.path}", file=sys.stderr, flush=True)
-        stack.callback(asyncio.create_task(usage.keep_sampling()).cancel)
-        own = asyncio.create_task(_run_own(options.command, processes, stop))
-        await stop.wait()
-        await processes.stop(_GRACE_SECONDS)
-        return await own
+class Sandboxd(Service):
+    """The three APIs. It confines itself first, so every thread and command inherits the rules."""
+
+    def __init__(self, command_line: CommandLine) -> None:
+        super().__init__()
+        options = self._options = FLAGS.read(command_line.given)
+        self._command = list(command_line.operands)
+        self._digest = token_digest(options["auth-token-file"], options["auth-token-sha256"])
+        setproctitle("sandboxd")  # or an agent's `pkill -f python` would end its sandbox
+        self._root = _checked_root(options["root-dir"])
+        if options["filesystem"]:
+            _confine(options["filesystem"])
+
+    async def run(self) -> int:
+        options, root, host = self._options, self._root, self._options["listen-host"] or None
+        http, rest, grpc = (options[f"{api}-port"] for api in ("http", "rest", "grpc"))
+        files, variables = Files(root), take_prefixed_variables(options["command-env-prefix"])
+        processes = Processes(root, options["max-processes"], _launcher(options, root), variables)
+        access = Access(self._digest)
+        with _starting("read /proc"):
+            usage = Usage({http, rest, grpc})
+        services = Services(files, processes, access, usage, options["max-output-bytes"])
+        # The probe's port opens last, so that Ready means that every API responds.
+        servers = [
+            (grpc, _grpc(GrpcApi(services), host, grpc)),
+            (rest, _http(RestApi(services), host, rest)),
+            (http, _http(DefaultApi(services, options["exec-timeout-seconds"]), host, http)),
+        ]
+        async with contextlib.AsyncExitStack() as stack:
+            for port, server in servers:
+                if port:
+                    with _starting(f"listen on {host or ''}:{port}"):
+                        await stack.enter_async_context(server)
+            print(f"sandboxd: serving {root.path}", file=sys.stderr, flush=True)
+            stack.callback(asyncio.create_task(usage.keep_sampling()).cancel)
+            own = asyncio.create_task(_run_own(self._command, processes, self.stopping))
+            await self.stopping.wait()
+            await processes.stop(_STOP_TIMEOUT_SECONDS)
+            return await own
 
 
 async def _run_own(arguments: list[str], processes: Processes, stop: asyncio.Event) -> int:
@@ -126,7 +124,7 @@ async def _run_own(arguments: list[str], processes: Processes, stop: asyncio.Eve
                 stream.write(chunk)
                 stream.flush()
     except Refused as refusal:
-        raise CannotStart(f"cannot run {refusal.message}") from None
+        raise FatalError(f"cannot run {refusal.message}") from None
     finally:
         stop.set()
     code = process.exit_code or 0
@@ -137,21 +135,21 @@ def _confine(rules: Rules) -> None:
     try:
         confine(rules)
     except (Unenforceable, OSError) as error:
-        raise CannotStart(f"the filesystem rules do not fit this image: {error}") from None
+        raise FatalError(f"the filesystem rules do not fit this image: {error}") from None
     except NoLandlock as error:
         if not rules.best_effort:  # the controller looks for these words
-            raise CannotStart(f"cannot enforce the filesystem rules: {error}") from None
+            raise FatalError(f"cannot enforce the filesystem rules: {error}") from None
         print(f"sandboxd: running without the filesystem rules: {error}", file=sys.stderr)
 
 
-def _launcher(options: argparse.Namespace, root: Root) -> Launcher:
-    if options.runtime == "native":
+def _launcher(options: Mapping[str, Any], root: Root) -> Launcher:
+    if options["runtime"] == "native":
         if not os.access(SHELL, os.X_OK):
-            raise CannotStart(f"commands run in {SHELL}, which this image lacks")
+            raise FatalError(f"commands run in {SHELL}, which this image lacks")
         return natively
     if importlib.util.find_spec("wasmtime") is None:
-        raise CannotStart("the wasm runtime needs the package wasmtime, which this image lacks")
-    return WasiLauncher(root, options.wasm_memory_bytes, options.exec_timeout_seconds)
+        raise FatalError("the wasm runtime needs the package wasmtime, which this image lacks")
+    return WasiLauncher(root, options["wasm-memory-bytes"], options["exec-timeout-seconds"])
 
 
 def _checked_root(path: str) -> Root:
@@ -167,7 +165,7 @@ def _starting(action: str) -> Iterator[None]:
         yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise CannotStart(f"cannot {action}: {cause}") from None
+        raise FatalError(f"cannot {action}: {cause}") from None
 
 
 @contextlib.asynccontextmanager
@@ -175,7 +173,7 @@ async def _http(api: DefaultApi | RestApi, host: str | None, port: int) -> Async
     # With cancellation, a caller that hangs up takes its command with it.
     server = _HttpServer(api.handle, handler_cancellation=True)
     server.usage = api.services.usage
-    runner = web.ServerRunner(server, shutdown_timeout=_LAST_REPLIES_SECONDS)
+    runner = web.ServerRunner(server, shutdown_timeout=_LAST_RESPONSES_SECONDS)
     await runner.setup()
     try:
         await web.TCPSite(runner, host, port).start()

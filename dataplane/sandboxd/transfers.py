@@ -12,8 +12,8 @@ import msgspec
 from aiohttp import BodyPartReader, hdrs, web
 from aiohttp.http import HttpProcessingError
 
-from dataplane.inflating import ENCODINGS, BadCompression, Inflater
-from dataplane.request_handler import invite_body
+from dataplane.aiohttp_patches import send_continue
+from dataplane.decompression import ENCODINGS, BadCompression, Inflater
 from dataplane.sandboxd.budget import FREE_BYTES, Budget
 from dataplane.sandboxd.errors import Code, Refused
 from dataplane.sandboxd.files import Files
@@ -118,7 +118,7 @@ async def small_body(request: web.BaseRequest, budget: Budget, most: int) -> byt
 async def whole_body(request: web.BaseRequest) -> AsyncIterator[bytes]:
     """Inflated here, because aiohttp takes a gzip stream that breaks off for a whole one."""
     inflater = Inflater(encoding) if (encoding := _encoding(request)) else None
-    invite_body(request)
+    send_continue(request)
     async for chunk in request.content.iter_any():
         for piece in inflater.feed(chunk) if inflater else (chunk,):
             yield piece
@@ -151,7 +151,7 @@ async def file_part(request: web.BaseRequest) -> tuple[str, AsyncIterator[bytes]
     """The filename and the content of the form's part called `file`."""
     if _encoding(request):
         raise Refused(Code.INVALID_ARGUMENT, "a form cannot have a Content-Encoding")
-    invite_body(request)
+    send_continue(request)
     try:
         if request.content_type == "multipart/form-data":
             async for part in await request.multipart():

@@ -10,7 +10,7 @@ from api import Client, ObjectMeta, Pod
 from api.client.apply import apply
 from api.core import Event
 from controller import Manager
-from controller.runtime.manager import first_cause
+from controller.process.program import first_cause
 from envtest.control_plane import ControlPlane
 from envtest.daemons import DaemonFailed, Daemons
 from envtest.node import gvisor

@@ -9,7 +9,7 @@ from pathlib import Path
 import uvloop
 
 from api import SetupError
-from controller.runtime.manager import first_cause
+from controller.process.program import first_cause
 from envtest import CommandFailed, NodeUnavailable
 from envtest.daemons import DaemonFailed
 from hack.bench import claims, dataplane, egress, hibernation

@@ -9,7 +9,7 @@ from dataclasses import replace
 import click
 
 from api.sandboxes.runtime import RUNTIME_IMAGE
-from controller.process.flags import UsageError, split_arguments
+from controller.process.flags import UsageError
 from dataplane.egress import settings as gateway_settings
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE, FLAGS, read_settings
 from sandboxctl.connection import Target, asynchronous, cluster_options
@@ -77,9 +77,9 @@ def manifests(
     else:
         auth = None if no_router else router_auth
         with _checking("router"):
-            read_settings(split_arguments([*AUTH_FLAGS[router_auth], *router_flags], FLAGS), {})
+            read_settings(FLAGS.parse([*AUTH_FLAGS[router_auth], *router_flags]).given, {})
         with _checking("gateway"):
-            gateway_settings.read_settings(split_arguments(egress_flags, gateway_settings.FLAGS))
+            gateway_settings.read_settings(gateway_settings.FLAGS.parse(egress_flags).given)
         install = replace(
             _install(target, namespaced),
             image=image,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from api.mergepatch import merge
 from api.model import Json
 from dataplane import ports
-from dataplane.program import DRAIN_HOURS
+from dataplane.proxy.server import DRAIN_HOURS
 
 USER = 65532
 RBAC = "rbac.authorization.k8s.io"

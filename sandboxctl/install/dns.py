@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from api.model import Json
 from api.rbac import rbac_rules
 from api.sandboxes.policy import SANDBOX_DNS, SANDBOX_DNS_PORT
-from dataplane.dns.server import PERMISSIONS
+from dataplane.dns.main import PERMISSIONS
 from sandboxctl.install.components import Component, proxy_container
 
 _PROTOCOLS = {"dns": "UDP", "dns-tcp": "TCP"}

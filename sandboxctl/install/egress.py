@@ -10,8 +10,8 @@ from controller import Permission
 from controller.secretaccess.reconciler import RoleBinding
 from dataplane.egress import keyring
 from dataplane.egress.credentials import GUARD_KINDS
+from dataplane.egress.main import Gateway
 from dataplane.egress.secrets import SECRET_PERMISSION
-from dataplane.egress.server import Gateway
 from dataplane.egress.settings import read_settings
 from sandboxctl.install.components import RBAC, Component, proxy_container
 from sandboxctl.install.credential_guard import DELEGATE_RULE

@@ -6,7 +6,7 @@ from api.model import Json
 from api.rbac import rbac_rules
 from dataplane import ports
 from dataplane.activity import ACTIVITY_PERMISSIONS
-from dataplane.router.directory import PERMISSIONS
+from dataplane.router.resolver import PERMISSIONS
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.install.components import PART_OF, Component, proxy_container
 

@@ -173,7 +173,7 @@ class Uninstaller:
 
     async def _delete_what_the_gateway_made(self) -> None:
         ours = Selector.of(publisher.OURS)
-        for each in await self.client.list(publisher.Published, self._scope, ours):
+        for each in await self.client.list(publisher.PublishedConfigMap, self._scope, ours):
             if names.PUBLISHED in each.annotations:
                 await self.client.delete(each)
         if made := await self.client.find(Secret, Key(self.install.namespace, keyring.SECRET)):

@@ -100,7 +100,7 @@ def build_runtime_image(archive: Path, busybox: Path) -> None:
     }
     accounts = f"root:x:0:0::/:/bin/sh\nagent:x:{user}:{user}::{WORKSPACE}:/bin/sh\n"
     ours: Files = {
-        **_our_files(["dataplane"], site),
+        **_our_files(["api", "controller", "dataplane"], site),
         **_command("sandboxd", "dataplane.sandboxd.main", site),
         WORKSPACE.lstrip("/"): Folder(owner=user),
         "app": WORKSPACE,

@@ -14,7 +14,7 @@ from api.sandboxes.egress import GATEWAY
 from api.sandboxes.policy import SANDBOX_DNS
 from controller import Manager, Settings, add_sandbox_controllers, configure_logging
 from controller.cmd.flags import FLAGS
-from controller.runtime.manager import first_cause
+from controller.process.program import first_cause
 from envtest import Cluster, SimulatedNode
 from envtest.cluster import NodeChoice
 from envtest.daemons import DaemonFailed

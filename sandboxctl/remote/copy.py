@@ -18,7 +18,7 @@ from yarl import URL
 
 from api import SetupError
 from dataplane import ports
-from dataplane.router.refusal import REASON_HEADER
+from dataplane.router.errors import REASON_HEADER
 from sandboxctl.output import printable
 from sandboxctl.remote.client import SandboxdClient
 from sandboxctl.remote.errors import NEEDS_RUNTIME_TOKEN, Refused

@@ -5,7 +5,7 @@ import os
 import grpc
 
 from api import Key, SetupError
-from dataplane.router.refusal import REASON_HEADER
+from dataplane.router.errors import REASON_HEADER
 from sandboxctl.output import printable
 
 ROUTER_TOKEN = "SANDBOX_ROUTER_TOKEN"

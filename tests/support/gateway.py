@@ -21,9 +21,8 @@ from api import (
     ServiceSpec,
 )
 from api.sandboxes import names
-from controller.process.flags import split_arguments
-from dataplane.egress.addresses import Addresses
-from dataplane.egress.server import Gateway
+from dataplane.egress.main import Gateway
+from dataplane.egress.resolver import OriginResolver
 from dataplane.egress.settings import FLAGS, read_settings
 from envtest.control_plane import free_ports
 from envtest.pki import Authority
@@ -37,13 +36,13 @@ PLACEHOLDER = "sandbox-placeholder-TOKEN"
 BEARER = {"Authorization": f"Bearer {PLACEHOLDER}"}
 
 
-class OnLoopback(Addresses):
+class OnLoopback(OriginResolver):
     """In place of DNS and of the address rules, which would refuse loopback."""
 
     def __init__(self):
         self.asked = []
 
-    async def of(self, target):
+    async def addresses_of(self, target):
         self.asked.append(target.host)
         return ["127.0.0.1"]
 
@@ -112,7 +111,7 @@ class Rig:
             f"--metrics-bind-address={metrics}",
             *("--health-probe-bind-address=0", "--shutdown-delay=0", "--drain-timeout=0", *flags),
         ]
-        gateway = Gateway(read_settings(split_arguments(given, FLAGS)), self.addresses)
+        gateway = Gateway(read_settings(FLAGS.parse(given).given), self.addresses)
         running = asyncio.create_task(gateway.run())
 
         async def stop():

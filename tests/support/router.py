@@ -9,8 +9,7 @@ from aiohttp import web
 from api import Pod
 from api.sandboxes import names
 from controller import child_of
-from controller.process.flags import split_arguments
-from dataplane.router.server import Router
+from dataplane.router.main import Router
 from dataplane.router.settings import FLAGS, read_settings
 from envtest.control_plane import free_ports
 from tests.support import sandbox
@@ -62,7 +61,7 @@ class Stage:
 
     async def start_router(self, *flags, environment=None):
         quick = ["--shutdown-delay=0", "--drain-timeout=0"]
-        given = split_arguments([*self.flags(), *quick, *flags], FLAGS)
+        given = FLAGS.parse([*self.flags(), *quick, *flags]).given
         self.router = Router(read_settings(given, environment or {}))
         self.running = asyncio.create_task(self.router.run())
         self._stack.push_async_callback(self.stop_router)

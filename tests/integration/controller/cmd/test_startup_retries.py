@@ -17,7 +17,7 @@ async def test_a_manager_waits_for_a_busy_api_server(env, code, path):
 
 
 async def test_a_manager_that_waits_for_the_api_server_can_be_stopped(env, monkeypatch):
-    monkeypatch.setattr("controller.process.preflight._ANSWER_SECONDS", 1)
+    monkeypatch.setattr("controller.process.preflight._TIMEOUT_SECONDS", 1)
     env.proxy.inject(lambda call: True, faults.refuse(429, retry_after=30), times=math.inf)
     manager = env.manager()
     running = asyncio.create_task(manager.run(handle_signals=False))

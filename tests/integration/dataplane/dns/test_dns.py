@@ -16,8 +16,8 @@ from api.sandboxes import names
 from controller import Settings
 from controller.networkrules.conflicts import opens
 from controller.networkrules.network_policy import CLUSTER_DNS
-from dataplane.dns.main import read_settings
-from dataplane.dns.server import DnsServer
+from dataplane.dns.main import FLAGS, DnsServer
+from dataplane.proxy.server import ServerSettings
 from envtest.control_plane import free_ports
 from tests.support import (
     pod_of,
@@ -93,7 +93,7 @@ async def rig(sandboxes):
         "bind-address": f"127.0.0.1:{port}",
         **dict.fromkeys(("health-probe-bind-address", "metrics-bind-address"), "0"),
     }
-    settings = replace(read_settings(given), shutdown_delay=0)
+    settings = replace(ServerSettings.of(FLAGS.read(given)), shutdown_delay=0)
     server = DnsServer(settings, [upstream.get_extra_info("sockname")])
     running = asyncio.create_task(server.run())
     await server.accepting.wait()

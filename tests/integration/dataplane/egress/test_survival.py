@@ -9,9 +9,9 @@ import pytest
 from aiohttp import web
 
 from api import SandboxPolicy, Secret
-from dataplane import program
 from dataplane.egress.session import Session
-from dataplane.router.front import Front
+from dataplane.proxy import server
+from dataplane.router.listener import Listener
 from envtest import faults
 from envtest.control_plane import free_ports
 from envtest.proxy import Delivery
@@ -108,15 +108,15 @@ async def test_the_proxies_wait_for_a_busy_api_server(rig, code):
 
 
 async def test_the_routers_background_tasks_start_again(env, monkeypatch):
-    monkeypatch.setattr(program, "_RESTART_SECONDS", 0)
-    sweep, faulty = Front.sweep, [True]
+    monkeypatch.setattr(server, "_RESTART_SECONDS", 0)
+    sweep, faulty = Listener.sweep, [True]
 
-    async def sweep_after_a_fault(front):
+    async def sweep_after_a_fault(listener):
         if faulty and faulty.pop():
             raise RuntimeError
-        await sweep(front)
+        await sweep(listener)
 
-    monkeypatch.setattr(Front, "sweep", sweep_after_a_fault)
+    monkeypatch.setattr(Listener, "sweep", sweep_after_a_fault)
     async with Stage.set_up(env) as stage:
         await stage.start_router("--header-timeout=100ms")
         async with raw(stage.port) as (silent, _), asyncio.timeout(10):

@@ -19,9 +19,8 @@ from k8s_agent_sandbox.commands._process_stubs import process_pb2_grpc
 from yarl import URL
 
 from api import SetupError
-from controller.process.flags import split_arguments
 from dataplane.router import auth, reloading
-from dataplane.router.server import Router
+from dataplane.router.main import Router
 from dataplane.router.settings import FLAGS, read_settings
 from dataplane.router.tokens import Grant, Keys, parse_keys
 from envtest import faults
@@ -454,6 +453,6 @@ async def test_a_browser_trades_its_token_for_a_cookie_that_the_sandbox_never_se
 )
 def test_settings_that_would_protect_nothing_are_refused(tmp_path, flags, key, environment, cause):
     (tmp_path / "key").write_bytes(key)
-    given = split_arguments(flags.replace("KEY", str(tmp_path / "key")).split(), FLAGS)
+    given = FLAGS.parse(flags.replace("KEY", str(tmp_path / "key")).split()).given
     with pytest.raises(SetupError, match=cause):
         Router(read_settings(given, environment))

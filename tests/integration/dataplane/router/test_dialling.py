@@ -5,7 +5,7 @@ import contextlib
 
 import uvloop
 
-from dataplane.router.grpc_client import LinkPool
+from dataplane.router.grpc_proxy import Http2Pool
 
 
 class Loopback:
@@ -14,7 +14,7 @@ class Loopback:
 
 
 async def cancel_dials_at_every_step():
-    loop, errors, pool = asyncio.get_running_loop(), [], LinkPool(Loopback())
+    loop, errors, pool = asyncio.get_running_loop(), [], Http2Pool(Loopback())
     loop.set_exception_handler(lambda _, context: errors.append(context))
     async with await loop.create_server(asyncio.Protocol, "127.0.0.1", 0) as server:
         port = server.sockets[0].getsockname()[1]

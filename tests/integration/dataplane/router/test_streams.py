@@ -14,7 +14,7 @@ from hyperframe.frame import HeadersFrame, PingFrame, SettingsFrame
 from k8s_agent_sandbox.commands._process_stubs import process_pb2 as pb
 from k8s_agent_sandbox.commands._process_stubs import process_pb2_grpc
 
-from dataplane.router.http2 import Link
+from dataplane.router.http2 import Http2Connection
 from dataplane.router.settings import FLAGS
 from tests.support import is_alive
 from tests.support.router import mirror
@@ -188,7 +188,7 @@ async def test_the_routers_refusals_are_grpc_statuses(stage, routed):
         (
             {"port": stage.backend_port},
             "UNAVAILABLE",
-            "The backend sandbox broke off its answer: box",
+            "The backend sandbox broke off its response: box",
         ),
     ]:
         refused = routed("Execute", "true", **headers)
@@ -240,12 +240,12 @@ async def test_a_server_that_would_swamp_the_router_is_cut_off(stage, routed, mi
     await stage.start()
     with contextlib.closing(await asyncio.start_server(serve, "127.0.0.1", stage.closed_port)):
         refused = routed("Execute", "true", port=stage.closed_port, timeout=10)
-        assert await refused.details() == "The backend sandbox broke off its answer: box"
+        assert await refused.details() == "The backend sandbox broke off its response: box"
 
 
 async def test_a_flood_of_frames_is_taken_in_turns():
     ours, theirs = socketpair()
-    transport, link = await asyncio.get_running_loop().create_connection(Link, sock=ours)
+    transport, link = await asyncio.get_running_loop().create_connection(Http2Connection, sock=ours)
     reader, writer = await asyncio.open_connection(sock=theirs, limit=2**20)
     with contextlib.closing(transport), contextlib.closing(writer):
         pings = [PingFrame(opaque_data=b"%8d" % n).serialize() for n in range(15_000)]

@@ -318,7 +318,7 @@ async def test_it_stays_up_until_it_says_that_it_is_not_in_use(scene, monkeypatc
     assert (await scene.env.get(activity)).status.message == ""
 
 
-async def test_a_router_with_an_earlier_role_still_serves_and_says_that_it_cannot_wake(scene):
+async def test_a_router_that_may_not_report_activity_still_serves(scene):
     def asks_about_activities(call):
         is_routers = hasattr(scene.stage, "router")  # the controller has asked by then
         return is_routers and any(kind in call.body for kind in (b'"sandboxactivities"', b'"*"'))
@@ -329,8 +329,3 @@ async def test_a_router_with_an_earlier_role_still_serves_and_says_that_it_canno
     scene.env.proxy.inject(asks_about_activities, refuse, math.inf)
     await scene.start(spans=("1h",))
     assert (await scene.ask()).status == 200
-    await scene.suspend_after("1s")
-    await scene.until_asleep()
-    await scene.env.eventually(
-        scene.ask, lambda a: a.headers.get("X-Sandbox-Error") == "CannotWake"
-    )

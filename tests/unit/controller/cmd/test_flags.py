@@ -3,12 +3,12 @@ import pytest
 from api import SetupError
 from controller.cmd.flags import FLAGS
 from controller.cmd.main import main, read_options, settings_from
-from controller.process.flags import duration, split_arguments
+from controller.process.flags import duration
 from controller.settings import Settings
 
 
 def options(*arguments):
-    return read_options(split_arguments(arguments, FLAGS))
+    return read_options(FLAGS.parse(arguments).given)
 
 
 def test_go_style_syntax():

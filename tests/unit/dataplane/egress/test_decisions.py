@@ -17,13 +17,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from api import Credential, Egress, EgressRule
-from dataplane.egress.addresses import Addresses
+from dataplane.decompression import BadCompression, Inflater
 from dataplane.egress.authority import renewed, signer_among
 from dataplane.egress.masking import Mask
-from dataplane.egress.refusal import Refusal
+from dataplane.egress.resolver import OriginResolver
 from dataplane.egress.rules import HostRules
 from dataplane.egress.targets import Target, plain_path, target_of
-from dataplane.inflating import BadCompression, Inflater
+from dataplane.proxy.errors import ProxyError
 
 SECRET = b's3cret/"token"+~~>>??'
 ESCAPED = rb"s3cret\/\"token&quot;\u002B%7e&#126;&#x3E;%253E?%3F"
@@ -72,7 +72,7 @@ DEFAULT = "(default deny)"
 )
 def test_rules(asked, allowed, rule):
     method, authority, path = asked.split()
-    assert HostRules(RULES, target_of(authority, None)).judge_request(method, path) == (
+    assert HostRules(RULES, target_of(authority, None)).request_verdict(method, path) == (
         allowed,
         rule,
     )
@@ -110,7 +110,7 @@ def test_tls_is_opened_only_where_a_rule_or_a_credential_needs_it():
     ],
 )
 def test_an_ambiguous_path_is_refused(path):
-    with pytest.raises(Refusal, match="the path has"):
+    with pytest.raises(ProxyError, match="the path has"):
         plain_path(path)
 
 
@@ -135,7 +135,7 @@ def test_a_plain_path_is_decoded_and_loses_its_query():
     ],
 )
 def test_a_host_that_could_be_read_in_two_ways_is_refused(authority):
-    with pytest.raises(Refusal):
+    with pytest.raises(ProxyError):
         target_of(authority, None)
 
 
@@ -173,8 +173,8 @@ def test_a_host_that_could_be_read_in_two_ways_is_refused(authority):
     ],
 )
 def test_addresses(address, by_default, with_everything_listed):
-    assert Addresses((), ()).permits(address) is by_default
-    assert Addresses(("0.0.0.0/0", "::/0"), ()).permits(address) is with_everything_listed
+    assert OriginResolver((), ()).permits(address) is by_default
+    assert OriginResolver(("0.0.0.0/0", "::/0"), ()).permits(address) is with_everything_listed
 
 
 async def test_a_zone_that_never_answers_holds_up_no_other_name():
@@ -193,7 +193,7 @@ async def test_a_zone_that_never_answers_holds_up_no_other_name():
                 self.transport.sendto(answer.to_wire(), sender)
 
     server, _ = await asyncio.get_running_loop().create_datagram_endpoint(Server, ("127.0.0.1", 0))
-    addresses = Addresses((), ())
+    addresses = OriginResolver((), ())
     addresses.resolver = dns.asyncresolver.Resolver(configure=False)
     addresses.resolver.nameservers, addresses.resolver.port = (
         ["127.0.0.1"],
@@ -208,7 +208,7 @@ async def test_a_zone_that_never_answers_holds_up_no_other_name():
 
 
 async def test_a_name_yields_only_its_permitted_addresses():
-    class Fixed(Addresses):
+    class Fixed(OriginResolver):
         async def resolve(self, name):
             return {
                 "mixed.test": ["127.0.0.1", "93.184.216.34", "93.184.217.1"],
@@ -216,10 +216,10 @@ async def test_a_name_yields_only_its_permitted_addresses():
             }[name]
 
     addresses = Fixed((), ("93.184.217.0/24",))
-    assert await addresses.of(Target("mixed.test", 443)) == ["93.184.216.34"]
+    assert await addresses.addresses_of(Target("mixed.test", 443)) == ["93.184.216.34"]
     for host in ("inner.test", "169.254.169.254"):
-        with pytest.raises(Refusal, match="only private"):
-            await addresses.of(Target(host, 443))
+        with pytest.raises(ProxyError, match="only private"):
+            await addresses.addresses_of(Target(host, 443))
 
 
 @given(

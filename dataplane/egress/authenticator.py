@@ -1,21 +1,14 @@
-"""Which sandbox is calling.
-
-A pod gives its name and UID as its proxy login, and must call from the address that the API server
-shows for it. Another sandbox lacks the address, and the address's next holder lacks the UID.
-"""
+"""Finds out which sandbox is calling."""
 
 import asyncio
 import base64
 import contextlib
 import hmac
-import time
-import weakref
 from typing import NamedTuple
 
 from cachetools import TTLCache
 
 from api import (
-    ApiError,
     Egress,
     Key,
     MalformedObject,
@@ -30,17 +23,14 @@ from api.resource import R
 from api.sandboxes import names
 from api.sandboxes.claim import SandboxClaimStatus
 from api.sandboxes.sandbox import tracked_key
+from controller import Cache
 from controller.podsecurity.sandbox_policy import active_policy
-from controller.runtime.cache import Cache
-from dataplane.egress.refusal import Refusal, unsure
+from dataplane.proxy.errors import ProxyError, unverified
+from dataplane.proxy.pod_check import LivePodCheck, live_read
 from workqueue import TokenBucket
 
-NEW_CONNECTION_SECONDS = 1  # no address passes from one running pod to another this fast
-NEXT_REQUEST_SECONDS = 10
-
-_READ_SECONDS = 5
 _ADDRESS_POLLS, _POLL_SECONDS = 20, 0.25
-_READS_A_SECOND = 10
+_READS_PER_SECOND = 10
 
 
 class OwnedSandbox(
@@ -79,50 +69,48 @@ def login_of(header: bytes, address: str) -> Login:
         namespace, _, name = user.partition(".")
         if scheme.lower() == b"basic" and namespace and name and uid:
             return Login(Key(namespace, name), uid, address)
-    raise Refusal(407, "Unauthenticated", "log in to the proxy as $HTTPS_PROXY says")
+    raise ProxyError(407, "Unauthenticated", "log in to the proxy as $HTTPS_PROXY says")
 
 
-class Identities:
+class Authenticator:
+    """Turns a proxy login into the calling sandbox, with its claim and its policy.
+
+    A pod gives its name and UID as the login, and must call from the address that the API server
+    shows for it. Another sandbox lacks the address, and the address's next holder lacks the UID.
+    """
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._confirmed_at: TTLCache[Login, float] = TTLCache(100_000, NEXT_REQUEST_SECONDS)
-        self._confirming = weakref.WeakValueDictionary[Login, asyncio.Lock]()
+        self._pod_check = LivePodCheck[Login]()
         self._budgets: TTLCache[str, TokenBucket] = TTLCache(100_000, 60)
 
-    async def identify(self, login: Login, at_most_seconds_old: float) -> Caller:
-        """The cache is believed only for so long after the API server last agreed with it."""
-        if self._age(login) >= at_most_seconds_old:
-            asked = time.monotonic()
-            async with self._confirming.setdefault(login, asyncio.Lock()):
-                if self._age(login) >= at_most_seconds_old + time.monotonic() - asked:
-                    with contextlib.suppress(MalformedObject):  # `cached` reports it
-                        await self._confirm(login)
+    async def identify(self, login: Login, max_age: float) -> Caller:
+        """Trust the cache only for `max_age` seconds after the API server last agreed with it."""
+        with contextlib.suppress(MalformedObject):  # `cached` reports it
+            await self._pod_check.ensure(login, max_age, self._confirm)
         return self.cached(login)
 
     def cached(self, login: Login) -> Caller:
         try:
             return self._caller(login)
         except MalformedObject as error:
-            raise Refusal(403, "NoPolicy", f"the gateway cannot read {error}") from None
+            raise ProxyError(403, "NoPolicy", f"the gateway cannot read {error}") from None
 
     def _caller(self, login: Login) -> Caller:
         pod = self._pod(login)
         if pod is None or login.address not in (each.ip for each in pod.status.pod_ips):
-            raise _stranger()
+            raise _unknown_sandbox()
         key = pod.controller_key(Sandbox)
         sandbox = key and self._cache.get(OwnedSandbox, key)
         if not (sandbox and pod.controlled_by(sandbox) and tracked_key(sandbox) == pod.key):
-            raise _stranger()
+            raise _unknown_sandbox()
         name = pod.labels.get(names.POLICY, "")
         policy = active_policy(self._cache, Key(pod.namespace, name))
         if policy is None or policy.spec.egress is None:
-            raise Refusal(
+            raise ProxyError(
                 403, "NoPolicy", f'SandboxPolicy "{name}" is missing, or has no egress rules'
             )
         return Caller(pod, sandbox, self._claim_of(sandbox), policy, policy.spec.egress)
-
-    def _age(self, login: Login) -> float:
-        return time.monotonic() - self._confirmed_at.get(login, -float("inf"))
 
     def _pod(self, login: Login) -> Pod | None:
         pod = self._cache.get(Pod, login.pod)
@@ -140,20 +128,20 @@ class Identities:
 
     async def _confirm(self, login: Login) -> None:
         budget = self._budgets.setdefault(
-            login.address, TokenBucket(_READS_A_SECOND, 5 * _READS_A_SECOND)
+            login.address, TokenBucket(_READS_PER_SECOND, 5 * _READS_PER_SECOND)
         )
         if not budget.take(1):
-            raise Refusal(429, "TooManyRequests", "too many logins from this address")
+            raise ProxyError(429, "TooManyRequests", "too many logins from this address")
         for _ in range(_ADDRESS_POLLS):  # a pod runs for a moment before its address is reported
             await self._read(Pod, login.pod)
             if (pod := self._pod(login)) is None:
-                raise _stranger()
+                raise _unknown_sandbox()
             if pod.status.pod_ips:
                 await self._catch_up(pod)
-                self._confirmed_at[login] = time.monotonic()
+                self._pod_check.confirm(login)
                 return
             await asyncio.sleep(_POLL_SECONDS)
-        raise unsure("the address of this sandbox")
+        raise unverified("the gateway cannot check the address of this sandbox just now")
 
     async def _catch_up(self, pod: Pod) -> None:
         """Its claim may have been served a moment ago."""
@@ -173,14 +161,11 @@ class Identities:
         informer = self._cache.track(kind)
         if informer.scope.namespace not in (None, key.namespace):
             return None
-        try:
-            async with asyncio.timeout(_READ_SECONDS):
-                return await informer.refresh(key)
-        except (ApiError, MalformedObject, TimeoutError):
-            raise unsure("who is calling") from None
+        async with live_read("the gateway cannot check who is calling just now"):
+            return await informer.refresh(key)
 
 
-def _stranger() -> Refusal:
-    return Refusal(
+def _unknown_sandbox() -> ProxyError:
+    return ProxyError(
         403, "UnknownSandbox", "this login is not that of a running sandbox at this address"
     )

@@ -1,8 +1,6 @@
 """Which sandbox a request is for, from its headers or its path. No I/O."""
 
 import functools
-import ipaddress
-import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,15 +8,16 @@ from typing import NamedTuple
 from api import Key
 from api.selectors import is_namespace_name, is_object_name
 from dataplane import ports
-from dataplane.router.refusal import bad_request
+from dataplane.proxy.connections import parse_address
+from dataplane.proxy.errors import bad_request
 from dataplane.router.settings import Settings
 
 _PORT = re.compile(r"[0-9]{1,5}")
-_GRPC_UNITS = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
-_GRPC_TIMEOUT = re.compile(f"([0-9]{{1,8}})([{''.join(_GRPC_UNITS)}])")
 
 
 class Target(NamedTuple):
+    """The sandbox, port and path that a request names."""
+
     key: Key
     port: int
     path: str
@@ -26,11 +25,11 @@ class Target(NamedTuple):
     uid: str = ""
     """If given, no other Sandbox of that name will do."""
     mount: str = ""
-    """What was cut from the front of the path, when that named the sandbox."""
+    """What was cut from the listener of the path, when that named the sandbox."""
 
 
 def target_of(headers: Mapping[str, str], path: str, settings: Settings) -> Target:
-    """`headers` must answer to lower-case names."""
+    """`headers` must be readable by lower-case names."""
     if not path.startswith("/"):
         raise bad_request("The request's target must be a path.")
     name, prefix = headers.get("x-sandbox-id"), settings.path_routing_prefix
@@ -45,20 +44,6 @@ def target_of(headers: Mapping[str, str], path: str, settings: Settings) -> Targ
     if address and not _could_be_a_pods(address, settings.allow_loopback_pod_ip):
         raise bad_request("Invalid target IP address.")
     return Target(key, port, path, headers.get("x-sandbox-uid", ""))
-
-
-def patience(headers: Mapping[str, str], cap: float) -> float:
-    try:
-        asked = float(headers.get("x-sandbox-timeout", "nan"))
-    except ValueError:
-        return cap
-    return min(asked, cap) if 0 < asked < math.inf else cap
-
-
-def grpc_timeout(headers: Mapping[str, str]) -> float:
-    """The seconds that are left of a call's deadline."""
-    given = _GRPC_TIMEOUT.fullmatch(headers.get("grpc-timeout", ""))
-    return int(given[1]) * _GRPC_UNITS[given[2]] if given else math.inf
 
 
 def _from_path(path: str, prefix: str) -> Target:
@@ -87,10 +72,9 @@ def _port(text: str) -> int:
 @functools.lru_cache(maxsize=1024)
 def _could_be_a_pods(text: str, allow_loopback: bool) -> bool:
     try:
-        address = ipaddress.ip_address(text)
+        address = parse_address(text)
     except ValueError:
         return False
-    address = getattr(address, "ipv4_mapped", None) or address
     if address.is_link_local or address.is_multicast or address.is_unspecified:
         return False
     return allow_loopback or not address.is_loopback

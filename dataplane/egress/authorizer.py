@@ -1,4 +1,4 @@
-"""Decide on a connection or a request, and make the request that the origin gets. No I/O."""
+"""Authorizes a connection or a request, and builds the request that the origin gets. No I/O."""
 
 import contextlib
 import itertools
@@ -8,20 +8,23 @@ from urllib.parse import parse_qs
 import h11
 from cachetools import LRUCache
 
-from dataplane.egress.credentials import Vault, swapped
+from dataplane.egress.authenticator import Caller
+from dataplane.egress.credentials import CredentialStore, inject_credentials
 from dataplane.egress.decisions import Decision
-from dataplane.egress.headers import OVERRIDES, UPGRADING, Headers, passing, value_of
-from dataplane.egress.identity import Caller
+from dataplane.egress.errors import Denied, ambiguous, mismatch
+from dataplane.egress.headers import OVERRIDES, UPGRADING, Headers, end_to_end, value_of
 from dataplane.egress.masking import Mask
-from dataplane.egress.refusal import Refusal, ambiguous, bad_request, mismatch
 from dataplane.egress.rules import DEFAULT_DENY, WEBSOCKET, HostRules, Verdict, is_bound_to
 from dataplane.egress.targets import Target, plain_path, target_of
+from dataplane.proxy.errors import ProxyError, bad_request
 from workqueue import TokenBucket
 
-_LONGEST_HINT = 1000
+_MAX_HINT = 1000
 
 
-class Asked(NamedTuple):
+class ProxyRequest(NamedTuple):
+    """A sandbox's request, with where it is going."""
+
     target: Target
     secure: bool
     path: str
@@ -37,48 +40,57 @@ class Asked(NamedTuple):
         return WEBSOCKET if upgrading else self.request.method.decode()
 
 
-class Judge:
-    def __init__(self, vault: Vault, most_a_second: int) -> None:
-        self._vault, self._most_a_second = vault, most_a_second
+class Authorizer:
+    """Applies a sandbox's policy: its rate, its rules and its credentials.
+
+    It reads only the cache, so every open stream can be checked again when a policy changes.
+    """
+
+    def __init__(self, credentials: CredentialStore, max_rate: int) -> None:
+        self._store, self._max_rate = credentials, max_rate
         self._budgets: LRUCache[tuple[str, int], TokenBucket] = LRUCache(100_000)
 
-    def count(self, caller: Caller) -> None:
-        rate = min(caller.egress.requests_per_second, self._most_a_second)
+    def check_rate(self, caller: Caller) -> None:
+        rate = min(caller.egress.requests_per_second, self._max_rate)
         if (budget := self._budgets.get((caller.sandbox.uid, rate))) is None:
             budget = self._budgets[caller.sandbox.uid, rate] = TokenBucket(rate, 2 * rate)
         if not budget.take(1):
-            raise Refusal(429, "TooManyRequests", f"this sandbox may make {rate} requests a second")
+            raise ProxyError(
+                429, "TooManyRequests", f"this sandbox may make {rate} requests a second"
+            )
 
-    def connection(self, caller: Caller, target: Target, decision: Decision) -> bool:
-        """Whether it must be inspected. Raises Refusal."""
+    def authorize_connection(self, caller: Caller, target: Target, decision: Decision) -> bool:
+        """Return whether it must be inspected. Raises ProxyError."""
         rules = HostRules(caller.egress, target)
-        _obey(rules.judge_connection(), rules, caller, f"a connection to {target}", decision)
+        _enforce(rules.connection_verdict(), rules, caller, f"a connection to {target}", decision)
         return rules.needs_inspection
 
-    def request(self, caller: Caller, asked: Asked, decision: Decision) -> tuple[h11.Request, Mask]:
-        """What to send, and what to hide in the answer. Raises Refusal."""
+    def authorize_request(
+        self, caller: Caller, asked: ProxyRequest, decision: Decision
+    ) -> tuple[h11.Request, Mask]:
+        """Return what to send, and what to hide in the response. Raises ProxyError."""
         rules, method = HostRules(caller.egress, asked.target), asked.method
         _check_form(asked)
         if rules.is_fine_grained:
             _check_method(asked)
         path = plain_path(asked.path) if rules.looks_at_paths else asked.path.partition("?")[0]
         what = f"{method} {path[:200]} on {asked.target}"
-        _obey(rules.judge_request(method, path), rules, caller, what, decision)
+        _enforce(rules.request_verdict(method, path), rules, caller, what, decision)
 
         def value_for(variable: str, header: bytes) -> bytes:
             value = self._value(caller, variable, header, asked, path)
             decision.credentials.add(variable)
             return value
 
-        headers, encoded = swapped(
+        headers, encoded = inject_credentials(
             _headers_for(asked, to_be_masked=bool(rules.echoable)), value_for
         )
-        hidden = (self._vault.to_hide(each, caller.policy, caller.claim) for each in rules.echoable)
+        hidden = (self._store.to_hide(each, caller.policy, caller.claim) for each in rules.echoable)
         outgoing = h11.Request(method=asked.request.method, target=asked.path, headers=headers)
         return outgoing, Mask(itertools.chain(*hidden), exactly=encoded)
 
     def _value(
-        self, caller: Caller, variable: str, header: bytes, asked: Asked, path: str
+        self, caller: Caller, variable: str, header: bytes, asked: ProxyRequest, path: str
     ) -> bytes:
         credential = next(
             (each for each in caller.egress.credentials if each.variable == variable), None
@@ -93,17 +105,17 @@ class Judge:
         elif header.decode().lower() != credential.header.lower():
             fault = f"is sent only in the header {credential.header}"
         else:
-            return self._vault.value(credential, caller.policy, caller.claim)
-        raise Refusal(403, "CredentialRefused", f"{variable[:63]} {fault}")
+            return self._store.value(credential, caller.policy, caller.claim)
+        raise ProxyError(403, "CredentialRefused", f"{variable[:63]} {fault}")
 
 
-def _headers_for(asked: Asked, to_be_masked: bool) -> Headers:
+def _headers_for(asked: ProxyRequest, to_be_masked: bool) -> Headers:
     request = asked.request
-    if to_be_masked:  # then the answer must be readable
-        headers = passing(request, b"accept-encoding", b"sec-websocket-extensions")
+    if to_be_masked:  # then the response must be readable
+        headers = end_to_end(request, "accept-encoding", "sec-websocket-extensions")
         headers.append((b"Accept-Encoding", b"identity"))
     else:
-        headers = passing(request)
+        headers = end_to_end(request)
     if b"host" not in dict(request.headers):  # as HTTP/1.0 allows
         headers.insert(0, (b"Host", str(asked.target).encode()))
     if value_of(request, b"transfer-encoding"):
@@ -111,7 +123,7 @@ def _headers_for(asked: Asked, to_be_masked: bool) -> Headers:
     return [*headers, *UPGRADING] if asked.method == WEBSOCKET else headers
 
 
-def _obey(
+def _enforce(
     verdict: Verdict, rules: HostRules, caller: Caller, what: str, decision: Decision
 ) -> None:
     decision.rule, decision.only_audited = verdict.rule, not verdict.allowed
@@ -119,17 +131,17 @@ def _obey(
         return
     policy = f'SandboxPolicy "{caller.policy.name}"'
     if verdict.rule == DEFAULT_DENY:
-        hint = rules.hint()[:_LONGEST_HINT]
+        hint = rules.hint()[:_MAX_HINT]
         detail = f"no rule of {policy} allows {what}" + (f"; {hint}" if hint else "")
     else:
         detail = f'the rule "{verdict.rule}" of {policy} denies {what}'
-    raise Refusal(403, "Denied", detail, verdict.rule)
+    raise Denied(detail, verdict.rule)
 
 
-def _check_form(asked: Asked) -> None:
+def _check_form(asked: ProxyRequest) -> None:
     request, said = asked.request, value_of(asked.request, b"host").decode("latin-1")
     named = asked.target if b"host" not in dict(request.headers) else None
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(ProxyError):
         named = target_of(said, asked.target.port)
     if named != asked.target:
         raise mismatch("the Host header", said[:80], str(asked.target))
@@ -144,7 +156,7 @@ def _check_form(asked: Asked) -> None:
             raise ambiguous(f"the request has the header {name.decode()}")
 
 
-def _check_method(asked: Asked) -> None:
+def _check_method(asked: ProxyRequest) -> None:
     request = asked.request
     has_body = value_of(request, b"transfer-encoding") or value_of(
         request, b"content-length"

@@ -1,43 +1,42 @@
-"""Finds a sandbox's pod in the cache, and asks the API server whenever the cache could mislead.
-
-A client may hear that a sandbox is Ready before our watch does, so a refusal is checked live. And
-a dead pod's address goes to other tenants, so the pod is checked before each new connection.
-"""
+"""Finds a sandbox's pod in the cache, and asks the API server whenever the cache could mislead."""
 
 import asyncio
 import contextlib
 import time
-import weakref
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from cachetools import TTLCache
-
-from api import ApiError, Client, Key, MalformedObject, Pod, Selector
+from api import Client, Key, Pod, Selector
 from api.resource import R
 from api.sandboxes import names
 from api.sandboxes.sandbox import tracked_key
 from api.sandboxes.short_form import short_form_of
 from controller import Permission
+from dataplane.proxy.errors import ProxyError
+from dataplane.proxy.pod_check import NEW_CONNECTION_SECONDS, LivePodCheck, live_read
+from dataplane.router.backends import Backend, RoutedSandbox, address_of, backend_of
+from dataplane.router.errors import Moved, missing
 from dataplane.router.metrics import RouterMetrics
-from dataplane.router.refusal import Moved, Refusal, missing, unsure
-from dataplane.router.routes import Backend, RoutedSandbox, address_of, backend_of
 from dataplane.router.settings import Settings
 from informers import Change, Informer, InformerFactory, Scope
 from workqueue import TokenBucket
 
 PERMISSIONS = [Permission(kind, "get", "list", "watch") for kind in (RoutedSandbox, Pod)]
 
-_READ_SECONDS = 5
-# No address passes from a serving pod to another this fast.
-_CONFIRMATION_SECONDS = 1
-# Anyone can ask for names that do not exist. Past this rate, the watch gets a second to answer.
-_RECHECKS_A_SECOND = 50
+_CANNOT_CHECK = "The router cannot check where the sandbox is just now."
+# Anyone can ask for names that do not exist. Past this rate, the watch gets a second to catch up.
+_RECHECKS_PER_SECOND = 50
 _WATCH_LAG_SECONDS = 1
 _POLL_SECONDS = 0.02
 
 
-class Directory:
+class BackendResolver:
+    """Resolves a sandbox's name to its pod, and that pod to an address.
+
+    A client may learn that a sandbox is Ready before our watch does, so a miss is checked with a
+    live read. Each new connection to a pod gets the live pod check.
+    """
+
     def __init__(self, client: Client, settings: Settings, metrics: RouterMetrics) -> None:
         self._settings, self._metrics = settings, metrics
         namespace = settings.namespace or None
@@ -46,13 +45,12 @@ class Directory:
         self._pods = self.informers.informer(Pod, Scope(namespace, Selector.parse(names.NAME_HASH)))
         self._pods.store.add_index(_by_owner)
         self._pods.store.add_index(_by_uid)
-        self._rechecks = TokenBucket(_RECHECKS_A_SECOND, 2 * _RECHECKS_A_SECOND)
-        self._confirmed: TTLCache[str, bool] = TTLCache(100_000, _CONFIRMATION_SECONDS)
-        self._confirming = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        self._rechecks = TokenBucket(_RECHECKS_PER_SECOND, 2 * _RECHECKS_PER_SECOND)
+        self._pod_check = LivePodCheck[str]()
 
     async def find(self, key: Key, *, afresh: bool = False) -> Backend:
         if not afresh:
-            with contextlib.suppress(Refusal):
+            with contextlib.suppress(ProxyError):
                 return self._cached(key)
         if self._settings.namespace not in ("", key.namespace):
             raise missing(key.name)
@@ -62,14 +60,14 @@ class Directory:
         deadline = time.monotonic() + _WATCH_LAG_SECONDS
         while time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
-            with contextlib.suppress(Refusal):
+            with contextlib.suppress(ProxyError):
                 return self._cached(key)
         return self._cached(key)
 
     async def _reread(self, key: Key) -> None:
-        async with _asking():
+        async with live_read(_CANNOT_CHECK):
             await self._read(self._sandboxes, key)
-            if (there := self._signposted(key)) and not self._settings.namespace:
+            if (there := self._runs_in(key)) and not self._settings.namespace:
                 await self._read(self._sandboxes, key := there)
             if sandbox := self._sandboxes.get(key):
                 await self._read_pod(tracked_key(sandbox))
@@ -77,15 +75,14 @@ class Directory:
     async def address_to_dial(self, pod_uid: str) -> str:
         """Raises Moved unless the pod still serves."""
         if not self._settings.trust_cache:
-            async with _asking(), self._confirming.setdefault(pod_uid, asyncio.Lock()):
-                if pod_uid not in self._confirmed and (pod := self._pod(pod_uid)):
-                    await self._read_pod(pod.key)
+            async with live_read(_CANNOT_CHECK):
+                await self._pod_check.ensure(pod_uid, NEW_CONNECTION_SECONDS, self._reread_pod)
         if (pod := self._pod(pod_uid)) and (address := address_of(pod)):
             return address
         raise Moved
 
-    def doubt(self, backend: Backend) -> None:
-        self._confirmed.pop(backend.pod_uid, None)
+    def forget_confirmation(self, backend: Backend) -> None:
+        self._pod_check.forget(backend.pod_uid)
 
     def subscribe(self, handler: Callable[[Change[Any]], None]) -> None:
         self._sandboxes.subscribe(handler)
@@ -93,9 +90,9 @@ class Directory:
 
     def sandbox(self, key: Key) -> RoutedSandbox | None:
         """By the cache alone."""
-        there = self._signposted(key)
+        there = self._runs_in(key)
         sandbox = self._sandboxes.store.get(there or key)
-        if there and sandbox and short_form_of(sandbox) != key:  # anyone can put up a signpost
+        if there and sandbox and short_form_of(sandbox) != key:  # anyone can write the annotation
             return None
         return sandbox
 
@@ -103,8 +100,8 @@ class Directory:
         """By the cache alone."""
         try:
             self._cached(key)
-        except Refusal as refusal:
-            return refusal.reason == "NotReady"
+        except ProxyError as error:
+            return error.reason == "NotReady"
         return False
 
     def _cached(self, key: Key) -> Backend:
@@ -114,8 +111,8 @@ class Directory:
         )
         return backend_of(key.name, sandbox, owned)
 
-    def _signposted(self, key: Key) -> Key | None:
-        """A short form in a dedicated namespace is addressed, and authorized, at home."""
+    def _runs_in(self, key: Key) -> Key | None:
+        """A short form in a dedicated namespace is addressed and authorized in its creator's."""
         sandbox = self._sandboxes.store.get(key)
         namespace = sandbox and sandbox.annotations.get(names.RUNS_IN)
         return Key(namespace, key.name) if namespace else None
@@ -123,22 +120,17 @@ class Directory:
     def _pod(self, uid: str) -> Pod | None:
         return next(iter(self._pods.store.lookup(_by_uid, uid)), None)
 
+    async def _reread_pod(self, uid: str) -> None:
+        if pod := self._pod(uid):
+            await self._read_pod(pod.key)
+
     async def _read_pod(self, key: Key) -> None:
         if pod := await self._read(self._pods, key):
-            self._confirmed[pod.uid] = True
+            self._pod_check.confirm(pod.uid)
 
     async def _read(self, informer: Informer[R], key: Key) -> R | None:
         self._metrics.reads.inc()
         return await informer.refresh(key)
-
-
-@contextlib.asynccontextmanager
-async def _asking() -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(_READ_SECONDS):
-            yield
-    except (ApiError, MalformedObject, TimeoutError):
-        raise unsure("where the sandbox is") from None
 
 
 def _by_owner(pod: Pod) -> Iterable[Hashable]:

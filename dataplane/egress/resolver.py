@@ -9,8 +9,8 @@ from dns.asyncresolver import Resolver
 from dns.exception import DNSException
 from dns.resolver import LRUCache
 
-from dataplane.egress.refusal import Refusal
 from dataplane.egress.targets import Target
+from dataplane.proxy.errors import ProxyError
 
 _NEVER = (
     *("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"),
@@ -27,41 +27,43 @@ _NEVER = (
 # Some releases of Python take these for public.
 _NOT_PUBLIC = tuple(map(ip_network, ("192.0.0.0/24", "64:ff9b:1::/48", "fec0::/10")))
 _RESOLVE_SECONDS = 5
-_ANSWERS_KEPT = 10_000
+_CACHE_SIZE = 10_000
 _NAT64 = ip_network("64:ff9b::/96")
 
 
-class Addresses:
+class OriginResolver:
+    """Resolves an origin. The gateway dials exactly what it returns, so DNS rebinding fails."""
+
     def __init__(self, private: Sequence[str], blocked: Sequence[str]) -> None:
         self._private = [ip_network(cidr) for cidr in private]
         self._blocked = [ip_network(cidr) for cidr in (*_NEVER, *blocked)]
 
-    async def of(self, target: Target) -> list[str]:
+    async def addresses_of(self, target: Target) -> list[str]:
         found = [target.host] if target.is_address else await self.resolve(target.host)
         if permitted := [address for address in found if self.permits(address)]:
             return permitted
         detail = f"{target.host} has only private, loopback or link-local addresses"
-        raise Refusal(403, "AddressRefused", f"{detail}; the operator can list a private range")
+        raise ProxyError(403, "AddressRefused", f"{detail}; the operator can list a private range")
 
     async def resolve(self, name: str) -> list[str]:
         """Not by getaddrinfo, whose few threads one slow zone could take from everyone."""
         found = await asyncio.gather(*(self._look_up(name, type_) for type_ in ("A", "AAAA")))
         if not any(found):
-            raise Refusal(502, "Unresolved", f"cannot resolve {name}")
+            raise ProxyError(502, "Unresolved", f"cannot resolve {name}")
         return [address for family in found for address in family]
 
     @functools.cached_property
     def resolver(self) -> Resolver:
         resolver = Resolver()
-        resolver.cache = LRUCache(_ANSWERS_KEPT)
+        resolver.cache = LRUCache(_CACHE_SIZE)
         return resolver
 
     async def _look_up(self, name: str, type_: str) -> list[str]:
         try:  # with the last dot, or the cluster's search domains would be tried too
-            answer = await self.resolver.resolve(f"{name}.", type_, lifetime=_RESOLVE_SECONDS)
+            response = await self.resolver.resolve(f"{name}.", type_, lifetime=_RESOLVE_SECONDS)
         except (DNSException, OSError):
             return []
-        return [record.to_text() for record in answer]
+        return [record.to_text() for record in response]
 
     def permits(self, text: str) -> bool:
         written = ip_address(text)

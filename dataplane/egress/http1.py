@@ -1,24 +1,26 @@
-"""One end of an HTTP/1.1 conversation, on the h11 library."""
+"""One end of an HTTP/1.1 connection, on the h11 library."""
 
 import asyncio
 from collections.abc import Iterable
 
 import h11
 
-from dataplane.egress.channels import Channel, TlsChannel
-from dataplane.egress.refusal import Refusal, bad_request
+from dataplane.egress.streams import Stream, TlsStream
+from dataplane.proxy.errors import ProxyError, bad_request
+from dataplane.proxy.headers import MAX_HEADERS
 
-LARGEST_HEAD_BYTES = 64 * 1024
-MOST_HEADERS = 100
+MAX_HEAD_BYTES = 64 * 1024
 EVENTS_IN_A_TURN = 32  # reading what has arrived never gives way to other connections
 
 
-class Party:
+class HttpConnection:
+    """Reads and writes h11 events. Each message is written anew, so no framing passes through."""
+
     def __init__(
-        self, we_are: type[h11.CLIENT] | type[h11.SERVER], channel: Channel | TlsChannel
+        self, we_are: type[h11.CLIENT] | type[h11.SERVER], stream: Stream | TlsStream
     ) -> None:
-        self.channel = channel
-        self.state = h11.Connection(we_are, max_incomplete_event_size=LARGEST_HEAD_BYTES)
+        self.stream = stream
+        self.state = h11.Connection(we_are, max_incomplete_event_size=MAX_HEAD_BYTES)
         self._events_this_turn = 0
 
     def poll(self) -> h11.Event | None:
@@ -35,11 +37,11 @@ class Party:
             self._events_this_turn = 0
             await asyncio.sleep(0)
         while (event := self.poll()) is None:
-            self.state.receive_data(await self.channel.read())
+            self.state.receive_data(await self.stream.read())
         return event
 
     async def next_request(self) -> h11.Request | None:
-        """Raises Refusal for one that is malformed or too large."""
+        """Raises ProxyError for one that is malformed or too large."""
         try:
             request = await self.next()
         except h11.RemoteProtocolError as error:
@@ -48,20 +50,20 @@ class Party:
         if not isinstance(request, h11.Request):
             return None
         size = len(request.target) + sum(len(name) + len(value) for name, value in request.headers)
-        if size > LARGEST_HEAD_BYTES or len(request.headers) > MOST_HEADERS:
+        if size > MAX_HEAD_BYTES or len(request.headers) > MAX_HEADERS:
             raise _too_large()
         return request
 
     async def send(self, events: Iterable[h11.Event]) -> None:
         """In one packet, if they fit."""
         if data := b"".join([self.state.send(event) or b"" for event in events]):
-            await self.channel.write(data)
+            await self.stream.write(data)
 
     async def has_gone(self) -> bool:
         """Waits until it hangs up, or sends what must wait for its turn."""
         data, ended = self.state.trailing_data
         if not (data or ended):
-            self.state.receive_data(data := await self.channel.read())
+            self.state.receive_data(data := await self.stream.read())
         return not data
 
     def start_over(self) -> bool:
@@ -72,6 +74,6 @@ class Party:
         return True
 
 
-def _too_large() -> Refusal:
-    detail = f"a request may have {MOST_HEADERS} headers, and {LARGEST_HEAD_BYTES} bytes of them"
-    return Refusal(431, "HeadersTooLarge", detail)
+def _too_large() -> ProxyError:
+    detail = f"a request may have {MAX_HEADERS} headers, and {MAX_HEAD_BYTES} bytes of them"
+    return ProxyError(431, "HeadersTooLarge", detail)

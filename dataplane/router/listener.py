@@ -6,56 +6,54 @@ import time
 from typing import cast
 
 import structlog
-from aiohttp import web
+from aiohttp import StreamReader, web
+from aiohttp.abc import AbstractStreamWriter
+from aiohttp.http import RawRequestMessage
 from aiohttp.http_exceptions import LineTooLong
 from h2.errors import ErrorCodes
 
-from dataplane.request_handler import RequestHandler
+from dataplane.aiohttp_patches import RequestHandler
+from dataplane.proxy.connections import SWEEP_SECONDS
+from dataplane.proxy.errors import ProxyError, bad_request
+from dataplane.proxy.headers import MAX_HEADERS
 from dataplane.router.auth import Peer
+from dataplane.router.errors import error_body, error_headers
 from dataplane.router.grpc_proxy import GrpcProxy
-from dataplane.router.http2 import Link, Stream
-from dataplane.router.http_client import BUFFER_BYTES, LONGEST_LINE_BYTES, MOST_HEADERS
-from dataplane.router.http_proxy import HttpProxy, refusal_response
+from dataplane.router.http2 import Http2Connection, Stream
+from dataplane.router.http_client import BUFFER_BYTES, MAX_LINE_BYTES
+from dataplane.router.http_proxy import HttpProxy, error_response
 from dataplane.router.metrics import RouterMetrics
-from dataplane.router.refusal import Refusal, bad_request
+from dataplane.router.responses import ResponseWriter
 from dataplane.router.settings import Settings
 
 _HTTP2_PREFACE = b"PRI * HTTP/2.0"
-_SWEEP_SECONDS = 0.25
-_TURNING_AWAY_SECONDS = 1
+_REJECT_SECONDS = 1
 _FIRST_REQUEST_SECONDS = 1
-_FULL = Refusal(503, "TooManyConnections", "The router has too many connections.")
+_FULL = ProxyError(503, "TooManyConnections", "The router has too many connections.")
 
 
-class Front:
+class Listener:
+    """Holds every client connection, limits their number, and closes those that time out."""
+
     def __init__(
         self, settings: Settings, http: HttpProxy, grpc: GrpcProxy, metrics: RouterMetrics
     ) -> None:
         self.settings, self.http, self.grpc, self.metrics = settings, http, grpc, metrics
         self.connections: set[_Connection] = set()
-        self.http_server = web.Server(self._serve_http, handler_cancellation=True)
+        self.http_server = web.Server(
+            self._serve_http, request_factory=_new_request, handler_cancellation=True
+        )
         metrics.connections.set_function(lambda: len(self.connections))
 
     def new_connection(self) -> asyncio.Protocol:
         return _Connection(self)
 
     async def sweep(self) -> None:
-        """One timer for all connections costs less than one for each request."""
         while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
+            await asyncio.sleep(SWEEP_SECONDS)
             now = time.monotonic()
             for connection in [each for each in self.connections if each.deadline < now]:
                 connection.dismiss()
-
-    async def drain(self, seconds: float) -> None:
-        """New callers are still served: one refused connection ends a whole port-forward."""
-        deadline = time.monotonic() + seconds
-        self.http.draining.set()
-        while self.connections and (now := time.monotonic()) < deadline:
-            for connection in list(self.connections):
-                if now > connection.opened_at + _FIRST_REQUEST_SECONDS:
-                    connection.dismiss()
-            await asyncio.sleep(_SWEEP_SECONDS)
 
     def abort(self) -> None:
         for connection in list(self.connections):
@@ -71,10 +69,10 @@ class Front:
 
 
 class _Connection(asyncio.Protocol):
-    """Looks at the first bytes, and then stands in front of the protocol that they call for."""
+    """Looks at the first bytes, and then stands in listener of the protocol that they call for."""
 
-    def __init__(self, front: Front) -> None:
-        self._front, self._settings = front, front.settings
+    def __init__(self, listener: Listener) -> None:
+        self._listener, self._settings = listener, listener.settings
         self._inner: asyncio.Protocol | None = None
         self._first_bytes = b""
         self._requests = 0
@@ -89,41 +87,46 @@ class _Connection(asyncio.Protocol):
     def end_request(self) -> None:
         self._requests -= 1
         if not self._requests:
-            self._rest()
+            self._become_idle()
+
+    def wind_down(self) -> None:
+        """A new client is still served, since one refused connection ends a whole port-forward."""
+        if time.monotonic() > self._opened_at + _FIRST_REQUEST_SECONDS:
+            self.dismiss()
 
     def dismiss(self) -> None:
         """Close it now, or after the requests that it has begun."""
-        if isinstance(self._inner, Link) and not self._dismissed:
-            self._inner.take_no_more()
+        if isinstance(self._inner, Http2Connection) and not self._dismissed:
+            self._inner.send_goaway()
         self._dismissed = True
         if not self._requests:
             self._close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.peer, self.opened_at = Peer.of(transport), time.monotonic()
-        self._surplus = len(self._front.connections) >= self._settings.max_connections
-        if self._surplus:
-            self._front.metrics.refusals.labels(_FULL.reason).inc()
-            asyncio.get_running_loop().call_later(_TURNING_AWAY_SECONDS, transport.close)
+        self.peer, self._opened_at = Peer.of(transport), time.monotonic()
+        self._over_limit = len(self._listener.connections) >= self._settings.max_connections
+        if self._over_limit:
+            self._listener.metrics.refusals.labels(_FULL.reason).inc()
+            asyncio.get_running_loop().call_later(_REJECT_SECONDS, transport.close)
         else:
-            self._front.connections.add(self)
-            self._allow(self._settings.header_timeout)
+            self._listener.connections.add(self)
+            self._set_timeout(self._settings.header_timeout)
 
     def data_received(self, data: bytes) -> None:
         if self._inner:
-            if self._between_requests and not isinstance(self._inner, Link):
+            if self._between_requests and not isinstance(self._inner, Http2Connection):
                 self._between_requests = False
-                self._allow(self._settings.header_timeout)
+                self._set_timeout(self._settings.header_timeout)
             self._inner.data_received(data)
-        elif self._surplus:
+        elif self._over_limit:
             self.transport.write(_as_http(_FULL))
             self.transport.close()
         else:
             self._choose_protocol(self._first_bytes + data)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._front.connections.discard(self)
+        self._listener.connections.discard(self)
         if self._inner:
             self._inner.connection_lost(error)
             self._inner = None
@@ -138,13 +141,13 @@ class _Connection(asyncio.Protocol):
 
     def _choose_protocol(self, first_bytes: bytes) -> None:
         if first_bytes.startswith(_HTTP2_PREFACE):
-            self._inner = Link(self._accept_call)
-            self._rest()
+            self._inner = Http2Connection(self._accept_call)
+            self._become_idle()
         elif _HTTP2_PREFACE.startswith(first_bytes):
             self._first_bytes = first_bytes
             return
         else:
-            self._inner = _HttpProtocol(self._front, self)
+            self._inner = _HttpProtocol(self._listener, self)
         self._inner.connection_made(self.transport)
         self._inner.data_received(first_bytes)
 
@@ -163,39 +166,39 @@ class _Connection(asyncio.Protocol):
 
         self.begin_request()
         scheme = "https" if self._settings.tls_cert_file else "http"
-        call = asyncio.create_task(self._front.grpc.handle(stream, self.peer, scheme))
+        call = asyncio.create_task(self._listener.grpc.handle(stream, self.peer, scheme))
         self._calls.add(call)
         call.add_done_callback(ended)
         stream.on_reset = call.cancel
 
-    def _rest(self) -> None:
+    def _become_idle(self) -> None:
         self._between_requests = True
-        self._allow(self._settings.idle_timeout)
+        self._set_timeout(self._settings.idle_timeout)
         if self._dismissed:
             self._close()
 
-    def _allow(self, seconds: float) -> None:
+    def _set_timeout(self, seconds: float) -> None:
         self.deadline = time.monotonic() + seconds
 
     def _close(self) -> None:
         self.deadline = math.inf
-        (self._inner if isinstance(self._inner, Link) else self.transport).close()
+        (self._inner if isinstance(self._inner, Http2Connection) else self.transport).close()
 
 
 class _HttpProtocol(RequestHandler):
-    def __init__(self, front: Front, connection: _Connection) -> None:
+    def __init__(self, listener: Listener, connection: _Connection) -> None:
         super().__init__(
-            front.http_server,
+            listener.http_server,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
             auto_decompress=False,
-            keepalive_timeout=2 * front.settings.idle_timeout + front.settings.header_timeout,
+            keepalive_timeout=2 * listener.settings.idle_timeout + listener.settings.header_timeout,
             read_bufsize=BUFFER_BYTES,
-            max_line_size=LONGEST_LINE_BYTES,
-            max_field_size=LONGEST_LINE_BYTES,
-            max_headers=MOST_HEADERS,
+            max_line_size=MAX_LINE_BYTES,
+            max_field_size=MAX_LINE_BYTES,
+            max_headers=MAX_HEADERS,
         )
-        self._metrics = front.metrics
+        self._metrics = listener.metrics
         self.connection = connection
 
     def handle_error(
@@ -205,22 +208,34 @@ class _HttpProtocol(RequestHandler):
         exc: BaseException | None = None,
         message: str | None = None,
     ) -> web.StreamResponse:
-        """What the parser refuses gets an answer like any other, and no traceback in the log."""
+        """What the parser refuses gets a response like any other, and no traceback in the log."""
         if isinstance(exc, ConnectionError):
             raise exc  # the client has gone, which aiohttp takes calmly
         if status != 400:
             return super().handle_error(request, status, exc, message)
-        refusal = bad_request("This is not a valid HTTP request.")
+        error = bad_request("This is not a valid HTTP request.")
         if isinstance(exc, LineTooLong) or "Too many headers" in str(message):
-            limits = f"{MOST_HEADERS} headers, and lines of {LONGEST_LINE_BYTES} bytes"
-            refusal = Refusal(431, "HeadersTooLarge", f"A request may have {limits} at most.")
-        self._metrics.refusals.labels(refusal.reason).inc()
-        response = refusal_response(refusal)
+            limits = f"{MAX_HEADERS} headers, and lines of {MAX_LINE_BYTES} bytes"
+            error = ProxyError(431, "HeadersTooLarge", f"A request may have {limits} at most.")
+        self._metrics.refusals.labels(error.reason).inc()
+        response = error_response(error)
         response.force_close()
         return response
 
 
-def _as_http(refusal: Refusal) -> bytes:
-    headers = {**refusal.headers, "Content-Length": len(refusal.body), "Connection": "close"}
+def _new_request(
+    message: RawRequestMessage,
+    body: StreamReader,
+    protocol: web.RequestHandler,
+    _: AbstractStreamWriter,
+    task: asyncio.Task[None],
+) -> web.BaseRequest:
+    loop = task.get_loop()
+    return web.BaseRequest(message, body, protocol, ResponseWriter(protocol, loop), task, loop)
+
+
+def _as_http(error: ProxyError) -> bytes:
+    body = error_body(error)
+    headers = {**error_headers(error), "Content-Length": len(body), "Connection": "close"}
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    return f"HTTP/1.1 {refusal.status} {refusal.reason}\r\n{lines}\r\n".encode() + refusal.body
+    return f"HTTP/1.1 {error.status} {error.reason}\r\n{lines}\r\n".encode() + body

@@ -3,39 +3,44 @@
 import asyncio
 import collections
 import contextlib
-import ipaddress
 import time
 import traceback
 
 import h11
 import structlog
 
-from dataplane.egress.channels import Channel
 from dataplane.egress.decisions import Decision
-from dataplane.egress.parties import Party
-from dataplane.egress.refusal import Refusal
+from dataplane.egress.errors import error_response
+from dataplane.egress.http1 import HttpConnection
 from dataplane.egress.session import Services, Session
+from dataplane.egress.streams import Stream
+from dataplane.proxy.connections import SWEEP_SECONDS, ConnectionLimit, parse_address
+from dataplane.proxy.errors import ProxyError
 
-_SWEEP_SECONDS = 0.2
-_TURNING_AWAY_SECONDS = 0.2
+_REJECT_SECONDS = 0.2
 
 
-class Front:
+class Listener:
+    """Holds every session, and cuts those that time out, stall, or are no longer allowed."""
+
     def __init__(self, services: Services) -> None:
         self._services, self._settings = services, services.settings
         self.sessions: dict[Session, asyncio.Task[object]] = {}
-        self._by_peer: collections.Counter[str] = collections.Counter()
+        self._limit = ConnectionLimit[str](
+            self._settings.max_connections_per_sandbox, self._settings.max_connections
+        )
         self._edited: set[str] = set()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        channel, peer = Channel(reader, writer), _peer_of(writer)
-        if refusal := self._excess(peer):
-            await self._turn_away(channel, peer, refusal)
+        stream = Stream(reader, writer)
+        peer = str(parse_address((writer.get_extra_info("peername") or ["::"])[0]))
+        if error := self._over_limit(peer):
+            await self._reject(stream, peer, error)
             return
-        session, task = Session(self._services, channel, peer), asyncio.current_task()
+        session, task = Session(self._services, stream, peer), asyncio.current_task()
         assert task is not None
         self.sessions[session] = task
-        self._by_peer[peer] += 1
+        self._limit.add(peer)
         try:
             with contextlib.suppress(asyncio.CancelledError):
                 await session.run()
@@ -43,17 +48,15 @@ class Front:
             _log_failure(error)
         finally:
             del self.sessions[session]
-            self._by_peer[peer] -= 1
-            if not self._by_peer[peer]:
-                del self._by_peer[peer]
+            self._limit.remove(peer)
 
     def note_edit(self, namespace: str) -> None:
-        """Have what is in flight there judged again. Empty for everywhere."""
+        """Authorize again what is in flight in a namespace. An empty name means all of them."""
         self._edited.add(namespace)
 
     async def sweep(self) -> None:
         while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
+            await asyncio.sleep(SWEEP_SECONDS)
             now, edited, self._edited = time.monotonic(), self._edited, set()
             for session, task in list(self.sessions.items()):
                 in_doubt = session.login and ("" in edited or session.login.pod.namespace in edited)
@@ -61,20 +64,13 @@ class Front:
                     task.cancel()
             self._shed()
 
-    async def drain(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self.sessions and time.monotonic() < deadline:
-            for session in self.sessions:
-                session.wind_down()
-            await asyncio.sleep(_SWEEP_SECONDS)
-
     async def cut_all(self) -> None:
         for task in (tasks := list(self.sessions.values())):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _shed(self) -> None:
-        """A stalled connection holds full buffers. Past the limit, who has the most loses some."""
+        """A stalled connection holds full buffers. Past the limit, cut the worst peer's."""
         stalled = collections.defaultdict(list)
         for session, task in self.sessions.items():
             if session.is_stalled:
@@ -82,35 +78,33 @@ class Front:
         for _ in range(sum(map(len, stalled.values())) - self._settings.max_stalled_connections):
             peer = max(stalled, key=lambda each: len(stalled[each]))
             stalled[peer].pop().cancel()
-            self._services.journal.record(Decision(peer), 0, Refusal(503, "Stalled", ""))
+            self._services.decisions.record(Decision(peer), 0, ProxyError(503, "Stalled", ""))
 
-    def _excess(self, peer: str) -> Refusal | None:
-        if self._by_peer[peer] >= (most := self._settings.max_connections_per_sandbox):
-            return Refusal(429, "TooManyConnections", f"a sandbox may have {most} connections")
-        if len(self.sessions) >= self._settings.max_connections:
-            return Refusal(503, "TooManyConnections", "the gateway has too many connections")
+    def _over_limit(self, peer: str) -> ProxyError | None:
+        if self._limit.is_full_for(peer):
+            limit = self._settings.max_connections_per_sandbox
+            return ProxyError(429, "TooManyConnections", f"a sandbox may have {limit} connections")
+        if self._limit.is_full:
+            return ProxyError(503, "TooManyConnections", "the gateway has too many connections")
         return None
 
-    async def _turn_away(self, channel: Channel, peer: str, refusal: Refusal) -> None:
-        self._services.journal.record(Decision(peer), refusal.status, refusal)
+    async def _reject(self, stream: Stream, peer: str, error: ProxyError) -> None:
+        self._services.decisions.record(Decision(peer), error.status, error)
         try:
             with contextlib.suppress(OSError):
-                async with asyncio.timeout(_TURNING_AWAY_SECONDS):
-                    await Party(h11.SERVER, channel).send(refusal.as_events(closing=True))
-                    await channel.finish()
-                    while await channel.read():
+                async with asyncio.timeout(_REJECT_SECONDS):
+                    await HttpConnection(h11.SERVER, stream).send(
+                        error_response(error, closing=True)
+                    )
+                    await stream.finish()
+                    while await stream.read():
                         pass
         finally:
-            channel.abort()
-
-
-def _peer_of(writer: asyncio.StreamWriter) -> str:
-    address = ipaddress.ip_address((writer.get_extra_info("peername") or ["::"])[0])
-    return str(getattr(address, "ipv4_mapped", None) or address)
+            stream.abort()
 
 
 def _is_still_allowed(session: Session) -> bool:
-    """One that cannot be judged is cut, and the others are still judged."""
+    """A session whose check fails is cut, and the others are still checked."""
     try:
         return session.is_still_allowed()
     except Exception as error:

@@ -5,17 +5,19 @@ import contextlib
 import ssl
 import time
 
-from dataplane.egress.refusal import bad_request
+from dataplane.proxy.errors import bad_request
 
 BUFFER_BYTES = 64 * 1024
 
 # OpenSSL's buffers never shrink, so they get one record at a time.
 _RECORD_BYTES = 16 * 1024
 _TLS_HANDSHAKE = 0x16
-_LONGEST_HELLO_BYTES = 64 * 1024
+_MAX_HELLO_BYTES = 64 * 1024
 
 
-class Channel:
+class Stream:
+    """A TCP stream that knows when it was last active, and whether its reader has stalled."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._put_back = b""
@@ -60,18 +62,18 @@ class Channel:
         self._writer.transport.abort()
 
 
-class TlsChannel:
-    """With `server_name`, the client's end."""
+class TlsStream:
+    """TLS over a Stream. With `server_name`, it is the client's end."""
 
     def __init__(
-        self, under: Channel, context: ssl.SSLContext, server_name: str | None = None
+        self, under: Stream, context: ssl.SSLContext, server_name: str | None = None
     ) -> None:
         self._under = under
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, not server_name, server_name)
         self._unfed = memoryview(b"")
 
-    async def shake_hands(self) -> None:
+    async def handshake(self) -> None:
         while True:
             try:
                 return self._tls.do_handshake()
@@ -126,28 +128,28 @@ class _HelloReader:
         self._context.sni_callback = self._note
         self._heard: dict[ssl.SSLObject | ssl.SSLSocket, str] = {}
 
-    async def name_in_hello(self, channel: Channel) -> str | None:
+    async def name_in_hello(self, stream: Stream) -> str | None:
         """None if what comes is not TLS. All that it reads is put back."""
-        seen = data = await channel.read()
+        seen = data = await stream.read()
         try:
             if not data or data[0] != _TLS_HANDSHAKE:
                 return None
             tls = self._context.wrap_bio(
                 incoming := ssl.MemoryBIO(), ssl.MemoryBIO(), server_side=True
             )
-            while data and len(seen) <= _LONGEST_HELLO_BYTES:
+            while data and len(seen) <= _MAX_HELLO_BYTES:
                 incoming.write(data)
                 try:
                     tls.do_handshake()
                 except ssl.SSLWantReadError:
-                    seen += (data := await channel.read())
+                    seen += (data := await stream.read())
                 except ssl.SSLError:
                     break
             if tls not in self._heard:
                 raise bad_request("the TLS handshake cannot be read")
             return self._heard.pop(tls)
         finally:
-            channel.put_back(seen)
+            stream.put_back(seen)
 
     def _note(self, tls: ssl.SSLObject | ssl.SSLSocket, name: str | None, _: object) -> int:
         self._heard[tls] = name or ""
@@ -157,7 +159,7 @@ class _HelloReader:
 name_in_hello = _HelloReader().name_in_hello
 
 
-async def pour(source: Channel | TlsChannel, sink: Channel | TlsChannel) -> None:
+async def copy_stream(source: Stream | TlsStream, sink: Stream | TlsStream) -> None:
     while data := await source.read():
         await sink.write(data)
     await sink.finish()

@@ -1,4 +1,4 @@
-"""What a pod is told. Its NetworkPolicy decides, so a name resolves only if it may be reached."""
+"""Resolves a peer's name, but only if the asking pod's NetworkPolicy lets it reach that peer."""
 
 import ipaddress
 from collections.abc import Hashable, Iterable, Iterator
@@ -11,9 +11,9 @@ import dns.rrset
 from api import Key, NetworkPolicy, Pod, Sandbox, unpack
 from api.model import Json
 from api.sandboxes import names
+from controller import Cache
 from controller.networkrules.conflicts import selects
 from controller.networkrules.network_policy import CLUSTER_DNS, network_policies_of
-from controller.runtime.cache import Cache
 
 CACHED = (Pod, NetworkPolicy)
 
@@ -26,17 +26,17 @@ def pod_at(address: str, cache: Cache) -> Pod | None:
     return max(cache.lookup(Pod, _by_address, address), key=lambda p: p.created, default=None)
 
 
-def answer(query: dns.message.Message, asker: Pod, cache: Cache) -> dns.message.Message | None:
-    """None if the pod may ask the cluster's DNS, which then answers in our place."""
-    destinations = [*_destinations(asker, cache)]
+def resolve(query: dns.message.Message, client: Pod, cache: Cache) -> dns.message.Message | None:
+    """None if the pod may ask the cluster's DNS, which then responds in our place."""
+    destinations = [*_destinations(client, cache)]
     if CLUSTER_DNS in destinations:
         return None
     [question] = query.question
     response = dns.message.make_response(query, recursion_available=True)
     labels = [label.decode(errors="replace").lower() for label in question.name.labels]
     # NAME.NAMESPACE.svc, in whatever domain the cluster has
-    named = labels[1:3] == [asker.namespace, "svc"]
-    pods = cache.lookup(Pod, _by_sandbox, Key(asker.namespace, labels[0])) if named else []
+    named = labels[1:3] == [client.namespace, "svc"]
+    pods = cache.lookup(Pod, _by_sandbox, Key(client.namespace, labels[0])) if named else []
     peers = [each["podSelector"] for each in destinations if each.keys() == {"podSelector"}]
     reachable = [pod for pod in pods if any(selects(peer, pod.labels) for peer in peers)]
     if not reachable:

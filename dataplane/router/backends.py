@@ -6,7 +6,8 @@ from typing import NamedTuple
 from api import Key, Model, Pod, Resource, Sandbox, SandboxClaim, Status
 from api.sandboxes.policy import NETWORK_POLICY_CONFLICT, NETWORK_POLICY_NOT_ENFORCED
 from api.sandboxes.sandbox import is_unclaimed
-from dataplane.router.refusal import Refusal, missing
+from dataplane.proxy.errors import ProxyError
+from dataplane.router.errors import missing
 
 _BROKEN_REASONS = ("PodFailed", "PodSucceeded", "InvalidConfiguration", "MultiplePods")
 
@@ -25,6 +26,8 @@ class RoutedSandbox(
 
 
 class Backend(NamedTuple):
+    """The pod that serves a sandbox now."""
+
     sandbox_uid: str
     claim: str
     pod_uid: str
@@ -36,23 +39,23 @@ class Backend(NamedTuple):
 
 
 def backend_of(name: str, sandbox: RoutedSandbox | None, owned: Sequence[Pod]) -> Backend:
-    """The pod is the witness of readiness, since the Sandbox's status follows it by a write."""
+    """Readiness is read from the pod, because the Sandbox's status lags it by one write."""
     if sandbox is None or sandbox.deleting or is_unclaimed(sandbox):
         raise missing(name)
     reason = sandbox.status.reason("Ready")
     if reason == "SandboxExpired":
-        raise Refusal(410, "Expired", f"The sandbox has expired: {name}")
+        raise ProxyError(410, "Expired", f"The sandbox has expired: {name}")
     if sandbox.spec.operating_mode == "Suspended":
-        raise Refusal(409, "Suspended", f"The sandbox is suspended: {name}")
+        raise ProxyError(409, "Suspended", f"The sandbox is suspended: {name}")
     pods = [pod for pod in owned if not pod.deleting]
     if len(pods) == 1 and (address := address_of(pods[0])):
         claim = sandbox.controller_key(SandboxClaim)
         return Backend(sandbox.uid, claim.name if claim else "", pods[0].uid, address, sandbox.key)
     if reason in _BROKEN_REASONS or len(pods) > 1 or any(p.ended or p.trouble for p in pods):
-        raise Refusal(502, "Broken", f"The sandbox's pod has ended or cannot run: {name}")
+        raise ProxyError(502, "Broken", f"The sandbox's pod has ended or cannot run: {name}")
     if reason in (NETWORK_POLICY_CONFLICT, NETWORK_POLICY_NOT_ENFORCED):
-        raise Refusal(502, "Broken", f"The sandbox's pod may not start ({reason}): {name}")
-    raise Refusal(503, "NotReady", f"The sandbox is not ready yet: {name}")
+        raise ProxyError(502, "Broken", f"The sandbox's pod may not start ({reason}): {name}")
+    raise ProxyError(503, "NotReady", f"The sandbox is not ready yet: {name}")
 
 
 def address_of(pod: Pod) -> str | None:

@@ -1,0 +1,1 @@
+"""What the router, the egress gateway and the name server share."""

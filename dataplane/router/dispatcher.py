@@ -1,0 +1,170 @@
+"""The steps of every request, whatever its protocol: authorize, wake, route, deliver and log."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import structlog
+
+from api import Key
+from dataplane.activity import ActivityReporter
+from dataplane.proxy.connections import ConnectionLimit
+from dataplane.proxy.errors import ProxyError
+from dataplane.router.auth import Authorizer, Caller, Peer, needs_no_token
+from dataplane.router.backends import Backend
+from dataplane.router.errors import Moved, NotDelivered, forbidden, missing
+from dataplane.router.metrics import RouterMetrics
+from dataplane.router.resolver import BackendResolver
+from dataplane.router.settings import Settings
+from dataplane.router.targets import Target
+from dataplane.router.waking import Waker
+
+T = TypeVar("T")
+
+_REDIAL_PAUSES = (0.2, 0.4, 0.8, 0)
+_CLIENT_LEFT = 499
+# A wake gives up at this share of the client's timeout, so that the client still gets the error.
+_SHARE_OF_TIMEOUT = 0.9
+
+
+@dataclass(slots=True)
+class RequestState:
+    """One request, as far as it has got."""
+
+    protocol: str
+    method: str
+    peer: Peer
+    target: Target | None = None
+    caller: Caller | None = None
+    """Set once it is admitted."""
+    wake_deadline: float = 0
+    backend: Backend | None = None
+    in_use: Key | None = None
+    """The Sandbox that it keeps awake."""
+    status: int = _CLIENT_LEFT
+    reason: str = ""
+
+    def is_meant_for(self, sandbox_uid: str) -> bool:
+        assert self.target
+        assert self.caller is not None
+        return not {self.target.uid, self.caller.only_uid} - {"", sandbox_uid}
+
+    def fail(self, error: ProxyError) -> None:
+        self.status, self.reason = error.status, error.reason
+
+
+class Dispatcher:
+    """Takes a request through `admit`, `wake` and `deliver`, in that order, inside `track`.
+
+    A request reaches only the Sandbox that its caller may reach, and at most once. The sandbox
+    counts as in use until the request ends.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        authorizer: Authorizer,
+        resolver: BackendResolver,
+        metrics: RouterMetrics,
+        activities: ActivityReporter,
+    ) -> None:
+        self._activities = activities
+        self._waker = Waker(resolver, activities, metrics, settings.max_waiting_requests)
+        self._settings, self._authorizer = settings, authorizer
+        self._resolver, self._metrics = resolver, metrics
+        self._admitted = ConnectionLimit[Key](settings.max_requests_per_sandbox)
+        self._log = structlog.get_logger().bind()
+        metrics.in_flight.set_function(lambda: self._admitted.open)
+
+    @contextlib.contextmanager
+    def track(self, protocol: str, method: str, peer: Peer) -> Iterator[RequestState]:
+        """Releases what the request held, and logs it, however it ends."""
+        state, began = RequestState(protocol, method, peer), time.monotonic()
+        try:
+            yield state
+        finally:
+            if state.in_use:
+                self._activities.end(state.in_use)
+            if state.target and state.caller is not None:
+                self._admitted.remove(state.target.key)
+            self._record(state, time.monotonic() - began)
+
+    async def admit(self, state: RequestState, target: Target, token: str) -> None:
+        """Authorize before any lookup, so that an outsider cannot learn which sandboxes exist."""
+        state.target = target
+        if needs_no_token(state.peer, self._settings):
+            caller = Caller()
+        else:
+            caller = await self._authorizer.authorize(token, target, state.method, state.peer)
+        if self._admitted.is_full_for(target.key):
+            busy = self._settings.max_requests_per_sandbox
+            detail = f"The sandbox has {busy} requests in flight already: {target.key.name}"
+            raise ProxyError(429, "TooManyRequests", detail)
+        self._admitted.add(target.key)
+        state.caller = caller
+
+    async def wake(self, state: RequestState, timeout: float = math.inf) -> None:
+        """Wait for a hibernating sandbox to run again. Call it before `deliver`."""
+        assert state.target
+        seconds = min(self._settings.wake_timeout, timeout * _SHARE_OF_TIMEOUT)
+        state.wake_deadline = state.wake_deadline or time.monotonic() + seconds
+        await self._waker.wake(state.target.key, state.is_meant_for, state.wake_deadline)
+
+    async def deliver(self, state: RequestState, send: Callable[[Backend], Awaitable[T]]) -> T:
+        """`send` runs again only after it raised NotDelivered."""
+        assert state.target
+        for pause in _REDIAL_PAUSES:
+            backend = state.backend = await self._route(state)
+            try:
+                return await send(backend)
+            except Moved:
+                await self.wake(state)
+            except NotDelivered:
+                self._metrics.dial_failures.inc()
+                self._resolver.forget_confirmation(backend)
+                await asyncio.sleep(pause)
+        detail = f"Could not connect to the backend sandbox: {state.target.key.name}"
+        raise ProxyError(502, "Unreachable", detail)
+
+    async def _route(self, state: RequestState) -> Backend:
+        target, caller = state.target, state.caller
+        assert target is not None
+        assert caller is not None
+        backend = await self._resolver.find(target.key)
+        if not state.is_meant_for(backend.sandbox_uid):
+            backend = await self._resolver.find(target.key, afresh=True)
+        if caller.only_uid not in ("", backend.sandbox_uid):
+            raise forbidden()
+        if target.uid not in ("", backend.sandbox_uid):
+            raise missing(target.key.name)
+        if backend.sandbox and not state.in_use:
+            self._activities.begin(backend.sandbox)
+            state.in_use = backend.sandbox
+        return backend
+
+    def _record(self, state: RequestState, seconds: float) -> None:
+        self._metrics.requests.labels(state.protocol, state.status).inc()
+        self._metrics.duration.labels(state.protocol).observe(seconds)
+        if state.reason:
+            self._metrics.refusals.labels(state.reason).inc()
+        if self._settings.access_log:
+            facts = {
+                "sandbox": state.target and str(state.target.key),
+                "port": state.target and state.target.port,
+                "claim": state.backend and state.backend.claim,
+                "user": state.caller and state.caller.user,
+                "reason": state.reason,
+            }
+            self._log.info(
+                "request",
+                protocol=state.protocol,
+                method=state.method,
+                status=state.status,
+                ms=round(seconds * 1000, 1),
+                peer=state.peer.address,
+                **{name: value for name, value in facts.items() if value},
+            )
