@@ -64,7 +64,7 @@ def _activity_row(activity: SandboxActivity, with_namespace: bool, now: datetime
     return {
         **({"NAMESPACE": activity.namespace} if with_namespace else {}),
         "HIBERNATION": activity.name,
-        "RUNG": "Held" if status.held and activity.awake else status.state or "",
+        "PHASE": "Held" if status.held and activity.awake else status.state or "",
         "IDLE FOR": ("starts in " if idle.total_seconds() < 0 else "") + short_duration(abs(idle)),
         "LAST WAKE": f"{status.last_wake_ms / 1000:.2f}s" if status.last_wake_ms else "",
         "POD-HOURS SAVED": f"{activity.saved_seconds(now) / 3600:.3f}",

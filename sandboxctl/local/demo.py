@@ -42,7 +42,7 @@ try:
     socket.create_connection((sys.argv[1], sys.argv[2]), timeout=1)
     print("Connected")
 except TimeoutError:
-    print("Blocked: no answer from {}:{}".format(*sys.argv[1:]))
+    print("Blocked: no response from {}:{}".format(*sys.argv[1:]))
 """
 
 

@@ -138,7 +138,7 @@ async def test_the_demo():
     if "Using the simulated node" in ran.err:
         skip_unless_in_ci(ran.err)
     assert "> remember me" in ran.out
-    assert "> Blocked: no answer" in ran.out
+    assert "> Blocked: no response" in ran.out
     assert "Claim to Ready: warm" in ran.out
 
 
