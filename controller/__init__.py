@@ -19,12 +19,12 @@ if TYPE_CHECKING:
         same_key,
     )
     from controller.runtime.errors import (
-        STALE_CACHE,
         ReconcileError,
         RetryError,
         TerminalError,
         WaitingError,
         report_not_ready,
+        reported_as,
     )
     from controller.runtime.leader_election import Election, LeadershipLost
     from controller.runtime.manager import Manager
@@ -45,7 +45,6 @@ else:
 
 
 __all__ = [
-    "STALE_CACHE",
     "Cache",
     "Context",
     "Controller",
@@ -67,6 +66,7 @@ __all__ = [
     "controller_reference",
     "generation_changed",
     "report_not_ready",
+    "reported_as",
     "same_key",
     "slow_start",
 ]

@@ -7,13 +7,14 @@ from dataclasses import replace
 from api import Key, Sandbox, SandboxTemplate, SandboxWarmPool
 from api.version import VERSION, revision
 from controller import Cache, Manager
+from controller.claim.latency import time_startups
 from controller.claim.metrics import ClaimMetrics
 from controller.claim.reconciler import ClaimReconciler
 from controller.cluster_ranges import ClusterRanges
 from controller.hibernation.metrics import HibernationMetrics
 from controller.hibernation.reconciler import HibernationReconciler
 from controller.hibernation.retention import retention_controllers
-from controller.policy.keeper import keeper
+from controller.networkpolicy.reconciler import NetworkPolicyReconciler
 from controller.policy.reconciler import PolicyReconciler
 from controller.process.metrics import Labels
 from controller.sandbox.metrics import SandboxMetrics
@@ -21,7 +22,6 @@ from controller.sandbox.reconciler import SandboxReconciler
 from controller.secretaccess.reconciler import secret_access_controller
 from controller.settings import Settings
 from controller.shortform.reconciler import ShortFormReconciler
-from controller.template.keeper import PolicyKeeper
 from controller.template.reconciler import TemplateReconciler
 from controller.warmpool.metrics import export_pool_metrics
 from controller.warmpool.reconciler import PoolReconciler
@@ -32,14 +32,13 @@ def add_sandbox_controllers(manager: Manager, settings: Settings | None = None) 
     settings, cache = replace(settings or Settings(), cluster_ranges=ClusterRanges()), manager.cache
     settings.cluster_ranges.follow(cache, settings.range_sources)
     _export_build_info(manager)
-    manager.add(
-        SandboxReconciler(settings, cache.track(Sandbox), manager.working.is_set).controller()
-    )
+    manager.add(SandboxReconciler(settings, manager).controller())
     SandboxMetrics(manager)
     manager.metrics.retirement.is_orphaned = functools.partial(_is_orphaned, cache)
+    if settings.policies or settings.extensions:
+        manager.add(NetworkPolicyReconciler(settings).controller())
     if settings.policies:
         manager.add(PolicyReconciler(settings).controller())
-        manager.add(keeper())
         manager.add(secret_access_controller(settings))
         manager.add(ShortFormReconciler(settings).controller())
     if settings.policies and settings.hibernation:
@@ -49,12 +48,11 @@ def add_sandbox_controllers(manager: Manager, settings: Settings | None = None) 
         HibernationMetrics(manager)
     if not settings.extensions:
         return
-    claims = ClaimReconciler(settings, cache)
-    manager.add(claims.controller())
-    manager.add(PoolReconciler(settings, cache.track(SandboxWarmPool)).controller())
+    time_startups(manager)
+    manager.add(ClaimReconciler(settings, cache).controller())
+    manager.add(PoolReconciler(settings).controller())
     manager.add(TemplateReconciler(settings).controller())
-    manager.add(PolicyKeeper(settings).controller())
-    ClaimMetrics(manager, claims.timeline)
+    ClaimMetrics(manager)
     export_pool_metrics(manager, settings)
 
 

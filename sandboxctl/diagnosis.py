@@ -33,8 +33,8 @@ from controller.podsecurity.hardening import harden
 from controller.podsecurity.sandbox_policy import fixed_rules_of, verified_rules
 from controller.podsecurity.violations import refusals
 from controller.templates.desired import is_managed
-from controller.templates.network_policy import policy_key, template_named_by
-from controller.warmpool.members import member_selector
+from controller.templates.network_policy import network_policy_key, template_named_by
+from controller.warmpool.desired import member_selector
 from dataplane.egress.credentials import secret_named_by
 from sandboxctl.advice import (
     MORE_MEMORY,
@@ -201,7 +201,7 @@ class _Walk:
         if not is_managed(template):
             self._add(template, True, "its NetworkPolicy is unmanaged")
             return
-        key = policy_key(template.key)
+        key = network_policy_key(template.key)
         try:
             policy = await self.client.find(NetworkPolicy, key)
         except Forbidden:

@@ -10,8 +10,8 @@ groups:
           summary: No controller holds the Lease, so no claim is being served.
       - alert: SandboxControllerIsFailing
         expr: |
-          sum by (controller) (rate(controller_runtime_reconcile_errors_total{controller=~"sandbox.*"}[5m]))
-            / sum by (controller) (rate(controller_runtime_reconcile_total{controller=~"sandbox.*"}[5m])) > 0.25
+          sum by (controller) (rate(controller_runtime_reconcile_errors_total{controller=~"sandbox.*|networkpolicy"}[5m]))
+            / sum by (controller) (rate(controller_runtime_reconcile_total{controller=~"sandbox.*|networkpolicy"}[5m])) > 0.25
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -22,7 +22,7 @@ groups:
         annotations:
           summary: The {{ $labels.name }} queue has held over 100 keys for 10 minutes.
       - alert: SandboxControllerIsTimingOut
-        expr: sum by (controller) (increase(controller_runtime_reconcile_timeouts_total{controller=~"sandbox.*"}[15m])) > 0
+        expr: sum by (controller) (increase(controller_runtime_reconcile_timeouts_total{controller=~"sandbox.*|networkpolicy"}[15m])) > 0
         labels: {severity: warning}
         annotations:
           summary: Passes of {{ $labels.controller }} hang and are cancelled. Its log says where.

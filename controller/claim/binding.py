@@ -6,11 +6,11 @@ second controller. docs/architecture.md lists the five guards that this rests on
 """
 
 import hashlib
+from datetime import datetime, timedelta
 
 from api import (
     Forbidden,
     Invalid,
-    NamespaceTerminating,
     Pod,
     Sandbox,
     SandboxClaim,
@@ -21,40 +21,39 @@ from api import (
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import is_service_name, service_name, volume_key
-from controller import Context, RetryError
+from controller import Cache, Context, RetryError, WaitingError, reported_as
 from controller.claim.desired import cold_sandbox, take_patch
-from controller.claim.latency import Timeline
+from controller.claim.latency import Startup
 from controller.claim.policy_selection import can_serve, check_variables, policy_for
-from controller.claim.rejection import Rejection
 from controller.claim.status import mirrored
-from controller.claim.warm_index import Stock
+from controller.claim.warm_index import WarmIndex
 from controller.networkrules.dns import predates_sandbox_dns
 from controller.networkrules.network_policy import may_move_to
 from controller.podsecurity.sandbox_policy import pending_policy_condition
 from controller.settings import Settings
 from controller.templates.lookup import active_template, template_key_of
-from controller.templates.staleness import Revisions
+from controller.templates.staleness import revision_of
 
 _LONGEST_NAME = 253
 
 
 class Binder:
-    def __init__(self, settings: Settings, stock: Stock, timeline: Timeline) -> None:
+    """Takes a warm member from the claim's pool, or else creates a Sandbox from its template."""
+
+    def __init__(self, settings: Settings, cache: Cache) -> None:
         self._settings = settings
-        self._stock = stock
-        self._timeline = timeline
-        self._revisions = Revisions(settings)
+        self._members = WarmIndex(cache.track(Sandbox))
 
     async def bind(self, claim: SandboxClaim, ctx: Context) -> None:
         """Bind a claim that was seen unbound, or leave it to wait for a member that is starting."""
         if taken := [s for s in ctx.cache.owned_by(claim, Sandbox) if not s.deleting]:
-            # An earlier pass took it. A surplus delete of it may be pending, and must now fail.
+            # An earlier reconcile took it. A surplus delete may be in flight, and must now fail.
             await commit(claim, await ctx.touch(min(taken, key=lambda s: s.created)), ctx)
             return
         _require_free_name(claim, ctx)
         pool = ctx.cache.get(SandboxWarmPool, claim.pool_key)
         if pool is None or pool.deleting:
-            raise Rejection(
+            raise WaitingError(
                 "WarmPoolNotFound", f'SandboxWarmPool "{claim.pool_key.name}" not found'
             )
         template = active_template(ctx.cache, pool.template_key)
@@ -63,16 +62,23 @@ class Binder:
         policy = policy_for(claim, template, ctx.cache)
         if not (claim.spec.env or claim.spec.volume_claim_templates):
             member = self._pick(pool, template, policy, ctx)
-            if member and await self._adopt(claim, member, policy, ctx):
+            if member and await self._take(claim, member, policy, ctx):
                 return
-            patience = self._timeline.patience_ends(claim)
-            if self._stock.has_starting(pool) and ctx.now < patience:
-                ctx.wake_at(patience)
+            if self._members.has_starting(pool) and ctx.now < (
+                end := self._waits_until(claim, ctx)
+            ):
+                ctx.wake_at(end)
                 return
         if template is None:
             raise _no_template(pool)
         check_variables(claim, template, policy)
         await self._start_cold(claim, template, ctx)
+
+    def _waits_until(self, claim: SandboxClaim, ctx: Context) -> datetime:
+        """Until then a claim waits for a member that is starting, rather than start cold."""
+        startup = ctx.cache.state.find(claim, Startup)
+        start = min(claim.created, startup.seen if startup else ctx.now)  # two machines' clocks
+        return start + timedelta(seconds=self._settings.warm_candidate_grace_seconds)
 
     def _pick(
         self,
@@ -88,13 +94,15 @@ class Binder:
                 return not pool.recreates
             # The edit may be the very thing that an unready member lacks.
             must_be_current = pool.recreates or not pod.ready
-            if must_be_current and self._revisions.of(template).outdates(member):
+            if must_be_current and revision_of(template, ctx.cache, self._settings).outdates(
+                member
+            ):
                 return False
             return can_serve(member, policy, ctx.cache) and may_move_to(member, policy, ctx.cache)
 
-        return self._stock.best(pool, acceptable)
+        return self._members.best(pool, acceptable)
 
-    async def _adopt(
+    async def _take(
         self, claim: SandboxClaim, member: Sandbox, policy: SandboxPolicy | None, ctx: Context
     ) -> bool:
         template = active_template(ctx.cache, template_key_of(member, ctx.cache))
@@ -102,7 +110,7 @@ class Binder:
         if policy:
             patch["metadata"].setdefault("labels", {})[names.POLICY] = policy.name
         try:
-            with self._stock.reserved(member):
+            with self._members.reserved(member):
                 sandbox = await ctx.patch(member, patch)  # fails if it changed since it was read
         except (Forbidden, Invalid) as error:
             ctx.warn(claim, "AdoptionRefused", f'Could not take Sandbox "{member.name}": {error}')
@@ -119,14 +127,12 @@ class Binder:
     async def _start_cold(
         self, claim: SandboxClaim, template: SandboxTemplate, ctx: Context
     ) -> None:
+        cold = _usably_named(cold_sandbox(claim, template, self._settings))
         try:
-            sandbox = await ctx.create(_usably_named(cold_sandbox(claim, template, self._settings)))
-        except NamespaceTerminating:
-            raise
-        except Forbidden as error:
-            raise RetryError("ReconcilerError", f"sandbox create error: {error}") from None
+            with reported_as("ReconcilerError", "sandbox create error: ", retry=(Forbidden,)):
+                sandbox = await ctx.create(cold)
         except Invalid as error:
-            raise Rejection("InvalidConfiguration", f"sandbox create error: {error}") from None
+            raise WaitingError("InvalidConfiguration", f"sandbox create error: {error}") from None
         await commit(claim, sandbox, ctx)
         ctx.event(
             claim, "SandboxProvisioned", f'Created Sandbox "{sandbox.name}"', action="Provisioning"
@@ -155,8 +161,8 @@ async def names_another(claim: SandboxClaim, sandbox: Sandbox, ctx: Context) -> 
     )
 
 
-def _no_template(pool: SandboxWarmPool) -> Rejection:
-    return Rejection("TemplateNotFound", f'SandboxTemplate "{pool.template_key.name}" not found')
+def _no_template(pool: SandboxWarmPool) -> WaitingError:
+    return WaitingError("TemplateNotFound", f'SandboxTemplate "{pool.template_key.name}" not found')
 
 
 def _require_free_name(claim: SandboxClaim, ctx: Context) -> None:
@@ -170,7 +176,7 @@ def _require_free_name(claim: SandboxClaim, ctx: Context) -> None:
 
 
 def _sound_pod_of(member: Sandbox, ctx: Context) -> Pod | None:
-    """The pod is the fresher witness: the member's status follows it by a write."""
+    """The pod is more up to date: the member's status follows it by a write."""
     match ctx.cache.owned_by(member, Pod):
         case [pod] if not (pod.deleting or pod.ended):
             return pod if pod.ready or not (pod.trouble or _was_ready(member)) else None

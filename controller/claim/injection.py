@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from api import EnvVar, VolumeClaimTemplate
 from api.model import Json
 from api.sandboxes.template import InjectionPolicy
-from controller.claim.rejection import Rejection
+from controller import WaitingError
 from controller.podsecurity.claim_variables import annotation_for
 
 _ENV_REJECTED = "EnvVarsInjectionRejected"
@@ -17,7 +17,7 @@ def inject_env(
 ) -> dict[str, str]:
     """Changes `pod_spec` in place. Returns the annotations that its Sandbox must have."""
     if variables and policy == "Disallowed":
-        raise Rejection(
+        raise WaitingError(
             _ENV_REJECTED,
             "environment variable injection rejected: environment variable injection is not"
             " allowed by the template policy",
@@ -36,7 +36,7 @@ def _target(pod_spec: Json, variable: EnvVar) -> Json:
     for container in containers:
         if variable.container_name in ("", container["name"]):
             return container
-    raise Rejection(
+    raise WaitingError(
         _ENV_REJECTED,
         f'target container "{variable.container_name}" not found in template for environment'
         f' variable "{variable.name}"',
@@ -46,14 +46,14 @@ def _target(pod_spec: Json, variable: EnvVar) -> Json:
 def _set_variable(container: Json, variable: EnvVar, may_override: bool) -> Json | None:
     """Returns the entry that it replaced."""
     if container.get("envFrom") and not may_override:
-        raise Rejection(
+        raise WaitingError(
             _ENV_REJECTED,
             f'environment variable injection rejected: container "{container["name"]}" uses EnvFrom'
             " sources; Allowed policy cannot safely prevent overriding EnvFrom-provided variables",
         )
     entries = {entry["name"]: entry for entry in container.get("env") or ()}
     if variable.name in entries and not may_override:
-        raise Rejection(
+        raise WaitingError(
             _ENV_REJECTED,
             "environment variable override is not allowed by the template policy for variable"
             f' "{variable.name}"',
@@ -74,12 +74,12 @@ def merge_volumes(
     )
     added = _by_name(requested, f"{failed}claim")
     if added and policy == "Disallowed":
-        raise Rejection(
+        raise WaitingError(
             _VOLUMES_REJECTED, f"{failed}volume claim templates are disallowed by the template"
         )
     for name in added:
         if name in own and policy != "Overrides":
-            raise Rejection(
+            raise WaitingError(
                 _VOLUMES_REJECTED,
                 f"{failed}overriding volume claim templates is forbidden by the template: cannot"
                 f' override template volume "{name}"',
@@ -93,6 +93,8 @@ def _by_name(volumes: Sequence[VolumeClaimTemplate], source: str) -> dict[str, V
         name = volume.metadata.name
         if not name or name in named:
             fault = f'duplicate name "{name}"' if name else f"name at index {index} is empty"
-            raise Rejection(_VOLUMES_REJECTED, f"{source}: invalid volume claim templates: {fault}")
+            raise WaitingError(
+                _VOLUMES_REJECTED, f"{source}: invalid volume claim templates: {fault}"
+            )
         named[name] = volume
     return named

@@ -1,63 +1,56 @@
 """When each claim was first seen and first Ready, kept in memory until it is written down."""
 
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 
-from api import SandboxClaim
-from api.clock import micro_time, utc_now
+from api import Sandbox, SandboxClaim
+from api.clock import micro_time
 from api.mergepatch import changes, pruned
 from api.model import Json
 from api.sandboxes import names
+from controller import Cache, Manager, compat
 from controller.settings import Settings
-from informers import Change, Informer
+from informers import Change
 
 
 @dataclass
-class Moments:
+class Startup:
+    """A claim's state, until it carries these times as annotations."""
+
     seen: datetime
     ready: datetime | None = None
-    timed: bool = False  # the latency metrics have counted it
+    counted: bool = False  # by the latency metrics
 
 
-class Timeline:
-    def __init__(self, settings: Settings, claims: Informer[SandboxClaim]) -> None:
-        self._settings = settings
-        self._moments: dict[str, Moments] = {}
-        claims.subscribe(self._observe)
+def time_startups(manager: Manager) -> None:
+    """From the informer, because a reconcile may begin much later."""
+    state = manager.cache.state
 
-    def moments(self, claim: SandboxClaim) -> Moments | None:
-        """None once the claim carries them as annotations."""
-        return self._moments.get(claim.uid)
-
-    def patience_ends(self, claim: SandboxClaim) -> datetime:
-        """Until then a claim waits for a member that is starting, rather than start cold."""
-        moments = self.moments(claim)
-        # The server's clock may be ahead of ours.
-        start = min(claim.created, moments.seen if moments else utc_now())
-        return start + timedelta(seconds=self._settings.warm_candidate_grace_seconds)
-
-    def record(self, claim: SandboxClaim, warm: bool) -> Json:
-        """The one metadata patch that a claim gets, after it is Ready."""
-        wanted: dict[str, str | None] = {
-            names.SANDBOX_NAME: claim.status.sandbox.name if warm else None
-        }
-        if (moments := self.moments(claim)) is not None:
-            wanted[names.FIRST_READY_AT] = micro_time(moments.ready) if moments.ready else "unknown"
-            if self._settings.claim_observability_annotations:
-                observed = claim.annotations.get(names.FIRST_OBSERVED_AT)
-                wanted[names.FIRST_OBSERVED_AT] = observed or micro_time(moments.seen)
-                wanted[names.TRACE_CONTEXT] = self._settings.tracer.context_for(claim)
-        metadata = {
-            "annotations": changes(claim.annotations, wanted),
-            "labels": changes(claim.labels, {names.SANDBOX_NAME: None}),  # where it once was kept
-        }
-        return pruned({"metadata": metadata})
-
-    def _observe(self, change: Change[SandboxClaim]) -> None:
+    def observe(change: Change[SandboxClaim]) -> None:
         old, new = change.old, change.new
-        if new is None or names.FIRST_READY_AT in new.annotations:
-            self._moments.pop(change.versions[0].uid, None)
-            return
-        moments = self._moments.setdefault(new.uid, Moments(utc_now()))
-        if old and new.ready and not old.ready and moments.ready is None:
-            moments.ready = utc_now()
+        if new and names.FIRST_READY_AT in new.annotations:
+            state.pop(new, Startup)
+        elif new:
+            startup = state.of(new, Startup, now := manager.clock.now())
+            if old and new.ready and not old.ready and startup.ready is None:
+                startup.ready = now
+
+    manager.cache.track(SandboxClaim).subscribe(observe)
+
+
+def annotations_patch(
+    claim: SandboxClaim, sandbox: Sandbox, cache: Cache, settings: Settings
+) -> Json:
+    """The one metadata patch that a claim gets, after it is Ready."""
+    wanted = {names.SANDBOX_NAME: sandbox.name if sandbox.launch_type == "warm" else None}
+    if startup := cache.state.find(claim, Startup):
+        wanted[names.FIRST_READY_AT] = micro_time(startup.ready) if startup.ready else "unknown"
+        if settings.claim_observability_annotations:
+            observed = claim.annotations.get(names.FIRST_OBSERVED_AT)
+            wanted[names.FIRST_OBSERVED_AT] = observed or micro_time(startup.seen)
+            wanted[names.TRACE_CONTEXT] = settings.tracer.context_for(claim)
+    metadata = {
+        "annotations": changes(claim.annotations, wanted),
+        "labels": changes(claim.labels, compat.OBSOLETE_CLAIM_LABELS),
+    }
+    return pruned({"metadata": metadata})

@@ -6,7 +6,7 @@ from datetime import datetime
 from api import Sandbox, SandboxClaim
 from api.sandboxes import names
 from controller import Manager
-from controller.claim.latency import Timeline
+from controller.claim.latency import Startup
 from informers import Change
 
 _MILLISECONDS = (100, 250, 500, 750, 1e3, 1250, 1500, 2e3, 2500, 5e3, 1e4, 3e4, 6e4, 12e4, 24e4)
@@ -22,9 +22,8 @@ _LATENCIES = {
 
 
 class ClaimMetrics:
-    def __init__(self, manager: Manager, timeline: Timeline) -> None:
+    def __init__(self, manager: Manager) -> None:
         self._manager = manager
-        self._timeline = timeline
         self._bindings = manager.metrics.counter(
             "agent_sandbox_claim_creation_total",
             "Claims that were given a Sandbox",
@@ -55,14 +54,14 @@ class ClaimMetrics:
             self._time_startup(new)
 
     def _time_startup(self, claim: SandboxClaim) -> None:
-        moments = self._timeline.moments(claim)
-        if moments is None or moments.ready is None or moments.timed:
+        startup = self._manager.cache.state.find(claim, Startup)
+        if startup is None or startup.ready is None or startup.counted:
             return
-        moments.timed = True
-        starts = {names.FIRST_OBSERVED_AT: moments.seen.isoformat(), **claim.annotations}
+        startup.counted = True
+        starts = {names.FIRST_OBSERVED_AT: startup.seen.isoformat(), **claim.annotations}
         for annotation, histogram in self._latencies.items():
             with contextlib.suppress(KeyError, TypeError, ValueError):  # clients write these
-                elapsed = moments.ready - datetime.fromisoformat(starts[annotation])
+                elapsed = startup.ready - datetime.fromisoformat(starts[annotation])
                 if elapsed.total_seconds() >= 0:
                     histogram.labels(*self._launch(claim)).observe(elapsed.total_seconds() * 1000)
 

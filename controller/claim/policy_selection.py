@@ -3,8 +3,7 @@
 from api import Key, Pod, Sandbox, SandboxClaim, SandboxPolicy, SandboxTemplate, unpack
 from api.sandboxes import names
 from api.sandboxes.policy import POLICY_NOT_FOUND, policy_named_by
-from controller import Cache
-from controller.claim.rejection import Rejection
+from controller import Cache, WaitingError
 from controller.podsecurity.sandbox_policy import (
     active_policy,
     fixed_rules_of,
@@ -17,18 +16,18 @@ from controller.process.flags import items
 def policy_for(
     claim: SandboxClaim, template: SandboxTemplate | None, cache: Cache
 ) -> SandboxPolicy | None:
-    """Raises Rejection unless the claim may have it, and it exists."""
+    """Raises WaitingError unless the claim may have it, and it exists."""
     if (name := policy_named_by(claim)) is None:
         name = policy_named_by(template) if template else None
     elif name not in (allowed := _allowed_by(template)):
         choices = f"allows only {', '.join(allowed)}" if allowed else "allows no choice"
-        raise Rejection(
+        raise WaitingError(
             "InvalidMetadata", f'{names.POLICY} is "{name}", but the claim\'s template {choices}'
         )
     if name is None:
         return None
     if (policy := active_policy(cache, Key(claim.namespace, name))) is None:
-        raise Rejection(POLICY_NOT_FOUND, why_missing(cache, name))
+        raise WaitingError(POLICY_NOT_FOUND, why_missing(cache, name))
     return policy
 
 
@@ -41,7 +40,7 @@ def check_variables(
     first = unpack(template.spec.pod_template.spec)["containers"][0]["name"]
     for variable in claim.spec.env:
         if variable.container_name not in ("", first):
-            raise Rejection(
+            raise WaitingError(
                 "EnvVarsInjectionRejected",
                 f'"{variable.name}" is for container "{variable.container_name}", but under'
                 f' filesystem rules a claim may set variables only in "{first}"',
@@ -56,16 +55,16 @@ def can_serve(member: Sandbox, policy: SandboxPolicy | None, cache: Cache) -> bo
     return [verified_rules(pod) for pod in pods] == [fixed_rules_of(policy.spec)]
 
 
-def changed_choice(
+def changed_policy(
     claim: SandboxClaim, sandbox: Sandbox, template: SandboxTemplate | None, cache: Cache
 ) -> str | None:
-    """For a bound claim. Raises Rejection unless its pod could be put wholly under the new one."""
+    """For a bound claim. Raises WaitingError unless its pod can meet the new one in full."""
     if policy_named_by(claim) in (None, policy_named_by(sandbox)):
         return None
     policy = policy_for(claim, template, cache)
     assert policy is not None
     if not can_serve(sandbox, policy, cache):
-        raise Rejection(
+        raise WaitingError(
             "InvalidMetadata",
             f'a bound claim cannot move to SandboxPolicy "{policy.name}": that needs a running pod'
             " with the same process and filesystem rules, and the same credentials' variables",

@@ -1,10 +1,11 @@
-"""A claim's status. No I/O. Clients compare these texts."""
+"""A claim's status and conditions. No I/O. Clients compare these texts."""
 
 from datetime import datetime
 
 from api import Condition, Sandbox, SandboxClaim
 from api.sandboxes.claim import BoundSandbox, SandboxClaimStatus
 from api.sandboxes.hibernation import ARCHIVED, IDLE
+from controller import Cache, ReconcileError, WaitingError
 
 
 def mirrored(
@@ -25,6 +26,17 @@ def mirrored(
 def unready(claim: SandboxClaim, reason: str, message: str, now: datetime) -> SandboxClaimStatus:
     """Keeps the binding and Finished as they are."""
     return _with(claim, claim.status, [Condition.false("Ready", reason, message)], now)
+
+
+def failed(
+    claim: SandboxClaim, error: ReconcileError, cache: Cache, now: datetime
+) -> SandboxClaimStatus:
+    if not isinstance(error, WaitingError):
+        return unready(claim, error.reason, f"Error seen: {error}", now)
+    # A bound claim still follows its Sandbox, or its addresses would go stale and its TTL stop.
+    if sandbox := claim.sandbox_key and cache.get(Sandbox, claim.sandbox_key):
+        return mirrored(claim, sandbox, now, error.condition())
+    return unready(claim, error.reason, str(error), now)
 
 
 def unbound(status: SandboxClaimStatus) -> SandboxClaimStatus:

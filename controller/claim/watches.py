@@ -1,4 +1,4 @@
-"""What wakes a claim besides its own Sandbox: whatever it may be waiting for."""
+"""What reconciles a claim besides its own Sandbox: whatever it may be waiting for."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any

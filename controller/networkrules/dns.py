@@ -41,7 +41,7 @@ def use_sandbox_dns(spec: Json, policy: SandboxPolicy, settings: Settings) -> No
     own_choice = config.get("nameservers") or spec.get("dnsPolicy") in ("Default", "None")
     if not address or own_choice or policy.spec.egress:
         return
-    # Where the cluster's DNS is open, that stays first. Ours answers once an edit has closed it.
+    # Where the cluster's DNS is open, that stays first. Ours responds once an edit has closed it.
     spec["dnsConfig"] = config = config | {"nameservers": [address]}
     if not policy.spec.may_use_dns:
         domain, options = settings.cluster_domain, config.get("options") or []
@@ -54,8 +54,8 @@ def use_sandbox_dns(spec: Json, policy: SandboxPolicy, settings: Settings) -> No
 
 def predates_sandbox_dns(pod: Pod) -> bool:
     """Whether an earlier release put it under a policy, so that a peer opens the cluster's DNS."""
-    confined = names.POLICY in pod.labels and names.CONFINEMENT in pod.annotations
-    return confined and names.DNS_RULES not in pod.labels
+    under_policy = names.POLICY in pod.labels and names.CONFINEMENT in pod.annotations
+    return under_policy and names.DNS_RULES not in pod.labels
 
 
 def older_pods_policy(policy: SandboxPolicy, settings: Settings) -> NetworkPolicy:

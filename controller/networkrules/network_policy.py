@@ -1,4 +1,4 @@
-"""The NetworkPolicy that carries a SandboxPolicy's network rules.
+"""The NetworkPolicy that enforces a SandboxPolicy's network rules.
 
 It has no owner, because it must outlive the policy for as long as pods depend on it. One that is
 deleted meanwhile is succeeded under another name, so it is known by an annotation.
@@ -48,28 +48,37 @@ def new_network_policy(
     return NetworkPolicy(metadata=metadata, spec=spec)
 
 
-def sandbox_policy_of(carrier: NetworkPolicy) -> Key | None:
-    name = carrier.annotations.get(names.ENFORCES)
-    named_for_it = name and carrier.name.startswith(f"{name}-sandbox-policy")
-    return Key(carrier.namespace, name) if name and named_for_it else None
+def sandbox_policy_of(network_policy: NetworkPolicy) -> Key | None:
+    name = network_policy.annotations.get(names.ENFORCES)
+    named_for_it = name and network_policy.name.startswith(f"{name}-sandbox-policy")
+    return Key(network_policy.namespace, name) if name and named_for_it else None
 
 
 def network_policies_of(policy: Key, cache: Cache) -> list[NetworkPolicy]:
     return cache.lookup(NetworkPolicy, _by_policy, policy)
 
 
-def is_lasting(carrier: NetworkPolicy) -> bool:
-    return not carrier.deleting and names.POLICY_FINALIZER in carrier.metadata.finalizers
+def is_protected(network_policy: NetworkPolicy) -> bool:
+    """Whether it will be enforced until a successor takes over."""
+    return (
+        not network_policy.deleting and names.POLICY_FINALIZER in network_policy.metadata.finalizers
+    )
 
 
 def network_policy_in_force(
     policy: SandboxPolicy, cache: Cache, settings: Settings
 ) -> NetworkPolicy | None:
     """NetworkPolicies add up, so one that is out of date spoils the rest."""
-    carriers, wanted = network_policies_of(policy.key, cache), network_spec(policy, settings)
-    if not all(same_rules(unpack(carrier.spec), wanted, settings) for carrier in carriers):
+    network_policies, wanted = (
+        network_policies_of(policy.key, cache),
+        network_spec(policy, settings),
+    )
+    if not all(
+        same_rules(unpack(network_policy.spec), wanted, settings)
+        for network_policy in network_policies
+    ):
         return None
-    return next(filter(is_lasting, carriers), None)
+    return next(filter(is_protected, network_policies), None)
 
 
 def network_spec(policy: SandboxPolicy, settings: Settings) -> Json:
@@ -165,6 +174,6 @@ def _inbound_ports(peer: Peer) -> Json:
     return {"ports": [*_TCP_WITHOUT_SANDBOXD, *others]}
 
 
-def _by_policy(carrier: NetworkPolicy) -> Iterable[Hashable]:
-    key = sandbox_policy_of(carrier)
+def _by_policy(network_policy: NetworkPolicy) -> Iterable[Hashable]:
+    key = sandbox_policy_of(network_policy)
     return (key,) if key else ()

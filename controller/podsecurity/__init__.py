@@ -1,1 +1,1 @@
-"""What a SandboxPolicy means for a pod, shared by the reconcilers."""
+"""Pure functions that put a pod under a SandboxPolicy, and check that it is."""

@@ -1,1 +1,1 @@
-"""The SandboxPolicy reconciler, and the keeper of its NetworkPolicy."""
+"""SandboxPolicy: keeps its NetworkPolicy as it says."""

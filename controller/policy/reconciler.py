@@ -7,10 +7,7 @@ from typing import Any
 from api import (
     AlreadyExists,
     Condition,
-    Forbidden,
-    Invalid,
     Key,
-    NamespaceTerminating,
     NetworkPolicy,
     Pod,
     Resource,
@@ -20,7 +17,16 @@ from api import (
 from api.mergepatch import diff
 from api.sandboxes import names
 from api.sandboxes.policy import SANDBOX_DNS
-from controller import Cache, Context, Controller, Permission, RetryError, Watch
+from controller import (
+    Cache,
+    Context,
+    Controller,
+    Permission,
+    RetryError,
+    Watch,
+    report_not_ready,
+    reported_as,
+)
 from controller.cluster_ranges import address_changed, addresses_of, block_of
 from controller.networkrules.dns import older_pods_policy, predates_sandbox_dns
 from controller.networkrules.network_policy import (
@@ -51,36 +57,23 @@ class PolicyReconciler:
         return Controller(
             SandboxPolicy,
             self.reconcile,
+            on_error=report_not_ready,
             watches=watches,
             permissions=[Permission(NetworkPolicy, "create", "patch", "delete")],
             longest_backoff=LONGEST_BACKOFF_SECONDS,
         )
 
     async def reconcile(self, policy: SandboxPolicy, ctx: Context) -> None:
-        try:
-            await self._sync(policy, ctx)
-        except RetryError as error:
-            await ctx.set_condition(policy, Condition.false("Ready", error.reason, str(error)))
-            raise
-        await ctx.set_condition(policy, self._ready(policy, ctx.cache))
-
-    async def _sync(self, policy: SandboxPolicy, ctx: Context) -> None:
-        spec, carriers = (
-            network_spec(policy, self._settings),
-            network_policies_of(policy.key, ctx.cache),
-        )
-        try:
+        spec = network_spec(policy, self._settings)
+        existing = network_policies_of(policy.key, ctx.cache)
+        with reported_as("NetworkPolicyRefused", "its NetworkPolicy was refused: "):
             await self._sync_older_pods_dns(policy, ctx)  # first, so that they never lack it
-            if not carriers:
+            if not existing:
                 await _create(new_network_policy(policy.key, spec), ctx)
-            for carrier in carriers:  # a terminating one is enforced too
-                await ctx.add_finalizer(carrier, names.POLICY_FINALIZER)
-                await ctx.patch(carrier, diff({"spec": unpack(carrier.spec)}, {"spec": spec}))
-        except NamespaceTerminating:
-            raise
-        except (Forbidden, Invalid) as error:
-            message = f"its NetworkPolicy was refused: {error.message}"
-            raise RetryError("NetworkPolicyRefused", message) from None
+            for each in existing:  # a terminating one is enforced too
+                await ctx.add_finalizer(each, names.POLICY_FINALIZER)
+                await ctx.patch(each, diff({"spec": unpack(each.spec)}, {"spec": spec}))
+        await ctx.set_condition(policy, self._ready(policy, ctx.cache))
 
     async def _sync_older_pods_dns(self, policy: SandboxPolicy, ctx: Context) -> None:
         spec, wanted = policy.spec, older_pods_policy(policy, self._settings)
@@ -91,10 +84,10 @@ class PolicyReconciler:
             await ctx.delete(found)
 
     def _ready(self, policy: SandboxPolicy, cache: Cache) -> Condition:
-        carrier = network_policy_in_force(policy, cache, self._settings)
-        if carrier is None:
+        network_policy = network_policy_in_force(policy, cache, self._settings)
+        if network_policy is None:
             return Condition.false("Ready", "Replacing", "its NetworkPolicy is being replaced")
-        message = f'NetworkPolicy "{carrier.name}" has its network rules'
+        message = f'NetworkPolicy "{network_policy.name}" has its network rules'
         peers = (*policy.spec.allow_to, *policy.spec.allow_from)
         if blocked := [p.cidr for p in peers if is_blocked(p, self._settings)]:
             why = "which is the cluster's own, a metadata service's, or closed by the operator"
@@ -107,19 +100,21 @@ class PolicyReconciler:
         return Condition.true("Ready", "InForce", message)
 
 
-async def _create(carrier: NetworkPolicy, ctx: Context) -> None:
+async def _create(network_policy: NetworkPolicy, ctx: Context) -> None:
     try:
-        await ctx.create(carrier)
+        await ctx.create(network_policy)
     except AlreadyExists:
-        holder = ctx.cache.get(NetworkPolicy, carrier.key)
+        holder = ctx.cache.get(NetworkPolicy, network_policy.key)
         if holder is None or sandbox_policy_of(holder):
             raise
-        message = f'NetworkPolicy "{carrier.name}" is someone else\'s; delete or rename it'
+        message = f'NetworkPolicy "{network_policy.name}" is someone else\'s; delete or rename it'
         raise RetryError("NameTaken", message) from None
 
 
-def _its_policy(carrier: NetworkPolicy, cache: Cache) -> Iterable[Key]:
-    return filter(None, [sandbox_policy_of(carrier), carrier.controller_key(SandboxPolicy)])
+def _its_policy(network_policy: NetworkPolicy, cache: Cache) -> Iterable[Key]:
+    return filter(
+        None, [sandbox_policy_of(network_policy), network_policy.controller_key(SandboxPolicy)]
+    )
 
 
 def _by_listed_block(policy: SandboxPolicy) -> Iterable[Hashable]:

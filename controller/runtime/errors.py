@@ -1,10 +1,19 @@
 """The one way from a failed reconcile to what its object's user sees: a condition and an event."""
 
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
 from api.conditions import Condition
-from api.errors import AlreadyExists, Conflict, NotFound
+from api.errors import (
+    AlreadyExists,
+    ApiError,
+    Conflict,
+    Forbidden,
+    Invalid,
+    NamespaceTerminating,
+    NotFound,
+)
 from api.resource import R, Resource
 
 if TYPE_CHECKING:
@@ -52,6 +61,28 @@ class WaitingError(ReconcileError):
     def __init__(self, reason: str, message: str, recheck_seconds: float = 60.0) -> None:
         super().__init__(reason, message)
         self.recheck_seconds = recheck_seconds
+
+
+@contextlib.contextmanager
+def reported_as(
+    reason: str,
+    prefix: str = "",
+    *,
+    retry: tuple[type[ApiError], ...] = (Forbidden, Invalid),
+    terminal: tuple[type[ApiError], ...] = (),
+) -> Iterator[None]:
+    """Around a write: turn the API server's refusal into a RetryError or a TerminalError.
+
+    A lost race and a terminating namespace pass through, because no user need act on them.
+    """
+    try:
+        yield
+    except (*STALE_CACHE, NamespaceTerminating):
+        raise
+    except terminal as error:
+        raise TerminalError(reason, prefix + error.message) from None
+    except retry as error:
+        raise RetryError(reason, prefix + error.message) from None
 
 
 async def report_not_ready(obj: Resource, error: ReconcileError, ctx: "Context") -> None:

@@ -1,36 +1,21 @@
 """What holds for every child of a Sandbox: whose it is, and how a failure is reported."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
-from api import AlreadyExists, ApiError, Invalid, NamespaceTerminating, Resource, Sandbox
+from api import AlreadyExists, ApiError, Invalid, Resource, Sandbox
 from api.model import Json
 from api.resource import R
 from api.sandboxes import names
-from controller import STALE_CACHE, Context, controller_reference
+from controller import Context, RetryError, controller_reference, reported_as
 
 _NOUNS = {"Pod": "pod", "Service": "service", "PersistentVolumeClaim": "PVC"}
 
 
-class Problem(Exception):
-    """A child cannot be made as it should be. The text goes into the Ready condition."""
-
-    def __init__(self, message: str, event: str, *, permanent: bool = False) -> None:
-        super().__init__(message)
-        self.event = event
-        self.permanent = permanent
-
-
-@contextlib.contextmanager
-def reported_as(event: str) -> Iterator[None]:
-    """Turn the API server's refusals into Problems. Lost races are not worth reporting."""
-    try:
-        yield
-    except (*STALE_CACHE, NamespaceTerminating):
-        raise
-    except ApiError as error:
-        raise Problem(error.message, event, permanent=isinstance(error, Invalid)) from error
+def child_errors(reason: str) -> AbstractContextManager[None]:
+    """Around a write to a child. Clients expect to see any error of the API server's."""
+    return reported_as(reason, retry=(ApiError,), terminal=(Invalid,))
 
 
 def hash_label(sandbox: Sandbox) -> dict[str, str]:
@@ -45,17 +30,17 @@ def pod_selector(sandbox: Sandbox) -> dict[str, str]:
 def require_ours_or_adoptable(child: Resource, sandbox: Sandbox) -> None:
     noun, owner = _NOUNS[child.info.kind], child.controller_ref
     if owner and owner.uid != sandbox.uid:
-        raise Problem(
+        raise RetryError(
+            "NameTaken",
             f'{noun} "{child.name}" is owned by {owner.kind}/{owner.name} (UID: {owner.uid}),'
             f' not by sandbox "{sandbox.name}"',
-            "NameTaken",
         )
     offered = child.labels.get(names.ADOPTABLE) == "true"
     if not (owner or offered or hash_label(sandbox).items() <= child.labels.items()):
-        raise Problem(
+        raise RetryError(
+            "NameTaken",
             f'cannot adopt unowned {noun} "{child.name}": missing required pool authorization'
             f' label ("{names.ADOPTABLE}") or sandbox tracking label ("{names.NAME_HASH}")',
-            "NameTaken",
         )
 
 

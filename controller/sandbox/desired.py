@@ -95,13 +95,13 @@ def _managed_labels(sandbox: Sandbox, pod: Pod | None) -> dict[str, str | None]:
     pooled = owner is not None and owner.is_a(SandboxWarmPool)
     creator = own.get(names.CREATED_BY)
     # This label picks the NetworkPolicy, so on a running pod it never changes.
-    confinement = pod.labels.get(names.TEMPLATE_HASH) if pod else None
+    current_hash = pod.labels.get(names.TEMPLATE_HASH) if pod else None
     # NetworkPolicies add up, so the template's must not select a pod under a SandboxPolicy.
     under_policy = policy_named_by(sandbox) is not None or (pod and names.POLICY in pod.labels)
     by_template = comes_from_template(sandbox) and not under_policy
     return {
         **pod_selector(sandbox),
-        names.TEMPLATE_HASH: confinement or (own[names.TEMPLATE_HASH] if by_template else None),
+        names.TEMPLATE_HASH: current_hash or (own[names.TEMPLATE_HASH] if by_template else None),
         names.POOL_HASH: (pooled and own.get(names.POOL_HASH)) or None,
         names.CLAIM_UID: owner.uid if owner and owner.is_a(SandboxClaim) else None,
         names.CREATED_BY: names.known_creator(creator) if creator else None,

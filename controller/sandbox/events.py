@@ -7,19 +7,19 @@ from api.sandboxes.policy import POLICY_FAULTS
 from controller import Context
 
 # Every pod with a new volume is unschedulable for a moment.
-_SCHEDULING_PATIENCE = timedelta(seconds=15)
+_UNSCHEDULABLE_AFTER = timedelta(seconds=15)
 
 
-def announce(sandbox: Sandbox, ctx: Context, reason: str, note: str) -> None:
+def record_event(sandbox: Sandbox, ctx: Context, reason: str, note: str) -> None:
     """A Normal event, except on an unclaimed pool member: nobody reads those."""
     if sandbox.controller_key(SandboxWarmPool) is None:
         ctx.event(sandbox, reason, note)
 
 
-def announce_changes(before: Sandbox, after: Sandbox, pod: Pod | None, ctx: Context) -> None:
+def record_changes(before: Sandbox, after: Sandbox, pod: Pod | None, ctx: Context) -> None:
     old, new = before.status, after.status
     if new.holds("Suspended") and not old.holds("Suspended"):
-        announce(after, ctx, "SandboxSuspended", "Sandbox is suspended")
+        record_event(after, ctx, "SandboxSuspended", "Sandbox is suspended")
     if pod:
         _warn_if_unschedulable(after, pod, ctx)
     was, ready = old.condition("Ready"), new.condition("Ready")
@@ -28,9 +28,9 @@ def announce_changes(before: Sandbox, after: Sandbox, pod: Pod | None, ctx: Cont
     trouble = pod.trouble if pod else ""
     match ready.reason:
         case "DependenciesReady" if not before.ready:
-            announce(after, ctx, "SandboxReady", "Sandbox is ready")
+            record_event(after, ctx, "SandboxReady", "Sandbox is ready")
         case "PodSucceeded":
-            announce(after, ctx, ready.reason, ready.message)
+            record_event(after, ctx, ready.reason, ready.message)
         case "PodFailed":
             ctx.warn(after, ready.reason, ": ".join(filter(None, [ready.message, trouble])))
         case reason if reason in ("MultiplePods", *POLICY_FAULTS):
@@ -43,7 +43,7 @@ def _warn_if_unschedulable(sandbox: Sandbox, pod: Pod, ctx: Context) -> None:
     scheduled = sandbox.status.condition("PodScheduled")
     if scheduled is None or scheduled.reason != "Unschedulable":
         return
-    if ctx.now < pod.created + _SCHEDULING_PATIENCE:
-        ctx.wake_at(pod.created + _SCHEDULING_PATIENCE)
+    if ctx.now < pod.created + _UNSCHEDULABLE_AFTER:
+        ctx.wake_at(pod.created + _UNSCHEDULABLE_AFTER)
     else:
         ctx.warn(sandbox, "SandboxPodUnschedulable", scheduled.message)

@@ -8,7 +8,7 @@ from api.sandboxes.policy import (
     NETWORK_POLICY_NOT_ENFORCED,
     policy_named_by,
 )
-from controller import Cache
+from controller import Cache, WaitingError
 from controller.networkrules.conflicts import conflicts
 from controller.podsecurity.sandbox_policy import active_policy
 from controller.podsecurity.violations import uses_of_archive_secret
@@ -18,18 +18,10 @@ from controller.templates.isolation import needs_network_policy
 _MOST_NAMED = 5
 
 
-class Unconfined(Exception):
-    """Why the pod is not as its policy says. It becomes the Ready condition."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
-
-
 def require_unexposed(
     sandbox: Sandbox, labels: Mapping[str, str], cache: Cache, settings: Settings
 ) -> None:
-    """For a pod with these labels that nobody uses yet. Raises Unconfined."""
+    """For a pod with these labels that nobody uses yet. Raises WaitingError."""
     isolated = needs_network_policy(sandbox, cache)
     if policy_named_by(sandbox) is None:  # a SandboxPolicy refuses these, and much more
         spec = unpack(sandbox.spec.pod_template.spec)
@@ -40,9 +32,9 @@ def require_unexposed(
                 " template's networkPolicyManagement to Unmanaged"
             )
         if faults:
-            raise Unconfined("InvalidConfiguration", "; ".join(faults))
+            raise WaitingError("InvalidConfiguration", "; ".join(faults))
     if isolated and (cause := settings.why_unenforced()):
-        raise Unconfined(
+        raise WaitingError(
             NETWORK_POLICY_NOT_ENFORCED,
             f"{cause}. Use a network plugin that enforces NetworkPolicy, or give the controller"
             " --allow-unenforced-network-policy to run sandboxes with no isolation",
@@ -57,9 +49,9 @@ def conflicts_of(sandbox: Sandbox, labels: Mapping[str, str], cache: Cache) -> l
     return conflicts(policy, labels, cache) if policy else []
 
 
-def conflict_with(network_policies: list[str]) -> Unconfined:
+def conflict_with(network_policies: list[str]) -> WaitingError:
     named = ", ".join(f'"{name}"' for name in network_policies[:_MOST_NAMED])
-    return Unconfined(
+    return WaitingError(
         NETWORK_POLICY_CONFLICT,
         f"NetworkPolicy {named} also selects the pod, and adds to what its SandboxPolicy allows;"
         " narrow its podSelector, or list it in acceptNetworkPolicies: of the SandboxPolicy, or"

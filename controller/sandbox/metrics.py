@@ -1,8 +1,8 @@
 """Sandbox metrics. They follow the informer's changes, apart from the reconciler."""
 
 import collections
-import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from api import Sandbox
 from api.sandboxes import names
@@ -10,7 +10,7 @@ from controller import Manager
 from informers import Change
 
 _MILLISECONDS = (50, 100, 250, 500, 1e3, 2500, 5e3, 1e4, 3e4, 6e4, 12e4, 24e4, 3e5, 6e5)
-_ORIGIN = ("namespace", "sandbox_template", "owned_by")
+_COMMON_LABELS = ("namespace", "sandbox_template", "owned_by")
 _CENSUS = (
     "namespace",
     "launch_type",
@@ -23,14 +23,18 @@ _CENSUS = (
 )
 
 
+class _Transition(NamedTuple):
+    verb: str  # "create", "suspend" or "resume"
+    started: float
+
+
 class SandboxMetrics:
     """Only the leader reports, so that sums over replicas are right."""
 
     def __init__(self, manager: Manager) -> None:
         self._leading = manager.working.is_set
         self._census = collections.Counter[tuple[str, ...]]()
-        # By UID: "create", "suspend" or "resume", and when we saw it begin.
-        self._under_way: dict[str, tuple[str, float]] = {}
+        self._state, self._clock = manager.cache.state, manager.clock
         counter, histogram = manager.metrics.counter, manager.metrics.histogram
         self._creation = histogram(
             "agent_sandbox_creation_latency_ms",
@@ -42,22 +46,25 @@ class SandboxMetrics:
             verb: histogram(
                 f"agent_sandbox_{verb}_latency_ms",
                 f"Time to {verb}",
-                *_ORIGIN,
+                *_COMMON_LABELS,
                 buckets=_MILLISECONDS,
             )
             for verb in ("suspend", "resume")
         }
         self._total = {
             verb: counter(
-                f"agent_sandbox_{verb}_total", f"Requests to {verb} that ended", *_ORIGIN, "result"
+                f"agent_sandbox_{verb}_total",
+                f"Requests to {verb} that ended",
+                *_COMMON_LABELS,
+                "result",
             )
             for verb in ("suspend", "resume")
         }
         self._expired = counter(
-            "agent_sandbox_expired_total", "Expiries", *_ORIGIN, "shutdown_policy"
+            "agent_sandbox_expired_total", "Expiries", *_COMMON_LABELS, "shutdown_policy"
         )
         self._finished = counter(
-            "agent_sandbox_finished_total", "Pods that ended", *_ORIGIN, "reason"
+            "agent_sandbox_finished_total", "Pods that ended", *_COMMON_LABELS, "reason"
         )
         manager.metrics.census("agent_sandboxes", "Sandboxes by state", _CENSUS, self._count)
         manager.cache.track(Sandbox).subscribe(self._recount)
@@ -77,41 +84,40 @@ class SandboxMetrics:
 
     def _observe(self, change: Change[Sandbox]) -> None:
         old, new = change.old, change.new
-        if new is None:
-            self._under_way.pop(change.versions[0].uid, None)
-        elif not self._leading():
+        if new is None or not self._leading():
             return
-        elif old is None:
-            if not (new.suspended or new.ready):
-                self._under_way[new.uid] = ("create", time.monotonic())
-        else:
-            if old.suspended != new.suspended:
-                self._under_way[new.uid] = (
-                    "suspend" if new.suspended else "resume",
-                    time.monotonic(),
-                )
-            if old.status != new.status:
-                self._count_endings(old, new)
-                self._time_arrival(new)
+        if old is None and not (new.suspended or new.ready):
+            self._begin(new, "create")
+        if old and old.suspended != new.suspended:
+            self._begin(new, "suspend" if new.suspended else "resume")
+        if old and old.status != new.status:
+            self._count_endings(old, new)
+            self._time_arrival(new)
+
+    def _begin(self, sandbox: Sandbox, verb: str) -> None:
+        self._state.pop(sandbox, _Transition)
+        self._state.of(sandbox, _Transition, verb, self._clock.monotonic())
 
     def _count_endings(self, old: Sandbox, new: Sandbox) -> None:
         if new.status.reason("Ready") == "SandboxExpired" != old.status.reason("Ready"):
-            self._expired.labels(*_origin(new), new.spec.shutdown_policy).inc()
+            self._expired.labels(*_common_labels(new), new.spec.shutdown_policy).inc()
         if new.status.holds("Finished") and not old.status.holds("Finished"):
-            self._finished.labels(*_origin(new), new.status.reason("Finished")).inc()
+            self._finished.labels(*_common_labels(new), new.status.reason("Finished")).inc()
 
     def _time_arrival(self, sandbox: Sandbox) -> None:
-        verb, started = self._under_way.get(sandbox.uid, ("", 0.0))
+        verb, started = self._state.find(sandbox, _Transition) or ("", 0.0)
         arrived = sandbox.status.holds("Suspended" if verb == "suspend" else "Ready")
         failed = sandbox.status.reason("Ready") in ("InvalidConfiguration", "PodFailed")
         if not verb or not (arrived or failed):
             return
-        del self._under_way[sandbox.uid]
-        milliseconds = (time.monotonic() - started) * 1000
+        self._state.pop(sandbox, _Transition)
+        milliseconds = (self._clock.monotonic() - started) * 1000
         if verb != "create":
-            self._total[verb].labels(*_origin(sandbox), "success" if arrived else "failure").inc()
+            self._total[verb].labels(
+                *_common_labels(sandbox), "success" if arrived else "failure"
+            ).inc()
             if arrived:
-                self._latency[verb].labels(*_origin(sandbox)).observe(milliseconds)
+                self._latency[verb].labels(*_common_labels(sandbox)).observe(milliseconds)
         elif arrived:
             labels = (
                 sandbox.namespace,
@@ -126,7 +132,7 @@ def _owned_by(sandbox: Sandbox) -> str:
     return owner.kind if owner and owner.group == names.EXTENSIONS_GROUP else "None"
 
 
-def _origin(sandbox: Sandbox) -> tuple[str, str, str]:
+def _common_labels(sandbox: Sandbox) -> tuple[str, str, str]:
     return sandbox.namespace, sandbox.template_name or "__unknown__", _owned_by(sandbox)
 
 

@@ -1,12 +1,10 @@
 """`failedPodPolicy: Recreate`: replace a failed pod, more slowly each time."""
 
-from collections.abc import MutableMapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from cachetools import LRUCache
-
 from api import Pod, Sandbox
+from api.clock import EARLIEST
 from controller import Context
 from workqueue import Backoff
 
@@ -14,34 +12,26 @@ _BACKOFF = Backoff(first=5, longest=300)
 _FORGIVEN_AFTER = timedelta(minutes=10)
 
 
-@dataclass(frozen=True)
-class _Failure:
-    pod_uid: str
-    earlier_failures: int
-    replace_at: datetime
+@dataclass
+class _Restarts:
+    """A Sandbox's state. A new leader starts again from the shortest delay."""
+
+    count: int = 0
+    failed_pod_uid: str = ""
+    replace_at: datetime = EARLIEST
 
 
-class Restarts:
-    """The count is in memory, so a new leader starts again from the shortest delay."""
-
-    def __init__(self) -> None:
-        self._latest: MutableMapping[str, _Failure] = LRUCache(maxsize=10_000)
-
-    async def replace_if_failed(self, sandbox: Sandbox, pod: Pod, ctx: Context) -> None:
-        wanted = sandbox.spec.failed_pod_policy == "Recreate"
-        if not wanted or pod.status.phase != "Failed" or pod.deleting:
-            return
-        failure = self._latest.get(sandbox.uid)
-        if failure is None or failure.pod_uid != pod.uid:
-            forgiven = ctx.now - pod.created > _FORGIVEN_AFTER
-            count = 0 if failure is None or forgiven else failure.earlier_failures + 1
-            delay = _BACKOFF.delay(count)
-            failure = _Failure(pod.uid, count, ctx.now + timedelta(seconds=delay))
-            self._latest[sandbox.uid] = failure
-            ctx.warn(
-                sandbox, "SandboxPodRecreateBackoff", f"Pod failed; replacing it in {delay:.0f}s"
-            )
-        if ctx.now < failure.replace_at:
-            ctx.wake_at(failure.replace_at)
-        else:
-            await ctx.delete(pod)
+async def replace_if_failed(sandbox: Sandbox, pod: Pod, ctx: Context) -> None:
+    if sandbox.spec.failed_pod_policy != "Recreate" or pod.status.phase != "Failed" or pod.deleting:
+        return
+    restarts = ctx.state(sandbox, _Restarts)
+    if restarts.failed_pod_uid != pod.uid:
+        earlier = 0 if ctx.now - pod.created > _FORGIVEN_AFTER else restarts.count
+        delay = _BACKOFF.delay(earlier)
+        restarts.count, restarts.failed_pod_uid = earlier + 1, pod.uid
+        restarts.replace_at = ctx.now + timedelta(seconds=delay)
+        ctx.warn(sandbox, "SandboxPodRecreateBackoff", f"Pod failed; replacing it in {delay:.0f}s")
+    if ctx.now < restarts.replace_at:
+        ctx.wake_at(restarts.replace_at)
+    else:
+        await ctx.delete(pod)

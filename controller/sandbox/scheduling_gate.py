@@ -1,9 +1,8 @@
 """A pod under a SandboxPolicy is created behind a scheduling gate. This sets it, and lifts it."""
 
 import asyncio
-from collections.abc import MutableMapping
-
-from cachetools import TTLCache
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 
 from api import (
     Conflict,
@@ -28,7 +27,7 @@ from api.sandboxes.policy import (
 )
 from api.sandboxes.runtime import NO_LANDLOCK, SANDBOXD
 from api.selectors import label_value_fault
-from controller import Context
+from controller import Context, WaitingError
 from controller.networkrules.dns import use_sandbox_dns
 from controller.networkrules.network_policy import network_policy_in_force
 from controller.podsecurity.claim_variables import keep_from_sandboxd
@@ -44,29 +43,39 @@ from controller.podsecurity.sandbox_policy import (
 )
 from controller.podsecurity.violations import alterations, refusals, violations
 from controller.sandbox.desired import new_pod, pod_spec
-from controller.sandbox.exposure import Unconfined, conflict_with, conflicts_of, require_unexposed
-from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
+from controller.sandbox.exposure import conflict_with, conflicts_of, require_unexposed
+from controller.settings import Settings
 from controller.templates.isolation import comes_from_template
 
-WAITING = "DependenciesNotReady"
+_WAITING = "DependenciesNotReady"
 
 _GATE = {"name": names.POLICY}
 
 
-class Gate:
+@dataclass
+class _Bypassed:
+    """A Sandbox's state. Or a webhook that strips gates would have us make pods without pause."""
+
+    reason: str
+    message: str
+    retry_at: datetime
+
+
+class SchedulingGate:
+    """Holds a pod until, as admitted, it meets its policy and has its NetworkPolicy."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        # Or a webhook that strips gates would have us start and delete pods without pause.
-        self._bypassed: MutableMapping[str, Unconfined] = TTLCache(10_000, LONGEST_BACKOFF_SECONDS)
 
     def plan(self, sandbox: Sandbox, ctx: Context) -> tuple[Pod, Json]:
-        """The pod to create, and its spec. Raises Unconfined if there must be none."""
+        """The pod to create, and its spec. Raises WaitingError if there must be none."""
         pod = new_pod(sandbox)
         if (name := policy_named_by(sandbox)) is None:
             require_unexposed(sandbox, pod.labels, ctx.cache, self._settings)
             return pod, pod_spec(sandbox)
-        if earlier := self._bypassed.get(sandbox.uid):
-            raise Unconfined(earlier.reason, str(earlier))
+        if (earlier := ctx.cache.state.find(sandbox, _Bypassed)) and ctx.now < earlier.retry_at:
+            raise WaitingError(earlier.reason, earlier.message)
+        ctx.cache.state.pop(sandbox, _Bypassed)
         policy = _require(Key(sandbox.namespace, name), ctx)
         spec = self._wanted_spec(sandbox, policy)
         if faults := refusals(spec, pod.annotations, policy.spec):
@@ -80,7 +89,7 @@ class Gate:
         return pod.replace(metadata=metadata), spec | {"schedulingGates": gates}
 
     async def review(self, sandbox: Sandbox, pod: Pod, ctx: Context) -> None:
-        """Put the pod under the policy that its Sandbox names. Raises Unconfined until it is."""
+        """Put the pod under the policy that its Sandbox names. Raises WaitingError until it is."""
         if (name := policy_named_by(sandbox)) is None:
             if _is_gated(pod) and _is_pending(pod):
                 await _discard(pod, ctx)
@@ -88,12 +97,14 @@ class Gate:
             _raise_if_sandboxd_failed(sandbox, pod, ctx)
         else:
             try:
-                await self._bind(sandbox, pod, _require(Key(sandbox.namespace, name), ctx), ctx)
-            except Unconfined as fault:
+                await self._put_under(
+                    sandbox, pod, _require(Key(sandbox.namespace, name), ctx), ctx
+                )
+            except WaitingError as fault:
                 if _is_pending(pod) and not _is_gated(pod):
-                    self._bypassed[sandbox.uid] = Unconfined(
-                        fault.reason, f"{fault}; something removed its scheduling gate"
-                    )
+                    message = f"{fault}; something removed its scheduling gate"
+                    retry_at = ctx.now + timedelta(seconds=fault.recheck_seconds)
+                    ctx.state(sandbox, _Bypassed, fault.reason, message, retry_at)
                     await ctx.delete(pod)
                 raise
         labels = ctx.latest(pod).labels
@@ -103,7 +114,9 @@ class Gate:
             conflict = conflict_with(found)
             ctx.warn(sandbox, conflict.reason, str(conflict))
 
-    async def _bind(self, sandbox: Sandbox, pod: Pod, policy: SandboxPolicy, ctx: Context) -> None:
+    async def _put_under(
+        self, sandbox: Sandbox, pod: Pod, policy: SandboxPolicy, ctx: Context
+    ) -> None:
         wanted, rules = self._wanted_spec(sandbox, policy), fixed_rules_of(policy.spec)
         built_for = pod.annotations[names.CONFINEMENT] if _is_pending(pod) else None
         if _is_gated(pod) and built_for not in (None, PENDING + fingerprint(wanted)):
@@ -148,15 +161,15 @@ class Gate:
 
     async def _require_network_rules(self, policy: SandboxPolicy, ctx: Context) -> None:
         if cached := network_policy_in_force(policy, ctx.cache, self._settings):
-            await ctx.fetch(NetworkPolicy, cached.key)  # its keeper may be letting it go
+            await ctx.fetch(NetworkPolicy, cached.key)  # it may just have been deleted
         if not network_policy_in_force(policy, ctx.cache, self._settings):
             message = f'waiting for the NetworkPolicy of SandboxPolicy "{policy.name}"'
-            raise Unconfined(WAITING, message)
+            raise WaitingError(_WAITING, message)
 
 
 def _require(key: Key, ctx: Context) -> SandboxPolicy:
     if (policy := active_policy(ctx.cache, key)) is None:
-        raise Unconfined(POLICY_NOT_FOUND, why_missing(ctx.cache, key.name))
+        raise WaitingError(POLICY_NOT_FOUND, why_missing(ctx.cache, key.name))
     return policy
 
 
@@ -165,7 +178,7 @@ def _require_gateway(policy: SandboxPolicy) -> None:
     if policy.spec.egress and not policy.status.holds("Gateway"):
         said = policy.status.condition("Gateway")
         cause = said.message if said else "it has not taken up this policy"
-        raise Unconfined(WAITING, f"waiting for the egress gateway: {cause}")
+        raise WaitingError(_WAITING, f"waiting for the egress gateway: {cause}")
 
 
 def _labels(sandbox: Sandbox, policy: str) -> dict[str, str]:
@@ -186,7 +199,7 @@ def _is_pending(pod: Pod) -> bool:
 async def _discard(pod: Pod, ctx: Context) -> None:
     """It has never run, so nothing is lost."""
     await ctx.delete_if_unchanged(pod)
-    raise Unconfined(WAITING, "waiting for a pod that has the latest edit")
+    raise WaitingError(_WAITING, "waiting for a pod that has the latest edit")
 
 
 async def _faults(pod: Pod, wanted: Json, policy: SandboxPolicy, ctx: Context) -> list[str]:
@@ -199,9 +212,9 @@ async def _faults(pod: Pod, wanted: Json, policy: SandboxPolicy, ctx: Context) -
     return [*violations(spec, admitted.annotations, policy.spec), *alterations(spec, wanted)]
 
 
-def _violated(subject: str, policy: SandboxPolicy, faults: list[str]) -> Unconfined:
+def _violated(subject: str, policy: SandboxPolicy, faults: list[str]) -> WaitingError:
     message = f'{subject} does not meet SandboxPolicy "{policy.name}": {"; ".join(faults)}'
-    return Unconfined(POLICY_VIOLATED, message)
+    return WaitingError(POLICY_VIOLATED, message)
 
 
 def _raise_if_sandboxd_failed(sandbox: Sandbox, pod: Pod, ctx: Context) -> None:
@@ -215,9 +228,9 @@ def _raise_if_sandboxd_failed(sandbox: Sandbox, pod: Pod, ctx: Context) -> None:
         if ended is None or container.name != main["name"]:
             continue
         if ended.reason == "StartError" and SANDBOXD in ended.message:  # the runtime's own words
-            raise Unconfined(SANDBOXD_MISSING, f"the image has no {SANDBOXD}")
+            raise WaitingError(SANDBOXD_MISSING, f"the image has no {SANDBOXD}")
         if rules and not rules.best_effort and ended.message.startswith(NO_LANDLOCK):
             cause = ended.message.removeprefix(NO_LANDLOCK).partition("\n")[0]
-            raise Unconfined(
+            raise WaitingError(
                 LANDLOCK_UNAVAILABLE, f"the filesystem rules cannot be enforced: {cause}"
             )

@@ -1,4 +1,4 @@
-"""A Sandbox's status, from what a pass found. No I/O. Clients compare these texts."""
+"""A Sandbox's status and conditions, from its children. No I/O. Clients compare these texts."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -6,9 +6,10 @@ from datetime import datetime
 from api import Condition, Pod, Sandbox, Selector
 from api.sandboxes.hibernation import NO_RECORD, Record
 from api.sandboxes.sandbox import SandboxStatus
-from controller.sandbox.children import Problem, pod_selector
+from controller import ReconcileError, TerminalError
+from controller.sandbox.children import pod_selector
 from controller.sandbox.hibernation import readiness
-from controller.sandbox.pods import PodState, has_run_its_course
+from controller.sandbox.pods import PodState, has_finished
 
 _OUTCOMES = {
     "Succeeded": Condition.true("Finished", "PodSucceeded", "Pod completed successfully"),
@@ -17,21 +18,24 @@ _OUTCOMES = {
 
 
 @dataclass(frozen=True)
-class Findings:
+class Observed:
+    """What one reconcile found, and what it failed to do."""
+
     pods: PodState
     has_service: bool | None = False
     """None if it could not be determined."""
-    problems: tuple[Problem, ...] = ()
+    errors: tuple[ReconcileError, ...] = ()
     record: Record = NO_RECORD
 
 
-def status_of(sandbox: Sandbox, found: Findings, domain: str, now: datetime) -> SandboxStatus:
+def status_of(sandbox: Sandbox, found: Observed, domain: str, now: datetime) -> SandboxStatus:
     old, pod = sandbox.status, found.pods.pod
+    # A new condition is one more pure function here. `with_conditions` stamps it.
     conditions = [_ready(sandbox, found), _suspended(sandbox, found), _scheduled(found.pods)]
     if finished := _finished(sandbox, pod):
         conditions.append(finished)
     has_service = bool(old.service) if found.has_service is None else found.has_service
-    had_pod = old.selector or pod or found.pods.stranger
+    had_pod = old.selector or pod or found.pods.foreign
     return old.with_conditions(conditions, sandbox.metadata.generation, now).replace(
         service=sandbox.name if has_service else "",
         service_fqdn=f"{sandbox.name}.{sandbox.namespace}.svc.{domain}" if has_service else "",
@@ -54,7 +58,7 @@ def _outcome(sandbox: Sandbox, pod: Pod | None) -> Condition | None:
     if sandbox.suspended:
         return None
     if pod is None or pod.deleting:
-        reason = sandbox.status.reason("Ready") if has_run_its_course(sandbox) else ""
+        reason = sandbox.status.reason("Ready") if has_finished(sandbox) else ""
         return next((outcome for outcome in _OUTCOMES.values() if outcome.reason == reason), None)
     if pod.status.phase == "Failed" and sandbox.spec.failed_pod_policy == "Recreate":
         return None
@@ -70,36 +74,36 @@ def _finished(sandbox: Sandbox, pod: Pod | None) -> Condition | None:
     return previous
 
 
-def _ready(sandbox: Sandbox, found: Findings) -> Condition:
+def _ready(sandbox: Sandbox, found: Observed) -> Condition:
     pods = found.pods
-    if pods.rivals:
+    if pods.duplicates:
         return _unready(
             "MultiplePods",
-            f"multiple Pods ({pods.rivals}) are controlled by this Sandbox;"
+            f"multiple Pods ({pods.duplicates}) are controlled by this Sandbox;"
             " refusing to choose or create a Pod",
         )
     # Ahead of errors, because this reason is also the memory that the work is done.
     if outcome := _outcome(sandbox, pods.pod):
-        cause = f": {pods.unconfined}" if pods.unconfined else ""
+        cause = f": {pods.unmet_policy}" if pods.unmet_policy else ""
         return _unready(outcome.reason, outcome.message + cause)
-    if found.problems:
-        text = "\n".join(map(str, found.problems))
-        if any(problem.permanent for problem in found.problems):
+    if found.errors:
+        text = "\n".join(map(str, found.errors))
+        if any(isinstance(error, TerminalError) for error in found.errors):
             return _unready("InvalidConfiguration", text)
         return _unready("ReconcilerError", f"Error seen: {text}")
     if sandbox.suspended:
-        state = "suspending" if pods.pod or pods.stranger else "suspended"
+        state = "suspending" if pods.pod or pods.foreign else "suspended"
         return _unready("SandboxSuspended", f"Sandbox is {state}")
     if found.record.hibernating:
         return readiness(found.record)
     if pods.pod and pods.pod.deleting:
         return _unready("PodTerminating", "Pod is terminating")
-    if pods.unconfined:
-        return _unready(pods.unconfined.reason, str(pods.unconfined))
+    if pods.unmet_policy:
+        return pods.unmet_policy.condition()
     return _dependencies(sandbox, found)
 
 
-def _dependencies(sandbox: Sandbox, found: Findings) -> Condition:
+def _dependencies(sandbox: Sandbox, found: Observed) -> Condition:
     pod, lack = found.pods.pod, _what_the_pod_lacks(found.pods.pod)
     no_service = sandbox.spec.service and not found.has_service
     parts = [lack or "Pod is Ready"]
@@ -126,14 +130,14 @@ def _unready(reason: str, message: str) -> Condition:
     return Condition.false("Ready", reason, message)
 
 
-def _suspended(sandbox: Sandbox, found: Findings) -> Condition:
+def _suspended(sandbox: Sandbox, found: Observed) -> Condition:
     pods = found.pods
     if not (sandbox.suspended or found.record.hibernating):
         return Condition.false("Suspended", "NotSuspended", "Sandbox is not suspended")
     if pods.undetermined:
         message = "Pod state is unknown. Sandbox suspension cannot be confirmed"
         return Condition.unknown("Suspended", "PodStateUnknown", message)
-    if pods.stranger:
+    if pods.foreign:
         message = "Refused to delete pod because it is not owned by this sandbox"
         return Condition.false("Suspended", "PodNotOwned", message)
     if pods.pod:

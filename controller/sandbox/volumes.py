@@ -9,11 +9,11 @@ from api.sandboxes.sandbox import volume_key
 from controller import Context, child_of
 from controller.sandbox.children import (
     adoption,
+    child_errors,
     create_or_find,
     hash_label,
     other_owners,
     patch_child,
-    reported_as,
     require_ours_or_adoptable,
 )
 from controller.sandbox.hibernation import may_create_volumes, unrestored
@@ -25,7 +25,7 @@ async def sync_volumes(sandbox: Sandbox, ctx: Context, record: Record) -> str:
     """Return what a new pod would have to wait for; empty if it may mount them all."""
     waiting = ""
     for template in sandbox.spec.volume_claim_templates:
-        with reported_as("SandboxVolumeFailed"):
+        with child_errors("SandboxVolumeFailed"):
             volume = ctx.cache.get(PersistentVolumeClaim, volume_key(sandbox, template))
             if volume is None and not may_create_volumes(record):
                 continue

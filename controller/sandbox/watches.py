@@ -1,6 +1,6 @@
-"""What wakes a Sandbox besides its own children: whatever it may be waiting for."""
+"""What reconciles a Sandbox besides its own children: whatever it may be waiting for."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from api import (
@@ -18,7 +18,7 @@ from api import (
 from api.sandboxes import names
 from api.sandboxes.policy import POLICY_FAULTS, policy_named_by
 from api.sandboxes.sandbox import by_volume
-from controller import Cache, Watch, generation_changed, same_key
+from controller import Cache, Watch, compat, generation_changed, same_key
 from controller.networkrules.network_policy import sandbox_policy_of
 from controller.podsecurity.sandbox_policy import by_policy, is_under_policy
 from controller.settings import Settings
@@ -29,7 +29,7 @@ from controller.templates.network_policy import template_named_by
 def watches(settings: Settings) -> list[Watch[Any]]:
     found: list[Watch[Any]] = [
         Watch(Pod, same_key),
-        Watch(Pod, _tracking_it),
+        Watch(Pod, compat.sandboxes_naming),
         Watch(Service, same_key),
         Watch(PersistentVolumeClaim, _mounting_it),
     ]
@@ -42,21 +42,13 @@ def watches(settings: Settings) -> list[Watch[Any]]:
         found += [
             Watch(SandboxPolicy, lambda policy, cache: _unbound(policy.key, cache)),
             Watch(
-                NetworkPolicy, lambda carrier, cache: _unbound(sandbox_policy_of(carrier), cache)
+                NetworkPolicy,
+                lambda network_policy, cache: _unbound(sandbox_policy_of(network_policy), cache),
             ),
             Watch(SandboxPolicy, _depending_on_acceptance, when=generation_changed),
             Watch(NetworkPolicy, _it_may_open, when=generation_changed),
         ]
     return found
-
-
-def _by_other_pod_name(sandbox: Sandbox) -> Iterable[Hashable]:
-    name = sandbox.annotations.get(names.POD_NAME)
-    return (Key(sandbox.namespace, name),) if name and name != sandbox.name else ()
-
-
-def _tracking_it(pod: Pod, cache: Cache) -> Iterable[Key]:
-    return (sandbox.key for sandbox in cache.lookup(Sandbox, _by_other_pod_name, pod.key))
 
 
 def _mounting_it(volume: PersistentVolumeClaim, cache: Cache) -> Iterable[Key]:

@@ -88,7 +88,7 @@ def new_sandbox(short: ShortSandbox, settings: Settings) -> Sandbox:
 
 
 def new_placeholder(short: ShortSandbox) -> Sandbox:
-    """Holds the name at home, so that nothing else answers to it, and sends the router on."""
+    """Reserves the name in the short form's own namespace, and sends the router to the other."""
     never_run = PodTemplate(spec={"containers": [{"name": "none", "image": "none"}]})
     metadata = child_of(
         short, labels={names.POLICY: ""}, annotations={names.RUNS_IN: short.sandbox_key.namespace}

@@ -21,8 +21,7 @@ class LimitRange(Resource, group="", version="v1"):
 KINDS: tuple[type[Resource], ...] = (Namespace, ResourceQuota, LimitRange)
 
 
-async def furnish(short: ShortSandbox, ctx: Context) -> None:
-    await ctx.add_finalizer(short, names.NAMESPACE_FINALIZER)
+async def ensure(short: ShortSandbox, ctx: Context) -> None:
     key = _key(short)
     if (existing := ctx.cache.get(Namespace, key)) and not _is_ours(existing, short):
         raise RetryError("NameTaken", f'namespace "{key.name}" exists, and is not this sandbox\'s')
@@ -38,11 +37,10 @@ async def furnish(short: ShortSandbox, ctx: Context) -> None:
     await ctx.ensure(LimitRange(metadata=metadata_for(short, _NAME), spec=_limits(short)))
 
 
-async def remove(short: ShortSandbox, ctx: Context) -> None:
-    """The short form goes only once its namespace has."""
+async def delete(short: ShortSandbox, ctx: Context) -> bool:
+    """Return whether it is gone."""
     namespace = await ctx.fetch(Namespace, _key(short))
-    if namespace is None or not _is_ours(namespace, short) or not await ctx.delete(namespace):
-        await ctx.remove_finalizer(short, names.NAMESPACE_FINALIZER)
+    return namespace is None or not _is_ours(namespace, short) or not await ctx.delete(namespace)
 
 
 def _key(short: ShortSandbox) -> Key:

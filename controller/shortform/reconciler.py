@@ -1,15 +1,12 @@
-"""One pass over a short form: its namespace, its policy, its Sandbox, then status."""
+"""Reconcile a short form: its namespace, its policy, its Sandbox, then status."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 from api import (
     Condition,
-    Forbidden,
-    Invalid,
     Key,
     Namespace,
-    NamespaceTerminating,
     Pod,
     Resource,
     Sandbox,
@@ -19,7 +16,19 @@ from api import (
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.short_form import short_form_of
-from controller import Cache, Context, Controller, Permission, RetryError, Watch, same_key
+from controller import (
+    Cache,
+    Context,
+    Controller,
+    Finalizer,
+    Permission,
+    ReconcileError,
+    RequeueAfter,
+    RetryError,
+    Watch,
+    reported_as,
+    same_key,
+)
 from controller.podsecurity.sandbox_policy import (
     active_policy,
     came_under_policy,
@@ -43,10 +52,10 @@ class ShortFormReconciler:
         self._settings = settings
 
     def controller(self) -> Controller[ShortSandbox]:
-        furnishings = namespaces.KINDS if self._settings.dedicated_namespaces else ()
-        elsewhere: list[type[Resource]] = [Sandbox, SandboxPolicy, *furnishings]
+        namespace_kinds = namespaces.KINDS if self._settings.dedicated_namespaces else ()
+        elsewhere: list[type[Resource]] = [Sandbox, SandboxPolicy, *namespace_kinds]
         watches: list[Watch[Any]] = [
-            *(Watch(kind, _origin) for kind in elsewhere),
+            *(Watch(kind, _short_form_of_child) for kind in elsewhere),
             Watch(Sandbox, same_key),  # it may hold the name
             Watch(SandboxPolicy, _referring_to),
             Watch(Pod, _running_for, when=came_under_policy),
@@ -54,31 +63,23 @@ class ShortFormReconciler:
         return Controller(
             ShortSandbox,
             self.reconcile,
+            on_error=_report,
             name="shortsandbox",
             owns=[Sandbox, SandboxPolicy],
             watches=watches,
             permissions=[
                 Permission(ShortSandbox, "patch", "delete"),
-                *(Permission(kind, "create", "patch") for kind in furnishings),
-                *([Permission(Namespace, "delete")] if furnishings else []),
+                *(Permission(kind, "create", "patch") for kind in namespace_kinds),
+                *([Permission(Namespace, "delete")] if namespace_kinds else []),
             ],
-            include_deleting=True,
+            finalizer=Finalizer(
+                names.NAMESPACE_FINALIZER, self._delete_namespace, when=self._has_a_namespace
+            ),
             longest_backoff=LONGEST_BACKOFF_SECONDS,
         )
 
     async def reconcile(self, short: ShortSandbox, ctx: Context) -> None:
-        if short.deleting:
-            if names.NAMESPACE_FINALIZER in short.metadata.finalizers:
-                await self._remove_namespace(short, ctx)
-            return
-        try:
-            sandbox = await self._expand(short, ctx)
-        except RetryError as error:
-            unready = Condition.false("Ready", error.reason, str(error))
-            await ctx.set_status(
-                short, mirrored(short, _sandbox_of(short, ctx.cache), ctx.now, unready)
-            )
-            raise
+        sandbox = await self._expand(short, ctx)
         if not _is_current(sandbox):
             return  # its status brings us back
         policy = active_policy(ctx.cache, Key(sandbox.namespace, policy_name(short)))
@@ -99,26 +100,31 @@ class ShortFormReconciler:
 
     async def _expand(self, short: ShortSandbox, ctx: Context) -> Sandbox:
         _require_one_policy(short)
-        try:
+        with reported_as("Refused"):
             if short.spec.dedicated_namespace:
                 self._require_namespaces()
                 await ctx.ensure(new_placeholder(short))
-                await namespaces.furnish(short, ctx)
+                await namespaces.ensure(short, ctx)
             await _sync_policy(short, ctx)
             return await ctx.ensure(new_sandbox(short, self._settings))
-        except NamespaceTerminating:
-            raise
-        except (Forbidden, Invalid) as error:
-            raise RetryError("Refused", error.message) from None
 
-    async def _remove_namespace(self, short: ShortSandbox, ctx: Context) -> None:
+    def _has_a_namespace(self, short: ShortSandbox, cache: Cache) -> bool:
+        return short.spec.dedicated_namespace and self._settings.dedicated_namespaces
+
+    async def _delete_namespace(self, short: ShortSandbox, ctx: Context) -> RequeueAfter | None:
         self._require_namespaces()
-        await namespaces.remove(short, ctx)
+        gone = await namespaces.delete(short, ctx)
+        return None if gone else RequeueAfter(LONGEST_BACKOFF_SECONDS)  # or when the watch says
 
     def _require_namespaces(self) -> None:
         if not self._settings.dedicated_namespaces:
             message = "the controller manages namespaces only with --dedicated-namespaces"
             raise RetryError("DedicatedNamespacesDisabled", message)
+
+
+async def _report(short: ShortSandbox, error: ReconcileError, ctx: Context) -> None:
+    sandbox = _sandbox_of(short, ctx.cache)
+    await ctx.set_status(short, mirrored(short, sandbox, ctx.now, error.condition()))
 
 
 def _require_one_policy(short: ShortSandbox) -> None:
@@ -164,13 +170,13 @@ def _sandbox_of(short: ShortSandbox, cache: Cache) -> Sandbox | None:
     return sandbox if ours else None
 
 
-def _origin(child: Resource, cache: Cache) -> Iterable[Key]:
+def _short_form_of_child(child: Resource, cache: Cache) -> Iterable[Key]:
     return filter(None, [short_form_of(child)])
 
 
 def _running_for(pod: Pod, cache: Cache) -> Iterable[Key]:
     sandbox = sandbox_of(pod, cache)
-    return _origin(sandbox, cache) if sandbox else ()
+    return _short_form_of_child(sandbox, cache) if sandbox else ()
 
 
 def _by_policy(short: ShortSandbox) -> Iterable[Hashable]:

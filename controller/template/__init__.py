@@ -1,1 +1,1 @@
-"""SandboxTemplate: keeps its NetworkPolicy, for as long as anything made from it exists."""
+"""SandboxTemplate: keeps its NetworkPolicy as it says."""

@@ -4,15 +4,27 @@ from collections.abc import Iterable
 
 from api import Invalid, Key, NetworkPolicy, Pod, Resource, SandboxTemplate, unpack
 from api.mergepatch import changes, diff, pruned
-from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
-from controller import Cache, Context, Controller, Permission, TerminalError, Watch, child_of
+from controller import (
+    Cache,
+    Context,
+    Controller,
+    Permission,
+    TerminalError,
+    Watch,
+    child_of,
+    reported_as,
+)
 from controller.settings import Settings
 from controller.templates.desired import is_managed, uses_default_policy
 from controller.templates.isolation import collision_message, rival_of
 from controller.templates.lookup import template_label, templates_hashing_to
-from controller.templates.network_policy import policy_key, policy_spec, template_named_by
+from controller.templates.network_policy import (
+    network_policy_key,
+    network_policy_spec,
+    template_named_by,
+)
 
 
 class TemplateReconciler:
@@ -41,44 +53,36 @@ class TemplateReconciler:
             await ctx.patch(template, pruned({"metadata": {"labels": label}}))
             if rival := rival_of(template.key, ctx.cache):
                 raise TerminalError("NameHashCollision", collision_message(template.key, rival))
-            try:
-                await self._sync_policy(template, ctx)
-            except Invalid as error:
-                message = f"its NetworkPolicy was refused, so none of its pods will start: {error}"
-                raise TerminalError("InvalidNetworkPolicy", message) from None
+            refused = "its NetworkPolicy was refused, so none of its pods will start: "
+            with reported_as("InvalidNetworkPolicy", refused, retry=(), terminal=(Invalid,)):
+                await self._sync_network_policy(template, ctx)
 
-    async def _sync_policy(self, template: SandboxTemplate, ctx: Context) -> None:
-        key = policy_key(template.key)
+    async def _sync_network_policy(self, template: SandboxTemplate, ctx: Context) -> None:
+        key = network_policy_key(template.key)
         policy = ctx.cache.get(NetworkPolicy, key)
         if not is_managed(template):
             if policy and policy.controlled_by(template):
                 await ctx.delete(policy)
             return
-        spec = policy_spec(template, self._settings)
+        spec = network_policy_spec(template, self._settings)
         for reason, warning in _pitfalls(template):
             ctx.warn(template, reason, warning)
         if policy is None:
             # The garbage collector may have taken it with a template that our cache still shows.
-            live = await ctx.fetch(SandboxTemplate, template.key)
-            if live is None or live.uid != template.uid or live.deleting:
-                return
+            await ctx.require_alive(template)
             metadata = child_of(template, key.name).replace(finalizers=(names.POLICY_FINALIZER,))
             await ctx.create(NetworkPolicy(metadata=metadata, spec=spec))
         elif policy.deleting:
             return  # its removal brings us back
         elif policy.controlled_by(template):
             await ctx.add_finalizer(policy, names.POLICY_FINALIZER)
-            await ctx.patch(policy, _spec_patch(policy, spec))
+            await ctx.patch(policy, diff({"spec": unpack(policy.spec)}, {"spec": spec}))
         else:
             raise TerminalError(
                 "NetworkPolicyNotOwned",
                 f'NetworkPolicy "{key.name}" is not this template\'s, so none of its pods will'
                 " start; delete that policy, or set networkPolicyManagement to Unmanaged",
             )
-
-
-def _spec_patch(policy: NetworkPolicy, spec: Json) -> Json:
-    return diff({"spec": unpack(policy.spec)}, {"spec": spec})
 
 
 def _pitfalls(template: SandboxTemplate) -> Iterable[tuple[str, str]]:

@@ -1,1 +1,1 @@
-"""What a template means: the Sandboxes made from it, and the policy that confines them."""
+"""Pure functions about templates, shared by the reconcilers of claims, pools and Sandboxes."""

@@ -35,17 +35,17 @@ def dns_servers_for(template: SandboxTemplate, settings: Settings) -> tuple[str,
 
 
 def sandbox_spec_of(template: SandboxTemplate, settings: Settings) -> SandboxSpec:
-    blueprint = template.spec
-    pod_spec = unpack(blueprint.pod_template.spec)
+    given = template.spec
+    pod_spec = unpack(given.pod_template.spec)
     return SandboxSpec(
         pod_template=PodTemplate(
             spec=with_secure_defaults(pod_spec, dns_servers_for(template, settings)),
-            metadata=blueprint.pod_template.metadata,
+            metadata=given.pod_template.metadata,
         ),
-        volume_claim_templates=blueprint.volume_claim_templates,
-        service=blueprint.service,
-        failed_pod_policy=blueprint.failed_pod_policy,
-        persistent_volume_claim_retention_policy=blueprint.persistent_volume_claim_retention_policy,
+        volume_claim_templates=given.volume_claim_templates,
+        service=given.service,
+        failed_pod_policy=given.failed_pod_policy,
+        persistent_volume_claim_retention_policy=given.persistent_volume_claim_retention_policy,
     )
 
 
@@ -53,7 +53,7 @@ def with_pod_metadata(spec: SandboxSpec, metadata: PodMetadata) -> SandboxSpec:
     return spec.replace(pod_template=spec.pod_template.replace(metadata=metadata))
 
 
-def stamp(
+def sandbox_from(
     template: SandboxTemplate,
     spec: SandboxSpec,
     owner: Resource,
@@ -61,7 +61,7 @@ def stamp(
     labels: Mapping[str, str],
     annotations: Mapping[str, str],
 ) -> Sandbox:
-    origin = {
+    recorded = {
         names.TEMPLATE_NAME: template.name,
         # So that the Sandbox still knows that it needs a policy if the template is deleted.
         names.NETWORK_POLICY: "required" if is_managed(template) else "unmanaged",
@@ -69,5 +69,5 @@ def stamp(
     labels = {**labels, names.TEMPLATE_HASH: names.name_hash(template.name)}
     if (policy := policy_named_by(template)) is not None:
         labels[names.POLICY] = policy
-    metadata = child_of(owner, name, labels=labels, annotations={**annotations, **origin})
+    metadata = child_of(owner, name, labels=labels, annotations={**annotations, **recorded})
     return Sandbox(metadata=metadata, spec=spec)

@@ -1,12 +1,11 @@
-"""Whether a template's pods are confined as it says. Until they are, none starts."""
-
-from collections.abc import Hashable, Iterable
+"""Whether a template's pods are isolated as it says. Until they are, none starts."""
 
 from api import Key, NetworkPolicy, Sandbox, SandboxTemplate, unpack
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from controller import Cache
 from controller.networkrules.addresses import same_rules
+from controller.networkrules.network_policy import is_protected
 from controller.settings import Settings
 from controller.templates.desired import is_managed
 from controller.templates.lookup import (
@@ -16,9 +15,10 @@ from controller.templates.lookup import (
     templates_hashing_to,
 )
 from controller.templates.network_policy import (
-    policy_key,
-    policy_keys,
-    policy_spec,
+    by_template_hash,
+    network_policies_named_for,
+    network_policy_key,
+    network_policy_spec,
     template_named_by,
 )
 
@@ -55,17 +55,17 @@ def missing_isolation(sandbox: Sandbox, cache: Cache, settings: Settings) -> str
     if rival := rival_of(key, cache):
         return collision_message(key, rival)
     if (template := active_template(cache, key)) is not None:
-        confined = not is_managed(template) or is_in_force(template, cache, settings)
+        isolated = not is_managed(template) or is_in_force(template, cache, settings)
     else:
-        confined = not required or any(_is_kept(cache, each) for each in policy_keys(key))
-    return "" if confined else f'waiting for NetworkPolicy "{policy_key(key).name}"'
+        isolated = not required or any(map(is_protected, network_policies_named_for(key, cache)))
+    return "" if isolated else f'waiting for NetworkPolicy "{network_policy_key(key).name}"'
 
 
 def is_in_force(template: SandboxTemplate, cache: Cache, settings: Settings) -> bool:
-    policy = cache.get(NetworkPolicy, policy_key(template.key))
-    if policy is None or not (_is_kept(cache, policy.key) and policy.controlled_by(template)):
+    policy = cache.get(NetworkPolicy, network_policy_key(template.key))
+    if policy is None or not (is_protected(policy) and policy.controlled_by(template)):
         return False
-    stored, wanted = unpack(policy.spec), policy_spec(template, settings)
+    stored, wanted = unpack(policy.spec), network_policy_spec(template, settings)
     if template.spec.network_policy is None:
         return same_rules(stored, wanted, settings)
     return stored == wanted
@@ -74,7 +74,7 @@ def is_in_force(template: SandboxTemplate, cache: Cache, settings: Settings) -> 
 def rival_of(template: Key, cache: Cache) -> str | None:
     """Another template whose name has the same 32-bit hash, and that had it first."""
     label = template_label(template)
-    policies = cache.lookup(NetworkPolicy, _by_template_hash, label)
+    policies = cache.lookup(NetworkPolicy, by_template_hash, label)
     holders = {key.name for policy in policies if (key := template_named_by(policy))}
     if holders:
         return min(holders - {template.name}, default=None)
@@ -88,15 +88,3 @@ def collision_message(template: Key, rival: str) -> str:
         f'the names of templates "{template.name}" and "{rival}" have the same hash, so their pods'
         f' would share a NetworkPolicy; rename "{template.name}"'
     )
-
-
-def _is_kept(cache: Cache, key: Key) -> bool:
-    policy = cache.get(NetworkPolicy, key)
-    if policy is None or policy.deleting:
-        return False
-    return names.POLICY_FINALIZER in policy.metadata.finalizers
-
-
-def _by_template_hash(policy: NetworkPolicy) -> Iterable[Hashable]:
-    key = template_named_by(policy)
-    return (template_label(key),) if key else ()

@@ -1,38 +1,48 @@
 """The NetworkPolicy that a template asks for."""
 
+import re
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from api import Key, NetworkPolicy, SandboxTemplate, unpack
 from api.model import Json
 from api.sandboxes import names
+from controller import Cache
 from controller.networkrules.addresses import WORLD, ip_block, router_peer
 from controller.settings import Settings
+from controller.templates.lookup import template_label
 
-_SUFFIX = "-network-policy"
-_STAND_IN_SUFFIX = "-network-policy-kept"
-
-
-def policy_key(template: Key) -> Key:
-    return Key(template.namespace, template.name + _SUFFIX)
+# The original, a successor, or a successor under the name that it has in stored clusters.
+_NAME = re.compile(r"(.+)-network-policy(-kept(-[0-9a-f]{8})?)?")
 
 
-def stand_in_key(template: Key) -> Key:
-    """The copy that confines a template's pods while the policy itself is gone."""
-    return Key(template.namespace, template.name + _STAND_IN_SUFFIX)
+def network_policy_key(template: Key) -> Key:
+    return Key(template.namespace, f"{template.name}-network-policy")
 
 
-def policy_keys(template: Key) -> list[Key]:
-    return [policy_key(template), stand_in_key(template)]
+def successor_name(template: Key, predecessor: NetworkPolicy) -> str:
+    """Of the copy that applies to a template's pods while the original is gone."""
+    return f"{network_policy_key(template).name}-kept-{names.name_hash(predecessor.uid)}"
 
 
 def template_named_by(policy: NetworkPolicy) -> Key | None:
-    for suffix in (_SUFFIX, _STAND_IN_SUFFIX):
-        if policy.name.endswith(suffix):
-            return Key(policy.namespace, policy.name.removesuffix(suffix))
-    return None
+    return Key(policy.namespace, found[1]) if (found := _NAME.fullmatch(policy.name)) else None
 
 
-def policy_spec(template: SandboxTemplate, settings: Settings) -> Json:
+def by_template_hash(policy: NetworkPolicy) -> Iterable[Hashable]:
+    return (template_label(key),) if (key := template_named_by(policy)) else ()
+
+
+def network_policies_named_for(template: Key, cache: Cache) -> list[NetworkPolicy]:
+    alike = cache.lookup(NetworkPolicy, by_template_hash, template_label(template))
+    return [policy for policy in alike if template_named_by(policy) == template]
+
+
+def pod_selector(template: Key) -> Json:
+    return {"matchLabels": {names.TEMPLATE_HASH: names.name_hash(template.name)}}
+
+
+def network_policy_spec(template: SandboxTemplate, settings: Settings) -> Json:
     """In the form that the API server stores, so that it can be compared with what is there."""
     if (custom := template.spec.network_policy) is None:
         rules = _default_rules(settings)
@@ -42,7 +52,7 @@ def policy_spec(template: SandboxTemplate, settings: Settings) -> Json:
             "egress": [_as_stored(unpack(rule)) for rule in custom.egress],
         }
     return {
-        "podSelector": {"matchLabels": {names.TEMPLATE_HASH: names.name_hash(template.name)}},
+        "podSelector": pod_selector(template.key),
         "policyTypes": ["Ingress", "Egress"],
         **{direction: listed for direction, listed in rules.items() if listed},
     }

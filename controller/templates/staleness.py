@@ -1,19 +1,18 @@
 """Whether a pool member still matches its template. Specs are compared by meaning."""
 
 import functools
-from collections.abc import MutableMapping
 from typing import Any
 
 import msgspec
-from cachetools import LRUCache
 
-from api import Sandbox, SandboxSpec, SandboxTemplate, unpack
+from api import Sandbox, SandboxSpec, SandboxTemplate
 from api.model import to_json
 from api.quantities import parse_quantity
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
+from controller import Cache, compat
 from controller.settings import Settings
-from controller.templates.desired import sandbox_spec_of, with_secure_defaults
+from controller.templates.desired import sandbox_spec_of
 
 # For these fields, and only these, Kubernetes treats the zero value as unset.
 _PLAIN_ZEROS = frozenset(
@@ -29,8 +28,6 @@ _USER_KEYED = frozenset(
 )
 _QUANTITIES = frozenset({"divisor", "sizeLimit"})
 _QUANTITY_MAPS = frozenset({"limits", "overhead", "requests"})
-
-_DEFAULT_SETTINGS = Settings()
 
 
 class Revision:
@@ -50,36 +47,24 @@ class Revision:
         if member.labels.get(names.TEMPLATE_CONTENT_HASH) == self.content_hash:
             return False
         # A different hash proves nothing: metadata counts in it, and others compute it otherwise.
-        if names.NETWORK_POLICY in member.annotations:
-            return _meaning_of(member.spec) != self._meaning
-        return _meaning_of(member.spec) not in self._meanings_on_takeover
-
-    @functools.cached_property
-    def _meanings_on_takeover(self) -> list[object]:
-        """Another controller made it, and may have given it either DNS setting."""
-        written = unpack(self.template.spec.pod_template.spec)
-        variants = [with_secure_defaults(written, ())]
-        if not written.get("dnsPolicy"):
-            written.pop("dnsConfig", None)
-            variants.append(with_secure_defaults(written, _DEFAULT_SETTINGS.dns_servers))
-        pods = (self.spec.pod_template.replace(spec=variant) for variant in variants)
-        return [self._meaning, *(_meaning_of(self.spec.replace(pod_template=pod)) for pod in pods)]
+        if (meaning := _meaning_of(member.spec)) == self._meaning:
+            return False
+        inherited = compat.inherited_pod_specs(member, self.template)
+        pods = (self.spec.pod_template.replace(spec=spec) for spec in inherited)
+        return all(meaning != _meaning_of(self.spec.replace(pod_template=pod)) for pod in pods)
 
 
-class Revisions:
-    """Remembers the revisions of the templates in use."""
+def revision_of(template: SandboxTemplate, cache: Cache, settings: Settings) -> Revision:
+    """Worked out once for each edit."""
+    known = cache.state.find(template, Revision)
+    if known and known.template is not template and _content(known.template) != _content(template):
+        cache.state.pop(template, Revision)
+    return cache.state.of(template, Revision, template, settings)
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._known: MutableMapping[tuple[str, int, str | None], Revision] = LRUCache(maxsize=1024)
 
-    def of(self, template: SandboxTemplate) -> Revision:
-        key = (template.uid, template.metadata.generation, policy_named_by(template))
-        known = self._known.get(key)
-        # After a restore of etcd, a generation can come a second time with other content.
-        if known is None or known.template.spec != template.spec:
-            known = self._known[key] = Revision(template, self._settings)
-        return known
+def _content(template: SandboxTemplate) -> object:
+    # Not its generation: after a restore of etcd, one can come a second time with other content.
+    return template.spec, policy_named_by(template)
 
 
 def _content_hash(content: object) -> str:

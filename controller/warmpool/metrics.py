@@ -4,8 +4,8 @@ from api import Sandbox, SandboxWarmPool
 from controller import Manager
 from controller.settings import Settings
 from controller.templates.lookup import active_template
-from controller.templates.staleness import Revisions
-from controller.warmpool.members import is_offered
+from controller.templates.staleness import revision_of
+from controller.warmpool.desired import is_offered
 
 _POOL = ("namespace", "warmpool_name", "sandbox_template")
 _STATES = ("ready", "outdated", "pending", "succeeded", "failed")
@@ -13,8 +13,6 @@ _STATE_BY_REASON = {"PodSucceeded": "succeeded", "PodFailed": "failed"}
 
 
 def export_pool_metrics(manager: Manager, settings: Settings) -> None:
-    revisions = Revisions(settings)
-
     def pools() -> list[SandboxWarmPool]:
         return manager.cache.list(SandboxWarmPool) if manager.working.is_set() else []
 
@@ -22,7 +20,7 @@ def export_pool_metrics(manager: Manager, settings: Settings) -> None:
         counts = {(*_labels(pool), state): 0 for pool in pools() for state in _STATES}
         for pool in pools():
             template = active_template(manager.cache, pool.template_key)
-            revision = revisions.of(template) if template else None
+            revision = revision_of(template, manager.cache, settings) if template else None
             for member in manager.cache.owned_by(pool, Sandbox):
                 state = _state(member, is_offered(member, pool, revision))
                 counts[*_labels(pool), state] += not member.deleting

@@ -1,4 +1,4 @@
-"""One pass over a pool: count its members, add and remove, then report."""
+"""Reconcile a pool: count its members, add and remove, then report."""
 
 import contextlib
 from collections.abc import MutableMapping, Sequence
@@ -9,10 +9,8 @@ from cachetools import LRUCache
 
 from api import (
     ApiError,
-    Forbidden,
     Invalid,
     Key,
-    NamespaceTerminating,
     Pod,
     Sandbox,
     SandboxPolicy,
@@ -29,9 +27,8 @@ from controller import (
     Context,
     Controller,
     Permission,
-    RetryError,
-    TerminalError,
     Watch,
+    reported_as,
     slow_start,
 )
 from controller.networkrules.dns import predates_sandbox_dns
@@ -43,10 +40,9 @@ from controller.podsecurity.sandbox_policy import (
 )
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from controller.templates.lookup import active_template, pools_of
-from controller.templates.staleness import Revision, Revisions
+from controller.templates.staleness import Revision, revision_of
+from controller.warmpool.desired import is_offered, member_selector, membership_labels, new_member
 from controller.warmpool.events import announce, current_warnings, describe
-from controller.warmpool.members import is_offered, member_selector, membership_labels, new_member
-from controller.warmpool.memory import PoolMemory
 from controller.warmpool.plan import Member, Plan, due_ready_by, plan
 from controller.warmpool.preemption import (
     Preemption,
@@ -55,23 +51,20 @@ from controller.warmpool.preemption import (
     refusal_watches,
     refusals_in,
 )
-from informers import Change, Informer
+from controller.warmpool.state import PoolState
 from workqueue import Priority
 
 _COUNTS_LAG_SECONDS = 1.0
-# One pass makes hundreds of writes, each of which gives way to claims.
+# One reconcile makes hundreds of writes, each of which gives way to claims.
 _TIMEOUT_SECONDS = 600.0
-# Some fifty times what a member adds to a pass.
+# Some fifty times what a member adds to a reconcile.
 _REST_SECONDS_PER_MEMBER = 0.0005
 
 
 class PoolReconciler:
-    def __init__(self, settings: Settings, pools: Informer[SandboxWarmPool]) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._revisions = Revisions(settings)
-        self._memories: dict[str, PoolMemory] = {}
         self._preemptions: MutableMapping[str, Preemption] = LRUCache(maxsize=1024)
-        pools.subscribe(self._forget_deleted)
 
     def controller(self) -> Controller[SandboxWarmPool]:
         policies = [Watch(SandboxPolicy, _pools_under)] if self._settings.policies else []
@@ -89,49 +82,45 @@ class PoolReconciler:
         )
 
     async def reconcile(self, pool: SandboxWarmPool, ctx: Context) -> None:
-        if pool.uid not in self._memories:
-            self._memories[pool.uid] = PoolMemory(self._settings)
+        state = ctx.state(pool, PoolState, self._settings, ctx.clock)
         template = active_template(ctx.cache, pool.template_key)
-        revision = self._revisions.of(template) if template else None
+        revision = revision_of(template, ctx.cache, self._settings) if template else None
         try:
-            memory = self._memories[pool.uid]
-            await _Round(pool, revision, memory, self._preemptions, self._settings, ctx).play()
-        except Exception:  # the counts matter most when a round has failed
+            await _Scaling(pool, revision, state, self._preemptions, self._settings, ctx).run()
+        except Exception:  # the counts matter most when scaling has failed
             await ctx.set_status(pool, _status(pool, revision, ctx))
             raise
         status = _status(pool, revision, ctx)
-        if not (_is_in_passing(pool, status) and ctx.defer(_COUNTS_LAG_SECONDS)):
+        if not (_is_transient(pool, status) and ctx.defer(_COUNTS_LAG_SECONDS)):
             await ctx.set_status(pool, status)
-
-    def _forget_deleted(self, change: Change[SandboxWarmPool]) -> None:
-        if change.old and not change.new:
-            self._memories.pop(change.old.uid, None)
 
 
 @dataclass
-class _Round:
+class _Scaling:
+    """The writes of one reconcile. `plan` decides them."""
+
     pool: SandboxWarmPool
     revision: Revision | None
-    memory: PoolMemory
+    state: PoolState
     preemptions: MutableMapping[str, Preemption]
     settings: Settings
     ctx: Context
     _checks: list[datetime] = field(default_factory=list)
 
-    async def play(self) -> None:
+    async def run(self) -> None:
         members, planned = self._plan()
-        if planned.add and not self.memory.counted_live:
+        if planned.add and not self.state.counted_live:
             # An earlier leader's last creates may not have reached our cache yet.
             await self.ctx.fetch_all(Sandbox, self.pool.namespace, member_selector(self.pool))
-            self.memory.counted_live = True
+            self.state.counted_live = True
             members, planned = self._plan()
         self._warn(members)
-        self.memory.pacing.observe(len(members), self._replicas)
-        self.memory.strikes.observe(
+        self.state.refill_limit.observe(len(members), self._replicas)
+        self.state.backoff.observe(
             self.revision.content_hash if self.revision else "", members, self.ctx.now
         )
         if refusals := self._refusals(members):
-            await self._give_way(refusals, members)
+            await self._preempt(refusals, members)
             members, planned = self._plan()
             planned = Plan(remove=planned.remove)
         try:
@@ -168,7 +157,7 @@ class _Round:
         if (due := due_ready_by(sandbox, self._grace)) is None:
             return Member(sandbox, stale)
         if not stale:
-            due = later(due, self.memory.strikes.extra_grace)
+            due = later(due, self.state.backoff.extra_grace)
         overdue = due <= self.ctx.now
         recheck = self.ctx.now + timedelta(seconds=self.settings.pool_recheck_seconds)
         self._checks.append(recheck if overdue else due)
@@ -198,7 +187,7 @@ class _Round:
         ours = {short for short in shortages if any(competes(spec, short) for spec in specs)}
         return [refusal for refusal in refusals if refusal.resources in ours]
 
-    async def _give_way(self, refusals: list[Refusal], members: list[Member]) -> None:
+    async def _preempt(self, refusals: list[Refusal], members: list[Member]) -> None:
         preemption, ctx = self.preemptions.setdefault(self.pool.namespace, Preemption()), self.ctx
         first = refusals[0].obj
 
@@ -221,46 +210,40 @@ class _Round:
         warnings = current_warnings(
             self.pool, self._replicas, members, self._grace, bool(self.revision)
         )
-        announce(self.pool, self.memory.warnings, warnings, self.ctx)
-        self.memory.warnings = set(warnings)
+        announce(self.pool, self.state.warnings, warnings, self.ctx)
+        self.state.warnings = set(warnings)
 
     async def _remove(self, leaving: Sequence[Member], members: list[Member]) -> None:
         async def remove(member: Member) -> None:
             # Conditional on the version that showed it as ours: it may just have been claimed.
             await self.ctx.delete_if_unchanged(member.sandbox)
             if member.broken:
-                self.memory.strikes.replaced(member, members)
+                self.state.backoff.replaced(member, members)
                 self.ctx.warn(self.pool, "WarmPoolMemberReplaced", describe(member))
 
         await slow_start(remove, leaving)
 
     async def _add(self, revision: Revision, wanted: int) -> None:
-        memory, namespace = self.memory, self.pool.namespace
-        memory.unanswered_names -= {
+        state, namespace = self.state, self.pool.namespace
+        state.unconfirmed_names -= {
             name
-            for name in memory.unanswered_names
+            for name in state.unconfirmed_names
             if self.ctx.cache.get(Sandbox, Key(namespace, name))
         }
-        allowed = memory.pacing.allow(wanted)
+        allowed = state.refill_limit.allow(wanted)
         if allowed < wanted:
-            self.ctx.wake_at(self.ctx.now + timedelta(seconds=memory.pacing.wait()))
+            self.ctx.wake_at(self.ctx.now + timedelta(seconds=state.refill_limit.wait()))
         await slow_start(self._create, [revision] * allowed)
 
     async def _create(self, revision: Revision) -> None:
-        name = self.memory.next_name(self.pool)
+        name = self.state.next_name(self.pool)
+        member = new_member(self.pool, revision, name, self.settings.pool_eviction)
         try:
-            await self.ctx.create(
-                new_member(self.pool, revision, name, self.settings.pool_eviction)
-            )
+            with reported_as("FailedCreate", terminal=(Invalid,)):
+                await self.ctx.create(member)
         except Unavailable:
-            self.memory.unanswered_names.add(name)
+            self.state.unconfirmed_names.add(name)
             raise
-        except NamespaceTerminating:
-            raise
-        except Forbidden as error:
-            raise RetryError("FailedCreate", error.message) from None
-        except Invalid as error:
-            raise TerminalError("FailedCreate", error.message) from None
 
     async def _restore_labels(self, members: list[Member]) -> None:
         wanted = membership_labels(self.pool)
@@ -275,15 +258,15 @@ def _pools_under(policy: SandboxPolicy, cache: Cache) -> list[Key]:
 
 
 def _rest_seconds(pool: SandboxWarmPool) -> float:
-    """Each change to a member wakes the pool, and each pass looks at every member."""
+    """Each change to a member wakes the pool, and each reconcile looks at every member."""
     return min(_COUNTS_LAG_SECONDS, pool.status.replicas * _REST_SECONDS_PER_MEMBER)
 
 
-def _is_in_passing(pool: SandboxWarmPool, status: SandboxWarmPoolStatus) -> bool:
+def _is_transient(pool: SandboxWarmPool, status: SandboxWarmPoolStatus) -> bool:
     """A dip that the refill makes good in time is never written."""
-    answers_an_edit = status.observed_generation != pool.status.observed_generation
+    follows_an_edit = status.observed_generation != pool.status.observed_generation
     full = status.replicas == status.ready_replicas == pool.spec.replicas
-    return status != pool.status and not (answers_an_edit or full)
+    return status != pool.status and not (follows_an_edit or full)
 
 
 def _status(

@@ -19,7 +19,6 @@ from api import (
     NetworkPolicy,
     NotFound,
     NotServed,
-    ObjectMeta,
     Pod,
     Resource,
     Sandbox,
@@ -38,8 +37,7 @@ from api.resource import R
 from api.sandboxes import names
 from api.selectors import EVERYTHING
 from controller.enforcement.canaries import LABELS
-from controller.networkrules.network_policy import new_network_policy, sandbox_policy_of
-from controller.templates.network_policy import stand_in_key, template_named_by
+from controller.networkpolicy.sources import rules_of
 from dataplane.egress import keyring, publisher
 from sandboxctl.install.components import GRACE_SECONDS, PART_OF
 from sandboxctl.install.credential_guard import credential_guard
@@ -154,8 +152,7 @@ class Uninstaller:
             elif counts[kind]:
                 self.say(f"deleted {counts[kind]} {kind.info.qualified_name}")
         for policy in await self._list(NetworkPolicy):
-            template = template_named_by(policy)
-            if sandbox_policy_of(policy) or (template and policy.key == stand_in_key(template)):
+            if (rules := rules_of(policy)) and not rules.is_original(policy):
                 await self.client.delete(policy)
         with contextlib.suppress(*([Forbidden] if self.install.namespaced else [])):
             await self._delete_what_the_gateway_made()
@@ -181,9 +178,12 @@ class Uninstaller:
 
     async def _release(self, policy: NetworkPolicy) -> None:
         # If only the finalizer keeps it, sandboxes may still depend on it.
-        if policy.deleting and (copy := _lasting_copy(policy)):
+        if policy.deleting and (rules := rules_of(policy)):
+            successor = rules.successor(policy, policy.spec)
             with contextlib.suppress(AlreadyExists, NamespaceTerminating):
-                await self.client.create(copy)
+                await self.client.create(
+                    successor.replace(metadata=successor.metadata.replace(finalizers=()))
+                )
         await self._remove_finalizer(policy, names.POLICY_FINALIZER)
 
     async def _remove_finalizer(self, obj: Resource, finalizer: str) -> None:
@@ -227,18 +227,6 @@ class Uninstaller:
         for manifest in manifests:
             if await delete_manifest(self.client, manifest):
                 self.say(f"deleted {manifest['kind'].lower()}/{manifest['metadata']['name']}")
-
-
-def _lasting_copy(policy: NetworkPolicy) -> NetworkPolicy | None:
-    if carried := sandbox_policy_of(policy):
-        successor = new_network_policy(carried, policy.spec, predecessor=policy)
-        return successor.replace(metadata=successor.metadata.replace(finalizers=()))
-    template = template_named_by(policy)
-    if template is None or policy.key == (key := stand_in_key(template)):
-        return None
-    return NetworkPolicy(
-        metadata=ObjectMeta(name=key.name, namespace=key.namespace), spec=policy.spec
-    )
 
 
 def _metadata_only(kind: type[Resource]) -> type[Resource]:

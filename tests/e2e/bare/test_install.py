@@ -7,6 +7,7 @@ import re
 import pytest
 
 from api import Lease, NetworkPolicy, Pod, Sandbox, SandboxClaim, SandboxTemplate
+from api.sandboxes import names
 from envtest import Env
 from hack.bench.accounts import account_token
 from sandboxctl.install.manifests import NAME, NAMESPACE
@@ -89,8 +90,9 @@ async def assert_no_errors_logged(env):
 async def test_kustomize_installs_it_and_uninstall_leaves_sandboxes_running(env):
     await with_kustomize(env)
     name = await serve_a_claim(env)
+    original = await env.find(NetworkPolicy, "tpl-network-policy")
     await env.delete(await env.find(SandboxTemplate, "tpl"))
-    await env.until_exists(NetworkPolicy, "tpl-network-policy-kept")
+    await env.until_exists(NetworkPolicy, f"{original.name}-kept-{names.name_hash(original.uid)}")
     await assert_no_errors_logged(env)
     checks = json.loads(await ctl(env, "doctor", "--no-canaries", "-o", "json"))["checks"]
     assert [check["verdict"] != "ok" for check in checks if check["check"] == "Gateway"] == [True]

@@ -11,13 +11,14 @@ from api.sandboxes.sandbox import SandboxStatus
 from controller import Settings
 from controller.sandbox.desired import metadata_patch
 from controller.sandbox.pods import PodState
-from controller.sandbox.ports import service_ports
-from controller.sandbox.status import Findings, status_of
+from controller.sandbox.service import service_ports
+from controller.sandbox.status import Observed, status_of
 from controller.templates.desired import sandbox_spec_of
 from controller.templates.staleness import Revision
-from controller.warmpool.memory import Pacing
 from controller.warmpool.plan import Member, due_ready_by, plan
+from controller.warmpool.state import RefillLimit
 from tests.support import pod_template, sandbox, template, volume
+from workqueue import Clock
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
 PUBLIC_DNS = {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["8.8.8.8", "1.1.1.1"]}}
@@ -61,7 +62,7 @@ def test_a_ready_pod_is_not_enough(addresses, has_service, message):
     status = PodStatus(
         phase="Running", conditions=(Condition.true("Ready", ""),), pod_ips=addresses
     )
-    found = Findings(PodState(Pod(metadata=ObjectMeta(), status=status)), has_service)
+    found = Observed(PodState(Pod(metadata=ObjectMeta(), status=status)), has_service)
     ready = status_of(sandbox(service=True), found, "cluster.local", NOON).condition("Ready")
     assert (ready.status, ready.reason, ready.message) == ("False", "DependenciesNotReady", message)
 
@@ -124,16 +125,16 @@ def test_an_old_members_grace_restarts_at_a_blip_or_when_it_gets_a_node(restart)
 
 
 def test_steady_claims_do_not_extend_the_replenish_delay():
-    pacing = Pacing(Settings(pool_replenish_delay_seconds=100))
-    pacing.observe(3, 5)
-    assert pacing.allow(2) == 2
-    pacing.observe(2, 5)
-    first = pacing.wait()
-    pacing.observe(1, 5)
-    assert pacing.allow(4) == 0
-    assert pacing.wait() <= first
-    pacing.observe(5, 5)
-    assert pacing.wait() == 0
+    refill_limit = RefillLimit(Settings(pool_replenish_delay_seconds=100), Clock())
+    refill_limit.observe(3, 5)
+    assert refill_limit.allow(2) == 2
+    refill_limit.observe(2, 5)
+    first = refill_limit.wait()
+    refill_limit.observe(1, 5)
+    assert refill_limit.allow(4) == 0
+    assert refill_limit.wait() <= first
+    refill_limit.observe(5, 5)
+    assert refill_limit.wait() == 0
 
 
 def made_elsewhere(pod, tpl="tpl", annotations=None, **spec):
@@ -147,8 +148,8 @@ def made_elsewhere(pod, tpl="tpl", annotations=None, **spec):
     ("written", "stored", "stale"),
     [
         (
-            {"resources": {"limits": {"memory": "1024Mi"}}},
-            {"resources": {"limits": {"memory": "1Gi"}}},
+            {"resources": {"limits": {"state": "1024Mi"}}},
+            {"resources": {"limits": {"state": "1Gi"}}},
             False,
         ),
         ({"resources": {"limits": {"cpu": 1}}}, {"resources": {"limits": {"cpu": "1001m"}}}, True),

@@ -10,6 +10,7 @@ import structlog
 from api import (
     Condition,
     ConfigMap,
+    Forbidden,
     Invalid,
     Lease,
     Model,
@@ -28,9 +29,12 @@ from controller import (
     RequeueAfter,
     RetryError,
     TerminalError,
+    WaitingError,
     Watch,
     child_of,
     generation_changed,
+    report_not_ready,
+    reported_as,
     slow_start,
 )
 from envtest import faults
@@ -392,3 +396,110 @@ async def test_a_strict_create_refuses_a_field_that_the_server_would_drop(env):
     unknown = {"spec": {"colour": "red"}}
     with pytest.raises(Invalid, match="colour"):
         await env.client.create(widget(namespace=env.namespace), extra=unknown, strict=True)
+
+
+@pytest.mark.parametrize("kind", [RetryError, TerminalError, WaitingError])
+async def test_an_error_becomes_a_condition_and_an_event(env, kind):
+    async def reconcile(obj, ctx):
+        if obj.spec.size == 2:
+            raise kind("TooBig", "at most 1")
+        await ctx.set_condition(obj, Condition.true("Ready", "Fits"))
+
+    await env.start(Controller(Widget, reconcile, on_error=report_not_ready))
+    made = await env.create(widget())
+    ready = (await env.until(made, lambda w: w.status.conditions)).status.condition("Ready")
+    assert (ready.status, ready.reason, ready.message) == ("False", "TooBig", "at most 1")
+    assert (await env.until_event(made, "TooBig")).type == "Warning"
+    await env.patch(made, {"spec": {"size": 1}})
+    await env.until(made, lambda w: w.status.holds("Ready"))
+
+
+async def test_waiting_is_rechecked_without_counting_as_an_error_or_writing_again(env, monkeypatch):
+    monkeypatch.setattr("controller.runtime.events._REPEAT_DELAY_SECONDS", 0)
+    seen = []
+
+    async def reconcile(obj, ctx):
+        seen.append(ctx.now)
+        raise WaitingError("NoLicence", "buy one", recheck_seconds=3600)
+
+    manager = await env.start(Controller(Widget, reconcile, on_error=report_not_ready))
+    await env.until_event(await env.create(widget()), "NoLicence")
+    await env.settled()
+    env.clock.advance(3600)
+    await until(env, lambda: len(seen) == 2)
+    await env.settled()
+    assert (seen[1] - seen[0]).total_seconds() >= 3600
+    assert writes(env) == ["PATCH widgets/status", "POST events"]
+    sample = manager.metrics.registry.get_sample_value
+    assert sample("controller_runtime_reconcile_errors_total", {"controller": "widget"}) == 0
+
+
+@pytest.mark.parametrize(("code", "reasons"), [(403, ["Refused"]), (409, [])])
+async def test_a_refused_write_is_reported_and_a_lost_race_is_not(env, code, reasons):
+    async def reconcile(obj, ctx):
+        with reported_as("Refused", "no ConfigMap: ", retry=(Forbidden,)):
+            await ctx.ensure(ConfigMap(metadata=child_of(obj)))
+
+    env.proxy.inject(write_to(ConfigMap, "POST"), faults.refuse(code))
+    await env.start(Controller(Widget, reconcile, owns=[ConfigMap]))
+    made = await env.create(widget())
+    await env.until_exists(ConfigMap, made.name)
+    await env.settled()
+    assert [event.reason for event in await env.events(made)] == reasons
+
+
+async def test_state_lasts_between_reconciles_and_goes_with_its_object(env):
+    counts = []
+
+    async def reconcile(obj, ctx):
+        ctx.state(obj, list).append(obj.spec.size)
+        counts.append([*ctx.state(obj, list)])
+
+    manager = await env.start(Controller(Widget, reconcile))
+    first = await env.create(widget())
+    await env.settled()
+    await env.patch(first, {"spec": {"size": 3}})
+    await env.settled()
+    await env.delete(first)
+    await env.settled()
+    manager.cache.state.of(first, list)  # as a reconcile that outlasts its object would
+    assert len(manager.cache.state) == 0
+    await env.create(widget())
+    await env.settled()
+    assert counts == [[2], [2, 3], [2]]
+
+
+async def test_a_finalizer_goes_only_on_chosen_objects_and_stays_until_cleanup_is_done(env):
+    cleanups = []
+
+    async def nothing(obj, ctx):
+        pass
+
+    async def cleanup(obj, ctx):
+        cleanups.append(obj.name)
+        return RequeueAfter(3600) if len(cleanups) == 1 else None
+
+    finalizer = Finalizer("example.com/disk", cleanup, when=lambda obj, _: obj.name == "chosen")
+    await env.start(Controller(Widget, nothing, finalizer=finalizer))
+    chosen, other = [await env.create(widget(name)) for name in ("chosen", "other")]
+    await env.settled()
+    assert (await env.get(other)).metadata.finalizers == ()
+    await env.delete(chosen)
+    await env.settled()
+    assert (cleanups, (await env.get(chosen)).deleting) == (["chosen"], True)
+    env.clock.advance(3600)
+    await env.until_gone(chosen)
+
+
+async def test_a_reconcile_that_cancels_itself_is_retried_and_costs_no_worker(env):
+    seen = []
+
+    async def reconcile(obj, ctx):
+        seen.append(obj.name)
+        if len(seen) == 1:
+            asyncio.current_task().cancel()
+            await asyncio.sleep(0)
+
+    await env.start(Controller(Widget, reconcile, workers=1))
+    await env.create(widget())
+    await until(env, lambda: seen == ["w", "w"])

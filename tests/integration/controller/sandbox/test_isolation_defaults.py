@@ -192,7 +192,7 @@ async def test_a_claims_label_cannot_bring_its_pod_under_another_policy(sandboxe
 
 
 @pytest.mark.parametrize("finalizers", [(names.POLICY_FINALIZER,), ()])
-async def test_an_outdated_stand_in_does_not_hold_the_policy_for_ever(env, finalizers):
+async def test_an_outdated_successor_does_not_hold_the_policy_for_ever(env, finalizers):
     """As a controller that stopped before deleting it leaves it, and as an uninstall does."""
     manager = await env.start_sandbox_controllers()
     await ready_pool(env, 0, template(network_policy=NetworkRules()))

@@ -68,7 +68,7 @@ async def test_a_restart_writes_nothing_to_a_settled_sandbox(env):
 
 
 async def test_ready_says_what_the_pod_lacks(sandboxes, monkeypatch):
-    monkeypatch.setattr("controller.sandbox.events._SCHEDULING_PATIENCE", timedelta(seconds=1))
+    monkeypatch.setattr("controller.sandbox.events._UNSCHEDULABLE_AFTER", timedelta(seconds=1))
     env = sandboxes
     async with env.node.hold():
         box = await env.create(sandbox())

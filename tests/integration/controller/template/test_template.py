@@ -26,6 +26,10 @@ POLICY = "tpl-network-policy"
 SELECTOR = {"matchLabels": {names.TEMPLATE_HASH: names.name_hash("tpl")}}
 
 
+def successor_of(policy):
+    return f"{POLICY}-kept-{names.name_hash(policy.uid)}"
+
+
 async def watch_cover(env):
     """Returns the number of policies after each change to them, in the server's order."""
     counts, manager = [], env.manager()
@@ -156,23 +160,24 @@ async def test_sandboxes_stay_confined_after_their_template_is_deleted(sandboxes
     await env.patch(box, {"spec": {"operatingMode": "Running"}})
     await env.until(box, lambda b: b.ready)
 
-    [stand_in] = await env.list(NetworkPolicy)
-    assert stand_in.spec == policy.spec
-    await env.delete(stand_in)
-    await env.settled()
-    assert min(cover) == 1
+    [successor] = await env.list(NetworkPolicy)
+    assert successor.spec == policy.spec
+    await env.delete(successor)
+    await env.until_gone(successor)
+    [last] = await env.list(NetworkPolicy)
+    assert (last.spec, min(cover)) == (policy.spec, 1)
     await env.delete(bound)
-    await env.until_gone(stand_in)
+    await env.until_gone(last)
 
 
-async def test_a_recreated_template_takes_over_from_the_stand_in(sandboxes):
+async def test_a_recreated_template_takes_over_from_the_successor(sandboxes):
     env = sandboxes
     await ready_pool(env)
-    cover = await watch_cover(env)
+    first, cover = await env.find(NetworkPolicy, POLICY), await watch_cover(env)
     await env.delete(await env.find(SandboxTemplate, "tpl"))
-    stand_in = await env.until_exists(NetworkPolicy, f"{POLICY}-kept")
+    successor = await env.until_exists(NetworkPolicy, successor_of(first))
     second = await env.create(template())
-    await env.until_gone(stand_in)
+    await env.until_gone(successor)
     assert len(await env.owned_by(second, NetworkPolicy)) == min(cover) == 1
 
 
@@ -231,45 +236,79 @@ async def test_a_templates_own_label_is_restored(sandboxes):
     await sandboxes.until(tpl, lambda t: t.labels == SELECTOR["matchLabels"])
 
 
-async def test_a_terminating_stand_in_is_never_relied_on(env):
+async def test_a_terminating_successor_is_never_relied_on(env):
     await env.start_sandbox_controllers()
     await ready_pool(env, 0)
     await ready(env, claim())
     late = faults.Delayed()
     release = env.proxy.inject(
-        lambda call: call.name.endswith("-kept") and b'"finalizers":[]' in call.body, late, math.inf
+        lambda call: "-kept" in call.name and b'"finalizers":[]' in call.body, late, math.inf
     )
-    await env.delete(await env.find(NetworkPolicy, POLICY))
+    await env.delete(first := await env.find(NetworkPolicy, POLICY))
     await release.fired.wait()
     second = await env.find(NetworkPolicy, POLICY)
-    doomed = await env.find(NetworkPolicy, f"{POLICY}-kept")
+    doomed = await env.find(NetworkPolicy, successor_of(first))
     await env.delete(await env.find(SandboxTemplate, "tpl"))
-    await env.until(second, lambda policy: policy.deleting)
-    await env.settled()
-    assert (await env.get(second)).deleting, "its release could have crossed the stand-in's"
+    await env.until_gone(second)
+    lasting = [policy for policy in await env.list(NetworkPolicy) if not policy.deleting]
+    assert lasting, "its release could have crossed the terminating successor's"
 
     release.cancel()
     await late.deliver()
-    await env.until_gone(second)
+    await env.until_gone(doomed)
     [kept] = await env.list(NetworkPolicy)
-    assert (kept.name, kept.deleting) == (doomed.name, False)
-    assert kept.uid != doomed.uid
+    assert (kept.uid, kept.spec, kept.deleting) == (lasting[0].uid, second.spec, False)
 
 
-async def test_a_late_delete_of_the_stand_in_fails_once_it_is_needed_again(env):
+async def test_a_late_delete_of_the_successor_fails_once_it_is_needed_again(env):
     await env.start_sandbox_controllers()
     await ready_pool(env, 0)
     await ready(env, claim())
     late = faults.Delayed()
     deletion = env.proxy.inject(write_to(NetworkPolicy, "DELETE"), late, math.inf)
-    await env.delete(await env.find(NetworkPolicy, POLICY))
+    await env.delete(first := await env.find(NetworkPolicy, POLICY))
     await deletion.fired.wait()
     second = await env.find(NetworkPolicy, POLICY)
     await env.delete(await env.find(SandboxTemplate, "tpl"))
     await env.until_gone(second)
     assert set(await late.deliver()) == {409}
     [kept] = await env.list(NetworkPolicy)
-    assert (kept.name, kept.deleting) == (f"{POLICY}-kept", False)
+    assert (kept.name, kept.deleting) == (successor_of(first), False)
+
+
+async def test_a_stored_kept_copy_isolates_new_pods_and_goes_with_the_last(env):
+    manager = await env.start_sandbox_controllers()
+    await ready_pool(env, 0)
+    bound = await ready(env, claim())
+    box, [original] = await sandbox_of(env, bound), await env.list(NetworkPolicy)
+    await env.stop(manager)
+    metadata = ObjectMeta(name=f"{POLICY}-kept", finalizers=(names.POLICY_FINALIZER,))
+    stored = await env.create(NetworkPolicy(metadata=metadata, spec=original.spec))
+    await env.patch(original, {"metadata": {"finalizers": []}})
+    await env.delete(await env.find(SandboxTemplate, "tpl"))
+    await env.until_gone(original)
+    await env.delete(pod := await pod_of(env, box))
+    await env.until_gone(pod)
+
+    await env.start_sandbox_controllers()
+    await env.until_exists(Pod, pod.name)
+    await env.settled()
+    assert await env.list(NetworkPolicy) == [stored]
+    await env.delete(bound)
+    await env.until_gone(stored)
+    assert await env.list(NetworkPolicy) == []
+
+
+async def test_a_strangers_policy_with_a_successors_name_is_left_alone(sandboxes):
+    env, metadata = sandboxes, ObjectMeta(name=f"{POLICY}-kept")
+    foreign = await env.create(NetworkPolicy(metadata=metadata, spec={"podSelector": {}}))
+    await ready_pool(env)
+    original = await env.find(NetworkPolicy, POLICY)
+    await env.delete(await env.find(SandboxTemplate, "tpl"))
+    await env.until_gone(original)
+    await env.settled()
+    assert await env.get(foreign) == foreign
+    assert (await env.find(NetworkPolicy, successor_of(original))).spec == original.spec
 
 
 async def test_a_stale_template_gets_no_new_policy(env):

@@ -3,10 +3,11 @@
 import pytest
 
 from api import EnvVar, PodMetadata
+from controller import WaitingError
 from controller.allowed_domains import MetadataDomains
+from controller.claim.desired import pod_metadata_for
 from controller.claim.injection import inject_env, merge_volumes
-from controller.claim.pod_metadata import check_requested, merged
-from controller.claim.rejection import Rejection
+from controller.claim.validation import check_pod_metadata
 from tests.support import claim, volume
 
 
@@ -15,7 +16,7 @@ def asking(**metadata):
 
 
 def rejection(action, *arguments):
-    with pytest.raises(Rejection) as caught:
+    with pytest.raises(WaitingError) as caught:
         action(*arguments)
     return caught.value.reason, str(caught.value)
 
@@ -70,7 +71,7 @@ def rejection(action, *arguments):
 )
 def test_refused_metadata(sort, key, value, fault):
     reason, message = rejection(
-        check_requested, asking(**{f"{sort}s": {key: value}}), MetadataDomains()
+        check_pod_metadata, asking(**{f"{sort}s": {key: value}}), MetadataDomains()
     )
     assert reason == "InvalidMetadata"
     assert message.startswith(
@@ -84,15 +85,19 @@ def test_allowed_metadata_is_merged_with_the_templates():
         "sandbox.users.io/a": "",
     }
     wanted = asking(labels={"sub.sandbox.users.io/a": "same"}, annotations=notes)
-    check_requested(wanted, MetadataDomains())
-    result = merged(wanted, PodMetadata(labels={"sub.sandbox.users.io/a": "same", "app": "x"}), "")
+    check_pod_metadata(wanted, MetadataDomains())
+    result = pod_metadata_for(
+        wanted, PodMetadata(labels={"sub.sandbox.users.io/a": "same", "app": "x"}), ""
+    )
     assert result == PodMetadata(
         labels={"sub.sandbox.users.io/a": "same", "app": "x"}, annotations=notes
     )
 
 
 def test_overriding_the_templates_metadata_is_a_permanent_error():
-    assert rejection(merged, asking(labels={"k": "new"}), PodMetadata(labels={"k": "old"}), "") == (
+    assert rejection(
+        pod_metadata_for, asking(labels={"k": "new"}), PodMetadata(labels={"k": "old"}), ""
+    ) == (
         "InvalidMetadata",
         'metadata override conflict: label "k" is defined in template with value "old",'
         ' but claim requests "new"',
@@ -107,10 +112,10 @@ def test_the_operators_lists_replace_the_defaults_and_are_reread(tmp_path, monke
     domains = MetadataDomains(tmp_path)
     assert domains.labels == ("example.com", "b.io", "c.io")
     (tmp_path / "allowed-annotation-domains").write_text("istio.io")
-    check_requested(asking(annotations={"sidecar.istio.io/inject": "true"}), domains)
+    check_pod_metadata(asking(annotations={"sidecar.istio.io/inject": "true"}), domains)
     assert (
         "not in the allowlist"
-        in rejection(check_requested, asking(annotations={"b.io/a": ""}), domains)[1]
+        in rejection(check_pod_metadata, asking(annotations={"b.io/a": ""}), domains)[1]
     )
 
 

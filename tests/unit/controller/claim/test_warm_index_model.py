@@ -1,4 +1,4 @@
-"""The stock of pool members against a scan of the whole cache."""
+"""The index of pool members against a scan of the whole cache."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ from api import Client, Condition, Key, Sandbox
 from api.sandboxes import names
 from api.sandboxes.sandbox import SandboxStatus
 from controller import controller_reference
-from controller.claim.warm_index import Stock
+from controller.claim.warm_index import WarmIndex
 from informers import Informer, Scope
 from tests.support import claim, pool, sandbox
 
@@ -42,11 +42,11 @@ FLAWS = {
 FILTERS = [lambda _: True, lambda member: member.name in "ace"]
 
 
-class StockMachine(RuleBasedStateMachine):
+class WarmIndexMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.informer = Informer(Client(os.devnull), Sandbox, Scope())
-        self.stock = Stock(self.informer)
+        self.index = WarmIndex(self.informer)
         self.versions = itertools.count(1)
         self.flawed = {}
         self.reservations = {}
@@ -80,12 +80,12 @@ class StockMachine(RuleBasedStateMachine):
         if box := self.informer.get(Key("ns", name)):
             self.informer.deleted(box)
 
-    @precondition(lambda self: self.stock.best(POOL, FILTERS[0]))
+    @precondition(lambda self: self.index.best(POOL, FILTERS[0]))
     @rule()
     def reserve(self):
-        member = self.stock.best(POOL, FILTERS[0])
+        member = self.index.best(POOL, FILTERS[0])
         self.reservations[member.uid] = reservation = contextlib.ExitStack()
-        reservation.enter_context(self.stock.reserved(member))
+        reservation.enter_context(self.index.reserved(member))
 
     @precondition(lambda self: self.reservations)
     @rule(data=st.data())
@@ -110,13 +110,13 @@ class StockMachine(RuleBasedStateMachine):
             ]
             highest = max((merit for merit, _ in merits), default=None)
             best = [box for merit, box in merits if merit == highest]
-            assert self.stock.best(owner, acceptable) in (best or [None])
+            assert self.index.best(owner, acceptable) in (best or [None])
 
     @invariant()
     def it_knows_whether_a_member_is_starting(self):
         for owner in (POOL, SUCCESSOR):
             starting = any(not box.status.pod_ips for box in self.scan(owner))
-            assert self.stock.has_starting(owner) == starting
+            assert self.index.has_starting(owner) == starting
 
 
-TestTheStockAgreesWithAScan = StockMachine.TestCase
+TestTheIndexAgreesWithAScan = WarmIndexMachine.TestCase

@@ -1,7 +1,6 @@
-"""What the leader remembers about a pool between passes. Losing it is harmless."""
+"""What the leader remembers about a pool between reconciles. Losing it is harmless."""
 
 import secrets
-import time
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
@@ -9,20 +8,21 @@ from api import SandboxWarmPool
 from api.sandboxes.sandbox import service_name
 from controller.settings import Settings
 from controller.warmpool.plan import Member
-from workqueue import Backoff, TokenBucket
+from workqueue import Backoff, Clock, TokenBucket
 
 _REPLACEMENT_BACKOFF = Backoff(first=10, longest=3600)
 _PROVEN_AFTER = timedelta(minutes=1)
 _NAME_ALPHABET = "bcdfghjklmnpqrstvwxz2456789"  # no vowels, so no words
 
 
-class Pacing:
+class RefillLimit:
     """When a pool may create: the replenish delay, then the refill rate."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, clock: Clock) -> None:
         rate = settings.pool_refill_rate
-        self._bucket = TokenBucket(rate, max(1.0, rate)) if rate else None
+        self._bucket = TokenBucket(rate, max(1.0, rate), clock.monotonic) if rate else None
         self._delay = settings.pool_replenish_delay_seconds
+        self._clock = clock
         self._active = 0
         self._held_until: float | None = None
 
@@ -31,7 +31,7 @@ class Pacing:
             self._held_until = None
         elif active < self._active and self._held_until is None:
             # Later drops do not extend the hold, or steady claims would drain the pool.
-            self._held_until = time.monotonic() + self._delay
+            self._held_until = self._clock.monotonic() + self._delay
         self._active = active
 
     def allow(self, wanted: int) -> int:
@@ -43,17 +43,17 @@ class Pacing:
         return max(self._hold(), self._bucket.wait() if self._bucket else 0.0)
 
     def _hold(self) -> float:
-        return 0.0 if self._held_until is None else self._held_until - time.monotonic()
+        return 0.0 if self._held_until is None else self._held_until - self._clock.monotonic()
 
 
-class Strikes:
+class ReplacementBackoff:
     """Each round of members that fails doubles the wait before the next."""
 
     def __init__(self) -> None:
         self._count = 0
         self._revision = ""
         self._earlier_rounds: frozenset[str] = frozenset()
-        self._ready_since: dict[str, datetime] = {}  # of later members, at the last pass
+        self._ready_since: dict[str, datetime] = {}  # of later members, at the last reconcile
 
     @property
     def extra_grace(self) -> timedelta:
@@ -81,17 +81,17 @@ class Strikes:
             self._earlier_rounds = frozenset(m.sandbox.uid for m in members)
 
 
-class PoolMemory:
-    def __init__(self, settings: Settings) -> None:
-        self.pacing = Pacing(settings)
-        self.strikes = Strikes()
+class PoolState:
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        self.refill_limit = RefillLimit(settings, clock)
+        self.backoff = ReplacementBackoff()
         self.counted_live = False
         self.warnings: set[str] = set()
-        self.unanswered_names: set[str] = set()
+        self.unconfirmed_names: set[str] = set()
 
     def next_name(self, pool: SandboxWarmPool) -> str:
-        """A create with no answer may still land. Under the same name it cannot land twice."""
-        if self.unanswered_names:
-            return self.unanswered_names.pop()
+        """A create with no response may still land. Under the same name it cannot land twice."""
+        if self.unconfirmed_names:
+            return self.unconfirmed_names.pop()
         suffix = "".join(secrets.choice(_NAME_ALPHABET) for _ in range(5))
         return service_name(pool.name, suffix)

@@ -1,14 +1,12 @@
-"""Check and merge the labels and annotations that a claim asks for. No I/O."""
+"""Check the labels and annotations that a claim asks for. No I/O."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-from api import PodMetadata, Sandbox, SandboxClaim
+from api import Sandbox, SandboxClaim
 from api.sandboxes import names
 from api.selectors import label_key_fault, label_value_fault
+from controller import WaitingError
 from controller.allowed_domains import MetadataDomains
-from controller.claim.rejection import Rejection
-
-POOL_LABELS = (names.POOL_HASH, names.TEMPLATE_CONTENT_HASH, names.POD_TEMPLATE_HASH)
 
 _NOT_ALLOWED = "is not allowed in AdditionalPodMetadata"
 _SYSTEM_DOMAINS = ("kubernetes.io", "k8s.io", names.GROUP)
@@ -16,7 +14,7 @@ _SYSTEM_DOMAINS = ("kubernetes.io", "k8s.io", names.GROUP)
 _ALWAYS_ALLOWED_ANNOTATIONS = (names.SAFE_TO_EVICT, "podsnapshot.gke.io/ps-name")
 
 
-def check_requested(
+def check_pod_metadata(
     claim: SandboxClaim, domains: MetadataDomains, sandbox: Sandbox | None = None
 ) -> None:
     """An annotation that its Sandbox has already passes: refusing it would not take it off."""
@@ -33,51 +31,7 @@ def check_requested(
     for sort, key, fault in faults:
         if fault:
             message = f'invalid additionalPodMetadata: failed to validate {sort} "{key}": {fault}'
-            raise Rejection("InvalidMetadata", message)
-
-
-def merged(claim: SandboxClaim, template: PodMetadata, template_hash: str) -> PodMetadata:
-    """The template's pod metadata, the claim's identity, and what the claim asks for."""
-    requested = claim.spec.additional_pod_metadata
-    _refuse_overrides("label", template.labels, requested.labels)
-    _refuse_overrides("annotation", template.annotations, requested.annotations)
-    identity = {k: v for k, v in identity_labels(claim, template_hash).items() if v}
-    return PodMetadata(
-        labels={**template.labels, **identity, **requested.labels},
-        annotations={**template.annotations, **requested.annotations},
-    )
-
-
-def in_place_of_template(claim: SandboxClaim, current: PodMetadata) -> PodMetadata:
-    """With the template gone, start from what the Sandbox has, less what its pool added."""
-    requested = claim.spec.additional_pod_metadata
-    dropped = {*POOL_LABELS, names.CREATED_BY, *requested.labels}
-    return PodMetadata(
-        labels={k: v for k, v in current.labels.items() if k not in dropped},
-        annotations={
-            k: v
-            for k, v in current.annotations.items()
-            if k not in requested.annotations and (k, v) != (names.SAFE_TO_EVICT, "true")
-        },
-    )
-
-
-def identity_labels(claim: SandboxClaim, template_hash: str) -> dict[str, str | None]:
-    return {
-        names.CLAIM_UID: claim.uid,
-        names.TEMPLATE_HASH: template_hash or None,
-        names.CREATED_BY: claim.labels.get(names.CREATED_BY) or None,
-    }
-
-
-def _refuse_overrides(sort: str, template: Mapping[str, str], requested: Mapping[str, str]) -> None:
-    for key, value in requested.items():
-        if template.get(key, value) != value:
-            raise Rejection(
-                "InvalidMetadata",
-                f'metadata override conflict: {sort} "{key}" is defined in template with value'
-                f' "{template[key]}", but claim requests "{value}"',
-            )
+            raise WaitingError("InvalidMetadata", message)
 
 
 def _label_fault(key: str, value: str, allowed: Iterable[str]) -> str | None:

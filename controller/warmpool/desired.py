@@ -2,7 +2,7 @@
 
 from api import PodMetadata, Sandbox, SandboxWarmPool, Selector
 from api.sandboxes import names
-from controller.templates.desired import stamp, with_pod_metadata
+from controller.templates.desired import sandbox_from, with_pod_metadata
 from controller.templates.staleness import Revision
 
 
@@ -33,5 +33,5 @@ def new_member(pool: SandboxWarmPool, revision: Revision, name: str, evictable: 
     )
     labels = hashes | membership_labels(pool) | {names.CREATED_BY: "controller"}
     spec = with_pod_metadata(revision.spec, pod_metadata)
-    member = stamp(revision.template, spec, pool, name, labels, {})
+    member = sandbox_from(revision.template, spec, pool, name, labels, {})
     return member.replace(metadata=member.metadata.replace(generate_name=f"{pool.name}-"))
