@@ -10,6 +10,7 @@ the Sandbox and makes a successor. If it reads first, the other finds the mark a
 """
 
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any
 
 from api import Key, NetworkPolicy, Pod, Resource, Sandbox, SandboxPolicy, SandboxTemplate, unpack
@@ -51,7 +52,14 @@ class NetworkPolicyReconciler:
         rules = self._rules_of(policy)
         if rules is None or rules.is_maintained(policy, ctx.cache):
             return
-        if not await rules.need_a_successor(ctx, self._settings):
+        # Two that are deleted at once may each have made a successor. The elder is enough.
+        surplus = any(
+            is_protected(other)
+            and not rules.is_original(other)
+            and _creation_order(other) < _creation_order(policy)
+            for other in rules.network_policies(ctx.cache)
+        )
+        if surplus or not await rules.need_a_successor(ctx, self._settings):
             await ctx.delete_if_unchanged(policy)
 
     async def hand_over(self, leaving: NetworkPolicy, ctx: Context) -> None:
@@ -87,6 +95,10 @@ class NetworkPolicyReconciler:
 
     def _left_behind(self, sandbox_or_pod: Resource, cache: Cache) -> Iterable[Key]:
         return _keys(rules_over(sandbox_or_pod, cache), cache)
+
+
+def _creation_order(policy: NetworkPolicy) -> tuple[datetime, str]:
+    return policy.created, policy.name
 
 
 def _keys(found: Iterable[Rules], cache: Cache) -> Iterable[Key]:

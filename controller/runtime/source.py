@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from api.resource import Key, R, Resource
 from controller.runtime.cache import Cache
 from controller.runtime.controller import Controller, Watch, same_key
+from controller.runtime.errors import WaitingError
 from controller.runtime.scheduling import ScheduledQueue
 from controller.runtime.writer import ObjectVersion, version_of
 from informers import Change
@@ -66,6 +67,8 @@ class Source(Generic[R]):
         changes = self._held[key] = set()
         try:
             yield
+        except WaitingError:  # which is no failure, and has no backoff
+            raise
         except BaseException:
             # Its own writes, such as the error in its status, must not cut the backoff short.
             changes -= written

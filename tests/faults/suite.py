@@ -8,6 +8,7 @@ from envtest import Campaign, run_campaign
 from tests.faults.invariants import INVARIANTS
 from tests.faults.workloads import WORKLOADS
 from tests.support import ROOT
+from tests.support.forked import forking_popen
 
 OBSERVED = (*ALL_KINDS, Pod, Service, PersistentVolumeClaim, NetworkPolicy)
 
@@ -29,10 +30,11 @@ CAMPAIGN = Campaign(
     OBSERVED,
     WORKLOADS,
     invariants=INVARIANTS,
+    popen=forking_popen,
     incidental={
         *(names.NAME_HASH, "selector"),  # hashes of generated names
         names.FIRST_READY_AT,  # "unknown" if the controller died just then
-        "sandbox.k8s.io/touched-at-version",  # marks a binding that a second pass finished
+        "sandbox.k8s.io/touched-at-version",  # marks a binding that a second reconcile finished
     },
 )
 

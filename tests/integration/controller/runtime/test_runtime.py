@@ -425,10 +425,11 @@ async def test_waiting_is_rechecked_without_counting_as_an_error_or_writing_agai
     manager = await env.start(Controller(Widget, reconcile, on_error=report_not_ready))
     await env.until_event(await env.create(widget()), "NoLicence")
     await env.settled()
+    earlier = len(seen)
     env.clock.advance(3600)
-    await until(env, lambda: len(seen) == 2)
+    await until(env, lambda: len(seen) > earlier)
     await env.settled()
-    assert (seen[1] - seen[0]).total_seconds() >= 3600
+    assert (seen[-1] - seen[0]).total_seconds() >= 3600
     assert writes(env) == ["PATCH widgets/status", "POST events"]
     sample = manager.metrics.registry.get_sample_value
     assert sample("controller_runtime_reconcile_errors_total", {"controller": "widget"}) == 0
