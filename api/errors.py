@@ -1,4 +1,4 @@
-"""Typed errors, one for each answer that a caller treats differently."""
+"""Typed errors, one for each response that a caller treats differently."""
 
 import msgspec
 
@@ -17,7 +17,7 @@ class MalformedObject(Exception):
 
 
 class ApiError(Exception):
-    """A request that the API server refused or never answered."""
+    """A request that the API server refused or never responded to."""
 
     def __init__(self, message: str, code: int = 0) -> None:
         super().__init__(message)
@@ -42,7 +42,7 @@ class NotFound(ApiError):
 
 
 class NotServed(ApiError):
-    """404, naming no object: the kind is unknown, or a proxy answered. It proves no deletion."""
+    """404, naming no object: the kind is unknown, or a proxy responded. It proves no deletion."""
 
 
 class Conflict(ApiError):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from api.sandboxes.runtime import CONTROL_IMAGE, RUNTIME_IMAGE
+from api.sandboxes.images import CONTROL_IMAGE, RUNTIME_IMAGE
 from controller.allowed_domains import MetadataDomains
 from controller.cluster_ranges import ClusterRanges, RangeSource
 from controller.tracing import Tracer

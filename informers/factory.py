@@ -12,6 +12,8 @@ _WHOLE_CLUSTER = Scope()
 
 
 class InformerFactory:
+    """Shares informers, so that a process has one watch and one store for each kind and scope."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
         self._informers: dict[tuple[type[Resource], Scope], Informer[Any]] = {}

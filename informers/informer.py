@@ -1,6 +1,6 @@
 """One kind's cache. It merges what the watch reports with what this process has just written.
 
-A write's reply goes into the store at once, so every reader sees it and the watch's echo is
+A write's response goes into the store at once, so every reader sees it and the watch's echo is
 dropped. For each key, the higher resourceVersion wins, whichever way it arrived. Only a restore of
 etcd turns versions back. A list that contradicts what was known before it shows one, and then wins.
 """
@@ -63,6 +63,13 @@ class _Past(NamedTuple):
 
 
 class Informer(Generic[R]):
+    """Keeps `store` equal to the server's objects of one kind, and tells handlers of each change.
+
+    Handlers run in order, on the event loop, with the store already changed. They may miss an
+    intermediate version, but never the last. An object never goes back to an earlier version,
+    unless etcd did.
+    """
+
     def __init__(self, client: Client, kind: type[R], scope: Scope) -> None:
         self._client = client
         self.kind = kind
@@ -77,7 +84,7 @@ class Informer(Generic[R]):
         self._reflector = Reflector(client, kind, scope.namespace, scope.selector, sink=self)
         self._handlers: list[Callable[[Change[R]], None]] = []
         self._position = 0  # the store reflects every change up to this resourceVersion
-        # Both hide what replies have shown to be past, until the watch gets there too.
+        # Both hide what responses have shown to be past, until the watch gets there too.
         self._floors: dict[Key, int] = {}  # a key's versions up to this one
         self._tombstones: dict[str, int] = {}  # all of a deleted UID; gives its last known version
         self._unreadable: dict[Key, Unreadable] = {}
@@ -122,7 +129,7 @@ class Informer(Generic[R]):
     # What this process learned from its own requests.
 
     async def refresh(self, key: Key) -> R | None:
-        """Read it live. The answer goes into the store, where the newer version wins."""
+        """Read it live. The response goes into the store, where the newer version wins."""
         cached = self.store.get(key)
         if live := await self._client.find(self.kind, key):
             if cached and version_of(live) < version_of(cached):
@@ -221,7 +228,7 @@ class Informer(Generic[R]):
             self.changed(obj)
             if count % _CHANGES_BETWEEN_YIELDS == 0:
                 await asyncio.sleep(0)
-        # No yield from here on: replies to our own writes arrive during the ones above.
+        # No yield from here on: responses to our own writes arrive during the ones above.
         listed = {obj.uid for obj in objects}
         for key in self._keys():
             known = self._known(key)

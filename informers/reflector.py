@@ -43,6 +43,8 @@ class _Envelope(msgspec.Struct):
 
 
 class Sink(Protocol):
+    """What a reflector reports to. The informer is the only one."""
+
     def list_begins(self) -> None: ...
     async def replace(self, objects: list[Resource], version: int) -> None: ...
     def changed(self, obj: Resource) -> None: ...
@@ -57,6 +59,11 @@ def version_of(obj: Resource) -> int:
 
 @dataclass
 class Reflector(Generic[R]):
+    """Feeds a sink from list and watch. It outlasts any failure, and never skips a change.
+
+    A watch resumes from the last version seen. If it cannot, a complete new list follows.
+    """
+
     client: Client
     kind: type[R]
     namespace: str | None

@@ -4,7 +4,7 @@ import click
 
 from api import Forbidden, Sandbox, SetupError, ShortSandbox, unpack
 from api.core import WholePod
-from api.sandboxes.runtime import WORKSPACE
+from api.sandboxes.images import WORKSPACE
 from api.sandboxes.sandbox import tracked_key
 from api.sandboxes.workspace import workspace_of, workspace_outlives_pod
 from sandboxctl.connection import Session

@@ -20,6 +20,8 @@ _REAL_CLOCK = Clock()
 
 
 class Priority(enum.IntEnum):
+    """HIGH is for work that someone waits for. LOW and IDLE are background work."""
+
     IDLE = -1
     LOW = 0
     NORMAL = 1

@@ -87,7 +87,7 @@ class Client:
         self, kind: type[Resource], namespace: str | None, selector: Selector, size: int = 500
     ) -> AsyncGenerator[Page]:
         """Read one consistent snapshot; a size of 0 reads it in one piece."""
-        # No resourceVersion: with "0", a lagging server may answer from the past.
+        # No resourceVersion: with "0", a lagging server may respond from the past.
         params = {"limit": str(size), "labelSelector": str(selector)}
         while True:
             request = Request("GET", collection_path(kind.info, namespace), params)
@@ -183,12 +183,12 @@ class Client:
             "gracePeriodSeconds": grace_seconds,
         }
         path = object_path(obj.info, obj.key)
-        reply = await self._transport.send(
+        response = await self._transport.send(
             Request("DELETE", path, None, msgspec.json.encode(options))
         )
-        if _decode(reply, _Typed).kind == "Status":
+        if _decode(response, _Typed).kind == "Status":
             return None
-        remaining = type(obj).decode(reply)
+        remaining = type(obj).decode(response)
         return remaining if remaining.deleting else None
 
     async def request(
@@ -203,11 +203,11 @@ class Client:
         raw: bool = False,
         retry: bool = True,
     ) -> Any:
-        """Call any endpoint, untyped. The reply is decoded as JSON unless `raw`."""
+        """Call any endpoint, untyped. The response is decoded as JSON unless `raw`."""
         encoded = None if body is None else msgspec.json.encode(body)
         request = Request(method, path, params, encoded, content_type, retry, headers)
-        reply = await self._transport.send(request)
-        return reply if raw else _decode(reply, object)
+        response = await self._transport.send(request)
+        return response if raw else _decode(response, object)
 
     async def websocket(
         self, path: str, params: Mapping[str, str], protocol: str
@@ -239,15 +239,15 @@ def _managed_by(field_manager: str) -> dict[str, str]:
     return {"fieldManager": field_manager} if field_manager else {}
 
 
-def _decode_page(reply: bytes) -> Page:
+def _decode_page(response: bytes) -> Page:
     with contextlib.suppress(Unavailable):
-        return _decode(reply, Page)
-    outline, items = split_below(reply, 2)
+        return _decode(response, Page)
+    outline, items = split_below(response, 2)
     return Page(_decode(outline, Page).metadata, items)
 
 
-def _decode(reply: bytes, shape: type[T]) -> T:
+def _decode(response: bytes, shape: type[T]) -> T:
     try:
-        return msgspec.json.decode(reply, type=shape)
+        return msgspec.json.decode(response, type=shape)
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-        raise Unavailable(f"the answer is not from a Kubernetes API server: {error}") from None
+        raise Unavailable(f"the response is not from a Kubernetes API server: {error}") from None

@@ -42,7 +42,7 @@ class Credentials:
         return self._login
 
     def refused(self, login: Login) -> None:
-        """The server answered 401 to this login: load it again before the next request."""
+        """The server responded 401 to this login: load it again before the next request."""
         if login is self._login:
             self._fresh_until = min(self._fresh_until, self._futile_until)
 

@@ -41,7 +41,7 @@ class Request:
     body: bytes | None = None
     content_type: str = "application/json"
     retry: bool = True
-    """Whether to wait and send it again when the answer has a Retry-After."""
+    """Whether to wait and send it again when the response has a Retry-After."""
     headers: Mapping[str, str] | None = None
 
 
@@ -58,6 +58,12 @@ class _CheckedBody(aiohttp.BytesPayload):
 
 
 class Transport:
+    """Sends requests over a pool of connections, each within a deadline.
+
+    It repeats only what the server has said that it did not do: after a 401, or a Retry-After.
+    Any other failure raises, and Unavailable means that a write may or may not have landed.
+    """
+
     def __init__(
         self, credentials: Credentials, hooks: Hooks, timeout: float, most_in_flight: int = 64
     ) -> None:
@@ -196,7 +202,7 @@ def _as_unavailable() -> Iterator[None]:
     try:
         yield
     except TimeoutError as error:
-        raise Unavailable("the API server did not answer in time") from error
+        raise Unavailable("the API server did not respond in time") from error
     except aiohttp.ClientConnectorCertificateError as error:
         raise Unavailable(f"its certificate is not trusted: {error.certificate_error}") from error
     except aiohttp.ClientConnectorError as error:

@@ -64,7 +64,7 @@ class VolumeRetention(Model):
     """Whether the PVCs are deleted with the Sandbox."""
 
 
-class Blueprint(Model):
+class SharedSpec(Model):
     """What a template and a Sandbox have in common."""
 
     pod_template: PodTemplate
@@ -81,7 +81,7 @@ class Blueprint(Model):
     """What becomes of the volumes when the Sandbox is deleted."""
 
 
-class SandboxSpec(Blueprint):
+class SandboxSpec(SharedSpec):
     operating_mode: Literal["Running", "Suspended"] = "Running"
     """Suspended deletes the pod and keeps the volumes and the Service."""
     shutdown_time: datetime | None = None

@@ -6,7 +6,7 @@ from api.crd.markers import kubernetes_schema
 from api.model import Model, Opaque
 from api.resource import Column, Resource
 from api.sandboxes.names import EXTENSIONS_GROUP
-from api.sandboxes.sandbox import AGE_COLUMN, Blueprint
+from api.sandboxes.sandbox import AGE_COLUMN, SharedSpec
 
 InjectionPolicy: TypeAlias = Literal["Allowed", "Overrides", "Disallowed"]
 
@@ -25,7 +25,7 @@ class NetworkRules(Model):
     """The traffic allowed out. With no rule, none is."""
 
 
-class SandboxTemplateSpec(Blueprint):
+class SandboxTemplateSpec(SharedSpec):
     network_policy: NetworkRules | None = None
     """Replaces the default rules: in from the router only, out to public addresses only."""
     network_policy_management: Literal["Managed", "Unmanaged"] = "Managed"
@@ -50,4 +50,4 @@ class SandboxTemplate(
     """What the sandboxes of a pool look like, and what they may reach on the network."""
 
     spec: SandboxTemplateSpec
-    """The blueprint and its policies."""
+    """What its sandboxes look like, and what claims may change."""

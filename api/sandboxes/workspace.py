@@ -5,7 +5,7 @@ import posixpath
 from pathlib import PurePosixPath
 
 from api.model import Json, unpack
-from api.sandboxes.runtime import WORKSPACE
+from api.sandboxes.images import WORKSPACE
 from api.sandboxes.sandbox import Sandbox
 
 _ALIAS = "/app"  # the runtime image links it to the workspace

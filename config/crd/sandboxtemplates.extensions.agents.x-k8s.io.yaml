@@ -6239,7 +6239,7 @@ spec:
                 default: Disallowed
             required:
             - podTemplate
-            description: The blueprint and its policies.
+            description: What its sandboxes look like, and what claims may change.
         description: What the sandboxes of a pool look like, and what they may reach on the network.
         required:
         - spec

@@ -10,7 +10,6 @@ from controller.podsecurity.sandbox_policy import (
     verified_rules,
     why_missing,
 )
-from controller.process.flags import items
 
 
 def policy_for(
@@ -75,5 +74,5 @@ def changed_policy(
 def _allowed_by(template: SandboxTemplate | None) -> list[str]:
     if template is None:
         return []
-    listed = items(template.annotations.get(names.ALLOWED_POLICIES, ""))
+    listed = template.annotations.get(names.ALLOWED_POLICIES, "").replace(",", " ").split()
     return [*filter(None, [policy_named_by(template)]), *listed]

@@ -30,6 +30,8 @@ _MODES = ("Running", "Suspended")
 
 
 class ClaimReconciler:
+    """Gives each claim exactly one Sandbox, and mirrors that Sandbox's status in the claim's."""
+
     def __init__(self, settings: Settings, cache: Cache) -> None:
         self._settings = settings
         self._binder = Binder(settings, cache)

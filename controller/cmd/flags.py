@@ -7,7 +7,7 @@ import re
 import ssl
 from typing import get_args
 
-from api.sandboxes.runtime import CONTROL_IMAGE, RUNTIME_IMAGE
+from api.sandboxes.images import CONTROL_IMAGE, RUNTIME_IMAGE
 from api.sandboxes.short_form import Runtime
 from controller.process.flags import (
     NAMESPACE,

@@ -56,6 +56,8 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Canaries:
+    """Two throwaway pods, which show whether the cluster's network obeys NetworkPolicy."""
+
     client: Client
     namespace: str
     image: str
@@ -75,7 +77,7 @@ class Canaries:
                 return await self._judge(listener, caller)
 
     async def _judge(self, listener: Pod, caller: Pod) -> Result:
-        ignored, doubt = [], None
+        ignored, inconclusive = [], None
         lost = Result(None, "the canaries lost each other", "Try again.")
         for direction, isolated in (("Ingress", listener), ("Egress", caller)):
             if not await self._comes_to_be("open", caller):
@@ -88,7 +90,9 @@ class Canaries:
                     return lost
             others = await self.client.list(NetworkPolicy, self.namespace)
             if other := next((p for p in others if opens(p, isolated.labels, direction)), None):
-                doubt = Result(None, f'NetworkPolicy "{other.name}" opens the canaries', _ELSEWHERE)
+                inconclusive = Result(
+                    None, f'NetworkPolicy "{other.name}" opens the canaries', _ELSEWHERE
+                )
             else:
                 ignored.append(direction.lower())
         if ignored:
@@ -98,7 +102,9 @@ class Canaries:
             return Result(False, detail, "Use a network plugin that enforces them.")
         if not await self._comes_to_be("open", caller):  # or the listener may just have died
             return lost
-        return doubt or Result(True, "enforced: denying ingress, and then egress, cut two pods off")
+        return inconclusive or Result(
+            True, "enforced: denying ingress, and then egress, cut two pods off"
+        )
 
     async def _comes_to_be(self, state: str, caller: Pod) -> bool:
         """By calls that are made from now on: the log of a caller that has died proves nothing."""
@@ -146,7 +152,7 @@ class Canaries:
     async def _existing(self, obj: R, extra: dict[str, object] | None = None) -> AsyncIterator[R]:
         try:
             yield await self.client.create(obj, extra=extra)
-        finally:  # by name, in case the reply was lost
+        finally:  # by name, in case the response was lost
             with contextlib.suppress(ApiError):
                 await self.client.delete(obj, grace_seconds=1)
 

@@ -25,6 +25,8 @@ from informers import Change
 
 
 class NetworkPolicyReconciler:
+    """Decides when one of our NetworkPolicies may go. Other reconcilers decide what it says."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 

@@ -12,8 +12,8 @@ from api import Key, NetworkPolicy, ObjectMeta, Opaque, Peer, Sandbox, SandboxPo
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.egress import GATEWAY, GATEWAY_PORT
+from api.sandboxes.images import SANDBOXD_PORTS
 from api.sandboxes.policy import SANDBOX_DNS, SANDBOX_DNS_PORT, policy_named_by
-from api.sandboxes.runtime import SANDBOXD_PORTS
 from controller import Cache
 from controller.networkrules.addresses import (
     WORLD,

@@ -11,8 +11,8 @@ import msgspec
 
 from api import Sandbox, SandboxPolicySpec
 from api.model import Json
+from api.sandboxes.images import SANDBOXD
 from api.sandboxes.names import OUR_GROUP
-from api.sandboxes.runtime import SANDBOXD
 from controller.podsecurity.egress_proxy import OWN_VARIABLES
 
 # On a Sandbox, as JSON: the names that its claim set in the first container, each with the

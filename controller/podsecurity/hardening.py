@@ -9,7 +9,7 @@ import msgspec
 
 from api import FilesystemRules, SandboxPolicySpec
 from api.model import Json
-from api.sandboxes.runtime import FILESYSTEM_VARIABLE, SANDBOXD
+from api.sandboxes.images import FILESYSTEM_VARIABLE, SANDBOXD
 from controller.podsecurity.egress_proxy import BUNDLE_FOLDER, use_gateway
 
 

@@ -6,7 +6,7 @@ from api import SandboxPolicySpec
 from api.crd.schema import unknown_pod_fields
 from api.model import Json
 from api.sandboxes.hibernation import ARCHIVE_SECRET
-from api.sandboxes.runtime import FILESYSTEM_VARIABLE
+from api.sandboxes.images import FILESYSTEM_VARIABLE
 from controller.podsecurity.egress_proxy import is_for_gateway
 from controller.podsecurity.hardening import containers_of, required_context
 

@@ -42,6 +42,8 @@ from informers import Change
 
 
 class PolicyReconciler:
+    """Keeps every NetworkPolicy of a SandboxPolicy up to date, and says so in Ready."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 

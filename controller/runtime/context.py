@@ -20,7 +20,7 @@ from controller.runtime.cache import Cache
 from controller.runtime.errors import RetryError
 from controller.runtime.events import Recorder
 from controller.runtime.scheduling import ScheduledQueue
-from controller.runtime.writer import ObjectVersion, Writer, version_of
+from controller.runtime.writer import ObjectVersion, Writer, object_version
 from workqueue import Clock
 
 P = ParamSpec("P")
@@ -131,14 +131,14 @@ class Context:
         That write's version check cannot show that the cache lacks an edit of this object.
         """
         live = await self.fetch(type(obj), obj.key)
-        if live is None or version_of(live) != version_of(self.latest(obj)):
+        if live is None or object_version(live) != object_version(self.latest(obj)):
             raise Conflict(f"{obj.info.kind} {obj.key} has changed", 409)
 
     # Writes
 
     def latest(self, obj: R) -> R:
         """`obj` as this reconcile's own patches have left it."""
-        while (successor := self._successors.get(version_of(obj))) is not None:
+        while (successor := self._successors.get(object_version(obj))) is not None:
             obj = cast(R, successor)
         return obj
 
@@ -229,8 +229,8 @@ class Context:
         if not patch:
             return obj
         patched = await self._writer.patch(obj, patch, subresource)
-        if version_of(patched) != version_of(obj):
-            self._successors[version_of(obj)] = patched
+        if object_version(patched) != object_version(obj):
+            self._successors[object_version(obj)] = patched
         return patched
 
 

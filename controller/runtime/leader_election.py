@@ -38,6 +38,13 @@ class Election:
 
 
 class Elector:
+    """Takes and renews one Lease.
+
+    `leading` turns false before any other candidate may take the Lease: this process counts the
+    renew deadline from when it sent its last renewal, and others count the longer lease from when
+    they saw it.
+    """
+
     def __init__(self, client: Client, election: Election, namespace: str) -> None:
         self.identity = f"{socket.gethostname()}_{uuid.uuid4()}"
         self._client = client

@@ -12,7 +12,7 @@ from controller.runtime.cache import Cache
 from controller.runtime.controller import Controller, Watch, same_key
 from controller.runtime.errors import WaitingError
 from controller.runtime.scheduling import ScheduledQueue
-from controller.runtime.writer import ObjectVersion, version_of
+from controller.runtime.writer import ObjectVersion, object_version
 from informers import Change
 from informers.callbacks import FAILURES, log_failure
 from workqueue import Priority
@@ -99,7 +99,7 @@ class Source(Generic[R]):
             if self._objects.get(key) is None:
                 self._queue.drop(key)
             elif key in self._held:
-                self._held[key].add(change.new and version_of(change.new))
+                self._held[key].add(change.new and object_version(change.new))
             else:
                 priority = self.priority_of(key)
                 routine = change.initial and priority is Priority.NORMAL

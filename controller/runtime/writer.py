@@ -16,7 +16,7 @@ from controller.runtime.scheduling import Pace
 ObjectVersion: TypeAlias = tuple[str, str]  # UID and resourceVersion
 
 
-def version_of(obj: Resource) -> ObjectVersion:
+def object_version(obj: Resource) -> ObjectVersion:
     return obj.uid, obj.metadata.resource_version
 
 
@@ -66,7 +66,7 @@ class Writer:
             created = await self._client.create(
                 obj, extra=extra, strict=strict, field_manager=self._field_manager
             )
-        self.written.add(version_of(created))
+        self.written.add(object_version(created))
         if informer:
             informer.note_created(created, position)
         return created
@@ -83,11 +83,11 @@ class Writer:
                 if_version=obj.metadata.resource_version,
                 field_manager=self._field_manager,
             )
-        self.written.add(version_of(patched))
+        self.written.add(object_version(patched))
         last_finalizer_went = (
             obj.deleting and obj.metadata.finalizers and not patched.metadata.finalizers
         )
-        if last_finalizer_went and version_of(patched) == version_of(obj):
+        if last_finalizer_went and object_version(patched) == object_version(obj):
             self._gone(obj)  # the server deleted it rather than store a new version
             return patched
         return self._stored(patched)

@@ -37,6 +37,8 @@ class _PodSpecEdited:
 
 
 class SandboxReconciler:
+    """Runs at most one pod for each Sandbox, and none before its volumes and isolation exist."""
+
     def __init__(self, settings: Settings, manager: Manager) -> None:
         self._settings = settings
         self._manager = manager

@@ -18,6 +18,7 @@ from api.core import WholePod
 from api.mergepatch import changes, merge, pruned
 from api.model import Json
 from api.sandboxes import names
+from api.sandboxes.images import NO_LANDLOCK, SANDBOXD
 from api.sandboxes.policy import (
     LANDLOCK_UNAVAILABLE,
     POLICY_NOT_FOUND,
@@ -25,7 +26,6 @@ from api.sandboxes.policy import (
     SANDBOXD_MISSING,
     policy_named_by,
 )
-from api.sandboxes.runtime import NO_LANDLOCK, SANDBOXD
 from api.selectors import label_value_fault
 from controller import Context, WaitingError
 from controller.networkrules.dns import use_sandbox_dns

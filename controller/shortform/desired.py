@@ -16,8 +16,8 @@ from api import (
 from api.model import Json
 from api.quantities import parse_quantity
 from api.sandboxes import names
+from api.sandboxes.images import RUNTIME_USER, SANDBOXD, SANDBOXD_LAST_PORT, WORKSPACE
 from api.sandboxes.policy import first_written, policy_named_by
-from api.sandboxes.runtime import RUNTIME_USER, SANDBOXD, SANDBOXD_LAST_PORT, WORKSPACE
 from controller import child_of
 from controller.podsecurity.hardening import literal
 from controller.settings import Settings

@@ -48,6 +48,8 @@ from controller.shortform.status import mirrored
 
 
 class ShortFormReconciler:
+    """Expands a short form into a Sandbox and a SandboxPolicy, and mirrors their status."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 

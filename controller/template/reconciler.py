@@ -28,6 +28,8 @@ from controller.templates.network_policy import (
 
 
 class TemplateReconciler:
+    """Owns one NetworkPolicy for each managed template, and never edits someone else's."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 

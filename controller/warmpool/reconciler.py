@@ -62,6 +62,8 @@ _REST_SECONDS_PER_MEMBER = 0.0005
 
 
 class PoolReconciler:
+    """Keeps `replicas` unclaimed Sandboxes ready, and never deletes one that was claimed."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._preemptions: MutableMapping[str, Preemption] = LRUCache(maxsize=1024)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import click
 
-from api.sandboxes.runtime import RUNTIME_IMAGE
+from api.sandboxes.images import RUNTIME_IMAGE
 from controller.process.flags import UsageError
 from dataplane.egress import settings as gateway_settings
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE, FLAGS, read_settings

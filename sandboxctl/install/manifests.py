@@ -6,7 +6,7 @@ from api import crd_for
 from api.model import Json
 from api.rbac import rbac_rules
 from api.sandboxes import ALL_KINDS
-from api.sandboxes.runtime import CONTROL_IMAGE, RUNTIME_IMAGE
+from api.sandboxes.images import CONTROL_IMAGE, RUNTIME_IMAGE
 from controller import Manager, Settings, add_sandbox_controllers
 from controller.cluster_ranges import RANGE_SOURCES
 from controller.enforcement.monitor import MONITOR_PERMISSIONS

@@ -2,7 +2,7 @@
 
 from api import SandboxTemplate, SandboxWarmPool
 from api.model import Json
-from api.sandboxes.runtime import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
+from api.sandboxes.images import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
 from dataplane import ports
 
 POOL = "python"

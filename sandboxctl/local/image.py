@@ -10,7 +10,7 @@ from pathlib import Path
 import certifi
 
 from api.sandboxes.egress import GATEWAY
-from api.sandboxes.runtime import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
+from api.sandboxes.images import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
 from envtest.node.images import (
     DEFAULT_PATH,
     PYTHON_LIBRARY,

@@ -9,7 +9,7 @@ import pytest
 
 from api import Pod, SandboxClaim, SandboxPolicy, SandboxWarmPool, ShortSandbox
 from api.sandboxes import names
-from api.sandboxes.runtime import RUNTIME_IMAGE
+from api.sandboxes.images import RUNTIME_IMAGE
 from envtest import Cluster, CommandFailed, Env, commands
 from envtest.plugin import running
 from envtest.programs.conda import restic_program
