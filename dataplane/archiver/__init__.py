@@ -1,1 +1,9 @@
-"""`sandbox-archiver`: what a helper pod runs to move volumes to and from object storage."""
+"""`sandbox-archiver`: what an archiver pod runs to move volumes to and from object storage."""
+
+
+class Failure(Exception):
+    """Why a job failed. The reason and the text go into the sandbox's status."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason

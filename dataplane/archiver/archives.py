@@ -10,10 +10,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from dataplane.archiver import volumes
-from dataplane.archiver.bucket import Bucket
-from dataplane.archiver.failure import Failure
-from dataplane.archiver.network import wait_for_network
+from dataplane.archiver import Failure, volumes
+from dataplane.archiver.bucket import Bucket, wait_for_network
 from dataplane.archiver.restic import Repository
 from dataplane.archiver.settings import Storage
 
@@ -28,6 +26,8 @@ Seal: TypeAlias = dict[str, Any]
 
 
 class Archives:
+    """An archive counts only once its seal is written, which follows a full read of its data."""
+
     def __init__(self, storage: Storage, root: Path) -> None:
         """`root` holds the volumes, and `given/objects.json`."""
         self._storage, self._root = storage, root
@@ -94,7 +94,7 @@ class Archives:
                         yield {"id": archive, "fault": failure.reason}
 
     def sweep(self, family: str, after: int, through: int) -> int:
-        """By number, so that a helper that outlives its job cannot remove a later archive."""
+        """By number, so that an archiver that outlives its job cannot remove a later archive."""
         _step("sweep")
         stored = self._bucket.folders(family)
         doomed = [each for each in stored if each.isdecimal() and after < int(each) <= through]

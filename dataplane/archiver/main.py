@@ -10,8 +10,8 @@ from typing import Any
 
 from controller.process.flags import CommandLine, Flag, FlagTable, UsageError
 from controller.process.program import run_program
+from dataplane.archiver import Failure
 from dataplane.archiver.archives import Archives
-from dataplane.archiver.failure import Failure
 from dataplane.archiver.settings import read_storage
 
 _FAMILY = r"[a-z0-9][-a-z0-9.]{0,62}"

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from dataplane.archiver.failure import Failure
+from dataplane.archiver import Failure
 from dataplane.archiver.settings import Storage
 
 _PROBE_SECONDS = 3
-_MOST_MISSES = 3  # restic itself may be why storage is slow
+_MOST_FAILED_PROBES = 3  # restic itself may be why storage is slow
 _NO_REPOSITORY, _WRONG_PASSWORD, _FILES_UNREAD = 10, 12, 3
 _SIGNS_OF_DAMAGE = (
     "ciphertext verification failed",
@@ -79,7 +79,7 @@ class Repository:
                     stderr=errors,
                 )
             except FileNotFoundError:
-                raise Failure("HelperFailed", "the helper's image has no restic") from None
+                raise Failure("HelperFailed", "the archiver's image has no restic") from None
             if code := self._wait(process):
                 self._check_storage()
                 raise _failure(arguments[0], code, _ending(errors))
@@ -96,7 +96,7 @@ class Repository:
                     self._check_storage()
                     misses = 0
                 except Failure:
-                    if (misses := misses + 1) == _MOST_MISSES:
+                    if (misses := misses + 1) == _MOST_FAILED_PROBES:
                         raise
         finally:
             process.kill()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from dataplane.archiver.failure import Failure
+from dataplane.archiver import Failure
 
 _SECRET = 'the Secret "sandbox-archive"'
 _SEGMENT = r"\w[-\w.]*"

@@ -6,7 +6,7 @@ import os
 import stat
 from pathlib import Path
 
-from dataplane.archiver.failure import Failure
+from dataplane.archiver import Failure
 
 
 def require_restorable(volumes: Path) -> None:
@@ -33,7 +33,7 @@ def _require_disposable(path: Path, volumes: Path, user: int) -> None:
         raise Failure(
             "FilesUnreadable",
             f"{str(path.relative_to(volumes))!r} is not a file of user {user}'s, and the"
-            " namespace's Pod Security does not let the helper run as root",
+            " namespace's Pod Security does not let the archiver run as root",
         )
 
 

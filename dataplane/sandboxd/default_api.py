@@ -11,18 +11,17 @@ import msgspec
 from aiohttp import web
 
 from dataplane.sandboxd.budget import FREE_BYTES
-from dataplane.sandboxd.errors import Code, Refused, as_text, concerning
-from dataplane.sandboxd.files import Entry
-from dataplane.sandboxd.launch import SHELL, Command
+from dataplane.sandboxd.errors import CallError, Code, as_text, concerning
+from dataplane.sandboxd.files import Entry, in_thread
+from dataplane.sandboxd.process import SHELL, Command
 from dataplane.sandboxd.root import Escape
 from dataplane.sandboxd.services import Services
 from dataplane.sandboxd.staging import is_folder
-from dataplane.sandboxd.threads import in_thread
 from dataplane.sandboxd.transfers import (
     decode_path,
     download,
     file_part,
-    json_reply,
+    json_response,
     small_body,
     streamed_json,
     upload,
@@ -57,9 +56,9 @@ class DefaultApi:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         try:
             return await self._route(request)
-        except Refused as refusal:
-            message = "Access denied" if isinstance(refusal, Escape) else refusal.message
-            return json_reply({"message": message}, refusal)
+        except CallError as error:
+            message = "Access denied" if isinstance(error, Escape) else error.message
+            return json_response({"message": message}, error)
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         action, _, encoded = request.rel_url.raw_path.lstrip("/").partition("/")
@@ -67,12 +66,12 @@ class DefaultApi:
         match method, action:  # for the kubelet and the router, which have no token
             case "GET", "":
                 self.services.processes.refuse_if_stopping()
-                return json_reply({"status": "ok"})
+                return json_response({"status": "ok"})
             case "GET", "jobs":
-                return json_reply({"running": self.services.processes.are_running()})
+                return json_response({"running": self.services.processes.are_running()})
             case "GET", "usage":
                 with concerning("/proc"):
-                    return json_reply(self.services.usage.report())
+                    return json_response(self.services.usage.report())
         with self.services.admitted(request.headers):
             return await self._serve(request, method, action, decode_path(encoded))
 
@@ -83,44 +82,44 @@ class DefaultApi:
         match method, action:
             case "POST", "execute":
                 execution = await self._read_execution(request)
-                with contextlib.ExitStack() as replying:
-                    return await _reply(request, await self._execute(execution, replying))
+                with contextlib.ExitStack() as responding:
+                    return await _respond(request, await self._execute(execution, responding))
             case "POST", "upload":
                 return await self._upload(request)
             case "GET", "download":
                 status = await in_thread(files.stat, path)
                 if status is None or is_folder(status):
-                    raise Refused(Code.NOT_FOUND, "File not found")
+                    raise CallError(Code.NOT_FOUND, "File not found")
                 return await download(request, files, path, self.services.transfers)
             case "GET", "list":
                 if not is_folder(await in_thread(files.stat, path)):
-                    raise Refused(Code.NOT_FOUND, "Path is not a directory")
+                    raise CallError(Code.NOT_FOUND, "Path is not a directory")
                 return await self.services.listings.send(request, path, 1, _described)
             case "GET", "exists":
                 exists = await in_thread(files.stat, path) is not None
-                return json_reply({"path": as_text(asked), "exists": exists})
-        raise Refused(Code.NOT_FOUND, f"there is no {request.method} /{action} in this API")
+                return json_response({"path": as_text(asked), "exists": exists})
+        raise CallError(Code.NOT_FOUND, f"there is no {request.method} /{action} in this API")
 
     async def _read_execution(self, request: web.BaseRequest) -> _Execution:
         body = await small_body(request, self.services.transfers, _LARGEST_REQUEST_BYTES)
         if body is None:
             message = "the request is over 1 MiB; upload a script instead"
-            raise Refused(Code.INVALID_ARGUMENT, message)
+            raise CallError(Code.INVALID_ARGUMENT, message)
         try:
             return msgspec.json.decode(body, type=_Execution)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise Refused(Code.INVALID_ARGUMENT, f"cannot read the request: {error}") from None
+            raise CallError(Code.INVALID_ARGUMENT, f"cannot read the request: {error}") from None
 
-    async def _execute(self, execution: _Execution, replying: contextlib.ExitStack) -> _Result:
-        stdout, stderr = self.services.capture(replying), self.services.capture(replying)
+    async def _execute(self, execution: _Execution, responding: contextlib.ExitStack) -> _Result:
+        stdout, stderr = self.services.capture(responding), self.services.capture(responding)
         seconds = min(execution.timeout_seconds or self.longest_seconds, self.longest_seconds)
         command = Command([SHELL, "-c", execution.command])
         try:
             outcome = await self.services.processes.run(command, seconds, stdout, stderr)
-        except Refused as refusal:
-            if refusal.code in (Code.TOO_MANY_REQUESTS, Code.UNAVAILABLE, Code.ABORTED):
+        except CallError as error:
+            if error.code in (Code.TOO_MANY_REQUESTS, Code.UNAVAILABLE, Code.ABORTED):
                 raise
-            return _Result(b"", f"{_FAILED}: {refusal.message}".encode(), 1)
+            return _Result(b"", f"{_FAILED}: {error.message}".encode(), 1)
         exit_code, errors = outcome.exit_code, stderr.take()
         if outcome.timed_out and seconds == execution.timeout_seconds:
             exit_code = _TIMED_OUT
@@ -132,10 +131,10 @@ class DefaultApi:
     async def _upload(self, request: web.BaseRequest) -> web.Response:
         filename, content = await file_part(request)
         if not filename:
-            raise Refused(Code.INVALID_ARGUMENT, "the part called file has no filename")
+            raise CallError(Code.INVALID_ARGUMENT, "the part called file has no filename")
         into = self.services.files.writing(filename.lstrip("/"), mode=None)
         await upload(request, content, into, self.services.transfers)
-        return json_reply({"message": f"Stored {as_text(filename)}"})
+        return json_response({"message": f"Stored {as_text(filename)}"})
 
 
 def _described(entry: Entry) -> dict[str, object]:
@@ -147,7 +146,7 @@ def _described(entry: Entry) -> dict[str, object]:
     }
 
 
-async def _reply(request: web.BaseRequest, result: _Result) -> web.StreamResponse:
+async def _respond(request: web.BaseRequest, result: _Result) -> web.StreamResponse:
     if len(result.stdout) + len(result.stderr) > FREE_BYTES:
         return await streamed_json(request, _encoded(result))
     return web.Response(body=b"".join(_encoded(result)), content_type="application/json")

@@ -25,7 +25,9 @@ class Code(IntEnum):
     RESOURCE_EXHAUSTED = 507  # not among the statuses that the SDKs retry
 
 
-class Refused(Exception):
+class CallError(Exception):
+    """Why a request failed. Each API turns it into its own kind of response."""
+
     def __init__(self, code: Code, message: str, headers: dict[str, str] | None = None) -> None:
         self.code = code
         self.headers = headers
@@ -57,15 +59,15 @@ _CODES = {
 
 @contextlib.contextmanager
 def concerning(subject: str) -> Iterator[None]:
-    """Turn the system's errors into refusals that name `subject`."""
+    """Turn the system's errors into errors that name `subject`."""
     try:
         yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)
         code = _CODES.get(error.errno or 0, Code.INTERNAL)
-        raise Refused(code, f"{subject or '.'}: {cause}") from None
+        raise CallError(code, f"{subject or '.'}: {cause}") from None
     except RecursionError:
-        raise Refused(Code.INVALID_ARGUMENT, f"{subject}: nested too deeply") from None
+        raise CallError(Code.INVALID_ARGUMENT, f"{subject}: nested too deeply") from None
 
 
 def as_text(name: str) -> str:

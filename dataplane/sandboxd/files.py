@@ -1,5 +1,6 @@
-"""What both APIs do to files. Everything here blocks, so run it in a thread."""
+"""What the APIs do to files, and how they run that off the event loop."""
 
+import asyncio
 import contextlib
 import errno
 import os
@@ -7,10 +8,10 @@ import posixpath
 import shutil
 import stat
 import threading
-from collections.abc import Callable, Iterator
-from typing import BinaryIO, Literal, NamedTuple, TypeAlias
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import BinaryIO, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
-from dataplane.sandboxd.errors import Code, Refused, concerning
+from dataplane.sandboxd.errors import CallError, Code, concerning
 from dataplane.sandboxd.root import Place, Root
 from dataplane.sandboxd.staging import (
     copy_tree,
@@ -22,6 +23,8 @@ from dataplane.sandboxd.staging import (
     staged,
 )
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Disposition: TypeAlias = Literal["replace", "create", "append"]
 
 DEFAULT_MODE = 0o644
@@ -39,6 +42,8 @@ class Entry(NamedTuple):
 
 
 class Files:
+    """Reads and writes inside the root. Every method blocks, so call it with `in_thread`."""
+
     def __init__(self, root: Root) -> None:
         self.root = root
         self._appending = threading.Lock()
@@ -47,8 +52,8 @@ class Files:
         try:
             with self.root.locate(path) as place:
                 return place.stat()
-        except Refused as refusal:
-            if refusal.code is Code.NOT_FOUND:
+        except CallError as error:
+            if error.code is Code.NOT_FOUND:
                 return None
             raise
 
@@ -59,7 +64,7 @@ class Files:
         if is_link:
             try:
                 status = self.stat(place.path)
-            except Refused:
+            except CallError:
                 return None
         return status and Entry(place.name, status, is_link)
 
@@ -153,9 +158,11 @@ class Files:
                     raise OSError(errno.EEXIST, "")
                 if there and (is_folder(there) or is_folder(moving)):
                     message = f"{destination}: only a file can replace a file"
-                    raise Refused(Code.CONFLICT, message)
+                    raise CallError(Code.CONFLICT, message)
                 if there and stat.S_ISLNK(moving.st_mode) and self._leads_to(old, there):
-                    raise Refused(Code.CONFLICT, f"{source}: a link cannot replace its own target")
+                    raise CallError(
+                        Code.CONFLICT, f"{source}: a link cannot replace its own target"
+                    )
                 yield old, new
 
     def _leads_to(self, link: Place, file: os.stat_result) -> bool:
@@ -178,18 +185,42 @@ class Files:
 
     def _empty(self, root: Place, recursive: bool) -> None:
         if not recursive:
-            raise Refused(Code.CONFLICT, "emptying the root needs recursive=true")
+            raise CallError(Code.CONFLICT, "emptying the root needs recursive=true")
         with root.entered() as folder:
             for name in os.listdir(folder):
                 if name != "lost+found":  # a volume's own, which only its administrator can remove
                     remove_tree(root.child(folder, name))
 
 
+async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """A cancellation waits for the thread, so that no file is closed while it is in use."""
+    work = asyncio.ensure_future(asyncio.to_thread(function, *args, **kwargs))
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        while not work.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([work])
+        work.exception()  # or it would be logged as never retrieved
+        raise
+
+
+@contextlib.asynccontextmanager
+async def entered_in_thread(manager: contextlib.AbstractContextManager[T]) -> AsyncIterator[T]:
+    stack = contextlib.ExitStack()
+    try:
+        yield await in_thread(stack.enter_context, manager)
+    except BaseException as error:
+        await in_thread(stack.__exit__, type(error), error, error.__traceback__)
+        raise
+    await in_thread(stack.close)
+
+
 def _open_regular(place: Place, flags: int, how: Literal["rb", "ab"], mode: int = 0) -> BinaryIO:
     descriptor = place.open(flags, mode)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
-        raise Refused(Code.INVALID_ARGUMENT, f"{place.path or '.'}: not a regular file")
+        raise CallError(Code.INVALID_ARGUMENT, f"{place.path or '.'}: not a regular file")
     return open(descriptor, how, buffering=0)
 
 
@@ -201,8 +232,8 @@ def _copy_whole(source: Place, target: Place, overwrite: bool) -> None:
 
 def _require_outside(source: str, destination: str) -> None:
     if not source or destination.startswith(f"{source}/"):
-        raise Refused(Code.INVALID_ARGUMENT, f"{source or '.'}: cannot be put inside itself")
+        raise CallError(Code.INVALID_ARGUMENT, f"{source or '.'}: cannot be put inside itself")
 
 
-def _taken(path: str) -> Refused:
-    return Refused(Code.FAILED_PRECONDITION, f"{path}: exists already")
+def _taken(path: str) -> CallError:
+    return CallError(Code.FAILED_PRECONDITION, f"{path}: exists already")

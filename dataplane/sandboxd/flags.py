@@ -8,9 +8,9 @@ import msgspec
 
 from controller.process.flags import Flag, FlagTable, UsageError
 from dataplane import ports
-from dataplane.sandboxd.access import digest_of
 from dataplane.sandboxd.default_api import TIMEOUT_VARIABLE
 from dataplane.sandboxd.landlock import Rules
+from dataplane.sandboxd.services import digest_of
 
 
 def _port(text: str) -> int:

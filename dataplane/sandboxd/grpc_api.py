@@ -15,12 +15,11 @@ from grpclib.server import Stream
 
 from dataplane import messages
 from dataplane.messages import PROCESS_SERVICE, WATCHER_SERVICE, Message
-from dataplane.sandboxd.errors import Code, Refused, as_text
-from dataplane.sandboxd.launch import Command
-from dataplane.sandboxd.process import Size
+from dataplane.sandboxd.errors import CallError, Code, as_text
+from dataplane.sandboxd.files import in_thread
+from dataplane.sandboxd.process import Command, Size
 from dataplane.sandboxd.processes import result_of
 from dataplane.sandboxd.services import Services
-from dataplane.sandboxd.threads import in_thread
 from dataplane.sandboxd.watcher import Watcher
 
 Call: TypeAlias = Stream[Message, Message]
@@ -71,13 +70,13 @@ class GrpcApi:
             try:
                 with self.services.admitted(call.metadata or {}), ExitStack() as held:
                     request = await self._receive(call, takes, held)
-                    if (reply := await method(request, call, held)) is not None:
-                        await call.send_message(reply)
+                    if (response := await method(request, call, held)) is not None:
+                        await call.send_message(response)
             except DecodeError as error:
                 raise GRPCError(Status.INVALID_ARGUMENT, f"bad request: {error}") from None
-            except Refused as refusal:
-                status = _STATUSES.get(refusal.code) or Status[refusal.code.name]
-                raise GRPCError(status, refusal.message) from None
+            except CallError as error:
+                status = _STATUSES.get(error.code) or Status[error.code.name]
+                raise GRPCError(status, error.message) from None
 
         return Handler(serve, shape, takes, gives)
 
@@ -85,13 +84,13 @@ class GrpcApi:
         """In place of `recv_message`, which buffers a message of any length."""
         compressed, size = _PREFIX.unpack(await _read(call, _PREFIX.size))
         if compressed:
-            raise Refused(Code.UNIMPLEMENTED, "compressed messages are not supported")
+            raise CallError(Code.UNIMPLEMENTED, "compressed messages are not supported")
         budget, most = self.services.transfers, _LARGEST_MESSAGE_BYTES
         if kind is messages.StdinRequest:
             budget, most = self.services.inputs, _LARGEST_INPUT_BYTES
         if size > most:
             message = f"this message may have {most} bytes at most, not {size}"
-            raise Refused(Code.RESOURCE_EXHAUSTED, message)
+            raise CallError(Code.RESOURCE_EXHAUSTED, message)
         await budget.hold(_COPIES * size, held)
         encoded = await _read(call, size)
         if kind in (messages.ExecuteRequest, messages.StartRequest):
@@ -115,7 +114,7 @@ class GrpcApi:
         if request.HasField("time_limit"):
             seconds = request.time_limit.seconds + request.time_limit.nanos / _NANOSECONDS
             if seconds <= 0:
-                raise Refused(Code.INVALID_ARGUMENT, "the time limit must be above 0")
+                raise CallError(Code.INVALID_ARGUMENT, "the time limit must be above 0")
         outcome = await self.services.processes.run(
             _command(request.config), seconds, stdout, stderr
         )
@@ -151,7 +150,9 @@ class GrpcApi:
 
     async def _send_signal(self, request: Message, call: Call, held: ExitStack) -> Message:
         if request.signal not in _SIGNALS:
-            raise Refused(Code.INVALID_ARGUMENT, f"the signal must be 2, 9 or 15: {request.signal}")
+            raise CallError(
+                Code.INVALID_ARGUMENT, f"the signal must be 2, 9 or 15: {request.signal}"
+            )
         self.services.processes.find(request.process_id).signal(request.signal)
         return messages.Empty()
 
@@ -184,7 +185,7 @@ def _decoded(kind: type, encoded: bytes) -> Message:
 
 
 def _words_in(request: Message) -> int:
-    """Counted on a copy that is freed at once, so that a refusal's traceback holds none."""
+    """Counted on a copy that is freed at once, so that an error's traceback holds none."""
     return len(request.config.command) + len(request.config.env)
 
 
@@ -194,7 +195,7 @@ def _command(config: Message) -> Command:
 
 def _size(terminal: Message) -> Size:
     if max(terminal.rows, terminal.cols) > _LARGEST_SIDE:
-        raise Refused(
+        raise CallError(
             Code.INVALID_ARGUMENT, f"a terminal has at most {_LARGEST_SIDE} rows and columns"
         )
     return Size(terminal.rows or 24, terminal.cols or 80)

@@ -12,10 +12,9 @@ import msgspec
 from aiohttp import web
 
 from dataplane.sandboxd.budget import FREE_BYTES, Budget
-from dataplane.sandboxd.errors import Code, Refused
-from dataplane.sandboxd.files import Entry, Files
+from dataplane.sandboxd.errors import CallError, Code
+from dataplane.sandboxd.files import Entry, Files, in_thread
 from dataplane.sandboxd.staging import is_folder
-from dataplane.sandboxd.threads import in_thread
 from dataplane.sandboxd.transfers import streamed_json
 
 Describe: TypeAlias = Callable[[Entry], object]
@@ -46,7 +45,7 @@ class Listings:
         describe: Describe,
         around: tuple[bytes, bytes] = (b"", b""),
     ) -> web.StreamResponse:
-        """The reply is an array, between the two parts of `around`."""
+        """The response is an array, between the two parts of `around`."""
         with contextlib.ExitStack() as sending:
             if (
                 pieces := await in_thread(self._encoded, path, depth, describe, FREE_BYTES)
@@ -56,7 +55,7 @@ class Listings:
                     if pieces is None:
                         limits = f"over {MOST_ENTRIES} entries, or {MOST_BYTES >> 20} MiB"
                         message = f"{path or '.'}: {limits}; list a part of it"
-                        raise Refused(Code.INVALID_ARGUMENT, message)
+                        raise CallError(Code.INVALID_ARGUMENT, message)
                     await self._budget.hold(sum(map(len, pieces)), sending)
             return await streamed_json(request, [around[0] + b"[", *pieces, b"]" + around[1]])
 
@@ -87,7 +86,7 @@ class _Walk:
                     continue
                 yield entry
                 if depth > 1 and is_folder(entry.status) and not entry.is_link:
-                    with contextlib.suppress(Refused):  # closed to us, or gone since
+                    with contextlib.suppress(CallError):  # closed to us, or gone since
                         for inner in self.entries(posixpath.join(path, name), depth - 1):
                             yield inner._replace(name=f"{name}/{inner.name}")
 

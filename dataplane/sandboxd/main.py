@@ -19,18 +19,17 @@ from setproctitle import setproctitle
 from controller.process.flags import CommandLine
 from controller.process.program import FatalError, Service, run_program
 from dataplane.aiohttp_patches import RequestHandler
-from dataplane.sandboxd.access import Access
 from dataplane.sandboxd.default_api import DefaultApi
-from dataplane.sandboxd.errors import Refused
+from dataplane.sandboxd.errors import CallError
 from dataplane.sandboxd.files import Files
 from dataplane.sandboxd.flags import FLAGS, token_digest
 from dataplane.sandboxd.grpc_api import GrpcApi
 from dataplane.sandboxd.landlock import NoLandlock, Rules, Unenforceable, confine
-from dataplane.sandboxd.launch import SHELL, Command, Launcher, natively, take_prefixed_variables
+from dataplane.sandboxd.process import SHELL, Command, Launcher, natively, take_prefixed_variables
 from dataplane.sandboxd.processes import Processes
 from dataplane.sandboxd.rest_api import RestApi
 from dataplane.sandboxd.root import Root
-from dataplane.sandboxd.services import Services
+from dataplane.sandboxd.services import Access, Services
 from dataplane.sandboxd.usage import Usage
 from dataplane.sandboxd.wasi.launcher import WasiLauncher
 
@@ -123,8 +122,8 @@ async def _run_own(arguments: list[str], processes: Processes, stop: asyncio.Eve
                 stream = getattr(sys, channel).buffer
                 stream.write(chunk)
                 stream.flush()
-    except Refused as refusal:
-        raise FatalError(f"cannot run {refusal.message}") from None
+    except CallError as error:
+        raise FatalError(f"cannot run {error.message}") from None
     finally:
         stop.set()
     code = process.exit_code or 0

@@ -1,4 +1,4 @@
-"""One running command: its input, its output and its end."""
+"""A command as a caller gives it, and the process that it becomes."""
 
 import asyncio
 import contextlib
@@ -7,17 +7,41 @@ import os
 import signal
 import subprocess
 import termios
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
-from dataplane.sandboxd.errors import Code, Refused
+from dataplane.sandboxd.errors import CallError, Code
 
 Channel: TypeAlias = Literal["stdout", "stderr"]
+
+SHELL = "/bin/sh"
 
 _READ_BYTES = 64 * 1024
 _LARGEST_PIPE_BYTES = 1024 * 1024
 _END_OF_INPUT = b"\x04"
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: Sequence[str]
+    env: Mapping[str, str] = field(default_factory=dict)
+    cwd: str = ""
+
+
+# Takes a command whose folder is absolute and checked, and gives one with all its variables.
+Launcher: TypeAlias = Callable[[Command], Command]
+
+
+def take_prefixed_variables(prefix: str) -> dict[str, str]:
+    """Remove them from our own environment, and return them without the prefix."""
+    names = [name for name in os.environ if prefix and name.startswith(prefix) and name != prefix]
+    return {name.removeprefix(prefix): os.environ.pop(name) for name in names}
+
+
+def natively(command: Command) -> Command:
+    return Command(command.arguments, {**os.environ, **command.env}, command.cwd)
 
 
 class Size(NamedTuple):
@@ -26,7 +50,10 @@ class Size(NamedTuple):
 
 
 class Process:
-    """It leads a session of its own. Whoever reaps it must call `reaped`."""
+    """One running command: its input, its output and its end.
+
+    It leads a session of its own. Whoever reaps it must call `reaped`.
+    """
 
     def __init__(
         self,
@@ -118,7 +145,7 @@ class Process:
 
     def resize(self, size: Size) -> None:
         if not self._has_terminal or self._input is None:
-            raise Refused(Code.FAILED_PRECONDITION, "the process has no terminal")
+            raise CallError(Code.FAILED_PRECONDITION, "the process has no terminal")
         termios.tcsetwinsize(self._input, size)
 
     def signal(self, number: int) -> None:
@@ -207,8 +234,8 @@ def _wake(waiter: asyncio.Future[None]) -> None:
         waiter.set_result(None)
 
 
-def _input_closed() -> Refused:
-    return Refused(Code.FAILED_PRECONDITION, "the process's input is closed")
+def _input_closed() -> CallError:
+    return CallError(Code.FAILED_PRECONDITION, "the process's input is closed")
 
 
 def _take_terminal() -> None:

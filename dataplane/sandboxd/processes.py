@@ -1,4 +1,4 @@
-"""What both APIs do with commands. It reaps every child of this process, orphans too."""
+"""What the APIs do with commands."""
 
 import asyncio
 import contextlib
@@ -8,14 +8,13 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from dataplane.sandboxd.capture import Capture
-from dataplane.sandboxd.errors import Code, Refused, concerning
-from dataplane.sandboxd.launch import Command, Launcher
-from dataplane.sandboxd.process import Process, Size
+from dataplane.sandboxd.budget import Capture
+from dataplane.sandboxd.errors import CallError, Code, concerning
+from dataplane.sandboxd.process import Command, Launcher, Process, Size
 from dataplane.sandboxd.root import Escape, Root
 
 _POLL_SECONDS = 0.01
-_LAST_WORDS_SECONDS = 1  # for callers to be told why their commands ended
+_LAST_RESPONSES_SECONDS = 1  # for callers to be told why their commands ended
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,14 @@ def result_of(process: Process) -> int:
     """Its exit code, which must not pass for a result if the sandbox's stop may have caused it."""
     if process.interrupted:
         message = "the sandbox stopped while the command was running, so it has no result"
-        raise Refused(Code.ABORTED, message)
+        raise CallError(Code.ABORTED, message)
     assert process.exit_code is not None
     return process.exit_code
 
 
 class Processes:
+    """Starts, limits and stops commands. It reaps every child of this process, orphans too."""
+
     def __init__(
         self, root: Root, most_at_once: int, launcher: Launcher, variables: Mapping[str, str]
     ) -> None:
@@ -66,7 +67,7 @@ class Processes:
             yield process
         finally:
             self._attended -= 1
-            if not process.interrupted:  # or it has its grace, and `stop` kills it
+            if not process.interrupted:  # or it has its grace period, and `stop` kills it
                 process.kill()
             process.close()
 
@@ -90,7 +91,7 @@ class Processes:
 
     def find(self, pid: int) -> Process:
         if pid not in self._running:
-            raise Refused(Code.NOT_FOUND, f"no command is running as process {pid}")
+            raise CallError(Code.NOT_FOUND, f"no command is running as process {pid}")
         return self._running[pid]
 
     def are_running(self) -> bool:
@@ -99,7 +100,7 @@ class Processes:
 
     def refuse_if_stopping(self) -> None:
         if self._stopping:
-            raise Refused(Code.UNAVAILABLE, "the sandbox is stopping")
+            raise CallError(Code.UNAVAILABLE, "the sandbox is stopping")
 
     async def stop(self, grace_seconds: float) -> None:
         self._stopping = True
@@ -117,28 +118,28 @@ class Processes:
             await asyncio.sleep(_POLL_SECONDS)
         for process in self._running.values():
             process.kill()
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        deadline = time.monotonic() + _LAST_RESPONSES_SECONDS
         while self._attended and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
 
     def _admit(self, command: Command) -> None:
         self.refuse_if_stopping()
         if len(self._running) >= self._most_at_once:
-            raise Refused(
+            raise CallError(
                 Code.TOO_MANY_REQUESTS, f"{self._most_at_once} commands are running already"
             )
         if not (command.arguments and command.arguments[0]):
-            raise Refused(Code.INVALID_ARGUMENT, "the command is empty")
+            raise CallError(Code.INVALID_ARGUMENT, "the command is empty")
         if any("\0" in text for text in (*command.arguments, *command.env, *command.env.values())):
-            raise Refused(Code.INVALID_ARGUMENT, "a command and its variables cannot hold a NUL")
+            raise CallError(Code.INVALID_ARGUMENT, "a command and its variables cannot hold a NUL")
         if any("=" in name or not name for name in command.env):
-            raise Refused(Code.INVALID_ARGUMENT, "a variable's name cannot be empty or hold a =")
+            raise CallError(Code.INVALID_ARGUMENT, "a variable's name cannot be empty or hold a =")
 
     def _folder(self, cwd: str) -> str:
         try:
             with self._root.locate(self._root.interpret(cwd)) as place, place.entered():
                 return self._root.absolute(place.path)
-        except Refused:
+        except CallError:
             if cwd.startswith("/") and self._root.within(cwd) is None:
                 raise Escape(cwd) from None  # it was meant as it is, not as under the root
             raise

@@ -14,17 +14,23 @@ import msgspec
 from aiohttp import hdrs, web
 
 from dataplane.sandboxd.archives import unpack
-from dataplane.sandboxd.errors import Code, Refused, as_text
-from dataplane.sandboxd.files import DEFAULT_MODE, Disposition, Entry, Files
+from dataplane.sandboxd.errors import CallError, Code, as_text
+from dataplane.sandboxd.files import (
+    DEFAULT_MODE,
+    Disposition,
+    Entry,
+    Files,
+    entered_in_thread,
+    in_thread,
+)
 from dataplane.sandboxd.services import Services
 from dataplane.sandboxd.staging import is_folder
-from dataplane.sandboxd.threads import entered_in_thread, in_thread
 from dataplane.sandboxd.transfers import (
     decode_path,
     download,
     file_headers,
     file_part,
-    json_reply,
+    json_response,
     upload,
     whole_body,
 )
@@ -61,8 +67,8 @@ class RestApi:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         try:
             return await self._route(request)
-        except Refused as refusal:
-            return json_reply({"code": refusal.code.name, "message": refusal.message}, refusal)
+        except CallError as error:
+            return json_response({"code": error.code.name, "message": error.message}, error)
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         route, reading = request.rel_url.raw_path, request.method in ("GET", "HEAD")
@@ -75,14 +81,16 @@ class RestApi:
         self, request: web.BaseRequest, route: str, reading: bool
     ) -> web.StreamResponse:
         if reading and route == "/v1/metadata":
-            return json_reply({"env": _public({**os.environ, **self.services.processes.variables})})
+            return json_response(
+                {"env": _public({**os.environ, **self.services.processes.variables})}
+            )
         if not (matched := _FILES.fullmatch(route)):
-            raise Refused(Code.NOT_FOUND, f"there is no {request.method} {route} in this API")
+            raise CallError(Code.NOT_FOUND, f"there is no {request.method} {route} in this API")
         encoded = matched[1] or ""
         if reading:
             return await self._get(request, self._path(encoded))
         if unknown := set(request.query) - _PARAMETERS:  # a newer client may mean something else
-            raise Refused(Code.INVALID_ARGUMENT, f"unknown parameter {min(unknown)!r}")
+            raise CallError(Code.INVALID_ARGUMENT, f"unknown parameter {min(unknown)!r}")
         match request.method:
             case "PUT":
                 await self._put(request, self._path(encoded))
@@ -93,31 +101,33 @@ class RestApi:
             case "POST":
                 await self._transfer(request, encoded)
             case other:
-                raise Refused(Code.UNIMPLEMENTED, f"files do not take {other}")
+                raise CallError(Code.UNIMPLEMENTED, f"files do not take {other}")
         return web.Response(status=204)
 
     def _path(self, encoded: str) -> str:
         return self.files.root.interpret(decode_path(encoded))
 
     async def _turn_for(self, path: str) -> contextlib.AbstractAsyncContextManager[None]:
-        with contextlib.suppress(Refused):  # a link that leads outside can still be deleted
+        with contextlib.suppress(CallError):  # a link that leads outside can still be deleted
             if is_folder(await in_thread(self.files.stat, path)):
                 return self.trees
         return contextlib.nullcontext()
 
     def _health(self) -> web.Response:
         self.services.processes.refuse_if_stopping()
-        return json_reply({"status": "ok", "uptime_seconds": int(time.monotonic() - self.started)})
+        return json_response(
+            {"status": "ok", "uptime_seconds": int(time.monotonic() - self.started)}
+        )
 
     async def _get(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
         if (status := await in_thread(self.files.stat, path)) is None:
-            raise Refused(Code.NOT_FOUND, f"{path}: No such file or directory")
+            raise CallError(Code.NOT_FOUND, f"{path}: No such file or directory")
         if _flag(request, "stat"):
             name = os.path.basename(os.path.normpath(self.files.root.absolute(path)))
-            return json_reply(_described(Entry(name, status, is_link=False)))
+            return json_response(_described(Entry(name, status, is_link=False)))
         if is_folder(status):
             if request.query.get("type") == "file":
-                raise Refused(Code.INVALID_ARGUMENT, f"{path or '.'}: Is a directory")
+                raise CallError(Code.INVALID_ARGUMENT, f"{path or '.'}: Is a directory")
             if request.method == "HEAD":
                 return web.Response(content_type="application/json")
             folder = msgspec.json.encode(as_text(self.files.root.absolute(path)))
@@ -136,14 +146,14 @@ class RestApi:
         if archive is not None and (
             len(request.query) > 1 or hdrs.IF_NONE_MATCH in request.headers
         ):
-            raise Refused(Code.INVALID_ARGUMENT, "extract goes with no other option")
+            raise CallError(Code.INVALID_ARGUMENT, "extract goes with no other option")
         if kind == "directory":
             await in_thread(self.files.make_folder, path, _flag(request, "parents"), mode)
             return
         if kind != "file":
-            raise Refused(Code.INVALID_ARGUMENT, f"type must be file or directory, not {kind!r}")
+            raise CallError(Code.INVALID_ARGUMENT, f"type must be file or directory, not {kind!r}")
         if archive not in (None, "tar"):
-            raise Refused(Code.INVALID_ARGUMENT, f"extract must be tar, not {archive!r}")
+            raise CallError(Code.INVALID_ARGUMENT, f"extract must be tar, not {archive!r}")
         if archive is None:
             mode = DEFAULT_MODE if mode is None else mode
             await self._receive(request, self.files.writing(path, mode, _disposition(request)))
@@ -165,9 +175,9 @@ class RestApi:
     async def _transfer(self, request: web.BaseRequest, encoded: str) -> None:
         source, _, action = encoded.rpartition(":")
         if action not in ("move", "copy"):
-            raise Refused(Code.UNIMPLEMENTED, "a POST to a file must end in :move or :copy")
+            raise CallError(Code.UNIMPLEMENTED, "a POST to a file must end in :move or :copy")
         if not (destination := request.query.get("destination")):
-            raise Refused(Code.INVALID_ARGUMENT, f"{action} needs a destination")
+            raise CallError(Code.INVALID_ARGUMENT, f"{action} needs a destination")
         async with await self._turn_for(self._path(source)):
             await in_thread(
                 self.files.move if action == "move" else self.files.copy,
@@ -180,14 +190,14 @@ class RestApi:
 def _flag(request: web.BaseRequest, name: str) -> bool:
     text = request.query.get(name, "false").lower()
     if text not in ("true", "1", "false", "0"):
-        raise Refused(Code.INVALID_ARGUMENT, f"{name} must be true or false, not {text!r}")
+        raise CallError(Code.INVALID_ARGUMENT, f"{name} must be true or false, not {text!r}")
     return text in ("true", "1")
 
 
 def _depth(request: web.BaseRequest) -> int:
     text = request.query.get("max_depth", "0")
     if not re.fullmatch("[0-9]{1,9}", text):
-        raise Refused(Code.INVALID_ARGUMENT, f"max_depth must be a whole number, not {text!r}")
+        raise CallError(Code.INVALID_ARGUMENT, f"max_depth must be a whole number, not {text!r}")
     return min(int(text) or _DEEPEST, _DEEPEST) if _flag(request, "recursive") else 1
 
 
@@ -195,7 +205,7 @@ def _mode(request: web.BaseRequest) -> int | None:
     if (text := request.query.get("mode")) is None:
         return None
     if not re.fullmatch("0?[0-7]{1,3}", text):
-        raise Refused(Code.INVALID_ARGUMENT, f"mode must be octal and at most 0777, not {text!r}")
+        raise CallError(Code.INVALID_ARGUMENT, f"mode must be octal and at most 0777, not {text!r}")
     return int(text, 8)
 
 
@@ -204,7 +214,7 @@ def _disposition(request: web.BaseRequest) -> Disposition:
     if only_new is None:
         return "append" if append else "replace"
     if only_new != "*" or append:
-        raise Refused(Code.INVALID_ARGUMENT, "If-None-Match must be *, and cannot go with append")
+        raise CallError(Code.INVALID_ARGUMENT, "If-None-Match must be *, and cannot go with append")
     return "create"
 
 

@@ -11,7 +11,7 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dataplane.sandboxd.errors import Code, Refused, concerning
+from dataplane.sandboxd.errors import CallError, Code, concerning
 
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -20,7 +20,7 @@ _MOST_LINKS = 40
 _LONGEST_PATH = 4096
 
 
-class Escape(Refused):
+class Escape(CallError):
     def __init__(self, path: str) -> None:
         super().__init__(Code.PERMISSION_DENIED, f"{path}: outside the sandbox's root")
 
@@ -59,6 +59,8 @@ class Place(NamedTuple):
 
 
 class Root:
+    """The folder that the APIs serve. No Place that `locate` gives is outside it."""
+
     def __init__(self, path: str, aliases: Sequence[str] = ()) -> None:
         """An alias counts only if it leads to the same folder now."""
         self.path = os.path.realpath(path)
@@ -87,7 +89,7 @@ class Root:
     ) -> Iterator[Place]:
         """`follow` is about a link at the very end. Errors in the block name `path`."""
         if "\0" in path or len(path) > _LONGEST_PATH:
-            raise Refused(
+            raise CallError(
                 Code.INVALID_ARGUMENT, f"a path has no NUL and at most {_LONGEST_PATH} bytes"
             )
         if posixpath.normpath("/".join(_names(path))).partition("/")[0] == "..":
@@ -153,7 +155,9 @@ class _Walk:
             self._folders.append(os.open(name, _WALK_FLAGS, dir_fd=self._folders[-1]))
         except NotADirectoryError:
             if making:
-                raise Refused(Code.CONFLICT, f"{self._asked}: {name} is not a directory") from None
+                raise CallError(
+                    Code.CONFLICT, f"{self._asked}: {name} is not a directory"
+                ) from None
             raise
         self._behind.append(name)
 

@@ -1,12 +1,13 @@
 """What the three APIs share."""
 
 import contextlib
+import hashlib
+import hmac
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from dataplane.sandboxd.access import Access
-from dataplane.sandboxd.budget import Budget
-from dataplane.sandboxd.capture import Capture
+from dataplane.sandboxd.budget import Budget, Capture
+from dataplane.sandboxd.errors import CallError, Code
 from dataplane.sandboxd.files import Files
 from dataplane.sandboxd.listings import Listings
 from dataplane.sandboxd.processes import Processes
@@ -17,8 +18,33 @@ _INPUT_BYTES = 24 * 2**20
 _FULL_OUTPUTS = 24
 
 
+@dataclass(frozen=True)
+class Access:
+    """The optional token that guards every API."""
+
+    digest: bytes | None = None
+    """The token's SHA-256. With none, anyone may call."""
+
+    def check(self, headers: Mapping[str, object]) -> None:
+        if self.digest is None:
+            return
+        scheme, _, bearer = str(headers.get("authorization", "")).partition(" ")
+        # The router takes Authorization for itself, so there is a second header.
+        offered = [headers.get("x-sandboxd-token"), scheme.lower() == "bearer" and bearer]
+        for token in filter(None, offered):
+            if hmac.compare_digest(digest_of(str(token)), self.digest):
+                return
+        raise CallError(Code.UNAUTHENTICATED, "the sandbox's token is missing or wrong")
+
+
+def digest_of(token: str) -> bytes:
+    return hashlib.sha256(token.strip().encode(errors="surrogateescape")).digest()
+
+
 @dataclass
 class Services:
+    """One of each core part, so that the limits hold across the APIs."""
+
     files: Files
     processes: Processes
     access: Access

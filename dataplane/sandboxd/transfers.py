@@ -15,9 +15,8 @@ from aiohttp.http import HttpProcessingError
 from dataplane.aiohttp_patches import send_continue
 from dataplane.decompression import ENCODINGS, BadCompression, Inflater
 from dataplane.sandboxd.budget import FREE_BYTES, Budget
-from dataplane.sandboxd.errors import Code, Refused
-from dataplane.sandboxd.files import Files
-from dataplane.sandboxd.threads import entered_in_thread, in_thread
+from dataplane.sandboxd.errors import CallError, Code
+from dataplane.sandboxd.files import Files, entered_in_thread, in_thread
 
 _CHUNK_BYTES = 512 * 1024
 _TRANSFER_BYTES = 3 * _CHUNK_BYTES  # a chunk in hand, and the connection's buffer
@@ -26,8 +25,8 @@ _FILENAME = re.compile(r';\s*filename="(.*?)"\s*(?:;\s*[\w*-]+=|;?$)', re.DOTALL
 _BAD_BODY = (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError)
 
 
-def json_reply(body: object, refusal: Refused | None = None) -> web.Response:
-    status, headers = (refusal.code, refusal.headers) if refusal else (200, None)
+def json_response(body: object, error: CallError | None = None) -> web.Response:
+    status, headers = (error.code, error.headers) if error else (200, None)
     return web.Response(
         status=status,
         headers=headers,
@@ -142,7 +141,7 @@ async def _within(
                 held = True
             yield chunk
     except BadCompression as fault:
-        raise Refused(Code.INVALID_ARGUMENT, f"the compressed body {fault}") from None
+        raise CallError(Code.INVALID_ARGUMENT, f"the compressed body {fault}") from None
     except _BAD_BODY as error:
         raise _malformed(error) from None
 
@@ -150,7 +149,7 @@ async def _within(
 async def file_part(request: web.BaseRequest) -> tuple[str, AsyncIterator[bytes]]:
     """The filename and the content of the form's part called `file`."""
     if _encoding(request):
-        raise Refused(Code.INVALID_ARGUMENT, "a form cannot have a Content-Encoding")
+        raise CallError(Code.INVALID_ARGUMENT, "a form cannot have a Content-Encoding")
     send_continue(request)
     try:
         if request.content_type == "multipart/form-data":
@@ -159,7 +158,7 @@ async def file_part(request: web.BaseRequest) -> tuple[str, AsyncIterator[bytes]
                     return _filename(part), _content(part)
     except _BAD_BODY as error:
         raise _malformed(error) from None
-    raise Refused(Code.INVALID_ARGUMENT, "expected multipart/form-data with a part called file")
+    raise CallError(Code.INVALID_ARGUMENT, "expected multipart/form-data with a part called file")
 
 
 async def _content(part: BodyPartReader) -> AsyncIterator[bytes]:
@@ -170,7 +169,7 @@ async def _content(part: BodyPartReader) -> AsyncIterator[bytes]:
 def _encoding(request: web.BaseRequest) -> str:
     encoding = request.headers.get(hdrs.CONTENT_ENCODING, "").strip().lower()
     if encoding not in ("", "identity", *ENCODINGS):
-        raise Refused(Code.INVALID_ARGUMENT, f"Content-Encoding {encoding!r} is not supported")
+        raise CallError(Code.INVALID_ARGUMENT, f"Content-Encoding {encoding!r} is not supported")
     return "" if encoding == "identity" else encoding
 
 
@@ -196,9 +195,9 @@ def _asked_range(request: web.BaseRequest, size: int) -> range | None:
         return None
     if not span:
         message = f"the range is outside the file's {size} bytes"
-        raise Refused(Code.OUT_OF_RANGE, message, {hdrs.CONTENT_RANGE: f"bytes */{size}"})
+        raise CallError(Code.OUT_OF_RANGE, message, {hdrs.CONTENT_RANGE: f"bytes */{size}"})
     return span
 
 
-def _malformed(error: Exception) -> Refused:
-    return Refused(Code.INVALID_ARGUMENT, f"the body is incomplete or malformed: {error}")
+def _malformed(error: Exception) -> CallError:
+    return CallError(Code.INVALID_ARGUMENT, f"the body is incomplete or malformed: {error}")

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dataplane.sandboxd.errors import Code, Refused
+from dataplane.sandboxd.errors import CallError, Code
 
 _SAMPLE_SECONDS = 1
 _MOST_REQUESTS = 1024
@@ -34,6 +34,8 @@ class _Sample(NamedTuple):
 
 
 class Usage:
+    """Remembers when each kind of use was last seen. In doubt, it reports use."""
+
     def __init__(self, own_ports: Collection[int]) -> None:
         self._own_ports = own_ports
         self._ancestors = {1, *_lineage(os.getpid())}
@@ -45,7 +47,7 @@ class Usage:
     def request(self) -> Iterator[None]:
         """Around each request but those that only ask about health or usage."""
         if self._requests >= _MOST_REQUESTS:
-            raise Refused(Code.TOO_MANY_REQUESTS, f"{_MOST_REQUESTS} requests are open already")
+            raise CallError(Code.TOO_MANY_REQUESTS, f"{_MOST_REQUESTS} requests are open already")
         self._requests += 1
         try:
             yield

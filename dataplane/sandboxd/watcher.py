@@ -13,10 +13,10 @@ from typing import ClassVar, NamedTuple
 
 from asyncinotify import Event, Inotify, Mask, Watch
 
-from dataplane.sandboxd.errors import Code, Refused, concerning
+from dataplane.sandboxd.errors import CallError, Code, concerning
+from dataplane.sandboxd.files import in_thread
 from dataplane.sandboxd.root import Place, Root
 from dataplane.sandboxd.staging import STAGING_PREFIX, is_folder
-from dataplane.sandboxd.threads import in_thread
 
 
 class Kind(IntEnum):
@@ -51,6 +51,8 @@ _LOST = "changes came too fast, and some were lost"
 
 
 class Watcher:
+    """One caller's watch. If it loses changes, it says so in an ERROR event."""
+
     _open: ClassVar[list["Watcher"]] = []
 
     def __init__(self, root: Root, recursive: bool) -> None:
@@ -70,7 +72,7 @@ class Watcher:
         """Blocks."""
         with self._root.locate(path) as place:
             if (status := place.stat()) and not is_folder(status):
-                raise Refused(Code.INVALID_ARGUMENT, f"{path}: not a directory")
+                raise CallError(Code.INVALID_ARGUMENT, f"{path}: not a directory")
             self._top = place.path
             collections.deque(self._cover(place), maxlen=0)
 
@@ -106,15 +108,15 @@ class Watcher:
                 changes = [Change(Kind.CREATE, p) for p in itertools.islice(found, _MOST_FOUND)]
                 lost = collections.deque(found, maxlen=1)
                 return [*changes, Change(Kind.ERROR, path, _LOST)] if lost else changes
-        except Refused as refusal:
-            gone = refusal.code is Code.NOT_FOUND
-            return [] if gone else [Change(Kind.ERROR, path, refusal.message)]
+        except CallError as error:
+            gone = error.code is Code.NOT_FOUND
+            return [] if gone else [Change(Kind.ERROR, path, error.message)]
 
     def _cover(self, place: Place) -> Iterator[str]:
         """Watch a folder and, if recursive, those below it. Yield what is in them."""
         if sum(len(watcher._folders) for watcher in tuple(self._open)) >= _MOST_FOLDERS:
             message = f"{place.path}: {_MOST_FOLDERS} directories are being watched already"
-            raise Refused(Code.RESOURCE_EXHAUSTED, message)
+            raise CallError(Code.RESOURCE_EXHAUSTED, message)
         with place.entered() as folder:
             try:
                 # By the open folder, which no link can redirect.
@@ -122,7 +124,7 @@ class Watcher:
             except OSError as error:
                 if error.errno == errno.ENOSPC:
                     message = f"{place.path}: the node's limit on watched directories is reached"
-                    raise Refused(Code.RESOURCE_EXHAUSTED, message) from None
+                    raise CallError(Code.RESOURCE_EXHAUSTED, message) from None
                 raise
             self._folders[watch] = place.path
             if self._recursive:

@@ -1,1 +1,1 @@
-"""Archives, as a person asks for them, lists them and restores them."""
+"""Archives, as a user asks for them, lists them and restores them."""

@@ -1,4 +1,4 @@
-"""Ask a archiver pod, so that storage need not be in reach of this machine, nor its keys on it."""
+"""Run an archiver pod, so that this machine needs neither a route to storage nor its keys."""
 
 import contextlib
 import json
@@ -26,6 +26,8 @@ _OTHERWISE = "docs/hibernation.md says what the storage and its Secret need."
 
 @dataclass
 class ArchiverPod:
+    """Each `run` creates a pod for one job, returns its result, and deletes the pod."""
+
     session: Session
     image: str | None
     seconds: float

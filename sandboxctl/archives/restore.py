@@ -57,6 +57,8 @@ def read_objects(manifests: list[Json]) -> list[Resource]:
 
 @dataclass
 class Restore:
+    """Creates the objects with a record that names the archive. The controller does the rest."""
+
     session: Session
     archive: Archive
     capacities: dict[str, str]

@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from dataplane.sandboxd.errors import Code, Refused
-from dataplane.sandboxd.launch import SHELL, Command
+from dataplane.sandboxd.errors import CallError, Code
+from dataplane.sandboxd.process import SHELL, Command
 from dataplane.sandboxd.root import Root
 
 _START = (
@@ -49,13 +49,13 @@ def _without_shell(arguments: list[str]) -> list[str]:
     line = arguments[2].strip()
     if symbol := _first_shell_syntax(line):
         message = f"a wasm sandbox has no shell, and runs one module at a time ({symbol!r})"
-        raise Refused(Code.INVALID_ARGUMENT, message)
+        raise CallError(Code.INVALID_ARGUMENT, message)
     try:
         words = shlex.split(line)
     except ValueError as error:
-        raise Refused(Code.INVALID_ARGUMENT, f"cannot read the command: {error}") from None
+        raise CallError(Code.INVALID_ARGUMENT, f"cannot read the command: {error}") from None
     if not words:
-        raise Refused(Code.INVALID_ARGUMENT, "the command is empty")
+        raise CallError(Code.INVALID_ARGUMENT, "the command is empty")
     return words
 
 

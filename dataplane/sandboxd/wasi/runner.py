@@ -13,7 +13,7 @@ from pathlib import Path
 
 import wasmtime
 
-from dataplane.sandboxd.errors import Code, Refused
+from dataplane.sandboxd.errors import CallError, Code
 from dataplane.sandboxd.root import Root
 
 INSTALLED = "/usr/local/lib/wasi"
@@ -48,8 +48,8 @@ class Job:
         _after(min(self.seconds, threading.TIMEOUT_MAX), self._time_out)
         try:
             return self._run(Root(self.root))
-        except Refused as refusal:
-            self._say(refusal.message)
+        except CallError as error:
+            self._say(error.message)
             return _CANNOT_RUN
         except _Failure as failure:
             self._say(str(failure))
@@ -144,8 +144,8 @@ def _read(root: Root, path: str) -> bytes | None:
                 return None
             with open(place.open(os.O_RDONLY), "rb") as file:
                 return file.read(min(status.st_size, _LARGEST_MODULE_BYTES) + 1)
-    except Refused as refusal:
-        if refusal.code is Code.NOT_FOUND:
+    except CallError as error:
+        if error.code is Code.NOT_FOUND:
             return None
         raise
 

@@ -13,8 +13,8 @@ import pytest
 from api import Sandbox, SandboxClaim, SandboxPolicy, SandboxTemplate
 from api.sandboxes import names
 from api.sandboxes.hibernation import record_of
+from dataplane.archiver import Failure
 from dataplane.archiver.archives import FORMAT
-from dataplane.archiver.failure import Failure
 from dataplane.archiver.settings import read_storage
 from envtest import commands
 from envtest.control_plane import free_ports

@@ -14,7 +14,7 @@ import grpc
 import pytest
 from k8s_agent_sandbox.watcher._watcher_stubs import watcher_pb2, watcher_pb2_grpc
 
-from dataplane.sandboxd.errors import Refused
+from dataplane.sandboxd.errors import CallError
 from dataplane.sandboxd.files import Files
 from dataplane.sandboxd.root import Root
 from tests.support.sandboxd import (
@@ -191,7 +191,7 @@ def test_a_link_that_is_swapped_in_meanwhile_leads_nowhere(tmp_path):
                 with files.reading("box/file") as file:
                     seen.add(file.read())
                 files.make_folder("box/made", False, None)
-            except Refused:
+            except CallError:
                 seen.add("refused")
     finally:
         done.set()
