@@ -23,30 +23,36 @@ from api import (
     SandboxActivity,
     SetupError,
 )
-from api.clock import later, utc_now
+from api.clock import later
 from api.model import Json
 from controller import Permission
 from controller.process.preflight import why_unavailable
 from dataplane.proxy.connections import count_down
 from informers import Informer, Scope
+from workqueue import Clock
 
 ACTIVITY_PERMISSIONS = [Permission(SandboxActivity, "get", "list", "watch", "patch")]
 
 _SWEEP_SECONDS = 0.25
 _RETRY_SECONDS = 0.5
-_ANSWER_SECONDS = 2
+_REPORT_TIMEOUT_SECONDS = 2
 _WRITES_AT_ONCE = 32
-_LOOK_AGAIN_SECONDS = 30
+_RECHECK_SECONDS = 30
 
 
 class ActivityReporter:
-    def __init__(self, client: Client, namespace: str | None) -> None:
-        self._client, self._namespace = client, namespace
+    """Keeps `activeUntil` ahead of the clock for each sandbox in use, and asks for wakes.
+
+    Reports are sent in the background. Only `confirm` waits for one, and only for a bounded time.
+    """
+
+    def __init__(self, client: Client, namespace: str | None, clock: Clock | None = None) -> None:
+        self._client, self._namespace, self._clock = client, namespace, clock or Clock()
         self.informer = Informer(client, SandboxActivity, Scope(namespace))
         self.settled = asyncio.Event()
         """It has listed them, or found that this cluster does not let it."""
         self._in_use = collections.Counter[Key]()
-        self._calls = collections.Counter[Key]()
+        self._wake_requests = collections.Counter[Key]()
         self._reports: dict[Key, asyncio.Task[None]] = {}
         self._first_tries: dict[Key, asyncio.Event] = {}
         self._slots = asyncio.Semaphore(_WRITES_AT_ONCE)
@@ -89,13 +95,13 @@ class ActivityReporter:
 
     @contextlib.contextmanager
     def waking(self, key: Key) -> Iterator[None]:
-        """Only a call wakes a sandbox. Other use only keeps it awake."""
-        self._calls[key] += 1
+        """Only a request through the router wakes a sandbox. Other use only keeps it awake."""
+        self._wake_requests[key] += 1
         try:
             with self.using(key):
                 yield
         finally:
-            count_down(self._calls, key)
+            count_down(self._wake_requests, key)
 
     def note(self, key: Key) -> None:
         """It is in use now."""
@@ -106,13 +112,13 @@ class ActivityReporter:
     async def confirm(self, activity: SandboxActivity) -> None:
         """If its suspension may be near, wait to hear whether our report came first.
 
-        With no answer, go on: a controller cannot suspend it without the API server either.
+        With no response, go on: a controller cannot suspend it without the API server either.
         """
         margin = timedelta(seconds=activity.status.suspend_after_seconds / 2)
         first_try = self._first_tries.get(activity.key)
-        if first_try and utc_now() >= later(activity.spec.active_until, margin):
+        if first_try and self._clock.now() >= later(activity.spec.active_until, margin):
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_ANSWER_SECONDS):
+                async with asyncio.timeout(_REPORT_TIMEOUT_SECONDS):
                     await first_try.wait()
 
     async def annotate(self, activity: SandboxActivity, patch: Json) -> None:
@@ -128,10 +134,11 @@ class ActivityReporter:
     def _needing_report(self, key: Key) -> SandboxActivity | None:
         if (activity := self.informer.store.get(key)) is None:
             return None
+        status = activity.status
         if activity.awake:
-            due = activity.status.suspend_after_seconds and activity.spec.active_until <= utc_now()
+            due = status.suspend_after_seconds and activity.spec.active_until <= self._clock.now()
         else:
-            due = key in self._calls and not (activity.wake_requested or activity.status.held)
+            due = key in self._wake_requests and not (activity.wake_requested or status.held)
         return activity if due else None
 
     async def _report(self, key: Key) -> None:
@@ -145,12 +152,13 @@ class ActivityReporter:
 
     async def _try_to_report(self, key: Key) -> bool:
         try:
-            async with self._slots, asyncio.timeout(_ANSWER_SECONDS):
+            async with self._slots, asyncio.timeout(_REPORT_TIMEOUT_SECONDS):
                 while activity := self._needing_report(key):
                     try:
                         version = activity.metadata.resource_version
+                        report = activity.report(self._clock.now())
                         stored = await self._client.patch(
-                            SandboxActivity, key, activity.report(), if_version=version
+                            SandboxActivity, key, report, if_version=version
                         )
                     except (Conflict, NotFound):
                         await self.informer.refresh(key)
@@ -164,7 +172,7 @@ class ActivityReporter:
         return True
 
     async def _until_allowed(self) -> None:
-        """An install from before hibernation lacks the CRD or the RBAC, and may gain them."""
+        """A cluster that kept the original's CRDs or RBAC lacks ours, and may gain them."""
         while True:
             try:
                 kinds = [SandboxActivity]
@@ -179,4 +187,4 @@ class ActivityReporter:
             if not self.settled.is_set():
                 self._log.warning("not reporting activity, nor waking sandboxes", cause=lack)
             self.settled.set()
-            await asyncio.sleep(_LOOK_AGAIN_SECONDS)
+            await asyncio.sleep(_RECHECK_SECONDS)

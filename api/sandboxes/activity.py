@@ -1,4 +1,4 @@
-"""The SandboxActivity kind, where the proxies and the controller agree on who is awake.
+"""The SandboxActivity kind, where the proxies and the controller settle their races.
 
 Every write to it is conditional. So either a proxy's report of activity lands first and the
 suspension fails, or the suspension does and the proxy learns of it before it delivers.
@@ -12,7 +12,7 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 from msgspec import Meta
 
-from api.clock import LATEST, later, micro_time, time_span, utc_now
+from api.clock import LATEST, later, micro_time, time_span
 from api.frozen import EMPTY
 from api.model import Json, Model
 from api.resource import Column, Resource
@@ -47,7 +47,7 @@ class ActivitySpec(Model):
 
 class ActivityStatus(Model):
     state: State | None = None
-    """Where it is on the ladder."""
+    """Its phase of hibernation."""
     message: str = ""
     """What keeps it up, or why it is not getting further."""
     archive: str = ""
@@ -59,7 +59,7 @@ class ActivityStatus(Model):
     probe_requested_at: datetime | None = None
     """When the controller last asked the router to find out whether it is in use."""
     held: bool = False
-    """A person suspended it, or it expired or finished, so no request wakes it."""
+    """A user suspended it, or it expired or finished, so no request wakes it."""
     slept_at_generation: int = 0
     """A later metadata.generation asks for a wake."""
     asleep_since: datetime | None = None
@@ -116,7 +116,7 @@ class SandboxActivity(
         since = self.status.asleep_since
         return self.status.saved_seconds + (max(0, (now - since).total_seconds()) if since else 0)
 
-    def report(self, seconds: float | None = None) -> Json:
+    def report(self, now: datetime, seconds: float | None = None) -> Json:
         """The patch that says "in use", for so long. It always changes the spec."""
         if seconds is None:  # one report covers this long, which bounds the rate of writes
             seconds = min(self.status.suspend_after_seconds / 4, _LONGEST_REPORT_SECONDS)
@@ -124,5 +124,5 @@ class SandboxActivity(
         if current >= LATEST:  # "for ever", which can only move back
             until = LATEST - step
         else:
-            until = max(later(utc_now(), time_span(seconds)), current + step)
+            until = max(later(now, time_span(seconds)), current + step)
         return {"spec": {"activeUntil": micro_time(until)}}

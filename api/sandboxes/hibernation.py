@@ -25,7 +25,7 @@ ARCHIVE_ID = r"[a-z0-9][-a-z0-9.]{0,62}/[1-9][0-9]{0,8}"
 IDLE = "SandboxIdle"
 ARCHIVED = "SandboxArchived"
 RESTORING = "SandboxRestoring"
-# Failures that last until a person acts.
+# Failures that last until a user acts.
 LASTING_FAILURES = (
     "ArchiveMissing",
     "ArchiveDamaged",
@@ -54,12 +54,16 @@ class Archive(Model):
 
 
 class Job(Model):
-    """A helper pod's work. No two of one Sandbox have the same number."""
+    """An archiver pod's work. No two of one Sandbox have the same number."""
 
     verb: Verb
     number: int
     requested: bool = False
-    """A person asked for it."""
+    """A user asked for it."""
+
+    @property
+    def mounts_volumes(self) -> bool:
+        return self.verb in ("save", "restore")
 
 
 class Failure(Model):
@@ -75,6 +79,8 @@ class Failure(Model):
 
 
 class Record(Model):
+    """What the Sandbox reconciler obeys. Only the hibernation reconciler changes its phase."""
+
     version: Literal[1]
     uid: str = ""
     """Of the Sandbox that it was written for. On a copy, only the archive counts."""
@@ -90,7 +96,7 @@ class Record(Model):
     job: Job | None = None
     failure: Failure | None = None
     checked: bool = False
-    """A helper has found storage usable, so the pod may stop for a person's request."""
+    """A check has found storage usable, so the pod may stop for a user's request."""
     last_job: int = 0
     last_written: int = 0
     """The highest number under which something may have been stored."""
@@ -100,11 +106,16 @@ class Record(Model):
     keep: bool = False
     """The policy's keepArchive. The policy may be deleted before the Sandbox is."""
     last_kept: str = ""
-    """The ID of the archive that a person last asked for."""
+    """The ID of the archive that a user last asked for."""
 
     @property
     def hibernating(self) -> bool:
         return self.phase != "Running"
+
+    @property
+    def pod_name(self) -> str:
+        """The archiver pod of its job, if it has one."""
+        return f"{self.family}-{self.job.verb}-{self.job.number}" if self.job else ""
 
     def patch(self) -> Json:
         return {"metadata": {"annotations": {HIBERNATION: msgspec.json.encode(self).decode()}}}

@@ -1,34 +1,69 @@
-"""The pod that runs `sandbox-archiver`, and how it ended. No I/O."""
+"""The archiver pod, which runs one job with `sandbox-archiver`, and how it ended. No I/O."""
 
 from collections.abc import Sequence
 
 import msgspec
 
-from api import Model, Pod, Sandbox, unpack
+from api import ObjectMeta, Pod, Resource, Sandbox, unpack
 from api.model import Json
 from api.sandboxes import names
-from api.sandboxes.hibernation import ARCHIVE_SECRET
+from api.sandboxes.hibernation import ARCHIVE_SECRET, Job, Record
 from api.sandboxes.sandbox import volume_key
+from controller import controller_reference
+from controller.hibernation.records import Outcome, pod_failed
 
-# The hash label keeps it in a narrowed cache. No Service selects this value.
-LABELS = {names.ARCHIVER: "true", names.NAME_HASH: "archiver"}
 OBJECTS = f"{names.OUR_GROUP}/objects"
 
+# The hash label keeps the pod in a narrowed cache. No Service selects this value.
+_LABELS = {names.ARCHIVER: "true", names.NAME_HASH: "archiver"}
 _ROOT = "/archive"
 _LONGEST_JOB_SECONDS = 6 * 3600
 _NOBODY = 65532
 # To read any file, and make it again with its owner and mode. Pod Security's baseline allows them.
 _CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "MKNOD", "SETFCAP"]
+# Labels and annotations that would be wrong on a restored object.
+_NOT_ARCHIVED = {
+    "kubectl.kubernetes.io/last-applied-configuration",
+    "sandbox.k8s.io/touched-at-version",
+    names.ARCHIVE_REQUESTED,
+    names.CLAIM_UID,
+    names.CLIENT_REQUESTED_AT,
+    names.FIRST_OBSERVED_AT,
+    names.FIRST_READY_AT,
+    names.HIBERNATION,
+    names.POD_NAME,
+    names.SANDBOX_NAME,
+    names.TRACE_CONTEXT,
+    names.WEBHOOK_OBSERVED_AT,
+}
 
 
-class Outcome(Model):
-    reason: str = ""
-    """Empty if it succeeded."""
-    message: str = ""
-    untouched: bool = False
-    """It failed before it stored anything."""
-    snapshot: str = ""
-    size: int = 0
+def archiver_metadata(sandbox: Sandbox, record: Record, objects: Sequence[Resource]) -> ObjectMeta:
+    """`objects` are stored in the archive, beside the files."""
+    stored = {"objects": [_portable(each) for each in objects], "capacities": record.capacities}
+    owner = controller_reference(sandbox).replace(controller=False, block_owner_deletion=False)
+    return ObjectMeta(
+        name=record.pod_name,
+        namespace=sandbox.namespace,
+        labels=_LABELS,
+        annotations={OBJECTS: msgspec.json.encode(stored if objects else {}).decode()},
+        owner_references=(owner,),
+    )
+
+
+def job_spec(sandbox: Sandbox, record: Record, job: Job, image: str) -> Json:
+    """It has a scheduling gate, so that a create that arrives after its job is over never runs."""
+    spec = archiver_spec(image, sandbox.namespace, _arguments(record, job))
+    theirs = unpack(sandbox.spec.pod_template.spec)
+    spec |= {name: theirs[name] for name in ("tolerations", "imagePullSecrets") if name in theirs}
+    if job.mounts_volumes:
+        _mount_volumes(spec, sandbox, read_only=job.verb == "save")
+        # A new volume is made where its first pod runs, and the sandbox must be able to follow.
+        if "nodeSelector" in theirs:
+            spec["nodeSelector"] = theirs["nodeSelector"]
+        if nodes := theirs.get("affinity", {}).get("nodeAffinity"):
+            spec["affinity"] = {"nodeAffinity": nodes}
+    return spec | {"schedulingGates": [{"name": names.ARCHIVER}]}
 
 
 def archiver_spec(image: str, namespace: str, arguments: Sequence[str]) -> Json:
@@ -41,7 +76,7 @@ def archiver_spec(image: str, namespace: str, arguments: Sequence[str]) -> Json:
         "work": (_ROOT, {"emptyDir": {}}),
         "tmp": ("/tmp", {"emptyDir": {}}),
         "given": (f"{_ROOT}/given", {"downwardAPI": {"items": [given]}}),
-        # Optional, so that the helper runs and says what is missing.
+        # Optional, so that the archiver runs and says what is missing.
         "secret": (f"{_ROOT}/secret", {"secret": {"secretName": ARCHIVE_SECRET, "optional": True}}),
     }
     container = {
@@ -76,40 +111,17 @@ def archiver_spec(image: str, namespace: str, arguments: Sequence[str]) -> Json:
     }
 
 
-def admit_like(spec: Json, sandbox: Sandbox) -> None:
-    theirs = unpack(sandbox.spec.pod_template.spec)
-    spec |= {name: theirs[name] for name in ("tolerations", "imagePullSecrets") if name in theirs}
-
-
-def place_like(spec: Json, sandbox: Sandbox) -> None:
-    """A new volume is made where its first pod runs, and the sandbox must be able to follow."""
-    theirs = unpack(sandbox.spec.pod_template.spec)
-    if "nodeSelector" in theirs:
-        spec["nodeSelector"] = theirs["nodeSelector"]
-    if nodes := theirs.get("affinity", {}).get("nodeAffinity"):
-        spec["affinity"] = {"nodeAffinity": nodes}
-
-
-def mount_volumes(spec: Json, sandbox: Sandbox, *, read_only: bool) -> None:
-    for index, template in enumerate(sandbox.spec.volume_claim_templates):
-        name, claim = f"volume-{index}", {"claimName": volume_key(sandbox, template).name}
-        path = f"{_ROOT}/volumes/{template.metadata.name}"
-        spec["volumes"].append({"name": name, "persistentVolumeClaim": claim})
-        mount = {"name": name, "mountPath": path, "readOnly": read_only}
-        spec["containers"][0]["volumeMounts"].append(mount)
-
-
 def run_as_root(spec: Json) -> None:
     spec["securityContext"] |= {"runAsNonRoot": False, "runAsUser": 0, "runAsGroup": 0}
     spec["containers"][0]["securityContext"]["capabilities"]["add"] = _CAPABILITIES
 
 
-def run_as_owner(spec: Json, sandbox: Sandbox, policys_user: int | None) -> None:
+def run_as_owner(spec: Json, sandbox: Sandbox, policy_user: int | None) -> None:
     theirs = unpack(sandbox.spec.pod_template.spec)
     first: Json = next(iter(theirs.get("containers") or ()), {})
     context = theirs.get("securityContext", {}) | first.get("securityContext", {})
-    if policys_user:
-        context = {"runAsGroup": policys_user, **context, "runAsUser": policys_user}
+    if policy_user:
+        context = {"runAsGroup": policy_user, **context, "runAsUser": policy_user}
     if context.get("runAsUser") == 0:  # beside runAsNonRoot, the kubelet would never start it
         del context["runAsUser"]
     fields = ("runAsUser", "runAsGroup", "fsGroup", "supplementalGroups")
@@ -121,7 +133,7 @@ def outcome_of(pod: Pod) -> Outcome | None:
     """By its container, which the kubelet reports a second or more before the pod's phase."""
     ended = next((status.state.terminated for status in pod.status.container_statuses), None)
     if ended is None:
-        return failed("the helper pod was evicted, or ran out of time") if pod.ended else None
+        return pod_failed("the archiver pod was evicted, or ran out of time") if pod.ended else None
     try:
         outcome = msgspec.json.decode(ended.message, type=Outcome)
         if bool(outcome.reason) == bool(ended.exit_code):
@@ -129,7 +141,7 @@ def outcome_of(pod: Pod) -> Outcome | None:
     except msgspec.DecodeError:
         pass
     detail = f": {ended.message[:300]}" if ended.message else ""
-    return failed(f"the helper exited with {ended.exit_code} ({ended.reason}){detail}")
+    return pod_failed(f"the archiver exited with {ended.exit_code} ({ended.reason}){detail}")
 
 
 def why_waiting(pod: Pod) -> str:
@@ -138,5 +150,32 @@ def why_waiting(pod: Pod) -> str:
     return pod.trouble or unschedulable or ""
 
 
-def failed(message: str, *, untouched: bool = False) -> Outcome:
-    return Outcome(reason="HelperFailed", message=message, untouched=untouched)
+def _mount_volumes(spec: Json, sandbox: Sandbox, *, read_only: bool) -> None:
+    for index, template in enumerate(sandbox.spec.volume_claim_templates):
+        name, claim = f"volume-{index}", {"claimName": volume_key(sandbox, template).name}
+        path = f"{_ROOT}/volumes/{template.metadata.name}"
+        spec["volumes"].append({"name": name, "persistentVolumeClaim": claim})
+        mount = {"name": name, "mountPath": path, "readOnly": read_only}
+        spec["containers"][0]["volumeMounts"].append(mount)
+
+
+def _arguments(record: Record, job: Job) -> list[str]:
+    if job.verb == "check":
+        return ["check", record.family]
+    if job.verb == "save":
+        return ["save", f"{record.family}/{job.number}", str(record.swept)]
+    if job.verb == "remove":
+        return ["remove", record.family, str(record.swept), str(record.last_written)]
+    assert record.archive
+    pinned = [record.archive.snapshot] if job.verb == "restore" else []
+    return [job.verb, record.archive.id, *pinned]
+
+
+def _portable(obj: Resource) -> Json:
+    manifest = obj.manifest()
+    manifest.pop("status", None)
+    manifest["metadata"] = {"name": obj.name} | {
+        field: {key: value for key, value in entries.items() if key not in _NOT_ARCHIVED}
+        for field, entries in (("labels", obj.labels), ("annotations", obj.annotations))
+    }
+    return manifest

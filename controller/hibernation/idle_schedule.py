@@ -1,24 +1,34 @@
-"""When a sandbox is due for each rung, and what keeps it from one. No I/O."""
+"""When an idle sandbox is due for each phase, and what keeps it from one. No I/O."""
 
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
-from api import IdleRules, Key, Sandbox, SandboxActivity, unpack
+from api import IdleRules, Sandbox, SandboxActivity, unpack
 from api.clock import later
-from api.sandboxes.hibernation import LASTING_FAILURES, Failure, Record
+from api.sandboxes.activity import ProbeResult
 from api.sandboxes.idle import seconds_in
-from api.sandboxes.policy import policy_named_by
-from api.sandboxes.sandbox import is_unclaimed
-from controller import Cache
-from controller.podsecurity.sandbox_policy import active_policy
+from controller.hibernation.observed import Observed
 
+# For how long after a probe was requested its response may be acted on.
+PROBE_VALID_FOR = timedelta(seconds=15)
+
+_LONGEST_PROBE_SECONDS = 6  # A little over the router's own timeout.
+_LONGEST_PROBE_RETRY = timedelta(minutes=10)
 _SHARED_MODES = {"ReadWriteMany", "ReadOnlyMany"}
-_LONGEST_PAUSE_SECONDS = {"awaited": 30, "other": 600}
+# Of the kinds of use that were seen at the same moment, the first is named.
+_KINDS_OF_USE = {
+    "request": "a request",
+    "exec": "kubectl exec",
+    "connection": "a connection or a forwarded port",
+    "job": "a background job",
+    "briefExec": "kubectl exec",
+    "briefConnection": "a connection or a forwarded port",
+}
 
 
-def rules_for(sandbox: Sandbox, cache: Cache) -> IdleRules | None:
-    name = policy_named_by(sandbox)
-    policy = active_policy(cache, Key(sandbox.namespace, name)) if name else None
-    return policy.spec.idle if policy and not is_unclaimed(sandbox) else None
+class Use(NamedTuple):
+    what: str
+    seconds_ago: float
 
 
 def length_of(span: str | None) -> timedelta | None:
@@ -26,18 +36,54 @@ def length_of(span: str | None) -> timedelta | None:
     return timedelta(seconds=seconds) if seconds else None
 
 
-def due(
-    span: str | None, rules: IdleRules, sandbox: Sandbox, record: Record, activity: SandboxActivity
-) -> datetime | None:
-    """The time that it took to start is not idleness, and a late rung delays those below it."""
-    length, awake_for = length_of(span), length_of(rules.suspend_after)
+def due(span: str | None, seen: Observed) -> datetime | None:
+    """When it will have been idle for `span`.
+
+    The time that it took to start is not idleness. A late suspension delays the later phases too.
+    """
+    length, awake_for = length_of(span), seen.rules and length_of(seen.rules.suspend_after)
     if not (length and awake_for):
         return None
-    if record.hibernating:
-        earliest = record.slept_at and later(record.slept_at, -awake_for)
+    if seen.record.hibernating:
+        earliest = seen.record.slept_at and later(seen.record.slept_at, -awake_for)
     else:
-        earliest = sandbox.status.since("Ready")
-    return later(max(filter(None, [activity.spec.active_until, earliest])), length)
+        earliest = seen.sandbox.status.since("Ready")
+    return later(max(filter(None, [seen.activity.spec.active_until, earliest])), length)
+
+
+def span_until_stop(rules: IdleRules, would_lose_files: bool) -> str | None:
+    """A sandbox that would lose its files is never suspended, but it may still be deleted."""
+    if not would_lose_files:
+        return rules.suspend_after
+    return None if rules.keep_archive else rules.delete_after
+
+
+def probe_timeout(activity: SandboxActivity) -> timedelta:
+    return timedelta(seconds=min(activity.status.suspend_after_seconds, _LONGEST_PROBE_SECONDS))
+
+
+def probe_retry_delay(activity: SandboxActivity) -> timedelta:
+    return min(timedelta(seconds=activity.status.suspend_after_seconds), _LONGEST_PROBE_RETRY)
+
+
+def latest_use(result: ProbeResult, sandbox: Sandbox, rules: IdleRules) -> Use | None:
+    """A kind of use that a later sandboxd adds counts too."""
+    ignored = _made_by_kubelet(sandbox) | (set() if rules.wait_for_jobs else {"job"})
+    ages = result.seconds_since
+    kinds = [kind for kind in (*_KINDS_OF_USE, *ages) if kind in ages and kind not in ignored]
+    latest = min(kinds, key=ages.__getitem__, default=None)
+    return None if latest is None else Use(_KINDS_OF_USE.get(latest, "some use"), ages[latest])
+
+
+def _made_by_kubelet(sandbox: Sandbox) -> set[str]:
+    """The kubelet's periodic probes look just like brief use."""
+    spec = unpack(sandbox.spec.pod_template.spec)
+    return {
+        "briefExec" if "exec" in probe else "briefConnection"
+        for container in (*(spec.get("containers") or ()), *(spec.get("initContainers") or ()))
+        for name in ("readinessProbe", "livenessProbe")
+        if (probe := container.get(name))
+    }
 
 
 def why_unarchivable(sandbox: Sandbox) -> str:
@@ -56,9 +102,3 @@ def why_idleness_cannot_archive(sandbox: Sandbox) -> str:
     if sandbox.retains_volumes:
         return "its volumes are to be retained"
     return why_unarchivable(sandbox)
-
-
-def next_attempt(failure: Failure, awaited: bool) -> datetime:
-    soon = awaited and failure.reason not in LASTING_FAILURES
-    longest = _LONGEST_PAUSE_SECONDS["awaited" if soon else "other"]
-    return later(failure.at, timedelta(seconds=min(2 ** min(failure.count - 1, 10), longest)))

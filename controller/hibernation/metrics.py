@@ -1,7 +1,6 @@
 """Hibernation metrics. They follow the SandboxActivities, and only the leader reports."""
 
 import collections
-import time
 from collections.abc import Mapping
 
 from api import Sandbox, SandboxActivity
@@ -17,22 +16,23 @@ class HibernationMetrics:
     def __init__(self, manager: Manager) -> None:
         metrics, self._leading = manager.metrics, manager.working.is_set
         self._states = collections.Counter[tuple[str, ...]]()
-        self._asleep, self._counted_at = 0, time.monotonic()
+        self._clock = manager.clock
+        self._podless, self._counted_at = 0, self._clock.monotonic()
         self._saved = metrics.counter(
             "agent_sandbox_pod_seconds_saved_total", "Time that idle sandboxes went without a pod"
         )
         self._wakes = metrics.histogram(
             "agent_sandbox_wake_duration_seconds",
-            "From a call for an idle sandbox until it is Ready",
+            "From a wake request for an idle sandbox until it is Ready",
             "state",
             buckets=_SECONDS,
         )
         self._failures = metrics.counter(
-            "agent_sandbox_archive_failures_total", "Helper jobs that failed", "verb", "reason"
+            "agent_sandbox_archive_failures_total", "Archiver jobs that failed", "verb", "reason"
         )
         metrics.census(
             "agent_sandbox_hibernation_states",
-            "Sandboxes on each rung of the idle ladder",
+            "Sandboxes in each phase of hibernation",
             ("namespace", "state"),
             self._count,
         )
@@ -44,17 +44,17 @@ class HibernationMetrics:
         return self._states if self._leading() else {}
 
     def _accrue(self) -> None:
-        elapsed = time.monotonic() - self._counted_at
+        elapsed = self._clock.monotonic() - self._counted_at
         self._counted_at += elapsed
         if self._leading():
-            self._saved.inc(self._asleep * elapsed)
+            self._saved.inc(self._podless * elapsed)
 
     def _observe(self, change: Change[SandboxActivity]) -> None:
         old, new = change.old, change.new
         self._accrue()
         for activity, step in ((old, -1), (new, 1)):
             if activity and activity.status.state:
-                self._asleep += step * bool(activity.status.asleep_since)
+                self._podless += step * bool(activity.status.asleep_since)
                 self._states[labels := (activity.namespace, activity.status.state)] += step
                 if not self._states[labels]:
                     del self._states[labels]

@@ -1,168 +1,157 @@
-"""One pass over a Sandbox that has idle rules, a record, or a request for an archive."""
+"""Reconcile a Sandbox that has idle rules, a hibernation record, or a request for an archive."""
 
-from collections.abc import Iterable
-from typing import Any
+import contextlib
+import functools
+from dataclasses import replace
 
-from api import (
-    Key,
-    PersistentVolumeClaim,
-    Pod,
-    Sandbox,
-    SandboxActivity,
-    SandboxPolicy,
-    ShortSandbox,
-)
+from api import NamespaceTerminating, ObjectMeta, Pod, Sandbox, SandboxActivity
+from api.clock import EARLIEST
 from api.sandboxes import names
 from api.sandboxes.activity import ActivitySpec
 from api.sandboxes.hibernation import Record, UnreadableRecord, record_of
-from api.sandboxes.sandbox import by_volume, is_unclaimed
+from api.sandboxes.sandbox import is_unclaimed
 from controller import (
     Cache,
     Context,
     Controller,
+    Finalizer,
     Permission,
+    RequeueAfter,
     TerminalError,
-    Watch,
     child_of,
-    generation_changed,
-    same_key,
 )
-from controller.hibernation import helpers, records
-from controller.hibernation.idle_schedule import rules_for
-from controller.hibernation.jobs import Jobs
-from controller.hibernation.notices import Notices
-from controller.hibernation.removal import finalize
+from controller.hibernation import guards, records
+from controller.hibernation.executor import Executor, JobSlots
+from controller.hibernation.observed import Observed
 from controller.hibernation.retention import keeps_archive
-from controller.hibernation.steps import Steps
-from controller.hibernation.subject import Subject
-from controller.podsecurity.sandbox_policy import by_policy
+from controller.hibernation.watches import (
+    by_archived_sandbox,
+    concerns_hibernation,
+    rules_for,
+    watches,
+)
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
-from informers import Change
 
-# All else that it does, the other reconcilers may do already.
+# The other reconcilers already have every other permission that this one needs.
 ACTIVITY_PERMISSIONS = [
     Permission(SandboxActivity, "get", "list", "watch", "create", "patch", "delete"),
     Permission(SandboxActivity, "patch", subresource="status"),
 ]
+# While a Sandbox has one of these, the garbage collector would take a new archiver pod.
+_COLLECTOR_FINALIZERS = {"orphan", "foregroundDeletion"}
+_UNFINISHED = RequeueAfter(LONGEST_BACKOFF_SECONDS)  # A watch event normally comes first.
+# No decision about a terminating Sandbox reads its activity, which may have gone.
+_NO_ACTIVITY = SandboxActivity(metadata=ObjectMeta(), spec=ActivitySpec(active_until=EARLIEST))
 
 
 class HibernationReconciler:
+    """Moves idle Sandboxes through the phases of hibernation, and back when they are wanted.
+
+    It deletes no volume before a verified archive of it is in the record, and removes no archive
+    that a Sandbox still needs. It never creates or deletes the pod of a Sandbox that stays: the
+    Sandbox reconciler does that, as the record says.
+    """
+
     def __init__(self, settings: Settings, cache: Cache) -> None:
         self._settings, self._cache = settings, cache
-        self._jobs, self._notices = Jobs(settings), Notices()
+        self._slots = JobSlots(settings.archive_helpers)
 
     def controller(self) -> Controller[Sandbox]:
-        watches: list[Watch[Any]] = [
-            Watch(SandboxActivity, same_key),
-            Watch(SandboxPolicy, _under_it, when=_idle_rules_changed),
-            Watch(ShortSandbox, _made_for_it, when=generation_changed),
-            Watch(Pod, _served_by),
-            Watch(PersistentVolumeClaim, _mounting_it),
-        ]
         return Controller(
             Sandbox,
             self.reconcile,
             name="hibernation",
-            when=self._concerns_us,
-            watches=watches,
+            when=functools.partial(concerns_hibernation, self._cache),
+            watches=watches(),
             permissions=ACTIVITY_PERMISSIONS,
-            include_deleting=True,
+            # The write that records a save adds the finalizer, so the framework need not.
+            finalizer=Finalizer(names.ARCHIVE_FINALIZER, self._clean_up, when=lambda *_: False),
             workers=50,
             longest_backoff=LONGEST_BACKOFF_SECONDS,
             events=self._settings.sandbox_events,
         )
 
     async def reconcile(self, sandbox: Sandbox, ctx: Context) -> None:
-        if sandbox.deleting and sandbox.annotations.get(names.KEEP_ARCHIVE) == "true":
-            await ctx.remove_finalizer(sandbox, names.ARCHIVE_FINALIZER)  # whatever its record
-            return
-        activity = ctx.cache.get(SandboxActivity, sandbox.key)
-        ours = activity if activity and activity.controlled_by(sandbox) else None
-        try:
-            record = record_of(sandbox, ours)
-        except UnreadableRecord as error:
-            raise TerminalError("InvalidConfiguration", str(error)) from None
-        it = Subject(ctx, sandbox, record, rules_for(sandbox, ctx.cache))
-        if sandbox.deleting:
-            await finalize(it, self._jobs)
-            return
-        if activity and not ours:  # a freed one is what tells the finalizer to keep the archive
+        found, activity = ctx.cache.get(SandboxActivity, sandbox.key), _own_activity(sandbox, ctx)
+        record, rules = _read_record(sandbox, ctx), rules_for(sandbox, ctx.cache)
+        if found and not activity:  # An orphaned activity tells the finalizer to keep the archive.
             await ctx.require_alive(sandbox)
-        tended = _is_tended(it, ours)
-        if activity and not (ours and tended):
-            await ctx.delete(activity)
-        if tended:
-            await self._tend(it, ours or await _create_activity(it))
-        await helpers.clear_away(it.sandbox, it.record, ctx)
-
-    async def _tend(self, it: Subject, activity: SandboxActivity) -> None:
-        record = it.record
-        if record.uid != it.sandbox.uid:
-            record = records.adopted(record, it.sandbox)
-        if (keep := keeps_archive(it.sandbox, self._cache)) is not None:
-            record = record.replace(keep=keep)
-        if _must_be_stored(it, record):
-            await it.store(record)
-        it.record = record
-        await Steps(it, activity, self._jobs, self._notices).run()
-
-    def _concerns_us(self, change: Change[Sandbox]) -> bool:
-        return any(
-            _has_our_annotations(sandbox)
-            or names.ARCHIVE_FINALIZER in sandbox.metadata.finalizers
-            or rules_for(sandbox, self._cache)
-            for sandbox in change.versions
+        managed = not is_unclaimed(sandbox) and bool(
+            rules
+            or records.is_unfinished(record)
+            or names.ARCHIVE_REQUESTED in sandbox.annotations
+            or _is_kept_awake(activity, ctx)
         )
+        if found and not (activity and managed):
+            await ctx.delete(found)
+        if managed:
+            activity = activity or await _create_activity(sandbox, ctx)
+            record = await self._hibernate(Observed(sandbox, record, activity, rules), ctx)
+        for pod in ctx.cache.lookup(Pod, by_archived_sandbox, sandbox.key):
+            if pod.name != record.pod_name:
+                await ctx.delete(pod)
+
+    async def _hibernate(self, seen: Observed, ctx: Context) -> Record:
+        """Take every action that is due, write the status, and return the record as it now is."""
+        keep = keeps_archive(seen.sandbox, ctx.cache)
+        record = records.refreshed(seen.record, seen.sandbox, keep)
+        executor = Executor(ctx, self._settings, self._slots, replace(seen, record=record))
+        if records.must_be_written(record, seen.record, seen.sandbox):
+            await executor.write_record(record)
+        if seen.activity.status.state != "Deleting":
+            await guards.require_current_if_at_odds(executor.seen, ctx)
+            if _idle_time_restarts(seen, ctx):
+                await ctx.patch(seen.activity, seen.activity.report(ctx.clock.now()))
+            losing = await guards.would_lose_files(executor.observe(), ctx, ctx.now)
+            executor.seen = replace(executor.seen, would_lose_files=losing)
+        await executor.run()
+        if executor.seen.activity.status.state != "Deleting":
+            await executor.write_status()
+        return executor.seen.record
+
+    async def _clean_up(self, sandbox: Sandbox, ctx: Context) -> RequeueAfter | None:
+        """A deleted Sandbox's archive goes with it, unless it is to be kept."""
+        if sandbox.annotations.get(names.KEEP_ARCHIVE) == "true":  # Whatever its record says.
+            return None
+        seen = Observed(sandbox, _read_record(sandbox, ctx), _NO_ACTIVITY)
+        if _COLLECTOR_FINALIZERS.intersection(sandbox.metadata.finalizers):
+            return _UNFINISHED
+        if seen.record.uid == sandbox.uid and not await guards.must_keep_archive(seen, ctx):
+            # In a terminating namespace no archiver pod can start, and the Secret is going.
+            with contextlib.suppress(NamespaceTerminating):
+                await (executor := Executor(ctx, self._settings, self._slots, seen)).run()
+                return _UNFINISHED if records.has_garbage(executor.seen.record) else None
+        ctx.log.info("leaving archives in storage", family=seen.record.family)
+        return None
 
 
-def _is_tended(it: Subject, activity: SandboxActivity | None) -> bool:
-    record = it.record
-    unfinished = record.hibernating or record.archive or record.job or records.has_garbage(record)
-    if is_unclaimed(it.sandbox):
+def _own_activity(sandbox: Sandbox, ctx: Context) -> SandboxActivity | None:
+    activity = ctx.cache.get(SandboxActivity, sandbox.key)
+    return activity if activity and activity.controlled_by(sandbox) else None
+
+
+def _read_record(sandbox: Sandbox, ctx: Context) -> Record:
+    try:
+        return record_of(sandbox, _own_activity(sandbox, ctx))
+    except UnreadableRecord as error:
+        raise TerminalError("InvalidConfiguration", str(error)) from None
+
+
+def _is_kept_awake(activity: SandboxActivity | None, ctx: Context) -> bool:
+    """Then its activity stays even without rules, because they may be back soon."""
+    if activity is None or activity.spec.active_until <= ctx.clock.now():
         return False
-    if it.rules or unfinished or it.requested:
-        return True
-    # The rules may be back soon, and whoever keeps it awake counts on that.
-    return activity is not None and not it.has_come(activity.spec.active_until)
+    ctx.wake_at(activity.spec.active_until)
+    return True
 
 
-def _must_be_stored(it: Subject, record: Record) -> bool:
-    """A Sandbox that has never slept needs none. One that was replaced whole gets it back."""
-    if names.HIBERNATION not in it.sandbox.annotations:
-        return record.archive is not None
-    held = names.ARCHIVE_FINALIZER in it.sandbox.metadata.finalizers
-    return record != it.record or held != records.needs_finalizer(record)
+def _idle_time_restarts(seen: Observed, ctx: Context) -> bool:
+    """A resume counts as activity. So do new rules, because without any no proxy reports."""
+    status = seen.activity.status
+    unreported = status.state == "Running" and not status.suspend_after_seconds
+    return bool(seen.rules and unreported) or (status.held and not seen.held(ctx.now))
 
 
-async def _create_activity(it: Subject) -> SandboxActivity:
-    spec = ActivitySpec(active_until=it.ctx.now)
-    return await it.ctx.create(SandboxActivity(metadata=child_of(it.sandbox), spec=spec))
-
-
-def _has_our_annotations(sandbox: Sandbox) -> bool:
-    annotations = sandbox.annotations
-    return names.HIBERNATION in annotations or names.ARCHIVE_REQUESTED in annotations
-
-
-def _idle_rules_changed(change: Change[SandboxPolicy]) -> bool:
-    old, new = (p and p.spec.idle and (p.spec.idle, p.deleting) for p in (change.old, change.new))
-    return old != new
-
-
-def _under_it(policy: SandboxPolicy, cache: Cache) -> Iterable[Key]:
-    return (sandbox.key for sandbox in cache.lookup(Sandbox, by_policy, policy.key))
-
-
-def _made_for_it(short: ShortSandbox, cache: Cache) -> Iterable[Key]:
-    return (each.key for each in cache.owned_by(short, Sandbox) if _has_our_annotations(each))
-
-
-def _served_by(pod: Pod, cache: Cache) -> Iterable[Key]:
-    key = pod.controller_key(Sandbox)
-    if key and cache.track(SandboxActivity).store.get(key):
-        return (key,)
-    return helpers.helped_by(pod)
-
-
-def _mounting_it(volume: PersistentVolumeClaim, cache: Cache) -> Iterable[Key]:
-    return (s.key for s in cache.lookup(Sandbox, by_volume, volume.key) if _has_our_annotations(s))
+async def _create_activity(sandbox: Sandbox, ctx: Context) -> SandboxActivity:
+    spec = ActivitySpec(active_until=ctx.now)
+    return await ctx.create(SandboxActivity(metadata=child_of(sandbox), spec=spec))

@@ -1,17 +1,57 @@
-"""How the record changes as jobs begin and end. No I/O."""
+"""How the hibernation record changes, and the patch that stores it. No I/O."""
 
 import secrets
-from collections.abc import Mapping
 from datetime import datetime
 
-from api import PersistentVolumeClaim, Sandbox, SandboxClaim, unpack
+from api import Model, Sandbox, SandboxClaim, unpack
+from api.model import Json
+from api.sandboxes import names
 from api.sandboxes.hibernation import Archive, Failure, Job, Record, Verb
-from controller.hibernation.desired import Outcome
-
-Volumes = Mapping[str, PersistentVolumeClaim]
+from controller.hibernation.observed import Volumes
 
 
-def adopted(record: Record, sandbox: Sandbox) -> Record:
+class Outcome(Model):
+    """How a job ended, as the archiver writes it in its termination message."""
+
+    reason: str = ""
+    """Empty if it succeeded."""
+    message: str = ""
+    untouched: bool = False
+    """It failed before it stored anything."""
+    snapshot: str = ""
+    size: int = 0
+
+
+def pod_failed(message: str, *, untouched: bool = False) -> Outcome:
+    return Outcome(reason="HelperFailed", message=message, untouched=untouched)
+
+
+def patch_for(sandbox: Sandbox, record: Record, ends_request: bool) -> Json:
+    """One write holds the record, its finalizer, and the end of a user's request."""
+    patch, current = record.patch(), sandbox.metadata.finalizers
+    if (needed := _needs_finalizer(record)) != (names.ARCHIVE_FINALIZER in current):
+        others = [name for name in current if name != names.ARCHIVE_FINALIZER]
+        patch["metadata"]["finalizers"] = [*others, names.ARCHIVE_FINALIZER] if needed else others
+    if ends_request:
+        patch["metadata"]["annotations"][names.ARCHIVE_REQUESTED] = None
+    return patch
+
+
+def must_be_written(record: Record, stored: Record, sandbox: Sandbox) -> bool:
+    """A Sandbox that has never hibernated needs none. One that was replaced whole gets it back."""
+    if names.HIBERNATION not in sandbox.annotations:
+        return record.archive is not None
+    has_finalizer = names.ARCHIVE_FINALIZER in sandbox.metadata.finalizers
+    return record != stored or has_finalizer != _needs_finalizer(record)
+
+
+def refreshed(record: Record, sandbox: Sandbox, keep: bool | None) -> Record:
+    """`keep` is the policy's keepArchive, if a policy is left to say."""
+    own = record if record.uid == sandbox.uid else _adopted(record, sandbox)
+    return own if keep is None else own.replace(keep=keep)
+
+
+def _adopted(record: Record, sandbox: Sandbox) -> Record:
     """A record of this Sandbox's own, in place of none or of one that came with a copy."""
     name = (sandbox.controller_key(SandboxClaim) or sandbox.key).name
     family = f"{name[:36].rstrip('-.')}-{secrets.token_hex(4)}"
@@ -25,10 +65,6 @@ def adopted(record: Record, sandbox: Sandbox) -> Record:
     )
 
 
-def uids_of(volumes: Volumes) -> dict[str, str]:
-    return {name: volume.uid for name, volume in volumes.items()}
-
-
 def capacities_of(volumes: Volumes) -> dict[str, str]:
     requests = {name: unpack(v.spec)["resources"]["requests"] for name, v in volumes.items()}
     return {name: str(request["storage"]) for name, request in requests.items()}
@@ -39,11 +75,15 @@ def has_garbage(record: Record) -> bool:
     return record.last_written > record.swept and not in_use
 
 
-def needs_finalizer(record: Record) -> bool:
+def is_unfinished(record: Record) -> bool:
+    return bool(record.hibernating or record.archive or record.job or has_garbage(record))
+
+
+def _needs_finalizer(record: Record) -> bool:
     return record.last_written > record.swept or bool(record.job and record.job.verb == "save")
 
 
-def begun(record: Record, verb: Verb, requested: bool = False) -> Record:
+def begun(record: Record, verb: Verb, requested: bool) -> Record:
     number = record.last_job + 1
     return record.replace(job=Job(verb=verb, number=number, requested=requested), last_job=number)
 

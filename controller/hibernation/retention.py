@@ -1,6 +1,7 @@
 """A deleted short form or policy stays until its last `keepArchive` is in its Sandboxes' records.
 
-Without that, an edit could go with the object before the controller had seen it.
+Without that, an edit could go with the object before the controller had seen it. The finalizer
+also goes when the last archive does, so it is managed by hand and not with `Finalizer`.
 """
 
 from collections.abc import Iterable

@@ -1,43 +1,49 @@
-"""A SandboxActivity's status, from its Sandbox's record."""
+"""A SandboxActivity's status, from what was observed. No I/O."""
 
 from datetime import datetime, timedelta
 
-from api import Pod, SandboxActivity
+from api import IdleRules, SandboxActivity
+from api.clock import later
 from api.sandboxes import names
 from api.sandboxes.activity import ActivityStatus, State
 from api.sandboxes.idle import seconds_in
-from controller.hibernation import usage
+from api.sandboxes.workspace import workspace_of, workspace_outlives_pod
+from controller.hibernation import idle_schedule
 from controller.hibernation.desired import why_waiting
-from controller.hibernation.helpers import helper_key
-from controller.hibernation.idle_schedule import why_idleness_cannot_archive
-from controller.hibernation.subject import Subject
+from controller.hibernation.observed import Observed
 
-_RELEASE_PATIENCE = timedelta(seconds=10)
-
-
-def state_of(it: Subject, activity: SandboxActivity) -> State:
-    if it.record.hibernating:
-        return it.record.phase
-    starting = activity.status.state not in (None, "Running") and not (it.ready or it.held)
-    return "Waking" if starting else "Running"
+_VOLUME_DELETION_TIMEOUT = timedelta(seconds=10)
+_UNASKED = "set idle.waitForJobs: false to suspend it unasked"
 
 
-def status_of(
-    it: Subject, activity: SandboxActivity, state: State, now: datetime
-) -> ActivityStatus:
-    old, rules = activity.status, it.rules
-    status = old.replace(
+def state_of(seen: Observed, now: datetime) -> State:
+    if seen.record.hibernating:
+        return seen.record.phase
+    was_down = seen.activity.status.state not in (None, "Running")
+    return "Waking" if was_down and not (seen.ready or seen.held(now)) else "Running"
+
+
+def status_of(seen: Observed, state: State, now: datetime) -> ActivityStatus:
+    activity, rules, archive, held = seen.activity, seen.rules, seen.record.archive, seen.held(now)
+    why_up = _why_up(seen, rules, now) if rules and state == "Running" and not held else ""
+    status = activity.status.replace(
         state=state,
-        message="; ".join(filter(None, [_why_up(it, activity, state), _message(it)])),
-        archive=it.record.archive.id if it.record.archive else "",
-        record=it.sandbox.annotations.get(names.HIBERNATION, "") if it.record.archive else "",
+        message="; ".join(filter(None, [why_up, _why_stuck(seen, now)])),
+        archive=archive.id if archive else "",
+        record=seen.sandbox.annotations.get(names.HIBERNATION, "") if archive else "",
         suspend_after_seconds=(rules and seconds_in(rules.suspend_after)) or 0,
-        probe_requested_at=old.probe_requested_at if state == "Running" else None,
-        held=it.held,
+        probe_requested_at=activity.status.probe_requested_at if state == "Running" else None,
+        held=held,
     )
-    if state not in ("Running", "Waking") and (activity.awake or it.held):
+    if state not in ("Running", "Waking") and (activity.awake or held):
         status = status.replace(slept_at_generation=activity.metadata.generation)
     return _timed(status, activity, now)
+
+
+def message_changes_at(seen: Observed, now: datetime) -> datetime | None:
+    """When time alone will next change the status's message."""
+    moments = [_probe_deadline(seen.activity), *_volume_deadlines(seen).values()]
+    return min((moment for moment in moments if moment and moment > now), default=None)
 
 
 def _timed(status: ActivityStatus, activity: SandboxActivity, now: datetime) -> ActivityStatus:
@@ -53,29 +59,57 @@ def _timed(status: ActivityStatus, activity: SandboxActivity, now: datetime) -> 
     return status.replace(asleep_since=None, saved_seconds=round(activity.saved_seconds(now)))
 
 
-def _why_up(it: Subject, activity: SandboxActivity, state: State) -> str:
-    if it.rules is None or it.held or state != "Running":
+def _why_up(seen: Observed, rules: IdleRules, now: datetime) -> str:
+    activity, result = seen.activity, seen.activity.probe_result
+    if seen.would_lose_files:
+        return _why_never_suspended(seen, rules)
+    if rules.wait_for_jobs and (deadline := _probe_deadline(activity)) and deadline <= now:
+        return f"kept up: no router has asked it whether it is in use; {_UNASKED}"
+    if result is None:
         return ""
-    if it.would_lose_files:
-        return usage.why_never_suspended(it.sandbox, it.rules)
-    asked = None if activity.probe_response else activity.status.probe_requested_at
-    overdue = it.has_come(asked and asked + usage.answer_timeout(activity))
-    return usage.why_up(it.sandbox, it.rules, activity, overdue)
+    if activity.spec.active_until > later(result.requested_at, idle_schedule.PROBE_VALID_FOR):
+        return ""  # Something else has kept it up since.
+    if result.failure:
+        return f"kept up: {result.failure}; {_UNASKED}" if rules.wait_for_jobs else ""
+    use = idle_schedule.latest_use(result, seen.sandbox, rules)
+    recent = use and use.seconds_ago < activity.status.suspend_after_seconds
+    return f"kept up by {use.what}" if use and recent else ""
 
 
-def _message(it: Subject) -> str:
-    record = it.record
-    helper = record.job and it.ctx.cache.get(Pod, helper_key(it.sandbox, record, record.job))
-    if helper and (waiting := why_waiting(helper)):
-        return f"the helper pod has not started: {waiting}"
-    if record.failure:
-        return str(record.failure)
-    for volume in it.copied_volumes() if record.phase == "Archived" else ():
-        deleted = volume.metadata.deletion_timestamp
-        if deleted and it.has_come(deleted + _RELEASE_PATIENCE):
-            return f'it cannot wake until PVC "{volume.name}" has gone; a pod or finalizer holds it'
-    if record.phase == "Suspended" and it.volumes() and it.usable_volumes() is None:
+def _why_never_suspended(seen: Observed, rules: IdleRules) -> str:
+    remedy = "mount one there, or set idle.discardFiles: true"
+    if workspace_outlives_pod(seen.sandbox):
+        remedy = "the next pod will have one, so copy the files out, then suspend and resume it"
+    if span := idle_schedule.span_until_stop(rules, would_lose_files=True):
+        remedy += f". It is still deleted after {span} of idleness"
+    return f"it is never suspended: no volume holds {workspace_of(seen.sandbox)}; {remedy}"
+
+
+def _why_stuck(seen: Observed, now: datetime) -> str:
+    if seen.job_pod and (waiting := why_waiting(seen.job_pod)):
+        return f"the archiver pod has not started: {waiting}"
+    if seen.record.failure:
+        return str(seen.record.failure)
+    for name, deadline in _volume_deadlines(seen).items():
+        if deadline <= now:
+            return f'it cannot wake until PVC "{name}" has gone; a pod or finalizer holds it'
+    if seen.record.phase == "Suspended" and seen.volumes and seen.usable_volumes is None:
         return "one of its PVCs is missing"
-    if it.rules and it.rules.archive_after and (why := why_idleness_cannot_archive(it.sandbox)):
+    archives = seen.rules and seen.rules.archive_after
+    if archives and (why := idle_schedule.why_idleness_cannot_archive(seen.sandbox)):
         return f"it is never archived: {why}"
     return ""
+
+
+def _probe_deadline(activity: SandboxActivity) -> datetime | None:
+    asked = None if activity.probe_response else activity.status.probe_requested_at
+    return asked and asked + idle_schedule.probe_timeout(activity)
+
+
+def _volume_deadlines(seen: Observed) -> dict[str, datetime]:
+    """By name, when each archived PVC that is terminating should have gone."""
+    return {
+        volume.name: volume.metadata.deletion_timestamp + _VOLUME_DELETION_TIMEOUT
+        for volume in seen.recorded_volumes
+        if volume.metadata.deletion_timestamp and seen.record.phase == "Archived"
+    }

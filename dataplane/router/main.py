@@ -31,6 +31,7 @@ from dataplane.router.metrics import RouterMetrics
 from dataplane.router.reloading import server_tls
 from dataplane.router.resolver import PERMISSIONS, BackendResolver
 from dataplane.router.settings import FLAGS, Settings, read_settings
+from workqueue import Clock
 
 _MAX_STALL_MILLISECONDS = 2**31 - 1
 
@@ -38,14 +39,14 @@ _MAX_STALL_MILLISECONDS = 2**31 - 1
 class Router(Server):
     """The router's process. It accepts no connection until its caches have synced."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, clock: Clock | None = None) -> None:
         self._settings, self._metrics = settings, RouterMetrics()
         super().__init__(settings, self._metrics)
         self._tls = server_tls(settings)
         self._client = Client(settings.kubeconfig or None, timeout=30)
         self._authorizer = authorizer_for(settings, self._client)
         self._resolver = BackendResolver(self._client, settings, self._metrics)
-        self._activities = ActivityReporter(self._client, settings.namespace or None)
+        self._activities = ActivityReporter(self._client, settings.namespace or None, clock)
 
     async def serve(self) -> None:
         async with self._client:

@@ -13,7 +13,7 @@ _ATTEMPTS = 10
 
 
 async def running_part(client: Client, sandbox: Sandbox | ShortSandbox) -> Sandbox:
-    """The Sandbox that has the pod. A signpost, or a short form, only stands for it."""
+    """The Sandbox that has the pod, given a short form or a placeholder for it."""
     if isinstance(sandbox, ShortSandbox):
         return await client.get(Sandbox, sandbox.sandbox_key)
     elsewhere = sandbox.annotations.get(names.RUNS_IN)
@@ -34,7 +34,7 @@ async def keep_awake(
         with contextlib.suppress(Conflict):
             version = activity.metadata.resource_version
             until = {"activeUntil": micro_time(later(utc_now(), time_span(seconds)))}
-            patch = {"spec": until} if shortening else activity.report(seconds)
+            patch = {"spec": until} if shortening else activity.report(utc_now(), seconds)
             return await client.patch(SandboxActivity, sandbox.key, patch, if_version=version)
     raise SetupError(f"sandboxactivity/{sandbox.name} keeps changing", "Try again.")
 
@@ -44,12 +44,12 @@ async def request_archive(client: Client, sandbox: Sandbox, seconds: float) -> S
     before = readable_record_of(sandbox)
     asked = await _set_request(client, sandbox, micro_time(utc_now()))
     try:
-        answered = await wait_for(client, asked, _is_answered, seconds, "archived")
+        done = await wait_for(client, asked, _is_done, seconds, "archived")
     except SetupError as error:
         raise SetupError(error.cause, "The request stands: see `sandboxctl status`.") from None
-    after = readable_record_of(answered)
+    after = readable_record_of(done)
     if after.failure is None:
-        return answered
+        return done
     remedy = "Its volumes are as they were."
     if not after.hibernating:
         remedy = "It was not stopped."
@@ -67,5 +67,5 @@ async def _set_request(client: Client, sandbox: Sandbox, value: str) -> Sandbox:
     return await client.patch(Sandbox, sandbox.key, {"metadata": metadata})
 
 
-def _is_answered(sandbox: Sandbox) -> bool:
+def _is_done(sandbox: Sandbox) -> bool:
     return names.ARCHIVE_REQUESTED not in sandbox.annotations

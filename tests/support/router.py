@@ -62,7 +62,7 @@ class Stage:
     async def start_router(self, *flags, environment=None):
         quick = ["--shutdown-delay=0", "--drain-timeout=0"]
         given = FLAGS.parse([*self.flags(), *quick, *flags]).given
-        self.router = Router(read_settings(given, environment or {}))
+        self.router = Router(read_settings(given, environment or {}), self.env.clock)
         self.running = asyncio.create_task(self.router.run())
         self._stack.push_async_callback(self.stop_router)
         accepting = asyncio.create_task(self.router.accepting.wait())

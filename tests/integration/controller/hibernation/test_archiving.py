@@ -382,7 +382,7 @@ async def test_only_so_many_helpers_run_unless_someone_waits(env, places, runnin
 
 async def test_a_volume_that_will_not_go_is_named_and_holds_up_the_wake(sandboxes, monkeypatch):
     env = sandboxes
-    monkeypatch.setattr(status, "_RELEASE_PATIENCE", timedelta(0))
+    monkeypatch.setattr(status, "_VOLUME_DELETION_TIMEOUT", timedelta(0))
     box = await sleeper(env, "1s", "1s")
     [held] = await env.list(PersistentVolumeClaim)
     await env.patch(held, {"metadata": {"finalizers": ["example.com/held"]}})

@@ -22,7 +22,7 @@ from api.clock import utc_now
 from api.sandboxes import names
 from api.sandboxes.activity import ProbeResult
 from api.sandboxes.hibernation import readable_record_of, record_of
-from controller.hibernation.usage import latest_use
+from controller.hibernation.idle_schedule import latest_use
 from envtest import faults
 from tests.support import (
     assert_one_line,
