@@ -67,7 +67,7 @@ spec:
                 - Running
                 - Suspended
                 - Waking
-                description: Where it is on the ladder.
+                description: Its phase of hibernation.
               message:
                 type: string
                 description: What keeps it up, or why it is not getting further.
@@ -88,7 +88,7 @@ spec:
                 description: When the controller last asked the router to find out whether it is in use.
               held:
                 type: boolean
-                description: A person suspended it, or it expired or finished, so no request wakes it.
+                description: A user suspended it, or it expired or finished, so no request wakes it.
               sleptAtGeneration:
                 type: integer
                 format: int64

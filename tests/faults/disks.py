@@ -1,4 +1,4 @@
-"""Gives the simulated node volumes that are folders, and runs helper pods as real processes."""
+"""Gives the simulated node volumes that are folders, and runs archiver pods as real processes."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ class Disks:
 
     def __init__(self, env, at_step=None):
         self._env, self._at_step = env, at_step
-        self._root = env.cluster.scratch / env.namespace / "helper"
+        self._root = env.cluster.scratch / env.namespace / "archiver"
         self._volume_uid, self._seen, self._running = None, set(), {}
         self.found_by_pods = []
         """What was on the volume as each pod of the Sandbox was created."""
@@ -42,8 +42,8 @@ class Disks:
 
     def _note(self, change):
         ending = change.old and (change.new is None or change.new.deleting)
-        if ending and (helper := self._running.pop(change.old.uid, None)):
-            helper.cancel()
+        if ending and (archiver := self._running.pop(change.old.uid, None)):
+            archiver.cancel()
 
     async def _tend(self, pod, ctx):
         if pod.uid in self._seen or pod.deleting or pod.spec.scheduling_gates:

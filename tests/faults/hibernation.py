@@ -1,7 +1,7 @@
 """The campaign in which no byte may be lost: `make faults-hibernation`.
 
 Each workload takes a sandbox down to an archive and back. The harness strikes the controller at
-each of its writes. Other workloads kill the helper, or the storage, at each of the helper's steps.
+each of its writes. Other workloads kill the archiver, or the storage, at each step of a job.
 """
 
 import asyncio
@@ -17,7 +17,15 @@ from tests.faults.suite import CAMPAIGN as SANDBOXES
 from tests.faults.suite import controller_command
 from tests.support import policy, ready, ready_policy, sandbox, under, volume
 from tests.support.archiver import kill, objects_of
-from tests.support.hibernation import UNASKED, ask_for_archive, call_for, fill, survey, until_none
+from tests.support.forked import forking_popen
+from tests.support.hibernation import (
+    UNASKED,
+    ask_for_archive,
+    fill,
+    request_wake,
+    survey,
+    until_none,
+)
 
 STEPS = {
     "save": ("sweep", "create", "copy", "verify", "seal", "open"),
@@ -87,7 +95,7 @@ class Run:
         assert await self._stored() == kept, "storage does not hold just the archive to be kept"
 
     async def _wake(self, seconds=3600):
-        await self.trial.eventually(lambda: call_for(self.trial, self.box, seconds))
+        await self.trial.eventually(lambda: request_wake(self.trial, self.box, seconds))
         await self.trial.until(self.box, lambda s: s.ready and record_of(s).archive is None)
         await self.trial.eventually(
             lambda: asyncio.sleep(0, len(self.disks.found_by_pods)), lambda pods: pods > 1
@@ -116,7 +124,7 @@ class Run:
     def _strike(self, process):
         assert process.returncode is None, "the blow came too late"
         self._struck = True
-        if self._victim == "helper":
+        if self._victim == "archiver":
             kill(process)
         else:
             self.storage.kill()
@@ -140,7 +148,7 @@ def no_volume_goes_before_its_copy_is_recorded(history):
                 yield f"a volume was deleted with no copy on record: {step}"
 
 
-def no_helper_writes_beside_the_pod(history):
+def no_archiver_writes_beside_the_pod(history):
     for step, world in history.replay(Pod):
         live = [p for p in world.list(Pod) if not (p.ended or p.spec.scheduling_gates)]
         restoring = [p for p in live if names.ARCHIVER in p.labels and "-restore-" in p.name]
@@ -153,12 +161,13 @@ def campaign(*workloads):
         controller_command,
         SANDBOXES.kinds,
         workloads,
-        invariants=[no_volume_goes_before_its_copy_is_recorded, no_helper_writes_beside_the_pod],
+        invariants=[no_volume_goes_before_its_copy_is_recorded, no_archiver_writes_beside_the_pod],
         incidental={
             *SANDBOXES.incidental,
             names.HIBERNATION,  # it counts attempts
             *("lastWakeMs", "savedSeconds", "sleptAtGeneration"),
         },
+        popen=forking_popen,
         patience_seconds=150,
     )
 
@@ -167,7 +176,7 @@ CONTROLLER = campaign(workload("wake", Run.idle_and_wake), workload("keep", Run.
 BLOWS = campaign(
     *(
         workload(f"{victim}-dies-in-{verb}-{step}", Run.idle_and_wake, victim, verb, step)
-        for victim in ("helper", "storage")
+        for victim in ("archiver", "storage")
         for verb, steps in STEPS.items()
         for step in steps
     )

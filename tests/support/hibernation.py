@@ -1,11 +1,13 @@
 """Builders and waits for sandboxes that hibernate."""
 
+import asyncio
 import hashlib
 import json
 import os
 import stat
 
 from api import IdleRules, PersistentVolumeClaim, Pod, SandboxActivity, SandboxPolicy
+from api.clock import utc_now
 from api.sandboxes import names
 from api.sandboxes.hibernation import record_of
 from sandboxctl.archives.requests import keep_awake
@@ -15,7 +17,7 @@ SNAPSHOT = "5" * 64
 UNASKED = {"wait_for_jobs": False, "discard_files": True}
 
 
-def idle_policy(suspend="1s", archive=None, delete=None, name="tight", **more):
+def idle_policy(suspend="1m", archive=None, delete=None, name="tight", **more):
     """Simulated pods have no workspace and cannot be asked, so by default it needs neither."""
     more = UNASKED | more
     rules = IdleRules(suspend_after=suspend, archive_after=archive, delete_after=delete, **more)
@@ -29,6 +31,34 @@ async def sleeper(env, *spans, volumes=None, spec=None, **more):
     return await ready(env, sandbox(meta=under(), volume_claim_templates=volumes, **spec or {}))
 
 
+async def pass_time(env, *steps):
+    """Move the controllers' clock by each number of seconds in turn, and let them act on each.
+
+    Stay under 10 minutes in all: the API server stamps pods by the real time, so after that a new
+    archiver pod looks as if it had failed to start.
+    """
+
+    def all_idle():
+        return asyncio.sleep(0, all(manager.idle for manager in env._running))
+
+    await env.settled()
+    for seconds in steps:
+        env.clock.advance(seconds)
+        await env.eventually(all_idle, what="the controllers to act on the time")
+
+
+async def go_idle(env, seconds=75):
+    """By default, a minute and the quarter that a report covers. Then the probe and countdowns."""
+    await pass_time(env, seconds, 6, 6, 6)
+
+
+async def gone_idle(env, *spans, **more):
+    """A `sleeper` whose first minute of idleness is over."""
+    box = await sleeper(env, *spans, **more)
+    await go_idle(env)
+    return box
+
+
 async def edit_rules(env, **rules):
     policy = await env.find(SandboxPolicy, "tight")
     if rules and not policy.spec.idle:
@@ -37,7 +67,6 @@ async def edit_rules(env, **rules):
 
 
 async def suspend_after(env, span):
-    """Start with a long span and call this, so that no step of a test races the clock."""
     await edit_rules(env, suspendAfter=span)
 
 
@@ -62,8 +91,9 @@ async def until_none(env, kind):
     await env.eventually(lambda: env.list(kind), lambda found: not found)
 
 
-async def call_for(env, box, seconds=3600):
-    return await keep_awake(env.client, box, seconds)
+async def request_wake(env, box, seconds=3600):
+    ahead = (env.clock.now() - utc_now()).total_seconds()
+    return await keep_awake(env.client, box, seconds + ahead)
 
 
 async def ask_for_archive(env, box):
@@ -71,22 +101,24 @@ async def ask_for_archive(env, box):
 
 
 async def request_archive(env, box):
-    """If it is running, this also plays the helper that checks storage first."""
+    """If it is running, this also plays the archiver that checks storage first."""
     if not record_of(await ask_for_archive(env, box)).hibernating:
         await finish(env, "check")
 
 
-async def helpers(env):
+async def archivers(env):
     return [pod for pod in await env.list(Pod) if names.ARCHIVER in pod.labels]
 
 
-async def helper(env, verb):
-    """The next helper pod to do this, once it runs."""
+async def archiver(env, verb):
+    """The next archiver pod to do this, once it runs."""
 
     def running(pods):
         return [p for p in pods if f"-{verb}-" in p.name and p.ready and not p.deleting]
 
-    return running(await env.eventually(lambda: helpers(env), running, f"a helper to {verb}"))[0]
+    return running(await env.eventually(lambda: archivers(env), running, f"an archiver to {verb}"))[
+        0
+    ]
 
 
 async def arguments_of(env, pod):
@@ -105,16 +137,16 @@ async def end_container(env, pod, code, message):
 
 
 async def finish(env, verb, **failure):
-    """Play the next helper. Return its arguments."""
-    pod = await helper(env, verb)
+    """Play the next archiver. Return its arguments."""
+    pod = await archiver(env, verb)
     arguments = await arguments_of(env, pod)
     outcome = failure or {"snapshot": SNAPSHOT, "size": 7}
     await end_container(env, pod, int(bool(failure)), json.dumps(outcome))
     return arguments
 
 
-async def archived(env, *spans, **more):
-    box = await sleeper(env, *(spans or ("1s", "1s")), **more)
+async def archived(env, **more):
+    box = await gone_idle(env, "1m", "1m", **more)
     await finish(env, "save")
     await until_none(env, PersistentVolumeClaim)
     return await env.get(box)

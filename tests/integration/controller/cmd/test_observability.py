@@ -28,7 +28,7 @@ from tests.support import (
     template,
     until_reason,
 )
-from tests.support.hibernation import call_for, finish, sleeper, until_state
+from tests.support.hibernation import finish, request_wake, sleeper, until_state
 
 MONITORING = ROOT / "config/monitoring"
 TRACE_ID = "0af7651916cd43dd8448eb211c80319c"
@@ -80,7 +80,7 @@ async def sleep_and_wake(env):
     box = await sleeper(env, "1s", "1s")
     await finish(env, "save", reason="StorageRefused", message="no", untouched=True)
     await env.until_event(box, "StorageRefused")
-    await call_for(env, box)
+    await request_wake(env, box)
     await until_state(env, box, "Running")
 
 

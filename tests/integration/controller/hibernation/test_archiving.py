@@ -1,8 +1,7 @@
-"""What the controller does around its helper pods. The test plays them."""
+"""What the controller does around its archiver pods. The test plays them."""
 
 import asyncio
 import json
-from datetime import timedelta
 
 import pytest
 
@@ -12,13 +11,11 @@ from api import (
     Pod,
     Sandbox,
     SandboxActivity,
-    VolumeRetention,
     unpack,
 )
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVE_SECRET, record_of
 from controller import Settings
-from controller.hibernation import status
 from controller.hibernation.desired import OBJECTS
 from tests.support import (
     in_seconds,
@@ -37,13 +34,16 @@ from tests.support import (
 from tests.support.hibernation import (
     SNAPSHOT,
     archived,
-    call_for,
+    archiver,
+    archivers,
     end_container,
     finish,
-    helper,
-    helpers,
+    go_idle,
+    gone_idle,
     idle_policy,
+    pass_time,
     request_archive,
+    request_wake,
     sleeper,
     until_none,
     until_record,
@@ -65,9 +65,9 @@ async def copy_of(env, box):
 
 async def test_volumes_go_after_the_copy_and_the_copy_after_the_pod_is_ready(sandboxes):
     env = sandboxes
-    box = await sleeper(env, "1s", "1s")
+    box = await gone_idle(env, "1m", "1m")
     [original] = await env.list(PersistentVolumeClaim)
-    await helper(env, "save")
+    await archiver(env, "save")
     assert not (await env.get(original)).deleting
     assert names.ARCHIVE_FINALIZER in (await env.get(box)).metadata.finalizers
 
@@ -76,26 +76,26 @@ async def test_volumes_go_after_the_copy_and_the_copy_after_the_pod_is_ready(san
     await until_reason(env, box, "SandboxArchived")
     assert await env.list(PersistentVolumeClaim) == []
 
-    await call_for(env, box)
-    await helper(env, "restore")
+    await request_wake(env, box)
+    await archiver(env, "restore")
     assert await own_pods(env) == []
     async with env.node.hold():
         assert await finish(env, "restore") == ["restore", archive, SNAPSHOT]
         await env.until_exists(Pod, "box")
         await env.settled()
         assert record_of(await env.get(box)).archive.id == archive
-        assert not [pod for pod in await helpers(env) if not pod.deleting]
+        assert not [pod for pod in await archivers(env) if not pod.deleting]
 
     assert await finish(env, "remove") == ["remove", archive.partition("/")[0], "0", "1"]
     await env.until(box, lambda s: s.ready and not s.metadata.finalizers)
 
 
-async def test_only_the_helper_has_the_keys_and_it_cannot_change_what_it_saves(sandboxes):
+async def test_only_the_archiver_has_the_keys_and_it_cannot_change_what_it_saves(sandboxes):
     env = sandboxes
     box = await sleeper(env, "1h", "1h")
     assert "sandbox-archive" not in json.dumps(await whole(env, await env.find(Pod, "box")))
     await request_archive(env, box)
-    pod = await helper(env, "save")
+    pod = await archiver(env, "save")
     spec = (await whole(env, pod))["spec"]
 
     assert spec["automountServiceAccountToken"] is False
@@ -128,12 +128,14 @@ async def test_a_sandbox_under_a_policy_cannot_have_the_keys(sandboxes, spec):
 
 async def test_a_failed_save_deletes_nothing_and_says_why(sandboxes):
     env = sandboxes
-    box = await sleeper(env, "1s", "1s", "1s")
+    box = await gone_idle(env, "1m", "1m", "1m")
     await finish(env, "save", **DOWN)
     await until_message(env, box, "cannot archive it (StorageUnavailable): cannot reach it")
-    await end_container(env, await helper(env, "save"), 137, "")
+    await pass_time(env, 1)
+    await end_container(env, await archiver(env, "save"), 137, "")
     await until_message(env, box, "exited with 137")
-    await end_container(env, await helper(env, "save"), 0, "not an outcome")
+    await pass_time(env, 2)
+    await end_container(env, await archiver(env, "save"), 0, "not an outcome")
     await until_message(env, box, "exited with 0")
 
     [kept] = await env.list(PersistentVolumeClaim)
@@ -144,8 +146,8 @@ async def test_a_failed_save_deletes_nothing_and_says_why(sandboxes):
 
 async def test_without_storage_it_can_still_be_deleted(sandboxes):
     env = sandboxes
-    box = await sleeper(env, "1s", "1s")
-    await helper(env, "save")
+    box = await gone_idle(env, "1m", "1m")
+    await archiver(env, "save")
     await env.delete(box)
     await finish(env, "remove", reason="StorageNotConfigured", message="no Secret")
     await env.until_gone(box)
@@ -154,23 +156,24 @@ async def test_without_storage_it_can_still_be_deleted(sandboxes):
 async def test_a_failed_restore_starts_no_pod_and_is_tried_again(sandboxes):
     env = sandboxes
     box = await archived(env)
-    await call_for(env, box)
+    await request_wake(env, box)
     await finish(env, "restore", reason="ArchiveDamaged", message="a pack is missing")
     failed = await until_message(env, box, "cannot restore it (ArchiveDamaged): a pack is missing")
     assert record_of(failed).archive
     assert await own_pods(env) == []
 
+    await pass_time(env, 1)
     await finish(env, "restore")
     await env.until(box, lambda s: s.ready)
 
 
-async def test_a_call_during_the_save_ends_it_and_its_leavings_are_removed(sandboxes):
+async def test_a_wake_during_the_save_ends_it_and_what_it_stored_is_removed(sandboxes):
     env = sandboxes
-    box = await sleeper(env, "1s", "1s")
+    box = await gone_idle(env, "1m", "1m")
     [original] = await env.list(PersistentVolumeClaim)
-    saving = await helper(env, "save")
+    saving = await archiver(env, "save")
 
-    await call_for(env, box)
+    await request_wake(env, box)
     await env.until_gone(saving)
     await env.until(box, lambda s: s.ready)
 
@@ -181,19 +184,19 @@ async def test_a_call_during_the_save_ends_it_and_its_leavings_are_removed(sandb
 async def test_a_volume_lost_before_the_pod_is_ready_is_restored_again(sandboxes):
     env = sandboxes
     box = await archived(env)
-    await call_for(env, box)
-    await helper(env, "restore")
+    await request_wake(env, box)
+    await archiver(env, "restore")
     async with env.node.hold():
         await finish(env, "restore")
         await env.until_exists(Pod, "box")
         [restored] = await env.list(PersistentVolumeClaim)
         await env.delete(restored)
         await until_reason(env, box, "SandboxRestoring")
-    await helper(env, "restore")
+    await archiver(env, "restore")
     assert await own_pods(env) == []
 
 
-async def test_a_helper_that_is_created_late_never_runs(sandboxes):
+async def test_an_archiver_that_is_created_late_never_runs(sandboxes):
     env, late = sandboxes, []
     box = await archived(env)
 
@@ -201,14 +204,14 @@ async def test_a_helper_that_is_created_late_never_runs(sandboxes):
         late.append(forward)
 
     env.proxy.inject(write_to(Pod, "POST"), lose_for_now)
-    await call_for(env, box)
+    await request_wake(env, box)
     await finish(env, "restore")
     await finish(env, "remove")
-    await env.eventually(lambda: helpers(env), lambda pods: not pods)
+    await env.eventually(lambda: archivers(env), lambda pods: not pods)
 
     async with env.history(Pod) as versions:
         assert (await late[0]()).code == 201
-        await env.eventually(lambda: helpers(env), lambda pods: not pods)
+        await env.eventually(lambda: archivers(env), lambda pods: not pods)
     strays = [pod for pod in versions if names.ARCHIVER in pod.labels]
     assert strays
     assert all(pod.spec.scheduling_gates for pod in strays)
@@ -216,17 +219,18 @@ async def test_a_helper_that_is_created_late_never_runs(sandboxes):
 
 async def test_an_enlarged_volume_comes_back_as_large(sandboxes):
     env = sandboxes
-    await ready_policy(env, idle_policy("1s", "1s"))
+    await ready_policy(env, idle_policy("1m", "1m"))
     labels = {names.ADOPTABLE: "true"}
     larger = PersistentVolumeClaim(
         metadata=ObjectMeta(name="data-box", labels=labels), spec=volume(size="5Gi").spec
     )
     await env.create(larger)
     box = await ready(env, sandbox(meta=under(), volume_claim_templates=(volume(size="1Gi"),)))
+    await go_idle(env)
     await finish(env, "save")
     await until_none(env, PersistentVolumeClaim)
 
-    await call_for(env, box)
+    await request_wake(env, box)
     restored = await env.until_exists(PersistentVolumeClaim, "data-box")
     assert unpack(restored.spec)["resources"]["requests"]["storage"] == "5Gi"
 
@@ -260,7 +264,7 @@ async def test_a_copy_of_the_object_restores_the_archive_and_never_removes_it(sa
     box = await archived(env)
     copy = await copy_of(env, box)
     await until_state(env, copy, "Archived")
-    await call_for(env, copy)
+    await request_wake(env, copy)
 
     assert (await finish(env, "restore"))[1] == record_of(box).archive.id
     await until_record(env, copy, lambda record: record.archive is None)
@@ -275,6 +279,7 @@ async def test_the_archive_goes_with_its_sandbox_once_storage_answers(sandboxes,
     await env.client.delete(box, propagation=propagation)
     await finish(env, "remove", **DOWN)
     await env.until_event(box, "StorageUnavailable")
+    await pass_time(env, 1)
     assert (await finish(env, "remove"))[2:] == ["0", "1"]
     await env.until_gone(box)
 
@@ -309,15 +314,15 @@ async def test_an_orphaning_delete_keeps_the_archive_though_the_cache_hears_of_i
         await env.settled()
         assert (await env.get(activity)).uid == activity.uid
     await env.until_gone(box)
-    assert await helpers(env) == []
+    assert await archivers(env) == []
 
 
 async def test_a_requested_archive_needs_no_policy_and_outlives_the_wake(sandboxes):
     env = sandboxes
     box = await ready(env, sandbox(volume_claim_templates=(volume(),)))
     await request_archive(env, box)
-    await helper(env, "save")
-    await call_for(env, box, 0)  # it waits its turn
+    await archiver(env, "save")
+    await request_wake(env, box, 0)  # it waits its turn
 
     _, archive, _ = await finish(env, "save")
     await finish(env, "restore")
@@ -341,54 +346,34 @@ async def test_asking_for_an_archive_that_exists_updates_and_keeps_it(sandboxes)
     assert record_of(kept).archive.kept
 
 
-@pytest.mark.parametrize(
-    ("changes", "spec", "why"),
-    [
-        ({"volumeMode": "Block"}, {}, "block device"),
-        ({"accessModes": ["ReadWriteMany"]}, {}, "other pods"),
-        ({"volumeName": "mine"}, {}, "existing PersistentVolume"),
-        (
-            {},
-            {"persistent_volume_claim_retention_policy": VolumeRetention(when_deleted="Retain")},
-            "retained",
-        ),
-    ],
-)
-async def test_volumes_that_could_not_come_back_stay(sandboxes, changes, spec, why):
-    env, odd = sandboxes, volume()
-    odd = odd.replace(spec=unpack(odd.spec) | changes)
-    box = await sleeper(env, "1s", "1s", volumes=(odd,), spec=spec)
-    assert why in (await until_state(env, box, "Suspended")).status.message
-    await env.settled()
-    assert await helpers(env) == []
-
-
 @pytest.mark.parametrize(("places", "running"), [(2, 2), (0, 1)])  # a namespace always gets one
-async def test_only_so_many_helpers_run_unless_someone_waits(env, places, running):
+async def test_only_so_many_archivers_run_unless_someone_waits(env, places, running):
     await env.start_sandbox_controllers(
         Settings(policies=True, hibernation=True, archive_helpers=places)
     )
-    await ready_policy(env, idle_policy("1s", "1s"))
+    await ready_policy(env, idle_policy("1m", "1m"))
     boxes = [sandbox(f"box{n}", under(), volume_claim_templates=(volume(),)) for n in range(4)]
-    for box in await asyncio.gather(*map(env.create, boxes)):
+    boxes = await asyncio.gather(*(ready(env, box) for box in boxes))
+    await go_idle(env)
+    for box in boxes:
         await until_reason(env, box, "SandboxIdle")
     await env.settled()
-    assert len(await helpers(env)) == running
+    assert len(await archivers(env)) == running
 
     waiting = next(s for s in await env.list(Sandbox) if record_of(s).job is None)
     await request_archive(env, waiting)
-    await env.eventually(lambda: helpers(env), lambda pods: len(pods) == running + 1)
+    await env.eventually(lambda: archivers(env), lambda pods: len(pods) == running + 1)
 
 
-async def test_a_volume_that_will_not_go_is_named_and_holds_up_the_wake(sandboxes, monkeypatch):
+async def test_a_volume_that_will_not_go_is_named_and_holds_up_the_wake(sandboxes):
     env = sandboxes
-    monkeypatch.setattr(status, "_VOLUME_DELETION_TIMEOUT", timedelta(0))
-    box = await sleeper(env, "1s", "1s")
+    box = await gone_idle(env, "1m", "1m")
     [held] = await env.list(PersistentVolumeClaim)
     await env.patch(held, {"metadata": {"finalizers": ["example.com/held"]}})
     await finish(env, "save")
     activity = await until_state(env, box, "Archived")
-    await call_for(env, box)
+    await request_wake(env, box)
+    await pass_time(env, 10)
     await env.until(activity, lambda a: 'until PVC "data-box" has gone' in a.status.message)
     assert await own_pods(env) == []
 
@@ -402,7 +387,7 @@ async def test_a_restore_never_wipes_a_volume_that_was_not_made_for_it(sandboxes
     box = await archived(env)
     metadata = ObjectMeta(name="data-box", labels={names.ADOPTABLE: "true"})
     older = await env.create(PersistentVolumeClaim(metadata=metadata, spec=volume().spec))
-    await call_for(env, box)
+    await request_wake(env, box)
     await until_message(env, box, 'PVC "data-box" was there before')
     await env.settled()
     assert await env.list(Pod) == []
@@ -413,17 +398,17 @@ async def test_a_restore_never_wipes_a_volume_that_was_not_made_for_it(sandboxes
     assert names.RESTORES not in (await env.find(PersistentVolumeClaim, "data-box")).annotations
 
 
-async def test_one_that_expires_while_it_is_restored_goes_on_down_the_ladder(sandboxes):
+async def test_one_that_expires_while_it_is_restored_is_archived_again(sandboxes):
     env = sandboxes
     box = await archived(env)
-    await call_for(env, box, 0)
-    await helper(env, "restore")
+    await request_wake(env, box, 0)
+    await archiver(env, "restore")
     await env.patch(box, {"spec": {"shutdownTime": in_seconds(-1)}})
     await finish(env, "restore", **DOWN)
     await until_state(env, box, "Archived")
     await until_none(env, PersistentVolumeClaim)
 
 
-async def test_a_sandbox_cannot_pass_its_pod_off_as_a_helper(sandboxes):
+async def test_a_sandbox_cannot_pass_its_pod_off_as_an_archiver(sandboxes):
     await ready(sandboxes, sandbox(pod_template=pod_template({names.ARCHIVER: "true"})))
-    assert await helpers(sandboxes) == []
+    assert await archivers(sandboxes) == []

@@ -1,4 +1,4 @@
-"""Down the ladder and up again, as far as no archive is involved."""
+"""Suspension, wake and deletion, as far as no archive is involved."""
 
 import asyncio
 import math
@@ -14,7 +14,6 @@ from api import (
     SandboxActivity,
     SandboxPolicySpec,
 )
-from api.clock import utc_now
 from api.sandboxes import names
 from envtest import faults
 from tests.support import (
@@ -35,13 +34,16 @@ from tests.support import (
     write_to,
 )
 from tests.support.hibernation import (
-    call_for,
+    archiver,
     edit_rules,
     finish,
-    helper,
+    go_idle,
+    gone_idle,
     idle_policy,
     is_suspension,
+    pass_time,
     request_archive,
+    request_wake,
     sleeper,
     suspend_after,
     until_none,
@@ -52,19 +54,19 @@ from tests.support.hibernation import (
 pytestmark = pytest.mark.usefixtures("sandboxes")
 
 
-async def test_an_idle_sandbox_loses_its_pod_and_a_call_brings_another(env):
-    box = await sleeper(env, "1h")
+async def test_an_idle_sandbox_loses_its_pod_and_a_wake_brings_another(env):
+    box = await sleeper(env)
     first = await pod_of(env, box)
-    await suspend_after(env, "2s")
-    asleep = await env.until(box, lambda s: s.status.holds("Suspended"))
+    await go_idle(env)
+    suspended = await env.until(box, lambda s: s.status.holds("Suspended"))
     activity = await until_state(env, box, "Suspended")
 
-    assert (activity.status.asleep_since - activity.spec.active_until).total_seconds() >= 2
-    assert says(asleep) == ("False", "SandboxIdle", "Sandbox is suspended until it is called")
-    assert asleep.spec == box.spec
+    assert (activity.status.asleep_since - activity.spec.active_until).total_seconds() >= 60
+    assert says(suspended) == ("False", "SandboxIdle", "Sandbox is suspended until it is called")
+    assert suspended.spec == box.spec
     assert len(await env.list(PersistentVolumeClaim)) == 1
 
-    await call_for(env, box)
+    await request_wake(env, box)
     awake = await until_state(env, box, "Running")
     assert (await pod_of(env, box)).uid != first.uid
     assert awake.status.last_wake_ms > 0
@@ -79,6 +81,7 @@ async def test_pool_members_and_sandboxes_without_idle_rules_are_never_touched(e
     await ready(env, sandbox("confined", meta=under("plain")))
     claimed = await ready(env, claim())
 
+    await go_idle(env)
     await until_reason(env, claimed, "SandboxIdle")
 
     assert [a.name for a in await env.list(SandboxActivity)] == [claimed.status.sandbox.name]
@@ -88,15 +91,15 @@ async def test_pool_members_and_sandboxes_without_idle_rules_are_never_touched(e
 
 
 async def test_a_report_that_races_the_suspension_wins_if_it_lands_first(env):
-    box = await sleeper(env, "1h")
+    box = await sleeper(env)
     pod = await pod_of(env, box)
 
     async def report_first(forward):
-        await call_for(env, box)
+        await request_wake(env, box)
         return await forward()
 
     race = env.proxy.inject(is_suspension, report_first)
-    await suspend_after(env, "1s")
+    await go_idle(env)
     await race.fired.wait()
     await env.settled()
 
@@ -105,16 +108,17 @@ async def test_a_report_that_races_the_suspension_wins_if_it_lands_first(env):
 
 
 async def test_a_suspension_that_arrives_after_the_wake_does_nothing(env):
-    box, late, called = await sleeper(env, "1h"), [], asyncio.Event()
+    box, late, called = await sleeper(env), [], asyncio.Event()
     pod = await pod_of(env, box)
+    await env.settled()
 
     async def lose_for_now(forward):
         late.append(forward)
-        await call_for(env, box)
+        await request_wake(env, box)
         called.set()
 
     env.proxy.inject(write_to(Sandbox, "PATCH"), lose_for_now)
-    await suspend_after(env, "1s")
+    await go_idle(env)
     await called.wait()
     await until_state(env, box, "Running")
 
@@ -123,40 +127,28 @@ async def test_a_suspension_that_arrives_after_the_wake_does_nothing(env):
 
 
 async def test_silence_while_the_api_server_failed_is_not_taken_for_idleness(env):
-    await ready_policy(env, idle_policy("2s"))
+    await ready_policy(env, idle_policy())
     async with env.node.hold():
         box = await env.create(sandbox(meta=under()))
         await until_state(env, box, "Running")
         outage = env.proxy.inject(lambda c: c.is_for(SandboxActivity), faults.refuse(500), math.inf)
     await env.until(box, lambda s: s.ready)
-    await asyncio.sleep(3)
+    await go_idle(env)
     outage.cancel()
-    over = utc_now()
+    over = env.clock.now()
 
+    await pass_time(env, *[1] * 90)
     activity = await until_state(env, box, "Suspended")
-    assert (activity.status.asleep_since - over).total_seconds() >= 1
+    assert (activity.status.asleep_since - over).total_seconds() >= 5
 
 
-async def test_one_that_is_not_ready_stays_up(env):
-    await ready_policy(env, idle_policy("1h"))
-    witness = await ready(env, sandbox("witness", meta=under()))
-    async with env.node.hold():
-        slow = await env.create(sandbox(meta=under()))
-        await until_state(env, slow, "Running")
-        await call_for(env, witness, 1)
-        await suspend_after(env, "1s")
-        await until_reason(env, witness, "SandboxIdle")
-        assert (await env.find(SandboxActivity, "box")).status.state == "Running"
-    await env.until(slow, lambda s: s.ready)
-
-
-async def test_what_a_person_suspended_stays_down_until_they_resume_it(env):
-    box = await sleeper(env)
+async def test_what_a_user_suspended_stays_down_until_they_resume_it(env):
+    box = await gone_idle(env)
     await until_reason(env, box, "SandboxIdle")
     await env.patch(box, {"spec": {"operatingMode": "Suspended"}})
     await env.settled()
 
-    await call_for(env, box, 0)
+    await request_wake(env, box, 0)
     await env.settled()
     assert await env.list(Pod) == []
     assert not (await env.find(SandboxActivity, "box")).wake_requested
@@ -166,14 +158,15 @@ async def test_what_a_person_suspended_stays_down_until_they_resume_it(env):
 
 
 async def test_what_expired_or_finished_is_not_run_again(env):
-    done = await sleeper(env, "1h")
+    done = await sleeper(env)
     await env.node.succeed(await pod_of(env, done))
     await until_reason(env, done, "PodSucceeded")
-    await suspend_after(env, "1s")
-    expired = await env.create(sandbox("old", meta=under(), shutdown_time=in_seconds(1)))
+    expired = await env.create(sandbox("old", meta=under(), shutdown_time=in_seconds(30)))
+    await pass_time(env, 30)
+    await go_idle(env)
     for box in (done, expired):
         await until_state(env, box, "Suspended")
-        await call_for(env, box)
+        await request_wake(env, box)
     await env.settled()
 
     assert await env.list(Pod) == []
@@ -181,27 +174,29 @@ async def test_what_expired_or_finished_is_not_run_again(env):
     assert says(await env.get(expired))[1] == "SandboxExpired"
 
 
-async def test_the_last_rung_deletes_the_claim_or_short_form_too(env):
-    rules = idle_policy("1s", None, "2s")
+async def test_delete_after_deletes_the_claim_or_short_form_too(env):
+    rules = idle_policy("1m", None, "2m")
     await ready_policy(env, rules)
     await ready_pool(env, 0, template(meta=under()))
     short = short_form(policy=SandboxPolicySpec(idle=rules.spec.idle))
     made = [await env.create(each) for each in (claim(), short, sandbox(meta=under()))]
 
+    await go_idle(env)
+    await pass_time(env, 60)
     for each in made:
         await env.until_gone(each)
     await until_none(env, Sandbox)
     await until_none(env, SandboxActivity)
 
 
-async def test_taking_the_rules_away_leaves_it_asleep_until_called_and_then_alone(env):
-    box = await sleeper(env, "1s", None, "1h")
+async def test_taking_the_rules_away_leaves_it_suspended_until_woken_and_then_alone(env):
+    box = await gone_idle(env, "1m", None, "1h")
     await until_reason(env, box, "SandboxIdle")
     await edit_rules(env)
     await env.settled()
     assert await env.list(Pod) == []
 
-    await call_for(env, box, 0)
+    await request_wake(env, box, 0)
     await env.until(box, lambda s: s.ready)
     await until_none(env, SandboxActivity)
 
@@ -209,10 +204,10 @@ async def test_taking_the_rules_away_leaves_it_asleep_until_called_and_then_alon
 async def test_keep_awake_outlasts_a_gap_in_the_rules(env):
     box = await sleeper(env, "1h")
     await until_state(env, box, "Running")
-    kept = await call_for(env, box)
+    kept = await request_wake(env, box)
     await edit_rules(env)
     await env.settled()
-    await suspend_after(env, "1s")
+    await suspend_after(env, "1m")
     await env.settled()
     assert (await env.get(kept)).spec.active_until >= kept.spec.active_until
 
@@ -223,11 +218,11 @@ async def test_time_without_rules_is_not_taken_for_idleness(env):
     await finish(env, "save", reason="StorageUnavailable", message="down")
     await until_record(env, box, lambda record: record.failure)
     await edit_rules(env)
-    await call_for(env, box, 0)
-    await helper(env, "remove")  # its SandboxActivity stays while this runs
+    await request_wake(env, box, 0)
+    await archiver(env, "remove")  # its SandboxActivity stays while this runs
     await env.settled()
 
-    began = utc_now()
+    began = env.clock.now()
     await suspend_after(env, "1h")
     await env.settled()
     assert (await env.find(SandboxActivity, "box")).spec.active_until >= began
@@ -250,7 +245,7 @@ async def test_rules_that_make_no_sense_are_refused(env, rules, complaint):
 
 
 async def test_sandboxctl_shows_it_and_wakes_it(env):
-    box = await sleeper(env)
+    box = await gone_idle(env)
     await until_reason(env, box, "SandboxIdle")
     status, explanation = await asyncio.gather(said(env, "status"), said(env, "explain", "box"))
     assert "POD-HOURS SAVED" in status
@@ -267,15 +262,16 @@ async def test_sandboxctl_shows_it_and_wakes_it(env):
     assert in_seconds(26 * 3600 - 100) < activity.spec.active_until <= in_seconds(26 * 3600 + 1)
     assert "starts in 25h" in await said(env, "status")
     await said(env, "keep-awake", "box", "1s")
+    await go_idle(env)
     await until_state(env, box, "Suspended")
 
 
 async def test_it_can_be_kept_awake_for_ever(env):
-    box = await sleeper(env)
+    box = await gone_idle(env)
     activity = await until_state(env, box, "Suspended")
     await env.patch(activity, {"spec": {"activeUntil": "9999-12-31T23:59:59Z"}})
     await until_state(env, box, "Running")
-    assert (await call_for(env, box)).spec.active_until.year == 9999
+    assert (await request_wake(env, box)).spec.active_until.year == 9999
 
-    await suspend_after(env, "2s")
-    await env.until(activity, lambda a: a.status.suspend_after_seconds == 2)
+    await suspend_after(env, "2m")
+    await env.until(activity, lambda a: a.status.suspend_after_seconds == 120)

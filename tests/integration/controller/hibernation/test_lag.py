@@ -8,16 +8,17 @@ import pytest
 from api import PersistentVolumeClaim, Pod, Sandbox, SandboxActivity, SandboxPolicy
 from api.sandboxes.hibernation import record_of
 from controller import Election, Manager, Settings, add_sandbox_controllers
-from sandboxctl.archives.requests import keep_awake
 from tests.support import until_reason
 from tests.support.hibernation import (
     archived,
-    call_for,
+    archiver,
+    archivers,
     edit_rules,
     finish,
-    helper,
-    helpers,
+    gone_idle,
+    pass_time,
     request_archive,
+    request_wake,
     sleeper,
     until_none,
     until_state,
@@ -30,7 +31,8 @@ class Pair:
     def __init__(self, env, holds):
         self._env, self._holds = env, holds
         lease = Election("pair", env.namespace, retry_seconds=0.4)
-        self.leader = Manager(env.cluster.kubeconfig, namespace=env.namespace, lease=lease)
+        direct = env.cluster.kubeconfig
+        self.leader = Manager(direct, namespace=env.namespace, lease=lease, clock=env.clock)
         self.standby = env.manager(lease=lease)
         for manager in (self.leader, self.standby):
             add_sandbox_controllers(manager, Settings(policies=True, hibernation=True))
@@ -63,8 +65,8 @@ async def pair(env):
         both.standing_by.cancel()
 
 
-async def suspended(env):
-    box = await sleeper(env, "1s")
+async def suspended(env, *spans):
+    box = await gone_idle(env, *spans)
     await until_reason(env, box, "SandboxIdle")
     await until_none(env, Pod)
     return box
@@ -87,7 +89,7 @@ async def test_a_new_leader_that_missed_a_wake_leaves_the_pod_alone(env, pair, s
     box = await suspended(env)
     for kind in stalled:
         await pair.stall(kind)
-    await call_for(env, box)
+    await request_wake(env, box)
     await env.until(box, lambda s: s.ready)
     pod = await env.find(Pod, "box")
 
@@ -109,8 +111,8 @@ async def test_a_new_leader_that_missed_the_restored_volumes_does_not_restore_ag
     box = await sleeper(env, "1h")
     await archive_on_request(env, box)
     await pair.stall(PersistentVolumeClaim)
-    await call_for(env, box)
-    await helper(env, "restore")
+    await request_wake(env, box)
+    await archiver(env, "restore")
     async with env.node.hold():
         await finish(env, "restore")
         pod = await env.until_exists(Pod, "box")
@@ -124,12 +126,12 @@ async def test_a_new_leader_that_missed_the_end_of_a_restore_does_not_run_it_aga
     box = await sleeper(env, "1h")
     await archive_on_request(env, box)
     await pair.stall(Pod)
-    await call_for(env, box)
-    await helper(env, "restore")
+    await request_wake(env, box)
+    await archiver(env, "restore")
     await pair.stall(Sandbox)
     await finish(env, "restore")
     await until_state(env, box, "Running")
-    await env.eventually(lambda: helpers(env), lambda found: not found)
+    await env.eventually(lambda: archivers(env), lambda found: not found)
 
     async with env.history(Pod) as versions:
         await pair.take_over()
@@ -143,19 +145,16 @@ async def test_an_archive_is_kept_if_the_policy_has_only_just_said_so(sandboxes)
         await edit_rules(env, keepArchive=True)
         await env.delete(box)
         await env.settled()
-        assert await helpers(env) == []
+        assert await archivers(env) == []
     await env.until_gone(box)
 
 
 async def test_nothing_is_deleted_under_a_rule_that_has_only_just_been_withdrawn(sandboxes):
     env = sandboxes
-    box = await sleeper(env, "1h")
-    await call_for(env, box)
-    await edit_rules(env, suspendAfter="1s", deleteAfter="1s")
+    box = await suspended(env, "1m", None, "2m")
     await env.settled()
     async with env.proxy.hold_events(SandboxPolicy):
         await edit_rules(env, deleteAfter=None)
-        await keep_awake(env.client, box, 0, shortening=True)
-        await until_none(env, Pod)
+        await pass_time(env, 120)
         await env.settled()
     assert await still_there(env, box)

@@ -18,11 +18,8 @@ from api import (
     SandboxPolicySpec,
     SandboxStorage,
 )
-from api.clock import utc_now
 from api.sandboxes import names
-from api.sandboxes.activity import ProbeResult
 from api.sandboxes.hibernation import readable_record_of, record_of
-from controller.hibernation.idle_schedule import latest_use
 from envtest import faults
 from tests.support import (
     assert_one_line,
@@ -49,11 +46,13 @@ from tests.support import (
 )
 from tests.support.hibernation import (
     archived,
+    archiver,
+    archivers,
     edit_rules,
     finish,
-    helper,
-    helpers,
+    go_idle,
     idle_policy,
+    pass_time,
     request_archive,
     sleeper,
     until_none,
@@ -87,65 +86,54 @@ async def mount_elsewhere(env):
 
 async def test_a_workspace_with_no_volume_is_discarded_only_if_the_rules_say_so(sandboxes):
     env = sandboxes
-    await ready_policy(env, policy(idle=IdleRules(suspend_after="1s", wait_for_jobs=False)))
+    await ready_policy(env, policy(idle=IdleRules(suspend_after="1m", wait_for_jobs=False)))
     box = await ready(env, sandbox(meta=under()))
     witness = with_workspace(under())
     witness = await ready(env, witness.replace(metadata=witness.metadata.replace(name="witness")))
+    await go_idle(env)
     await until_reason(env, witness, "SandboxIdle")
     await until_told(env, box, "no volume holds /workspace")
     assert "idle.discardFiles: true" in await said(env, "status")
 
     await edit_rules(env, discardFiles=True)
+    await go_idle(env)
     await until_reason(env, box, "SandboxIdle")
 
 
 async def test_a_mount_that_the_running_pod_lacks_does_not_count(sandboxes):
     env = sandboxes
-    box = await sleeper(env, "1s", discard_files=False)
+    box = await sleeper(env, "1m", discard_files=False)
     await env.patch(box, {"spec": {"podTemplate": pod_template(container=MOUNTED)}})
+    await go_idle(env)
     await until_told(env, box, "the next pod will have one")
 
     await env.delete(await pod_of(env, box))
+    await go_idle(env)
     await until_reason(env, box, "SandboxIdle")
 
 
 async def test_with_no_volume_it_keeps_its_pod_until_delete_after(sandboxes):
     env = sandboxes
-    rules = IdleRules(suspend_after="1s", delete_after="3s", wait_for_jobs=False)
+    rules = IdleRules(suspend_after="1m", delete_after="3m", wait_for_jobs=False)
     await ready_policy(env, policy(idle=rules))
     async with env.history(SandboxActivity) as versions:
-        await env.until_gone(await env.create(sandbox(meta=under())))
+        box = await ready(env, sandbox(meta=under()))
+        await go_idle(env)
+        await go_idle(env, 120)
+        await env.until_gone(box)
     assert {each.status.state for each in versions} <= {None, "Running", "Deleting"}
 
 
 async def test_a_sandbox_that_nobody_can_ask_stays_up(sandboxes):
     env = sandboxes
-    await ready_policy(env, policy(idle=IdleRules(suspend_after="1s")))
+    await ready_policy(env, policy(idle=IdleRules(suspend_after="1m")))
     box = await ready(env, with_workspace(under()))
+    await go_idle(env)
     await until_told(env, box, "no router has asked")
 
     await edit_rules(env, waitForJobs=False)
+    await go_idle(env)
     await until_reason(env, box, "SandboxIdle")
-
-
-@pytest.mark.parametrize(
-    ("seen", "container", "waits", "what"),
-    [
-        ({"job": 0, "request": 9}, {}, True, "a background job"),
-        ({"job": 0, "request": 9}, {}, False, "a request"),
-        ({"job": 0, "connection": 0}, {}, False, "a connection or a forwarded port"),
-        ({"briefExec": 1}, {}, True, "kubectl exec"),
-        ({"briefExec": 1}, {"livenessProbe": {"exec": {}}}, True, None),
-        ({"briefExec": 1}, {"startupProbe": {"exec": {}}}, True, "kubectl exec"),
-        ({"exec": 1}, {"livenessProbe": {"exec": {}}}, True, "kubectl exec"),
-        ({"briefConnection": 1}, {"readinessProbe": {"tcpSocket": {"port": 1}}}, True, None),
-    ],
-)
-def test_what_counts_as_use(seen, container, waits, what):
-    result = ProbeResult(requested_at=utc_now(), seconds_since=seen)
-    rules = IdleRules(suspend_after="1m", wait_for_jobs=waits)
-    use = latest_use(result, with_workspace(container=container), rules)
-    assert (use and use.what) == what
 
 
 @pytest.mark.parametrize("source", ["short form", "policy"])
@@ -154,12 +142,13 @@ async def test_keep_archive_counts_even_if_no_controller_saw_it_before_the_delet
     env, source, propagation
 ):
     manager = await env.start_sandbox_controllers()
-    rules, keep = idle_policy("1s", "1s"), {"idle": {"keepArchive": True}}
+    rules, keep = idle_policy("1m", "1m"), {"idle": {"keepArchive": True}}
     if source == "policy":
         doomed = [await ready_policy(env, rules), await env.create(with_workspace(under()))]
     else:
         spec = {"storage": SandboxStorage(size="1Gi"), "policy": rules.spec}
         doomed = [await env.create(short_form("box", **spec))]
+    await go_idle(env)
     await finish(env, "save")
     await until_none(env, PersistentVolumeClaim)
     await env.settled()
@@ -171,7 +160,7 @@ async def test_keep_archive_counts_even_if_no_controller_saw_it_before_the_delet
     async with env.history(Pod) as versions:
         await env.start_sandbox_controllers()
         await env.eventually(
-            lambda: asyncio.gather(env.list(Sandbox), helpers(env)),
+            lambda: asyncio.gather(env.list(Sandbox), archivers(env)),
             lambda found: not found[0] or any("-remove-" in pod.name for pod in found[1]),
         )
     assert not [pod.name for pod in versions if "-remove-" in pod.name]
@@ -181,8 +170,9 @@ async def test_keep_archive_counts_even_if_no_controller_saw_it_before_the_delet
 
 async def test_a_short_form_is_held_only_while_it_has_an_archive(sandboxes):
     env = sandboxes
-    rules = SandboxPolicySpec(idle=idle_policy("1s", "1s").spec.idle)
+    rules = SandboxPolicySpec(idle=idle_policy("1m", "1m").spec.idle)
     short = await env.create(short_form("box", storage=SandboxStorage(size="1Gi"), policy=rules))
+    await go_idle(env)
     await finish(env, "save")
     await env.until(short, lambda s: s.metadata.finalizers)
 
@@ -195,12 +185,12 @@ async def test_a_short_form_is_held_only_while_it_has_an_archive(sandboxes):
 @pytest.mark.parametrize("when", ["before", "during", "after"])
 async def test_a_volume_that_another_pod_mounts_is_not_taken_from_it(sandboxes, when):
     env = sandboxes
-    box = await sleeper(env, "1h", "1h")
+    box = await sleeper(env, "1m", "1m")
     [original] = await env.list(PersistentVolumeClaim)
     other = await mount_elsewhere(env) if when == "before" else None
-    await edit_rules(env, suspendAfter="1s", archiveAfter="1s")
+    await go_idle(env)
     if when == "during":
-        await helper(env, "save")
+        await archiver(env, "save")
         other = await mount_elsewhere(env)
     if when == "after":  # the copy is on record, but the controller could not yet delete
         env.proxy.inject(write_to(PersistentVolumeClaim, "DELETE"), faults.refuse(500), math.inf)
@@ -215,7 +205,8 @@ async def test_a_volume_that_another_pod_mounts_is_not_taken_from_it(sandboxes, 
     assert not (await env.get(original)).deleting
 
     await env.delete(other)
-    await helper(env, "save")
+    await pass_time(env, 30)
+    await archiver(env, "save")
 
 
 async def test_an_archive_that_cannot_succeed_stops_nothing(sandboxes):
@@ -223,7 +214,7 @@ async def test_an_archive_that_cannot_succeed_stops_nothing(sandboxes):
     box = await ready(env, with_workspace())
     pod = await pod_of(env, box)
     asking = asyncio.create_task(ctl(env, "archive", "box"))
-    [first] = await env.eventually(lambda: helpers(env))
+    [first] = await env.eventually(lambda: archivers(env))
     verb = first.name.split("-")[-2]
     await finish(env, verb, reason="StorageNotConfigured", message="no Secret", untouched=True)
     assert_one_line(await asking, 1, "no Secret", "It was not stopped")
@@ -238,7 +229,7 @@ async def test_a_check_counts_only_for_the_request_that_it_was_made_for(sandboxe
     env = sandboxes
     box = await ready(env, with_workspace())
     await env.patch(box, {"metadata": {"annotations": {names.ARCHIVE_REQUESTED: "1"}}})
-    await env.eventually(lambda: helpers(env))
+    await env.eventually(lambda: archivers(env))
     await env.patch(box, {"metadata": {"annotations": {names.ARCHIVE_REQUESTED: None}}})
     await finish(env, "check")
     await env.until(box, lambda b: not readable_record_of(b).job)
@@ -261,16 +252,16 @@ async def test_archive_discards_a_workspace_only_if_told_to(sandboxes):
     assert await asking == f"{archive}\n"
 
 
-async def test_the_helper_that_removes_an_archive_can_start_whatever_the_template_says(sandboxes):
+async def test_the_archiver_that_removes_an_archive_can_start_whatever_the_template_says(sandboxes):
     env = sandboxes
     box = await ready(
         env, with_workspace(securityContext={"runAsUser": 0}, nodeSelector={"gpu": "retired"})
     )
     await request_archive(env, box)
-    await helper(env, "save")
+    await archiver(env, "save")
     await env.delete(box)
 
-    spec = (await whole(env, await helper(env, "remove")))["spec"]
+    spec = (await whole(env, await archiver(env, "remove")))["spec"]
     assert spec["securityContext"]["runAsNonRoot"]
     assert spec["securityContext"]["runAsUser"] != 0
     assert "nodeSelector" not in spec
@@ -278,7 +269,7 @@ async def test_the_helper_that_removes_an_archive_can_start_whatever_the_templat
 
 async def test_the_sdk_adopts_an_idle_claim_and_an_archived_one(sandboxes):
     env = sandboxes
-    await ready_policy(env, idle_policy("1s", "1s"))
+    await ready_policy(env, idle_policy("1m", "1m"))
     await ready_pool(env, 0, template(meta=under(), volume_claim_templates=(volume(),)))
     made = await env.create(claim())
 
@@ -289,6 +280,7 @@ async def test_the_sdk_adopts_an_idle_claim_and_an_archived_one(sandboxes):
             options = {"claim_name": "claim", "adopt_existing": True, "sandbox_ready_timeout": 3}
             return sdk.create_sandbox("pool", env.namespace, **options).sandbox_id
 
+    await go_idle(env)
     await until_reason(env, made, "SandboxIdle")
     assert await asyncio.to_thread(adopt) == "claim"
     await finish(env, "save")

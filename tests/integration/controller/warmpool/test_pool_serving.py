@@ -26,9 +26,9 @@ from tests.support import (
 )
 from tests.support.hibernation import (
     archived,
-    call_for,
     finish,
     idle_policy,
+    request_wake,
     suspend_after,
     until_none,
     until_state,
@@ -79,7 +79,7 @@ async def test_a_spare_gives_its_quota_to_an_idle_claim_that_is_called(sandboxes
     box = await sandbox_of(env, await ready(env, claim()))
     await refill_into_the_place_of(env, warm, suspend_after(env, "1s"))
     await until_state(env, box, "Suspended")
-    await call_for(env, box)
+    await request_wake(env, box)
     await env.until(box, lambda b: b.ready)
 
 
@@ -90,7 +90,7 @@ async def test_a_spare_gives_its_quota_to_a_restore_and_no_other_follows_it(sand
     await set_quota(env, "{pods: 2}")
     warm = await ready_pool(env, 2)
     spares = {member.uid for member in await env.owned_by(warm, Sandbox)}
-    await call_for(env, box)
+    await request_wake(env, box)
     await finish(env, "restore")
     await env.until(box, lambda b: b.ready)
     assert len(spares & {member.uid for member in await env.owned_by(warm, Sandbox)}) == 1

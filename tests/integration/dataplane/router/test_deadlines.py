@@ -14,7 +14,7 @@ from tests.support.sandboxd import channel_to, running_sandboxd, shell
 async def execute(scene, tmp_path):  # noqa: F811
     """Runs a script in `box`, which is idle, and gives the call's code and details."""
     await scene.start()
-    await scene.until_asleep()
+    await scene.let_hibernate()
     with running_sandboxd(tmp_path) as daemon:
         async with channel_to(scene.stage.port) as channel:
 

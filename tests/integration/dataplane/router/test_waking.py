@@ -10,7 +10,6 @@ import pytest
 from aiohttp import web
 
 from api import NetworkPolicy, ObjectMeta, Pod, SandboxActivity
-from api.clock import utc_now
 from api.sandboxes import names
 from dataplane import ports
 from envtest import faults
@@ -18,8 +17,10 @@ from envtest.proxy import Reply
 from tests.support import ready_policy, sandbox, under, until_reason, volume, write_to
 from tests.support.hibernation import (
     finish,
+    go_idle,
     idle_policy,
     is_suspension,
+    pass_time,
     suspend_after,
     until_none,
     until_state,
@@ -39,8 +40,7 @@ class Scene:
         await self.prepare(*flags, **options)
         self.pod = await self.let_start()
 
-    async def prepare(self, *flags, spans=("1s",), environment=None, **rules):
-        """Nothing is suspended before it is Ready, so until `let_start` there is no hurry."""
+    async def prepare(self, *flags, spans=(), environment=None, **rules):
         env = self.env
         await env.start_sandbox_controllers()
         await ready_policy(env, idle_policy(*spans, **rules))
@@ -66,7 +66,12 @@ class Scene:
         await suspend_after(self.env, span)
         await self.env.settled()
 
-    async def until_asleep(self):
+    async def let_hibernate(self):
+        async def after_a_minute():  # A request that has only just ended may still be reported.
+            await go_idle(self.env)
+            return await self.env.find(SandboxActivity, "box")
+
+        await self.env.eventually(after_a_minute, lambda activity: not activity.awake)
         await until_reason(self.env, self.box, "SandboxIdle")
         await until_none(self.env, Pod)
 
@@ -78,6 +83,13 @@ class Scene:
         await self.env.eventually(
             lambda: asyncio.sleep(0, self.reports()), lambda r: r[count - 1 :]
         )
+
+    async def outlast_suspend_after(self):
+        """An open request is reported once in each quarter of it."""
+        for _ in range(6):
+            reported = len(self.reports())
+            await pass_time(self.env, 15)
+            await self.until_reports(reported + 1)
 
     async def another_router(self):
         other = Stage(self.env, self.stack)
@@ -112,7 +124,7 @@ async def scene(env, monkeypatch):
 async def test_many_callers_wake_it_once_and_each_is_delivered_once(scene):
     await scene.start()
     routers = [scene.stage, await scene.another_router()]
-    await scene.until_asleep()
+    await scene.let_hibernate()
 
     bodies = [str(number).encode() for number in range(40)]
     asking = asyncio.gather(*(routers[int(b) % 2].ask("POST", data=b) for b in bodies))
@@ -128,20 +140,22 @@ async def test_many_callers_wake_it_once_and_each_is_delivered_once(scene):
 
 
 async def test_writes_are_bounded_however_many_requests_and_routers(scene):
-    await scene.prepare(spans=("2s",))
-    routers = [scene.stage, await scene.another_router()]
-    pod, began, asked = await scene.let_start(), utc_now(), 0
-    while (elapsed := (utc_now() - began).total_seconds()) < 3 or asked <= 100:
+    await scene.prepare()
+    routers, clock = [scene.stage, await scene.another_router()], scene.env.clock
+    pod, began, asked = await scene.let_start(), clock.monotonic(), 0
+    while clock.monotonic() - began < 90 or asked <= 100:
         asked += len(await asyncio.gather(*(router.ask() for router in routers * 4)))
+        clock.advance(5)
+    await scene.env.settled()
 
     assert len(scene.received) == asked
-    assert 3 <= len(scene.reports()) <= elapsed / 0.5 + 1
+    assert 3 <= len(scene.reports()) <= (clock.monotonic() - began) / 15 + 1
     assert not (await scene.env.get(pod)).deleting
 
 
 async def test_a_wake_that_may_not_start_a_pod_is_refused_at_once(scene):
     await scene.start()
-    await scene.until_asleep()
+    await scene.let_hibernate()
     spec = {"podSelector": {}, "ingress": [{}]}
     await scene.env.create(NetworkPolicy(metadata=ObjectMeta(name="theirs"), spec=spec))
     await scene.env.settled()
@@ -152,17 +166,18 @@ async def test_a_wake_that_may_not_start_a_pod_is_refused_at_once(scene):
 async def test_an_open_request_keeps_it_up(scene):
     await scene.start()
     holding = asyncio.create_task(scene.ask(path="/hold"))
-    await scene.until_reports(6)
+    await scene.until_reports(1)
+    await scene.outlast_suspend_after()
     assert not (await scene.env.get(scene.pod)).deleting
 
     scene.release.set()
     assert (await holding).status == 200
-    await scene.until_asleep()
+    await scene.let_hibernate()
 
 
 async def test_a_websocket_wakes_it_and_keeps_it_up_in_silence(scene):
     await scene.start()
-    await scene.until_asleep()
+    await scene.let_hibernate()
     async with aiohttp.ClientSession(headers=scene.stage.headers()) as session:
         opening = asyncio.ensure_future(
             session.ws_connect(f"http://127.0.0.1:{scene.stage.port}/chat")
@@ -170,17 +185,17 @@ async def test_a_websocket_wakes_it_and_keeps_it_up_in_silence(scene):
         await scene.until_waiting(1)
         pod = await scene.let_start()
         async with await opening as socket:
-            await scene.until_reports(len(scene.reports()) + 6)
+            await scene.outlast_suspend_after()
             await socket.send_str("still there")
             assert await socket.receive_str() == "still there"
             assert not (await scene.env.get(pod)).deleting
-    await scene.until_asleep()
+    await scene.let_hibernate()
 
 
 async def test_activity_and_a_wake_outlive_the_router_that_reported_them(scene):
     env = scene.env
     await scene.start()
-    await scene.until_asleep()
+    await scene.let_hibernate()
     await scene.suspend_after("1h")
     async with raw(scene.stage.port, scene.stage.head()):
         await until_state(env, scene.box, "Waking")
@@ -189,12 +204,12 @@ async def test_activity_and_a_wake_outlive_the_router_that_reported_them(scene):
     activity = await until_state(env, scene.box, "Running")
 
     successor = await scene.another_router()
-    await env.patch(activity, {"spec": {"activeUntil": utc_now()}})
+    await env.patch(activity, {"spec": {"activeUntil": env.clock.now()}})
     assert (await env.eventually(successor.ask, lambda _: len(scene.reports()) == 2)).status == 200
     await successor.stop_router()
-    await scene.suspend_after("1s")
+    await scene.suspend_after("10s")
 
-    await asyncio.sleep(2)  # its report covers a minute
+    await go_idle(env, 20)  # Its report covers a minute.
     await env.settled()
     assert (await env.get(scene.box)).ready
 
@@ -212,7 +227,9 @@ async def test_a_request_that_loses_the_race_waits_for_the_next_pod(scene):
 
     async with env.proxy.hold_events(SandboxActivity):
         env.proxy.inject(is_suspension, suspend_then_ask)
-        await env.until_gone(await scene.let_start())
+        pod = await scene.let_start()
+        await go_idle(env)
+        await env.until_gone(pod)
         assert scene.received == []
     await scene.let_start()
 
@@ -221,17 +238,17 @@ async def test_a_request_that_loses_the_race_waits_for_the_next_pod(scene):
 
 
 async def test_requests_are_served_while_reports_fail(scene):
-    await scene.prepare(spans=("2s",))
+    await scene.prepare()
     await scene.until_router_knows("Running")
     scene.env.proxy.inject(lambda c: c.is_for(SandboxActivity), faults.refuse(500), math.inf)
     await scene.let_start()
-    await asyncio.sleep(1.2)  # into the half in which a request waits for its report
+    await pass_time(scene.env, 35)  # into the half in which a request waits for its report
     assert (await scene.ask()).status == 200
 
 
 async def test_past_the_deadline_or_the_queues_end_it_answers_503(scene):
     await scene.start("--wake-timeout=1500ms", "--max-waiting-requests=4")
-    await scene.until_asleep()
+    await scene.let_hibernate()
     hasty = asyncio.create_task(scene.ask(x_sandbox_timeout="1"))
     patient = asyncio.create_task(scene.ask())
     await scene.until_waiting(2)
@@ -246,7 +263,7 @@ async def test_past_the_deadline_or_the_queues_end_it_answers_503(scene):
 
 async def test_a_caller_that_hangs_up_is_never_delivered(scene):
     await scene.start()
-    await scene.until_asleep()
+    await scene.let_hibernate()
     async with raw(scene.stage.port, scene.stage.head("POST /gone HTTP/1.1", content_length="0")):
         await scene.until_waiting(1)
     await scene.until_waiting(0)
@@ -256,9 +273,9 @@ async def test_a_caller_that_hangs_up_is_never_delivered(scene):
     assert scene.received == [b"next"]
 
 
-async def test_strangers_wake_nothing_and_nobody_wakes_what_a_person_suspended(scene):
+async def test_strangers_wake_nothing_and_nobody_wakes_what_a_user_suspended(scene):
     await scene.start(environment={"ROUTER_AUTH_TOKEN": "sesame"})
-    await scene.until_asleep()
+    await scene.let_hibernate()
     known = {"authorization": "Bearer sesame"}
 
     assert (await scene.ask()).status == 401
@@ -279,7 +296,8 @@ async def test_a_damaged_archive_is_reported_without_waiting_for_the_deadline(sc
         await scene.env.node.make_ready(started(pods)[0])
         await finish(scene.env, verb, **outcome)
 
-    await scene.start(spans=("1s", "1s"))
+    await scene.start(spans=("1m", "1m"))
+    await go_idle(scene.env)
     await play("save")
     await until_reason(scene.env, scene.box, "SandboxArchived")
     asking = asyncio.create_task(scene.ask())
@@ -310,11 +328,14 @@ async def test_it_stays_up_until_it_says_that_it_is_not_in_use(scene, monkeypatc
         (usage(job=-1), "lacks this release's sandboxd"),
         (usage(telepathy=0), "kept up by some use"),
     ]:
+        await pass_time(scene.env, 75, 6)  # The countdown, and then the probe.
         await scene.env.until(activity, lambda a, told=told: told in a.status.message)
     assert not (await scene.env.get(scene.pod)).deleting
 
-    answer = usage(job=1e300, request=50)
-    await scene.until_asleep()
+    answer = usage(job=1e300, request=500)
+    await pass_time(scene.env, 75, 6)
+    await until_reason(scene.env, scene.box, "SandboxIdle")
+    await until_none(scene.env, Pod)
     assert (await scene.env.get(activity)).status.message == ""
 
 
