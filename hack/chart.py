@@ -15,6 +15,7 @@ import re
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 from api.model import Json
@@ -151,7 +152,7 @@ def templates() -> dict[str, str]:
 
 
 def _gateway(install: Install) -> list[Json]:
-    return [*install.gateway.rbac(), *install.gateway.workload()]
+    return [*chain(*install.gateway_program())]
 
 
 def _template(build: Build, install: Install, *switches: Switch) -> Lines:
@@ -238,7 +239,7 @@ def _extend(parent: Json, key: str, value: str) -> None:
 def values() -> str:
     """values.yaml. The defaults are those of `sandboxctl manifests`."""
     install = Install(egress_flags=())
-    objects = [*install.workload(), *install.router(), *install.dns(), *install.gateway.workload()]
+    objects = [*install.workload(), *install.router(), *install.dns(), *install.egress()]
     specs = {obj["metadata"]["name"]: obj["spec"] for obj in objects if obj["kind"] == "Deployment"}
 
     def sizing(name: str, indent: str = "  ") -> str:

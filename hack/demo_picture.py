@@ -1,4 +1,4 @@
-"""`python -m hack.demo_picture`: run `sandboxctl demo`, and draw what it prints as docs/demo.svg."""
+"""`python -m hack.demo_picture`: run `sandboxctl demo`, and draw its output as docs/demo.svg."""
 
 import io
 import re

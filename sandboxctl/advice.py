@@ -113,7 +113,7 @@ def has_archive_trouble(message: str) -> bool:
 
 
 def needs_an_edit(message: str) -> bool:
-    """Whether a refusal will last until the pod's spec changes."""
+    """Whether a rejection will last until the pod's spec changes."""
     return any(clue in message for clue in ("must specify", "usage per", "violates PodSecurity"))
 
 

@@ -116,6 +116,8 @@ def _was_out_of_memory(pod: Pod) -> bool:
 
 @dataclass
 class _Walk:
+    """Visits an object and what it depends on, and adds a `Link` to `chain` for each."""
+
     client: Client
     namespace: str
     events: list[Event] = field(default_factory=list)
@@ -352,7 +354,7 @@ class _Walk:
         link.advice = f"It waits for its finalizers: {', '.join(obj.metadata.finalizers)}."
         if isinstance(obj, Sandbox) and names.ARCHIVE_FINALIZER in obj.metadata.finalizers:
             failure = readable_record_of(obj).failure
-            link.state += f"; {failure or 'a helper pod is removing its archive'}"
+            link.state += f"; {failure or 'an archiver pod is removing its archive'}"
             link.advice = (
                 "It goes once its archive is removed. To leave the archive in storage instead:"
                 f" kubectl annotate -n {obj.namespace} sandboxes.agents.x-k8s.io {obj.name}"

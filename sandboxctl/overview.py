@@ -46,10 +46,10 @@ def overview(objects: Sequence[Resource], namespace: str | None, now: datetime) 
         rows = [_row(obj, namespace is None, sandboxes, now) for obj in listed]
         if rows:
             tables += [Text(), table_of(rows)]
-    tended = sorted(
+    activities = sorted(
         (obj for obj in objects if isinstance(obj, SandboxActivity)), key=lambda a: a.key
     )
-    if rows := [_activity_row(activity, namespace is None, now) for activity in tended]:
+    if rows := [_activity_row(activity, namespace is None, now) for activity in activities]:
         tables += [Text(), table_of(rows)]
     where = f"namespace {namespace}" if namespace else "any namespace"
     return Group(*tables[1:]) if tables else Text(f"No pools, claims or sandboxes in {where}.")

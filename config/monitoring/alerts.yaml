@@ -15,7 +15,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Over a quarter of the passes of {{ $labels.controller }} fail. Read its log.
+          summary: Over a quarter of the reconciles of {{ $labels.controller }} fail. Read its log.
       - alert: SandboxControllerIsBehind
         expr: min_over_time(workqueue_depth{name=~"sandbox.*"}[10m]) > 100 and on (instance) leader_election_master_status == 1
         labels: {severity: warning}
@@ -25,7 +25,7 @@ groups:
         expr: sum by (controller) (increase(controller_runtime_reconcile_timeouts_total{controller=~"sandbox.*|networkpolicy"}[15m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: Passes of {{ $labels.controller }} hang and are cancelled. Its log says where.
+          summary: Reconciles of {{ $labels.controller }} hang and are cancelled. Its log says where.
       - alert: SandboxControllerLoopIsStalling
         expr: histogram_quantile(0.99, sum by (instance, le) (rate(event_loop_lag_seconds_bucket[5m]))) > 0.5
         for: 10m
@@ -52,4 +52,4 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Helpers cannot {{ $labels.verb }} ({{ $labels.reason }}). Run `sandboxctl status -A`.
+          summary: Archiver pods cannot {{ $labels.verb }} ({{ $labels.reason }}). Run `sandboxctl status -A`.

@@ -74,6 +74,23 @@ subjects:
   name: sandbox-router
   namespace: agent-sandbox-system
 ---
+apiVersion: v1
+kind: Service
+metadata:
+  name: sandbox-router-svc
+  namespace: agent-sandbox-system
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+spec:
+  type: ClusterIP
+  selector:
+    app: sandbox-router
+  ports:
+  - name: proxy
+    port: 8080
+    targetPort: proxy
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -172,23 +189,6 @@ spec:
         secret:
           secretName: sandbox-router
           optional: true
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: sandbox-router-svc
-  namespace: agent-sandbox-system
-  labels:
-    app: sandbox-router
-    app.kubernetes.io/part-of: agent-sandbox-py
-spec:
-  type: ClusterIP
-  selector:
-    app: sandbox-router
-  ports:
-  - name: proxy
-    port: 8080
-    targetPort: proxy
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

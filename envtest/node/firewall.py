@@ -60,6 +60,8 @@ def endpoints_of(pods: Sequence[NetworkedPod]) -> list[Endpoint]:
 
 
 class Firewall(NamedTuple):
+    """Computes the whole nftables ruleset from the cluster's pods, namespaces and policies."""
+
     endpoints: Sequence[Endpoint]
     policies: Sequence[NetworkPolicy]
     namespaces: Mapping[str, Mapping[str, str]]

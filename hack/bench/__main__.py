@@ -4,18 +4,24 @@ import argparse
 import shlex
 import shutil
 import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 import uvloop
 
 from api import SetupError
 from controller.process.program import first_cause
-from envtest import CommandFailed, NodeUnavailable
+from envtest import Cluster, CommandFailed, NodeUnavailable
 from envtest.daemons import DaemonFailed
 from hack.bench import claims, dataplane, egress, hibernation
 from hack.bench.harness import POOL, Harness
 from hack.bench.results import Results, save, table
 from hack.bench.scale import scale
+from sandboxctl.local.product import deploy
+
+_Step: TypeAlias = Callable[..., Awaitable[None]]
 
 _ON_A_SMALL_CLUSTER = {
     "serial": claims.serial,
@@ -24,10 +30,10 @@ _ON_A_SMALL_CLUSTER = {
     "rest": claims.at_rest,
     "sustained": claims.sustained,
 }
-_ON_THE_SHIPPED_INSTALL = {
-    "dataplane": dataplane.measure,
-    "egress": egress.measure,
-    "hibernation": hibernation.measure,
+_ON_THE_SHIPPED_INSTALL: dict[str, tuple[_Step, _Step]] = {
+    "dataplane": (dataplane.measure_on, deploy),
+    "egress": (egress.measure_on, partial(deploy, egress=True)),
+    "hibernation": (hibernation.measure_on, partial(deploy, storage=True)),
 }
 _PARTS = (*_ON_A_SMALL_CLUSTER, "scale", "real", *_ON_THE_SHIPPED_INSTALL)
 _WARM_UP_CLAIMS = 10
@@ -91,10 +97,12 @@ async def _measure(options: argparse.Namespace, results: Results) -> None:
         if "real" in options.only:
             _announce("real")
             await _measure_real_pods(options, results)
-        for name, measure in _ON_THE_SHIPPED_INSTALL.items():
+        for name, (measure, install) in _ON_THE_SHIPPED_INSTALL.items():
             if name in options.only:
                 _announce(name)
-                await measure(results, options.runs)
+                async with Cluster("real") as cluster:
+                    await install(cluster)
+                    await measure(cluster, results, options.runs)
     except NodeUnavailable as error:
         print(f"Skipped the real node: {error.why}.", file=sys.stderr)
 

@@ -17,7 +17,6 @@ from hack.bench.accounts import account_token
 from hack.bench.results import Results
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.install.sample import POOL
-from sandboxctl.local.product import deploy
 from sandboxctl.remote.errors import ROUTER_TOKEN
 from sandboxctl.remote.portforward import ready_router
 from sandboxctl.wait import wait_until_ready
@@ -46,12 +45,6 @@ http {{
     }}
 }}
 """
-
-
-async def measure(results: Results, runs: int) -> None:
-    async with Cluster("real") as cluster:
-        await deploy(cluster)
-        await measure_on(cluster, results, runs)
 
 
 async def measure_on(cluster: Cluster, results: Results, runs: int) -> None:
@@ -96,11 +89,11 @@ class _Bench:
 
     async def first_outputs(self) -> None:
         url = f"http://sandbox-router-svc.{NAMESPACE}.svc.cluster.local:{ports.ROUTER}"
-        p50 = median(await self._agent("first_outputs", url, FIRST_OUTPUTS)) * 1000
+        p50 = median(await self._run_client("first_outputs", url, FIRST_OUTPUTS)) * 1000
         self.results.add("SDK: create_sandbox() to a first output, p50", p50, "ms", most=100)
 
     async def requests(self) -> None:
-        seconds = await self._agent("requests", self.sandbox.name, self.addresses, REQUESTS)
+        seconds = await self._run_client("requests", self.sandbox.name, self.addresses, REQUESTS)
         p50 = {way: median(times) * 1000 for way, times in seconds.items()}
         self.results.add("Request: p50, direct", p50["direct"], "ms")
         for way, most in (("the router", 1), ("nginx", None)):
@@ -114,7 +107,9 @@ class _Bench:
         before = {name: meters.peak_mebibytes(pid) for name, pid in pids.items()}
         for way in ("the router", "nginx"):
             address = self.addresses[way]
-            took = await self._agent("transfers", self.sandbox.name, address, TRANSFER_MEBIBYTES)
+            took = await self._run_client(
+                "transfers", self.sandbox.name, address, TRANSFER_MEBIBYTES
+            )
             for direction, seconds in took.items():
                 rate = TRANSFER_MEBIBYTES / seconds
                 self.results.add(f"1 GiB: {direction} through {way}", rate, "MiB/s")
@@ -122,7 +117,7 @@ class _Bench:
             growth = meters.peak_mebibytes(pid) - before[name]
             self.results.add_limited(f"1 GiB: growth of {name}", growth, 50, "MiB")
 
-    async def _agent(self, task: str, *arguments: object) -> Any:
+    async def _run_client(self, task: str, *arguments: object) -> Any:
         command = (sys.executable, "-m", "hack.bench.dataplane_client", task, json.dumps(arguments))
         env = os.environ | {ROUTER_TOKEN: self.token}
         return json.loads(await commands.run(*self.cluster.on_node(*command), env=env))

@@ -27,7 +27,6 @@ from hack.bench import meters
 from hack.bench.results import Results
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.local.origins import LocalOrigin, start_origin
-from sandboxctl.local.product import deploy
 from sandboxctl.wait import wait_until_ready
 
 REQUESTS = 2000
@@ -75,12 +74,6 @@ for turn in range(count):
         assert (response.status, size) == (200, mebibytes * 2**20 or 200)
 print(json.dumps(seconds))
 """
-
-
-async def measure(results: Results, runs: int) -> None:
-    async with Cluster("real") as cluster:
-        await deploy(cluster, egress=True)
-        await measure_on(cluster, results, runs)
 
 
 async def measure_on(cluster: Cluster, results: Results, runs: int) -> None:

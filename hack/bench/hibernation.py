@@ -7,16 +7,9 @@ from statistics import median
 from envtest import Cluster, commands
 from envtest.programs.conda import restic_program
 from hack.bench.results import Results
-from sandboxctl.local.product import deploy
 
 WAKES = 5
 SIZES = {"100 MiB": 100, "1 GiB": 1024}
-
-
-async def measure(results: Results, runs: int) -> None:
-    async with Cluster("real") as cluster:
-        await deploy(cluster, storage=True)
-        await measure_on(cluster, results, runs)
 
 
 async def measure_on(cluster: Cluster, results: Results, runs: int) -> None:

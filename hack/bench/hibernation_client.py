@@ -120,7 +120,7 @@ class Run:
                         peaks[program] = max(peaks.get(program, 0), peak)
 
     async def _restic_alone(self, mebibytes: int) -> dict[str, float]:
-        """The helper's commands, and its flush, on the same disk and the same server."""
+        """The archiver's commands, and its flush, on the same disk and the same server."""
         secret = await self._client.get(Secret, Key(_HOME, ARCHIVE_SECRET))
         given = {name: value.decode() for name, value in secret.data.items()}
         environment = {

@@ -72,12 +72,12 @@ async def archive(
             )
         if not discard_files:
             await require_lasting_workspace(session, sandbox)
-        answered = await request_archive(client, sandbox, timeout)
-        record, key = readable_record_of(answered), sandbox.controller_key(SandboxClaim)
+        archived = await request_archive(client, sandbox, timeout)
+        record, key = readable_record_of(archived), sandbox.controller_key(SandboxClaim)
         owner = await (client.get(SandboxClaim, key) if key else in_charge_of(session, sandbox))
         click.echo(record.last_kept)
         if delete:
-            await _delete_if_still_archived(session, owner, answered)
+            await _delete_if_still_archived(session, owner, archived)
         done = "archived and deleted" if delete else "archived"
         click.echo(f"{reference(owner)} {done}; `sandboxctl restore` takes that ID", err=True)
 
@@ -154,9 +154,9 @@ async def stay_awake(target: Target, name: str, seconds: float) -> None:
         click.echo(f"{reference(found)} counts as in use until {until}")
 
 
-async def _delete_if_still_archived(session: Session, owner: Resource, answered: Sandbox) -> None:
-    latest = readable_record_of(await session.client.get(Sandbox, answered.key))
-    if latest.phase != "Archived" or latest.archive != readable_record_of(answered).archive:
+async def _delete_if_still_archived(session: Session, owner: Resource, archived: Sandbox) -> None:
+    latest = readable_record_of(await session.client.get(Sandbox, archived.key))
+    if latest.phase != "Archived" or latest.archive != readable_record_of(archived).archive:
         raise SetupError(
             f"{reference(owner)} was called and is waking, so it was not deleted",
             "Suspend it first, and run this again.",
@@ -171,13 +171,13 @@ async def _users(session: Session) -> dict[str, str]:
     return {source.id: reference(each) for source, each in held if source}
 
 
-async def _remove(archiver: ArchiverPod, doomed: str, users: dict[str, str]) -> None:
-    if doomed in users:
-        raise SetupError(f"{users[doomed]} needs archive {doomed}", "Wake or delete it first.")
-    family, _, number = doomed.partition("/")
+async def _remove(archiver: ArchiverPod, archive: str, users: dict[str, str]) -> None:
+    if archive in users:
+        raise SetupError(f"{users[archive]} needs archive {archive}", "Wake or delete it first.")
+    family, _, number = archive.partition("/")
     if not (await archiver.run("remove", family, str(int(number) - 1), number))["removed"]:
-        raise SetupError(f"there is no archive {doomed}", "List them with `sandboxctl archives`.")
-    click.echo(f"archive {doomed} deleted")
+        raise SetupError(f"there is no archive {archive}", "List them with `sandboxctl archives`.")
+    click.echo(f"archive {archive} deleted")
 
 
 def _row(entry: Json) -> dict[str, str]:

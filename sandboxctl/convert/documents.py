@@ -40,6 +40,8 @@ _Constructor.add_constructor("tag:yaml.org,2002:timestamp", RoundTripConstructor
 
 @dataclass
 class Document:
+    """One YAML or JSON document of a file: its text, and the objects in it."""
+
     file: str
     first_line: int
     text: str

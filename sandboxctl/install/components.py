@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from api.mergepatch import merge
 from api.model import Json
@@ -15,7 +16,7 @@ GRACE_SECONDS = 40  # 30 to finish the reconciles in progress, and time to hand 
 
 # The proxies judge a caller by its address, and behind a mesh every caller is the mesh's proxy.
 # Consul's even calls from 127.0.0.1, as a port-forward does.
-PROXY_POD = {
+_PROXY_POD = {
     "metadata": {
         "labels": {
             "sidecar.istio.io/inject": "false",
@@ -29,6 +30,14 @@ PROXY_POD = {
     },
     "spec": {"terminationGracePeriodSeconds": DRAIN_HOURS * 3600 + GRACE_SECONDS},
 }
+_PROXY_RESOURCES = {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "1Gi"}}
+
+
+class Program(NamedTuple):
+    """One program's objects. An uninstall must remove the workload before the RBAC."""
+
+    rbac: list[Json]
+    workload: list[Json]
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,8 @@ class Component:
 
     name: str
     namespace: str
+    image: str
+    namespaced: bool
     more_labels: Mapping[str, str] = field(default_factory=dict)
     """For its objects, but not for its pods."""
 
@@ -44,11 +55,23 @@ class Component:
     def selector(self) -> dict[str, str]:
         return {"app": self.name}
 
+    @property
+    def role_kind(self) -> str:
+        return "Role" if self.namespaced else "ClusterRole"
+
+    @property
+    def scope_flags(self) -> list[str]:
+        return [f"--namespace={self.namespace}"] if self.namespaced else []
+
     def manifest(self, api_version: str, kind: str, suffix: str = "", **body: object) -> Json:
         where = {} if kind.startswith("Cluster") else {"namespace": self.namespace}
         labels = {**self.selector, **self.more_labels}
         metadata = {"name": self.name + suffix, **where, "labels": labels}
         return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
+
+    def account(self, rules: list[Json]) -> list[Json]:
+        """Its ServiceAccount, with these rules in every namespace that it serves."""
+        return [self.manifest("v1", "ServiceAccount"), *self.role(self.role_kind, "", rules)]
 
     def role(self, kind: str, suffix: str, rules: list[Json]) -> list[Json]:
         """A Role or ClusterRole, bound to its account."""
@@ -74,11 +97,25 @@ class Component:
         }
         return self.manifest("apps/v1", "Deployment", spec=spec)
 
-    def proxy_deployment(self, container: Json, *volumes: Json) -> Json:
-        merged: Json = merge(
-            self.deployment(container, *volumes), {"spec": {"template": PROXY_POD}}
-        )
-        return merged
+    def proxy_container(self, flags: list[str], port: int) -> Json:
+        named = {"proxy": port, "healthz": ports.PROBES, "metrics": ports.METRICS}
+        return {
+            "image": self.image,
+            "command": [self.name],
+            "args": flags,
+            "ports": [{"name": name, "containerPort": number} for name, number in named.items()],
+            "resources": _PROXY_RESOURCES,
+        }
+
+    def proxy_workload(
+        self, container: Json, service_ports: list[Json], *volumes: Json, suffix: str = ""
+    ) -> list[Json]:
+        service = {"type": "ClusterIP", "selector": self.selector, "ports": service_ports}
+        return [
+            self.manifest("v1", "Service", suffix, spec=service),
+            merge(self.deployment(container, *volumes), {"spec": {"template": _PROXY_POD}}),
+            self.disruption_budget(),
+        ]
 
     def disruption_budget(self) -> Json:
         spec = {"selector": {"matchLabels": self.selector}, "maxUnavailable": 1}
@@ -116,17 +153,6 @@ class Component:
             "containers": [hardened],
             **({"volumes": list(volumes)} if volumes else {}),
         }
-
-
-def proxy_container(command: str, image: str, flags: list[str], port: int) -> Json:
-    named = {"proxy": port, "healthz": ports.PROBES, "metrics": ports.METRICS}
-    return {
-        "image": image,
-        "command": [command],
-        "args": flags,
-        "ports": [{"name": name, "containerPort": number} for name, number in named.items()],
-        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "1Gi"}},
-    }
 
 
 def _probe(path: str, **timing: int) -> Json:

@@ -1,11 +1,11 @@
 """The egress gateway's objects."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from api import Resource, SandboxPolicy, Secret, Service
 from api.model import Json
 from api.rbac import rbac_rules
-from api.sandboxes.egress import GATEWAY, GATEWAY_PORT, SECRET_READER_ROLE
+from api.sandboxes.egress import GATEWAY_PORT, SECRET_READER_ROLE
 from controller import Permission
 from controller.secretaccess.reconciler import RoleBinding
 from dataplane.egress import keyring
@@ -13,7 +13,7 @@ from dataplane.egress.credentials import GUARD_KINDS
 from dataplane.egress.main import Gateway
 from dataplane.egress.secrets import SECRET_PERMISSION
 from dataplane.egress.settings import read_settings
-from sandboxctl.install.components import RBAC, Component, proxy_container
+from sandboxctl.install.components import RBAC, Component, Program
 from sandboxctl.install.credential_guard import DELEGATE_RULE
 
 _OWNING_POLICIES = Permission(SandboxPolicy, "update", subresource="finalizers")
@@ -49,45 +49,21 @@ def _only(name: str, permission: Permission) -> Json:
     return {**rule, "resourceNames": [name]}
 
 
-@dataclass(frozen=True)
-class EgressInstall:
-    controller: Component
-    image: str
-    namespaced: bool
-    more_flags: tuple[str, ...] = ()
-
-    @property
-    def _component(self) -> Component:
-        return Component(GATEWAY, self.controller.namespace)
-
-    def rbac(self) -> list[Json]:
-        component, rules = self._component, egress_rules()
-        if self.namespaced:
-            wide, delegated = "Role", rules["delegate"]
-            secrets = component.role("Role", "-secrets", rules["secrets"])
-        else:
-            wide, delegated = "ClusterRole", rules["delegate"] + rules["binding"]
-            secrets = [component.manifest(f"{RBAC}/v1", wide, "-secrets", rules=rules["secrets"])]
-        return [
-            component.manifest("v1", "ServiceAccount"),
-            *component.role(wide, "", rules["watching"]),
-            *secrets,
-            *component.role("Role", "-home", rules["home"]),
-            *component.role("ClusterRole", f"-guard-{component.namespace}", rules["guard"]),
-            *self.controller.role(wide, "-credentials", delegated),
-        ]
-
-    def workload(self) -> list[Json]:
-        component = self._component
-        service = {
-            "type": "ClusterIP",
-            "selector": component.selector,
-            "ports": [{"name": "proxy", "port": GATEWAY_PORT, "targetPort": "proxy"}],
-        }
-        scope = [f"--namespace={component.namespace}"] if self.namespaced else []
-        container = proxy_container(GATEWAY, self.image, [*scope, *self.more_flags], GATEWAY_PORT)
-        return [
-            component.manifest("v1", "Service", spec=service),
-            component.proxy_deployment(container),
-            component.disruption_budget(),
-        ]
+def gateway_program(gateway: Component, controller: Component, flags: Sequence[str]) -> Program:
+    rules, kind = egress_rules(), gateway.role_kind
+    if gateway.namespaced:
+        delegated = rules["delegate"]
+        secrets = gateway.role(kind, "-secrets", rules["secrets"])
+    else:  # the controller binds the Secrets' role in each namespace that needs it
+        delegated = rules["delegate"] + rules["binding"]
+        secrets = [gateway.manifest(f"{RBAC}/v1", kind, "-secrets", rules=rules["secrets"])]
+    rbac = [
+        *gateway.account(rules["watching"]),
+        *secrets,
+        *gateway.role("Role", "-home", rules["home"]),
+        *gateway.role("ClusterRole", f"-guard-{gateway.namespace}", rules["guard"]),
+        *controller.role(kind, "-credentials", delegated),
+    ]
+    container = gateway.proxy_container([*gateway.scope_flags, *flags], GATEWAY_PORT)
+    served = [{"name": "proxy", "port": GATEWAY_PORT, "targetPort": "proxy"}]
+    return Program(rbac, gateway.proxy_workload(container, served))

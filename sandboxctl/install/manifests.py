@@ -1,22 +1,25 @@
 """The one source of the install. `sandboxctl manifests`, kustomize and Helm all come from it."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from api import crd_for
 from api.model import Json
 from api.rbac import rbac_rules
 from api.sandboxes import ALL_KINDS
+from api.sandboxes.egress import GATEWAY
 from api.sandboxes.images import CONTROL_IMAGE, RUNTIME_IMAGE
+from api.sandboxes.policy import SANDBOX_DNS
 from controller import Manager, Settings, add_sandbox_controllers
 from controller.cluster_ranges import RANGE_SOURCES
 from controller.enforcement.monitor import MONITOR_PERMISSIONS
 from controller.runtime.manager import LEASE_PERMISSION
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
-from sandboxctl.install.components import Component
+from sandboxctl.install.components import PART_OF, Component, Program
 from sandboxctl.install.credential_guard import credential_guard
-from sandboxctl.install.dns import DnsInstall
-from sandboxctl.install.egress import EgressInstall
-from sandboxctl.install.router import RouterInstall
+from sandboxctl.install.dns import dns_program
+from sandboxctl.install.egress import gateway_program
+from sandboxctl.install.router import ROUTER, router_program
 from sandboxctl.install.user_roles import user_roles
 
 NAME = "agent-sandbox-controller"
@@ -113,7 +116,7 @@ class Install:
             if not needed.get(suffix, True):
                 continue
             at_home = suffix in ("-leader-election", NETWORK_CHECK_ROLE)
-            kind = "Role" if self.namespaced or at_home else "ClusterRole"
+            kind = "Role" if at_home else self._component.role_kind
             objects += self._component.role(kind, suffix, rules)
         return objects
 
@@ -130,39 +133,37 @@ class Install:
         ]
 
     def router(self) -> list[Json]:
-        if self.router_auth is None:
-            return []
-        router = RouterInstall(
-            self.namespace, self.image, self.namespaced, self.router_auth, self.router_flags
-        )
-        return [*router.rbac(), *router.workload()]
+        return [*chain(*self.router_program(self.router_auth))] if self.router_auth else []
 
     def dns(self) -> list[Json]:
-        return [*self.sandbox_dns.rbac(), *self.sandbox_dns.workload()]
-
-    @property
-    def sandbox_dns(self) -> DnsInstall:
-        return DnsInstall(self.namespace, self.image, self.namespaced)
+        return [*chain(*self.dns_program())]
 
     def egress(self) -> list[Json]:
         if self.egress_flags is None:
             return []
-        return [*credential_guard(), *self.gateway.rbac(), *self.gateway.workload()]
+        return [*credential_guard(), *chain(*self.gateway_program())]
 
-    @property
-    def gateway(self) -> EgressInstall:
-        return EgressInstall(self._component, self.image, self.namespaced, self.egress_flags or ())
+    def router_program(self, auth: str) -> Program:
+        # The original's router has the same names. The label tells an uninstall which is ours.
+        router = replace(self._component, name=ROUTER, more_labels=PART_OF)
+        return router_program(router, auth, self.router_flags)
+
+    def dns_program(self) -> Program:
+        return dns_program(replace(self._component, name=SANDBOX_DNS))
+
+    def gateway_program(self) -> Program:
+        gateway = replace(self._component, name=GATEWAY)
+        return gateway_program(gateway, self._component, self.egress_flags or ())
 
     @property
     def _component(self) -> Component:
-        return Component(NAME, self.namespace)
+        return Component(NAME, self.namespace, self.image, self.namespaced)
 
     def _container(self) -> Json:
         flags = ["--leader-elect=true"]
         if self.extensions:
             flags.append("--extensions")
-        if self.namespaced:
-            flags.append(f"--namespace={self.namespace}")
+        flags += self._component.scope_flags
         if (self.router_auth or self.egress_flags is not None) and self.namespace != NAMESPACE:
             flags.append(f"--router-namespace={self.namespace}")
         if self.runtime_image != RUNTIME_IMAGE:

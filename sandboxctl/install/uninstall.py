@@ -42,7 +42,6 @@ from dataplane.egress import keyring, publisher
 from sandboxctl.install.components import GRACE_SECONDS, PART_OF
 from sandboxctl.install.credential_guard import credential_guard
 from sandboxctl.install.manifests import Install, crds
-from sandboxctl.install.router import RouterInstall
 from sandboxctl.install.user_roles import user_roles
 
 _TIMEOUT_SECONDS = 180
@@ -77,13 +76,12 @@ class Uninstaller:
     async def remove_programs(self) -> None:
         """Pods go before their RBAC, so that they can drain, release the Lease and stay quiet."""
         install = self.install
-        router = RouterInstall(install.namespace, install.image, install.namespaced, "tokenreview")
-        routers_workload = await self._those_of_ours(router.workload())
+        router = install.router_program("tokenreview")  # the mode with the most objects
+        dns, gateway = install.dns_program(), install.gateway_program()
         workloads = [
             *install.workload(),
-            *routers_workload,
-            *await self._existing(install.sandbox_dns.workload()),
-            *await self._existing(install.gateway.workload()),
+            *await self._those_of_ours(router.workload),
+            *await self._existing(dns.workload + gateway.workload),
         ]
         await self._delete_manifests(workloads)
         apps = Selector.parse(
@@ -94,11 +92,8 @@ class Uninstaller:
                 await self.client.delete(pod, grace_seconds=GRACE_SECONDS)
         await _until_none("our pods", lambda: self.client.list(Pod, install.namespace, apps))
         own = replace(install, dedicated_namespaces=not install.namespaced).rbac()
-        others = [
-            *await self._those_of_ours(router.rbac()),
-            *await self._existing(install.sandbox_dns.rbac()),
-            *await self._existing(install.gateway.rbac()),
-        ]
+        others = await self._those_of_ours(router.rbac)
+        others += await self._existing(dns.rbac + gateway.rbac)
         with contextlib.suppress(*([Forbidden] if install.namespaced else [])):
             await self._delete_what_the_network_check_made()
         await self._delete_manifests([*own, *others][::-1])

@@ -47,9 +47,9 @@ class HibernationDemo(Demo):
                 self._handle: Any = await asyncio.to_thread(sdk.create_sandbox, _POLICY, HOME)
             stack.callback(self._handle.close_connection)
             self._key = Key(HOME, self._handle.sandbox_id)
-            await self._climb_down_and_up()
+            await self._hibernate_and_wake()
 
-    async def _climb_down_and_up(self) -> None:
+    async def _hibernate_and_wake(self) -> None:
         write = f"head -c 20000000 /dev/urandom > data && {_FINGERPRINT}"
         written = await self._run("Writing 20 MB, and taking its fingerprint", write)
         await self._leave_until("Suspended", "its pod goes", Pod)

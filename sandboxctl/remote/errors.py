@@ -46,7 +46,7 @@ class Refused(Exception):
 
 
 def refused_in(error: Exception) -> Refused | None:
-    """None if nobody answered."""
+    """None if there was no response."""
     if not isinstance(error, grpc.aio.AioRpcError):
         return None
     message = error.details() or error.code().name

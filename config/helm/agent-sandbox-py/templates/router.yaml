@@ -125,6 +125,23 @@ subjects:
 {{- end }}
 {{- end }}
 ---
+apiVersion: v1
+kind: Service
+metadata:
+  name: sandbox-router-svc
+  namespace: {{ quote $namespace }}
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+spec:
+  type: ClusterIP
+  selector:
+    app: sandbox-router
+  ports:
+  - name: proxy
+    port: 8080
+    targetPort: proxy
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -251,23 +268,6 @@ spec:
 {{- with .Values.tolerations }}
       tolerations: {{ toJson . }}
 {{- end }}
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: sandbox-router-svc
-  namespace: {{ quote $namespace }}
-  labels:
-    app: sandbox-router
-    app.kubernetes.io/part-of: agent-sandbox-py
-spec:
-  type: ClusterIP
-  selector:
-    app: sandbox-router
-  ports:
-  - name: proxy
-    port: 8080
-    targetPort: proxy
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

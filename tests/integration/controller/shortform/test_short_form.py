@@ -275,7 +275,11 @@ async def test_dedicated_namespaces(everywhere):
     assert await env.client.find(Namespace, namespace.key) is None
 
     # Uninstalling leaves nothing that waits for the controller, and then nothing at all.
-    for manifest in (Install().own_namespace(), *Install().gateway.rbac(), *credential_guard()):
+    for manifest in (
+        Install().own_namespace(),
+        *Install().gateway_program().rbac,
+        *credential_guard(),
+    ):
         await apply(env.client, manifest)
     left = await ready(env, short_form("left", dedicated_namespace=True))
     await env.stop(manager)
