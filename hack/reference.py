@@ -12,7 +12,7 @@ from controller.process.metrics import MetricSet
 from dataplane.archiver import main as archiver_main
 from dataplane.dns import main as dns_main
 from dataplane.egress import settings as egress_settings
-from dataplane.egress.metrics import EgressMetrics
+from dataplane.egress.decisions import EgressMetrics
 from dataplane.router import settings as router_settings
 from dataplane.router.metrics import RouterMetrics
 from dataplane.sandboxd import flags as sandboxd_flags

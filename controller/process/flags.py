@@ -8,7 +8,7 @@ import ipaddress
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -124,7 +124,7 @@ class CommandLine(NamedTuple):
         return boolean(self.given.get(_VERSION.name, _VERSION.default))
 
 
-class FlagTable(Mapping[str, Flag]):
+class FlagTable(dict[str, Flag]):
     """A program's flags by name, in titled sections. Every program also takes --help and --version.
 
     `ignored` flags are accepted but not listed. If the program takes arguments after its flags,
@@ -142,16 +142,7 @@ class FlagTable(Mapping[str, Flag]):
     ) -> None:
         self.program, self.sections, self.ignored = program, sections, ignored
         self.operands, self.description = operands, description
-        self._flags = {flag.name: flag for flags in (*sections.values(), ignored) for flag in flags}
-
-    def __getitem__(self, name: str) -> Flag:
-        return self._flags[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._flags)
-
-    def __len__(self) -> int:
-        return len(self._flags)
+        self.update({flag.name: flag for flags in (*sections.values(), ignored) for flag in flags})
 
     def parse(self, arguments: Sequence[str]) -> CommandLine:
         """Raises UsageError. The flags end at `--` or at the first operand."""
@@ -198,7 +189,7 @@ class FlagTable(Mapping[str, Flag]):
             hint = "; write a boolean as --flag=false" if argument in _BOOLEANS else ""
             raise UsageError(f"unexpected argument {argument!r}{hint}")
         name, text = match.groups()
-        known = {_VERSION.name: _VERSION, **self._flags}
+        known = {_VERSION.name: _VERSION, **self}
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"; did you mean --{close[0]}" if close else ""

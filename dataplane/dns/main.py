@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import secrets
 import socket
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ import dns.message
 import dns.opcode
 import dns.rcode
 import dns.resolver
-from cachetools import LRUCache
 from dns.exception import DNSException
 
 from api import Pod, Selector
@@ -25,16 +23,14 @@ from controller.process.healthz import listen
 from controller.process.metrics import MetricSet
 from controller.process.program import run_program
 from dataplane.dns.resolver import CACHED, pod_at, resolve
-from dataplane.proxy.connections import ConnectionLimit, parse_address
+from dataplane.proxy.connections import ConnectionLimit, RateLimit, parse_address
 from dataplane.proxy.server import Server, ServerSettings, server_flags
-from workqueue import TokenBucket
 
 PERMISSIONS = [Permission(kind, "list", "watch") for kind in CACHED]
 FLAGS = FlagTable(SANDBOX_DNS, {"Process": server_flags(SANDBOX_DNS_PORT)})
 
 # One sandbox must not use up what the others need.
 _QUERIES_PER_SECOND = 200
-_BURST = 1000
 _OPEN_PER_POD = 64
 _OPEN_IN_ALL = 4096
 _MAX_QUERY = 1232
@@ -57,7 +53,7 @@ class DnsServer(Server, asyncio.DatagramProtocol):
         )
         for kind in CACHED:
             self._manager.cache.track(kind)
-        self._buckets = LRUCache[str, TokenBucket](maxsize=10_000)
+        self._rate_limit = RateLimit(burst_seconds=5)
         self._connections = ConnectionLimit[str](_OPEN_PER_POD, _OPEN_IN_ALL)
         self._forwards = ConnectionLimit[str](_OPEN_PER_POD, _OPEN_IN_ALL)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -114,15 +110,10 @@ class DnsServer(Server, asyncio.DatagramProtocol):
     def _admit(self, source: str) -> Pod | None:
         """Others get no response. A pod that is too new to be known asks again."""
         try:
-            address = parse_address(source)
+            pod = pod_at(str(parse_address(source)), self._manager.cache)
         except ValueError:
             return None
-        pod = pod_at(str(address), self._manager.cache)
-        if pod is None:
-            return None
-        if pod.uid not in self._buckets:
-            self._buckets[pod.uid] = TokenBucket(_QUERIES_PER_SECOND, _BURST)
-        return pod if self._buckets[pod.uid].take(1) else None
+        return pod if pod and self._rate_limit.allows(pod.uid, _QUERIES_PER_SECOND) else None
 
     async def _respond(self, data: bytes, pod: Pod, *, tcp: bool) -> bytes:
         query = dns.message.from_wire(data[:_MAX_QUERY])
@@ -163,7 +154,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return run_program(
         FLAGS, lambda line: DnsServer(ServerSettings.of(FLAGS.read(line.given))), arguments
     )
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -6,8 +6,6 @@ import contextlib
 import hmac
 from typing import NamedTuple
 
-from cachetools import TTLCache
-
 from api import (
     Egress,
     Key,
@@ -25,9 +23,9 @@ from api.sandboxes.claim import SandboxClaimStatus
 from api.sandboxes.sandbox import tracked_key
 from controller import Cache
 from controller.podsecurity.sandbox_policy import active_policy
-from dataplane.proxy.errors import ProxyError, unverified
+from dataplane.proxy.connections import RateLimit
+from dataplane.proxy.errors import ProxyError, too_many_requests, unverified
 from dataplane.proxy.pod_check import LivePodCheck, live_read
-from workqueue import TokenBucket
 
 _ADDRESS_POLLS, _POLL_SECONDS = 20, 0.25
 _READS_PER_SECOND = 10
@@ -82,7 +80,7 @@ class Authenticator:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._pod_check = LivePodCheck[Login]()
-        self._budgets: TTLCache[str, TokenBucket] = TTLCache(100_000, 60)
+        self._rate_limit = RateLimit(burst_seconds=5)
 
     async def identify(self, login: Login, max_age: float) -> Caller:
         """Trust the cache only for `max_age` seconds after the API server last agreed with it."""
@@ -127,11 +125,8 @@ class Authenticator:
         return claim if claim and bound else None
 
     async def _confirm(self, login: Login) -> None:
-        budget = self._budgets.setdefault(
-            login.address, TokenBucket(_READS_PER_SECOND, 5 * _READS_PER_SECOND)
-        )
-        if not budget.take(1):
-            raise ProxyError(429, "TooManyRequests", "too many logins from this address")
+        if not self._rate_limit.allows(login.address, _READS_PER_SECOND):
+            raise too_many_requests("too many logins from this address")
         for _ in range(_ADDRESS_POLLS):  # a pod runs for a moment before its address is reported
             await self._read(Pod, login.pod)
             if (pod := self._pod(login)) is None:

@@ -6,18 +6,17 @@ from typing import NamedTuple
 from urllib.parse import parse_qs
 
 import h11
-from cachetools import LRUCache
 
 from dataplane.egress.authenticator import Caller
 from dataplane.egress.credentials import CredentialStore, inject_credentials
 from dataplane.egress.decisions import Decision
 from dataplane.egress.errors import Denied, ambiguous, mismatch
-from dataplane.egress.headers import OVERRIDES, UPGRADING, Headers, end_to_end, value_of
+from dataplane.egress.http1 import OVERRIDES, UPGRADING, Headers, end_to_end, value_of
 from dataplane.egress.masking import Mask
 from dataplane.egress.rules import DEFAULT_DENY, WEBSOCKET, HostRules, Verdict, is_bound_to
 from dataplane.egress.targets import Target, plain_path, target_of
-from dataplane.proxy.errors import ProxyError, bad_request
-from workqueue import TokenBucket
+from dataplane.proxy.connections import RateLimit
+from dataplane.proxy.errors import ProxyError, bad_request, too_many_requests
 
 _MAX_HINT = 1000
 
@@ -48,16 +47,12 @@ class Authorizer:
 
     def __init__(self, credentials: CredentialStore, max_rate: int) -> None:
         self._store, self._max_rate = credentials, max_rate
-        self._budgets: LRUCache[tuple[str, int], TokenBucket] = LRUCache(100_000)
+        self._rate_limit = RateLimit(burst_seconds=2)
 
     def check_rate(self, caller: Caller) -> None:
         rate = min(caller.egress.requests_per_second, self._max_rate)
-        if (budget := self._budgets.get((caller.sandbox.uid, rate))) is None:
-            budget = self._budgets[caller.sandbox.uid, rate] = TokenBucket(rate, 2 * rate)
-        if not budget.take(1):
-            raise ProxyError(
-                429, "TooManyRequests", f"this sandbox may make {rate} requests a second"
-            )
+        if not self._rate_limit.allows(caller.sandbox.uid, rate):
+            raise too_many_requests(f"this sandbox may make {rate} requests a second")
 
     def authorize_connection(self, caller: Caller, target: Target, decision: Decision) -> bool:
         """Return whether it must be inspected. Raises ProxyError."""

@@ -13,7 +13,7 @@ from api.sandboxes.egress import PLACEHOLDER_PREFIX, SECRET_READER_ROLE
 from api.sandboxes.hibernation import ARCHIVE_SECRET
 from api.sandboxes.policy import first_written
 from controller import Cache
-from dataplane.egress.headers import Headers
+from dataplane.egress.http1 import Headers
 from dataplane.egress.secrets import CredentialSecrets
 from dataplane.proxy.errors import ProxyError
 
@@ -67,24 +67,18 @@ class CredentialStore:
             if source and not self.was_guarded(source):
                 raise Unavailable(credential, self._why_unguarded(source))
         if key is None:
-            raise Unavailable(credential, f"its claim names no Secret in {names.SECRET}")
-        if key.name == ARCHIVE_SECRET:
-            raise Unavailable(
-                credential, f'Secret "{key.name}" opens every archive of its namespace'
-            )
-        if (secret := self._secret(credential, key)) is None:
-            raise Unavailable(
-                credential, f'there is no Secret "{key.name}" labelled {names.CREDENTIAL}=true'
-            )
-        if credential.key not in secret.data:
-            raise Unavailable(
-                credential, f'Secret "{key.name}" has no entry "{credential.key}"; see `key`'
-            )
-        if (value := _usable(secret.data[credential.key])) is None:
-            raise Unavailable(
-                credential, f'"{credential.key}" must be 8 to 8192 printable ASCII characters'
-            )
-        return value
+            cause = f"its claim names no Secret in {names.SECRET}"
+        elif key.name == ARCHIVE_SECRET:
+            cause = f'Secret "{key.name}" opens every archive of its namespace'
+        elif (secret := self._secret(credential, key)) is None:
+            cause = f'there is no Secret "{key.name}" labelled {names.CREDENTIAL}=true'
+        elif credential.key not in secret.data:
+            cause = f'Secret "{key.name}" has no entry "{credential.key}"; see `key`'
+        elif (value := _usable(secret.data[credential.key])) is None:
+            cause = f'"{credential.key}" must be 8 to 8192 printable ASCII characters'
+        else:
+            return value
+        raise Unavailable(credential, cause)
 
     def to_hide(
         self, credential: Credential, policy: SandboxPolicy, claim: Resource | None

@@ -1,23 +1,39 @@
-"""One line in the log, and one count, for each decision."""
+"""The gateway's log and metrics: one line, and one count, for each decision."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import structlog
-from cachetools import LRUCache
 
 from api import Resource
 from api.sandboxes import names
+from controller.process.metrics import MetricSet
 from dataplane.egress.authenticator import Caller
-from dataplane.egress.metrics import EgressMetrics
 from dataplane.egress.targets import Target
+from dataplane.proxy.connections import RateLimit
 from dataplane.proxy.errors import ProxyError
-from workqueue import TokenBucket
 
 _MAX_PATH = 256
 _AFTER_SENDING = ("BadOrigin", "Unmaskable")
 _EARLY_ERRORS_PER_SECOND = 10
+
+
+class EgressMetrics(MetricSet):
+    def __init__(self) -> None:
+        super().__init__()
+        self.decisions = self.counter(
+            "sandbox_egress_decisions_total",
+            "Requests and tunnels: allowed, audited or refused, with the gateway's error if any",
+            "decision",
+            "reason",
+        )
+        self.connections = self.gauge(
+            "sandbox_egress_connections", "Open connections from sandboxes"
+        )
+        self.authority_expiry = self.gauge(
+            "sandbox_egress_ca_expiry_timestamp_seconds", "When the newest authority expires"
+        )
 
 
 @dataclass
@@ -41,7 +57,7 @@ class DecisionLog:
 
     def __init__(self, metrics: EgressMetrics, was_guarded: Callable[[Resource], bool]) -> None:
         self._metrics, self._was_guarded = metrics, was_guarded
-        self._budgets: LRUCache[str, TokenBucket] = LRUCache(100_000)
+        self._log_limit = RateLimit(burst_seconds=1)
         self._log = structlog.get_logger().bind()
 
     @contextlib.contextmanager
@@ -63,7 +79,8 @@ class DecisionLog:
         outcome = "refused" if not passed else "audited" if decision.only_audited else "allowed"
         reason = error.reason if error else ""
         self._metrics.decisions.labels(outcome, reason).inc()
-        if not (decision.rule or self._may_log(decision.peer)):
+        # No rate limits what is refused before the rules are reached, so its lines need one.
+        if not (decision.rule or self._log_limit.allows(decision.peer, _EARLY_ERRORS_PER_SECOND)):
             return
         facts = {
             **self._identities(decision.caller),
@@ -81,11 +98,6 @@ class DecisionLog:
         self._log.info(
             "request", decision=outcome, **{name: fact for name, fact in facts.items() if fact}
         )
-
-    def _may_log(self, peer: str) -> bool:
-        """No rate limits what is refused before the rules are reached, so its lines need one."""
-        fresh = TokenBucket(_EARLY_ERRORS_PER_SECOND, _EARLY_ERRORS_PER_SECOND)
-        return bool(self._budgets.setdefault(peer, fresh).take(1))
 
     def _identities(self, caller: Caller | None) -> dict[str, str | None]:
         if caller is None:

@@ -7,15 +7,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import h11
+from wsproto import ConnectionType
+from wsproto.connection import Connection
+from wsproto.events import BytesMessage, CloseConnection, Event, Ping, Pong, TextMessage
 
 from dataplane.decompression import ENCODINGS, BadCompression, Inflater
 from dataplane.egress.errors import bad_origin
-from dataplane.egress.headers import UPGRADING, Headers, end_to_end, value_of
-from dataplane.egress.http1 import HttpConnection
+from dataplane.egress.http1 import (
+    EVENTS_IN_A_TURN,
+    UPGRADING,
+    Headers,
+    HttpConnection,
+    end_to_end,
+    value_of,
+)
 from dataplane.egress.masking import Mask
 from dataplane.egress.origins import Origin
-from dataplane.egress.streams import Stream, copy_stream
-from dataplane.egress.websocket import copy_masked
+from dataplane.egress.streams import Stream, TlsStream, copy_stream
 from dataplane.proxy.errors import ProxyError
 from dataplane.proxy.headers import MAX_INTERIM_RESPONSES
 
@@ -141,7 +149,7 @@ class Exchange:
 
         async def inward() -> None:
             if self._mask:
-                await copy_masked(origin, early, sandbox, self._mask)
+                await _copy_masked(origin, early, sandbox, self._mask)
             else:
                 await sandbox.write(early)
                 await copy_stream(origin, sandbox)
@@ -189,3 +197,39 @@ async def until_first_ends(main: Coroutine[Any, Any, Any], other: Coroutine[Any,
 def _data(data: bytes) -> list[h11.Event]:
     """An empty chunk would end the body."""
     return [h11.Data(data=data)] if data else []
+
+
+async def _copy_masked(
+    origin: Stream | TlsStream, first: bytes, sandbox: Stream | TlsStream, mask: Mask
+) -> None:
+    """Copy an origin's WebSocket messages to the sandbox, masked, as their parts arrive."""
+    reading, writing = Connection(ConnectionType.CLIENT), Connection(ConnectionType.SERVER)
+    data = first or await origin.read()
+    while data:
+        reading.receive_data(data)
+        for count, event in enumerate(reading.events(), 1):
+            if count % EVENTS_IN_A_TURN == 0:
+                await asyncio.sleep(0)
+            await sandbox.write(writing.send(_masked_event(event, mask)))
+            if isinstance(event, CloseConnection):
+                return
+        data = await origin.read()
+
+
+def _masked_event(event: Event, mask: Mask) -> Event:
+    match event:
+        case TextMessage():
+            text = _part(event.data.encode(), event.message_finished, mask).decode()
+            return TextMessage(text, message_finished=event.message_finished)
+        case BytesMessage():
+            data = _part(bytes(event.data), event.message_finished, mask)
+            return BytesMessage(data, message_finished=event.message_finished)
+        case Ping() | Pong():
+            return type(event)(mask.whole(bytes(event.payload)))
+        case CloseConnection(code=code, reason=reason):
+            return CloseConnection(code, reason and mask.whole(reason.encode()).decode())
+    return event
+
+
+def _part(data: bytes, is_last: bool, mask: Mask) -> bytes:
+    return mask.feed(data) + (mask.finish() if is_last else b"")

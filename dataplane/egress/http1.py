@@ -1,16 +1,30 @@
-"""One end of an HTTP/1.1 connection, on the h11 library."""
+"""HTTP/1.1 on the h11 library: one end of a connection, and which headers cross the gateway."""
 
 import asyncio
 from collections.abc import Iterable
+from typing import TypeAlias
 
 import h11
 
+from dataplane.egress.errors import ERROR_HEADER, RULE_HEADER
 from dataplane.egress.streams import Stream, TlsStream
 from dataplane.proxy.errors import ProxyError, bad_request
-from dataplane.proxy.headers import MAX_HEADERS
+from dataplane.proxy.headers import MAX_HEADERS, hop_by_hop
 
 MAX_HEAD_BYTES = 64 * 1024
 EVENTS_IN_A_TURN = 32  # reading what has arrived never gives way to other connections
+
+Headers: TypeAlias = list[tuple[bytes, bytes]]
+
+_OURS = {name.lower() for name in (ERROR_HEADER, RULE_HEADER)}
+# Frameworks and load balancers obey these in place of the request line or Host.
+OVERRIDES = frozenset(
+    b"x-http-method-override x-http-method x-method-override x-original-url x-rewrite-url"
+    b" x-forwarded-host x-forwarded-prefix x-host x-original-host forwarded".split()
+)
+UPGRADING: Headers = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+
+Head: TypeAlias = h11.Request | h11.Response | h11.InformationalResponse
 
 
 class HttpConnection:
@@ -77,3 +91,16 @@ class HttpConnection:
 def _too_large() -> ProxyError:
     detail = f"a request may have {MAX_HEADERS} headers, and {MAX_HEAD_BYTES} bytes of them"
     return ProxyError(431, "HeadersTooLarge", detail)
+
+
+def value_of(head: Head, name: bytes) -> bytes:
+    return b",".join(value for key, value in head.headers if key == name)
+
+
+def end_to_end(head: Head, *also_dropped: str) -> Headers:
+    """The headers that are for the far end, spelled as they came."""
+    hop = hop_by_hop(value_of(head, b"connection").decode("latin-1"))
+    dropped = {*(hop - {"host", "content-length"}), *_OURS, *also_dropped}
+    if value_of(head, b"transfer-encoding"):
+        dropped.add("content-length")
+    return [each for each in head.headers.raw_items() if each[0].decode().lower() not in dropped]

@@ -1,7 +1,6 @@
 """`sandbox-egress`: puts the gateway together, runs it, and drains it."""
 
 import asyncio
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,10 +15,9 @@ from dataplane.activity import ACTIVITY_PERMISSIONS, ActivityReporter
 from dataplane.egress.authenticator import Authenticator, BoundClaim, OwnedSandbox
 from dataplane.egress.authorizer import Authorizer
 from dataplane.egress.credentials import GUARD_KINDS, CredentialStore
-from dataplane.egress.decisions import DecisionLog
+from dataplane.egress.decisions import DecisionLog, EgressMetrics
 from dataplane.egress.keyring import Keyring
 from dataplane.egress.listener import Listener
-from dataplane.egress.metrics import EgressMetrics
 from dataplane.egress.publisher import OURS, PublishedConfigMap, Publisher, egress_policies
 from dataplane.egress.resolver import OriginResolver
 from dataplane.egress.secrets import CredentialSecrets
@@ -132,7 +130,3 @@ class Gateway(Server):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     return run_program(FLAGS, lambda line: Gateway(read_settings(line.given)), arguments)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

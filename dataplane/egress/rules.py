@@ -50,7 +50,7 @@ class HostRules:
         return _verdict([rule for rule in self._denying if _is_whole(rule)], self._allowing)
 
     def request_verdict(self, method: str, path: str) -> Verdict:
-        # Many servers ignore case and a last slash, and response HEAD by running GET.
+        # Many servers ignore case and a last slash, and serve HEAD by running GET.
         like = {method, "GET"} if method in ("HEAD", WEBSOCKET) else {method}
         denying = [
             rule

@@ -21,8 +21,7 @@ from dataplane.egress.credentials import Unavailable
 from dataplane.egress.decisions import Decision, DecisionLog
 from dataplane.egress.errors import error_response, mismatch
 from dataplane.egress.exchange import Exchange, until_first_ends
-from dataplane.egress.headers import value_of
-from dataplane.egress.http1 import HttpConnection
+from dataplane.egress.http1 import HttpConnection, value_of
 from dataplane.egress.keyring import Keyring
 from dataplane.egress.masking import Mask
 from dataplane.egress.origins import Origin, Route, dial

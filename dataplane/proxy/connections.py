@@ -1,4 +1,4 @@
-"""Clients' connections: where they come from, how many there may be, and how they are drained."""
+"""Clients' connections: where they come from, their limits, and how they are drained."""
 
 import asyncio
 import collections
@@ -8,6 +8,9 @@ from collections.abc import Collection, Hashable
 from typing import Generic, Protocol, TypeVar
 
 import structlog
+from cachetools import LRUCache
+
+from workqueue import TokenBucket
 
 K = TypeVar("K", bound=Hashable)
 
@@ -38,6 +41,19 @@ class ConnectionLimit(Generic[K]):
     def remove(self, key: K) -> None:
         count_down(self._by_key, key)
         self.open -= 1
+
+
+class RateLimit:
+    """A token bucket for each client, which holds `burst_seconds` of that client's rate."""
+
+    def __init__(self, burst_seconds: int) -> None:
+        self._burst_seconds = burst_seconds
+        self._buckets: LRUCache[tuple[str, int], TokenBucket] = LRUCache(100_000)
+
+    def allows(self, client: str, rate: int) -> bool:
+        if (bucket := self._buckets.get((client, rate))) is None:
+            bucket = self._buckets[client, rate] = TokenBucket(rate, self._burst_seconds * rate)
+        return bool(bucket.take(1))
 
 
 class Drainable(Protocol):

@@ -23,6 +23,10 @@ def bad_request(detail: str) -> ProxyError:
     return ProxyError(400, "BadRequest", detail)
 
 
+def too_many_requests(detail: str) -> ProxyError:
+    return ProxyError(429, "TooManyRequests", detail)
+
+
 def unverified(detail: str) -> ProxyError:
     """The proxy could not make a check, so it fails closed."""
     return ProxyError(503, "Unverified", detail)

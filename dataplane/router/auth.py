@@ -6,19 +6,19 @@ import hmac
 import time
 from typing import NamedTuple, Protocol
 
-from cachetools import LRUCache, TTLCache
+from cachetools import TTLCache
 
 from api import ApiError, Client, Forbidden, Key, Resource, Sandbox, SetupError
 from api.client.client import collection_path
 from api.model import Json
 from controller import Permission
+from dataplane.proxy.connections import RateLimit
 from dataplane.proxy.errors import ProxyError, unverified
 from dataplane.router.errors import forbidden, unauthenticated
 from dataplane.router.reloading import Reloading
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE, Settings
 from dataplane.router.targets import Target
 from dataplane.router.tokens import Keys, read_keys
-from workqueue import TokenBucket
 
 # What RBAC must grant. It is one verb for every method, because a GET can open a shell too.
 ACCESS_VERB, ACCESS_SUBRESOURCE = "create", "proxy"
@@ -138,7 +138,7 @@ class _Reviews:
         self._users: TTLCache[bytes, Json] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
         self._rejected: TTLCache[bytes, bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
         self._verdicts: TTLCache[tuple[bytes, Key], bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
-        self._budgets: LRUCache[str, TokenBucket] = LRUCache(_REVIEWS_KEPT)
+        self._rate_limit = RateLimit(burst_seconds=5)
 
     async def authorize(self, token: str, target: Target, method: str, peer: Peer) -> Caller:
         if not (token and token.isascii()):
@@ -181,7 +181,7 @@ class _Reviews:
         return bool((await self._review(SubjectAccessReview, spec)).get("allowed"))
 
     def _spend(self, budget: str, rate: int) -> None:
-        if not self._budgets.setdefault(budget, TokenBucket(rate, 5 * rate)).take(1):
+        if not self._rate_limit.allows(budget, rate):
             raise ProxyError(429, "TooManyReviews", "Too many new tokens are being checked.")
 
     async def _review(self, kind: type[Resource], spec: Json) -> Json:

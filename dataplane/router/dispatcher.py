@@ -13,7 +13,7 @@ import structlog
 from api import Key
 from dataplane.activity import ActivityReporter
 from dataplane.proxy.connections import ConnectionLimit
-from dataplane.proxy.errors import ProxyError
+from dataplane.proxy.errors import ProxyError, too_many_requests
 from dataplane.router.auth import Authorizer, Caller, Peer, needs_no_token
 from dataplane.router.backends import Backend
 from dataplane.router.errors import Moved, NotDelivered, forbidden, missing
@@ -103,7 +103,7 @@ class Dispatcher:
         if self._admitted.is_full_for(target.key):
             busy = self._settings.max_requests_per_sandbox
             detail = f"The sandbox has {busy} requests in flight already: {target.key.name}"
-            raise ProxyError(429, "TooManyRequests", detail)
+            raise too_many_requests(detail)
         self._admitted.add(target.key)
         state.caller = caller
 

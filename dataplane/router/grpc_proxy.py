@@ -83,14 +83,14 @@ class GrpcProxy:
     async def handle(self, client: Stream, peer: Peer, scheme: str) -> None:
         received = _as_text(await client.read_head())
         fields = dict(reversed(received))  # of two with one name, the first counts
-        origin = Forwarded(peer.address, fields.get(":authority", ""), scheme)
+        forwarded = Forwarded(peer.address, fields.get(":authority", ""), scheme)
         with self.dispatcher.track("grpc", fields[":method"], peer) as state:
             call = _Call(self, client, state, grpc_timeout(fields))
             try:
                 target = target_of(fields, fields.get(":path", ""), self.settings)
                 token = bearer_token(fields.get("authorization", ""))
                 plain = [(name, value) for name, value in received if not name.startswith(":")]
-                await call.run(target, token, for_sandbox(plain, origin, target.mount))
+                await call.run(target, token, for_sandbox(plain, forwarded, target.mount))
             except ProxyError as error:
                 state.fail(error)
                 with contextlib.suppress(StreamBroke):

@@ -25,11 +25,11 @@ class Forwarded(NamedTuple):
     scheme: str
 
 
-def for_sandbox(headers: Iterable[tuple[str, str]], origin: Forwarded, mount: str) -> Headers:
+def for_sandbox(headers: Iterable[tuple[str, str]], source: Forwarded, mount: str) -> Headers:
     forwarded = {
-        "X-Forwarded-For": origin.peer,
-        "X-Forwarded-Host": origin.host,
-        "X-Forwarded-Proto": origin.scheme,
+        "X-Forwarded-For": source.peer,
+        "X-Forwarded-Host": source.host,
+        "X-Forwarded-Proto": source.scheme,
         "X-Forwarded-Prefix": mount,
     }
     told = [(name, value) for name, value in forwarded.items() if value]

@@ -96,7 +96,7 @@ class _Exchange:
         await self._proxy.dispatcher.admit(self._state, target, token)
         self._check_size(request.content_length or 0)
         if request.raw_path == target.mount and self._state.protocol == "http":
-            # A page's relative pool need the slash.
+            # A page's relative links need the slash.
             return await self._redirect({hdrs.LOCATION: f"{target.mount}/"})
         if not all(map(is_utf8, request.headers.values())):
             raise bad_request("Headers must be UTF-8.")
@@ -142,10 +142,10 @@ class _Exchange:
 
     def _headers_for(self, backend: Backend) -> Headers:
         request = self._request
-        origin = Forwarded(
+        forwarded = Forwarded(
             self._state.peer.address, request.headers.get(hdrs.HOST, ""), request.scheme
         )
-        headers = for_sandbox(request.headers.items(), origin, self._target.mount)
+        headers = for_sandbox(request.headers.items(), forwarded, self._target.mount)
         if self._sessions:
             headers = self._sessions.hidden(headers)
         return [(hdrs.HOST, backend.authority(self._target.port)), *headers]
@@ -213,9 +213,8 @@ class _Exchange:
     def _headers_from(self, upstream: aiohttp.ClientResponse) -> Headers:
         backend, target = self._state.backend, self._target
         if (headers := valid_headers(upstream)) is None:
-            raise ProxyError(
-                502, "Interrupted", f"The sandbox's response is malformed: {target.key.name}"
-            )
+            detail = f"The sandbox's response is malformed: {target.key.name}"
+            raise ProxyError(502, "Interrupted", detail)
         headers = for_client(headers)
         if self._sessions:
             headers = self._sessions.hidden(headers)

@@ -10,7 +10,6 @@ from typing import Literal
 import aiohttp
 import msgspec
 import structlog
-from yarl import URL
 
 from api import Key, Model, SandboxActivity
 from api.sandboxes.activity import ProbeResult, SecondsSince
@@ -18,8 +17,9 @@ from dataplane import ports
 from dataplane.activity import ActivityReporter
 from dataplane.proxy.errors import ProxyError
 from dataplane.router.errors import NotDelivered
-from dataplane.router.http_client import Interrupted
+from dataplane.router.http_client import Interrupted, url_of
 from dataplane.router.resolver import BackendResolver
+from dataplane.router.targets import Target
 
 _SWEEP_SECONDS = 0.1
 _RETRY_SECONDS = 1
@@ -84,9 +84,8 @@ class JobProber:
         return result.replace(failure=why)
 
     async def _get_usage(self, key: Key) -> bytes:
-        backend = await self._resolver.find(key)
-        host, port = f"{backend.pod_uid}.pod", ports.SANDBOXD_HTTP
-        url, body = URL.build(scheme="http", host=host, port=port, path="/usage"), b""
+        target, body = Target(key, ports.SANDBOXD_HTTP, "/usage"), b""
+        url = url_of(await self._resolver.find(key), target)
         async with self._session.get(url, allow_redirects=False) as response:
             while chunk := await response.content.read(_MAX_RESPONSE_BYTES - len(body)):
                 body += chunk

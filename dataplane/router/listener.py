@@ -69,7 +69,7 @@ class Listener:
 
 
 class _Connection(asyncio.Protocol):
-    """Looks at the first bytes, and then stands in listener of the protocol that they call for."""
+    """Looks at the first bytes, and then stands in front of the protocol that they call for."""
 
     def __init__(self, listener: Listener) -> None:
         self._listener, self._settings = listener, listener.settings

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import socket
-import sys
 from collections.abc import Sequence
 
 from api import Client, Sandbox
@@ -111,7 +110,3 @@ class Router(Server):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     return run_program(FLAGS, lambda line: Router(read_settings(line.given, os.environ)), arguments)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -112,7 +112,7 @@ class BackendResolver:
         return backend_of(key.name, sandbox, owned)
 
     def _runs_in(self, key: Key) -> Key | None:
-        """A short form in a dedicated namespace is addressed and authorized in its creator's."""
+        """Where a short form with a dedicated namespace runs. Callers name its own namespace."""
         sandbox = self._sandboxes.store.get(key)
         namespace = sandbox and sandbox.annotations.get(names.RUNS_IN)
         return Key(namespace, key.name) if namespace else None

@@ -73,7 +73,7 @@ class ResponseWriter(StreamWriter):
 
 
 def valid_headers(response: aiohttp.ClientResponse) -> Headers | None:
-    """None if a proxy in listener of us might read the head in another way than we did."""
+    """None if a proxy in front of us might read the head in another way than we did."""
     headers = list(response.headers.items())
     valid = all(_NAME.fullmatch(name) and not _CONTROL.search(value) for name, value in headers)
     if not (valid and 200 <= response.status <= 999):

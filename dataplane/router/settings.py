@@ -39,7 +39,7 @@ _SECTIONS = {
         Flag("path-routing-rewrite-responses", boolean, "true",
              "Keep redirects and cookies under that path"),
         Flag("trust-cache", boolean, "false",
-             "Connect without sending the API server whether the pod still has its address"),
+             "Connect without asking the API server whether the pod still has its address"),
         Flag("allow-loopback-pod-ip", boolean, "false",
              "Accept a loopback X-Sandbox-Pod-IP. That header is never dialled"),
         Flag("cache-enabled", boolean, "true", "Ignored: the cache is always on"),
@@ -143,27 +143,22 @@ def read_settings(given: Mapping[str, str], environment: Mapping[str, str]) -> S
 
 def _require_companions(s: Settings) -> None:
     """A setting that would silently protect nothing is an error."""
-    scoped = s.authz_mode == "scoped-token"
-    for flag, given, companion, present in (
-        ("--authz-mode=scoped-token", scoped, "--authz-key-file", s.authz_key_file),
-        ("--authz-key-file", s.authz_key_file, "--authz-mode=scoped-token", scoped),
-        (
-            "--authz-tokenreview-audiences",
-            s.authz_tokenreview_audiences,
-            "--authz-mode=tokenreview",
-            s.reviews_tokens,
-        ),
-        (
-            "--authz-cookie-name",
-            s.authz_cookie_name,
-            "--path-routing-prefix",
-            s.path_routing_prefix,
-        ),
-        ("--tls-cert-file", s.tls_cert_file, "--tls-key-file", s.tls_key_file),
-        ("--tls-key-file", s.tls_key_file, "--tls-cert-file", s.tls_cert_file),
-        ("--mtls-mode", s.mtls_mode != "off", "--tls-cert-file", s.tls_cert_file),
-        ("--mtls-mode", s.mtls_mode != "off", "--tls-client-ca-file", s.tls_client_ca_file),
-        ("--tls-client-ca-file", s.tls_client_ca_file, "--mtls-mode", s.mtls_mode != "off"),
+    is_set = {
+        **{name: getattr(s, name.replace("-", "_")) for name in FLAGS},
+        "authz-mode=scoped-token": s.authz_mode == "scoped-token",
+        "authz-mode=tokenreview": s.reviews_tokens,
+        "mtls-mode": s.mtls_mode != "off",
+    }
+    for flag, companion in (
+        ("authz-mode=scoped-token", "authz-key-file"),
+        ("authz-key-file", "authz-mode=scoped-token"),
+        ("authz-tokenreview-audiences", "authz-mode=tokenreview"),
+        ("authz-cookie-name", "path-routing-prefix"),
+        ("tls-cert-file", "tls-key-file"),
+        ("tls-key-file", "tls-cert-file"),
+        ("mtls-mode", "tls-cert-file"),
+        ("mtls-mode", "tls-client-ca-file"),
+        ("tls-client-ca-file", "mtls-mode"),
     ):
-        if given and not present:
-            raise SetupError(f"{flag} needs {companion}", "Give both, or neither.")
+        if is_set[flag] and not is_set[companion]:
+            raise SetupError(f"--{flag} needs --{companion}", "Give both, or neither.")

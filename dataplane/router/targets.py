@@ -25,7 +25,7 @@ class Target(NamedTuple):
     uid: str = ""
     """If given, no other Sandbox of that name will do."""
     mount: str = ""
-    """What was cut from the listener of the path, when that named the sandbox."""
+    """What was cut from the front of the path, when that named the sandbox."""
 
 
 def target_of(headers: Mapping[str, str], path: str, settings: Settings) -> Target:

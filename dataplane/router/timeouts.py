@@ -4,7 +4,7 @@ import asyncio
 import math
 import re
 from collections.abc import Mapping
-from types import TracebackType
+from typing import Any
 
 DIAL_SECONDS = 2
 KEEPALIVE_SECONDS = 30
@@ -28,15 +28,10 @@ class IdleTimeout:
     async def __aenter__(self) -> None:
         self._timeout = await asyncio.timeout_at(self._deadline()).__aenter__()
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, *error: Any) -> None:
         timeout, self._timeout = self._timeout, None
         assert timeout is not None
-        await timeout.__aexit__(kind, error, trace)
+        await timeout.__aexit__(*error)
 
     def reset(self) -> None:
         if self._timeout and not self._timeout.expired():

@@ -42,7 +42,7 @@ class WebSocketRelay:
     async def connect(
         self, session: aiohttp.ClientSession, url: URL, headers: Headers
     ) -> aiohttp.ClientWebSocketResponse:
-        # Servers compare Forwarded with Host, which is now the pod's.
+        # Servers compare Origin with Host, which is now the pod's.
         own = ("origin", "sec-websocket-", "content-length")
         return await session.ws_connect(
             url,

@@ -53,7 +53,7 @@ def secret(name="api", value=TOKEN, labelled=True):
     return Secret(metadata=ObjectMeta(name=name, labels=labels), data={"token": stored})
 
 
-class Rig:
+class GatewayHarness:
     def __init__(self, env, stack, folder):
         self.env, self._stack = env, stack
         self.port, self.tls_port, self.plain_port, self.metrics_port = free_ports(4)
@@ -71,11 +71,11 @@ class Rig:
     @contextlib.asynccontextmanager
     async def set_up(cls, env, folder):
         async with env.node.hold(), contextlib.AsyncExitStack() as stack:
-            rig = cls(env, stack, folder)
+            harness = cls(env, stack, folder)
             spec = ServiceSpec(ports=(ServicePort(port=3128),))
             await env.create(Service(metadata=ObjectMeta(name="sandbox-egress"), spec=spec))
-            await rig._serve_origins()
-            yield rig
+            await harness._serve_origins()
+            yield harness
 
     def rule(self, name="all", host=API, **more):
         return EgressRule(
@@ -90,12 +90,12 @@ class Rig:
 
     async def start(self, *rules, flags=(), **egress):
         """The gateway, a policy `tight`, and a sandbox `box` under it at 127.0.0.2."""
-        self.gateway = await self.start_gateway(self.port, *flags)
+        self.server = await self.start_gateway(self.port, *flags)
         spec = Egress(rules=rules, **{"ca_bundle": self.origin_ca, **egress})
         self.policy = await self.env.create(policy(egress=spec))
         self.pod = await self.running(await self.env.create(sandbox(meta=under())), "127.0.0.2")
         if spec.credentials:
-            await until(lambda: self.gateway._secrets.is_readable(self.env.namespace))
+            await until(lambda: self.server._secrets.is_readable(self.env.namespace))
         self.bundle = (await self.env.find(ConfigMap, "sandbox-egress")).data["ca.crt"]
 
     async def start_with_a_credential(self, *rules, **credential):
@@ -155,8 +155,8 @@ class Rig:
             timeout=aiohttp.ClientTimeout(total=20),
         )
 
-    async def ask(self, method="GET", url=None, *, caller=None, **options):
-        """A refused CONNECT is given as an answer too, with its phrase as the body."""
+    async def send(self, method="GET", url=None, *, caller=None, **options):
+        """A refused CONNECT is returned as a response too, with its phrase as the body."""
         async with self.session(**caller or {}) as session:
             try:
                 async with session.request(

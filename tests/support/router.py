@@ -17,7 +17,7 @@ from tests.support.sandboxd import call
 
 
 async def mirror(request):
-    """Answers with what it was asked."""
+    """Responds with what it was sent."""
     body = await request.read()
     seen = {
         "at": request.transport.get_extra_info("sockname")[0],
@@ -29,7 +29,7 @@ async def mirror(request):
     return web.json_response(seen)
 
 
-class Stage:
+class RouterHarness:
     def __init__(self, env, stack):
         self.env, self._stack = env, stack
         self.port, self.backend_port, self.closed_port, self.metrics_port, self.probe_port = (
@@ -62,10 +62,10 @@ class Stage:
     async def start_router(self, *flags, environment=None):
         quick = ["--shutdown-delay=0", "--drain-timeout=0"]
         given = FLAGS.parse([*self.flags(), *quick, *flags]).given
-        self.router = Router(read_settings(given, environment or {}), self.env.clock)
-        self.running = asyncio.create_task(self.router.run())
+        self.server = Router(read_settings(given, environment or {}), self.env.clock)
+        self.running = asyncio.create_task(self.server.run())
         self._stack.push_async_callback(self.stop_router)
-        accepting = asyncio.create_task(self.router.accepting.wait())
+        accepting = asyncio.create_task(self.server.accepting.wait())
         await asyncio.wait([self.running, accepting], return_when="FIRST_COMPLETED")
         assert accepting.done(), self.running.result()
 
@@ -106,7 +106,7 @@ class Stage:
         lines = [line, "host: router", *(f"{n}: {v}" for n, v in self.headers(**more).items())]
         return "\r\n".join([*lines, "", ""]).encode()
 
-    async def ask(self, method="GET", path="/", *, data=None, **headers):
+    async def send(self, method="GET", path="/", *, data=None, **headers):
         """From 127.0.0.1, as a port-forward would."""
         return await call(self.port, method, path, data=data, headers=self.headers(**headers))
 
@@ -114,5 +114,5 @@ class Stage:
         return (await call(self.metrics_port, "GET", "/metrics")).body.decode()
 
     async def stop_router(self):
-        self.router.stop()
+        self.server.stop()
         await self.running

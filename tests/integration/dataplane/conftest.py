@@ -3,7 +3,7 @@ import shutil
 import pytest
 from k8s_agent_sandbox.commands._process_stubs import process_pb2_grpc
 
-from tests.support.router import Stage
+from tests.support.router import RouterHarness
 from tests.support.sandboxd import channel_to, running_sandboxd
 
 
@@ -30,6 +30,6 @@ async def processes(daemon):
 
 
 @pytest.fixture
-async def stage(env):
-    async with Stage.set_up(env) as staged:
-        yield staged
+async def router(env):
+    async with RouterHarness.set_up(env) as harness:
+        yield harness

@@ -51,7 +51,7 @@ class ClusterDns(asyncio.DatagramProtocol):
         self.transport.sendto(response.to_wire(), address)
 
 
-class Rig:
+class DnsHarness:
     def __init__(self, env, port, cluster_dns):
         self.env, self.port, self.cluster_dns = env, port, cluster_dns
 
@@ -76,7 +76,7 @@ async def start_at(env, box, address):
 
 
 @pytest.fixture
-async def rig(sandboxes):
+async def resolver(sandboxes):
     env, [port] = sandboxes, free_ports(1)
     await env.create(policy("agent", allow_to=(Peer(sandbox="database"),)))
     await env.create(policy())
@@ -97,54 +97,57 @@ async def rig(sandboxes):
     server = DnsServer(settings, [upstream.get_extra_info("sockname")])
     running = asyncio.create_task(server.run())
     await server.accepting.wait()
-    yield Rig(env, port, cluster_dns)
+    yield DnsHarness(env, port, cluster_dns)
     server.stop()
     await running
     upstream.close()
 
 
-async def test_only_a_peer_resolves_and_no_question_leaves(rig):
-    env, database = rig.env, [ADDRESSES["database"]]
-    assert await rig.ask("database") == await rig.ask("DataBase") == database
-    assert await rig.ask("database", how=dns.asyncquery.tcp) == database
-    assert await rig.ask("database", rdtype="AAAA") == []
+async def test_only_a_peer_resolves_and_no_question_leaves(resolver):
+    env, database = resolver.env, [ADDRESSES["database"]]
+    assert await resolver.ask("database") == await resolver.ask("DataBase") == database
+    assert await resolver.ask("database", how=dns.asyncquery.tcp) == database
+    assert await resolver.ask("database", rdtype="AAAA") == []
     for name in ("other", "secret.example.com", "database.default.svc.cluster.local", "."):
-        assert await rig.ask(name) == "NXDOMAIN"
-    assert await rig.ask("database", source=ADDRESSES["other"]) == "NXDOMAIN"
-    assert await rig.ask("database", source="127.0.0.99") is None
-    assert rig.cluster_dns.asked == []
+        assert await resolver.ask(name) == "NXDOMAIN"
+    assert await resolver.ask("database", source=ADDRESSES["other"]) == "NXDOMAIN"
+    assert await resolver.ask("database", source="127.0.0.99") is None
+    assert resolver.cluster_dns.asked == []
 
     async with env.node.hold():
         await env.delete(old := await env.find(Pod, "database"))
         await env.until_gone(old)
         await start_at(env, old, "127.0.0.22")
-    await rig.comes_to_say("database", ["127.0.0.22"])
+    await resolver.comes_to_say("database", ["127.0.0.22"])
 
 
-async def test_it_follows_edits_and_forwards_only_while_dns_is_open(rig):
-    env = rig.env
+async def test_it_follows_edits_and_forwards_only_while_dns_is_open(resolver):
+    env = resolver.env
     made = await env.find(SandboxPolicy, "agent")
     await env.patch(made, {"spec": {"allowTo": [{"policy": "tight"}]}})
-    await rig.comes_to_say("other", [ADDRESSES["other"]])
+    await resolver.comes_to_say("other", [ADDRESSES["other"]])
     await env.patch(made, {"spec": {"network": "internet"}})
-    await rig.comes_to_say("example.com", [ELSEWHERE])
-    assert await rig.ask("example.com", how=dns.asyncquery.tcp) == "SERVFAIL"  # ours has no TCP
+    await resolver.comes_to_say("example.com", [ELSEWHERE])
+    assert (
+        await resolver.ask("example.com", how=dns.asyncquery.tcp) == "SERVFAIL"
+    )  # ours has no TCP
     await env.patch(made, {"spec": {"dns": False}})
-    await rig.comes_to_say("example.com", "NXDOMAIN")
+    await resolver.comes_to_say("example.com", "NXDOMAIN")
 
 
-async def test_bad_input_and_idle_connections_cost_other_pods_nothing(rig):
+async def test_bad_input_and_idle_connections_cost_other_pods_nothing(resolver):
     source, loop = (ADDRESSES["other"], 0), asyncio.get_running_loop()
     sender, _ = await loop.create_datagram_endpoint(asyncio.DatagramProtocol, local_addr=source)
     valid = dns.message.make_query("a.example", "A").to_wire()
     for data in (b"x", bytes(12), valid[:-3], valid + bytes(5000), valid[:12] + b"\xc0\x0c" * 9):
-        sender.sendto(data, ("127.0.0.1", rig.port))
+        sender.sendto(data, ("127.0.0.1", resolver.port))
     sender.close()
     idle = [
-        await asyncio.open_connection("127.0.0.1", rig.port, local_addr=source) for _ in range(65)
+        await asyncio.open_connection("127.0.0.1", resolver.port, local_addr=source)
+        for _ in range(65)
     ]
     assert await idle[-1][0].read() == b"", "one more than a pod may have open"
-    assert await rig.ask("database") == [ADDRESSES["database"]]
+    assert await resolver.ask("database") == [ADDRESSES["database"]]
     for _, writer in idle:
         writer.close()
 

@@ -5,7 +5,7 @@ import pytest
 from api import Client
 from api.client.apply import apply, delete_manifest
 from sandboxctl.install.credential_guard import credential_guard
-from tests.support.gateway import GUARD_WARM_UP_SECONDS, Rig
+from tests.support.gateway import GUARD_WARM_UP_SECONDS, GatewayHarness
 
 
 async def for_the_guard(cluster, action):
@@ -16,7 +16,7 @@ async def for_the_guard(cluster, action):
         await asyncio.sleep(GUARD_WARM_UP_SECONDS)  # what is created sooner counts as unchecked
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def guard(cluster):
     with asyncio.Runner() as runner:
         runner.run(for_the_guard(cluster, apply))
@@ -25,6 +25,6 @@ def guard(cluster):
 
 
 @pytest.fixture
-async def rig(guard, sandboxes, tmp_path):
-    async with Rig.set_up(sandboxes, tmp_path) as ready:
+async def gateway(guard, sandboxes, tmp_path):
+    async with GatewayHarness.set_up(sandboxes, tmp_path) as ready:
         yield ready

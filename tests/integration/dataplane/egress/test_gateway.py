@@ -47,13 +47,13 @@ async def test_invalid_rules_are_refused_with_the_field_named(env, spec, field):
     assert field in str(refusal.value)
 
 
-async def test_a_pod_waits_for_the_gateway_and_can_then_reach_nothing_else(rig):
-    env = rig.env
+async def test_a_pod_waits_for_the_gateway_and_can_then_reach_nothing_else(gateway):
+    env = gateway.env
     await env.create(policy(egress=Egress()))
     box = await until_message(
         env, await env.create(sandbox(meta=under())), "waiting for the egress gateway"
     )
-    await rig.start_gateway(rig.port)
+    await gateway.start_gateway(gateway.port)
     pod = await env.until(await pod_of(env, box), lambda p: not p.spec.scheduling_gates)
     [carrier] = await env.list(NetworkPolicy)
     [out] = unpack(carrier.spec)["egress"]
@@ -68,14 +68,14 @@ async def test_a_pod_waits_for_the_gateway_and_can_then_reach_nothing_else(rig):
     assert published["ca.crt"].count("BEGIN") > 50  # the public roots, for what is tunnelled
 
 
-async def test_rules_decide_and_a_refusal_names_its_rule(rig):
-    reads = rig.rule("reads", methods=("GET",), paths=("/issues/**",))
+async def test_rules_decide_and_an_error_names_its_rule(gateway):
+    reads = gateway.rule("reads", methods=("GET",), paths=("/issues/**",))
     with capture_logs() as log:
-        await rig.start(reads, rig.rule("private", action="deny", paths=("/issues/9",)))
-        assert (await rig.ask(url=rig.url("/issues/7?key=hush"))).body == b"ok 0"
-        denied = await rig.ask(url=rig.url("/issues/9"))
-        posted = await rig.ask("POST", rig.url("/issues"), data=bytes(300_000))
-        unlisted = await rig.ask(url=rig.url(host=OTHER))
+        await gateway.start(reads, gateway.rule("private", action="deny", paths=("/issues/9",)))
+        assert (await gateway.send(url=gateway.url("/issues/7?key=hush"))).body == b"ok 0"
+        denied = await gateway.send(url=gateway.url("/issues/9"))
+        posted = await gateway.send("POST", gateway.url("/issues"), data=bytes(300_000))
+        unlisted = await gateway.send(url=gateway.url(host=OTHER))
     assert (denied.status, denied.json["rule"], denied.headers["X-Sandbox-Egress-Rule"]) == (
         403,
         "private",
@@ -86,7 +86,7 @@ async def test_rules_decide_and_a_refusal_names_its_rule(rig):
         403,
         True,
     )
-    assert ([each.path_qs for each in rig.requests], rig.addresses.asked) == (
+    assert ([each.path_qs for each in gateway.requests], gateway.addresses.asked) == (
         ["/issues/7?key=hush"],
         [API],
     )
@@ -96,41 +96,41 @@ async def test_rules_decide_and_a_refusal_names_its_rule(rig):
         ("refused", "private"),
         *[("refused", "(default deny)")] * 2,
     ]
-    assert (lines[0]["sandbox"], lines[0]["path"]) == (f"{rig.env.namespace}/box", "/issues/7")
-    metrics = (await call(rig.metrics_port, "GET", "/metrics")).body.decode()
+    assert (lines[0]["sandbox"], lines[0]["path"]) == (f"{gateway.env.namespace}/box", "/issues/7")
+    metrics = (await call(gateway.metrics_port, "GET", "/metrics")).body.decode()
     assert 'sandbox_egress_decisions_total{decision="refused",reason="Denied"} 3.0' in metrics
 
 
-async def test_audit_mode_lets_it_through_and_says_so(rig):
+async def test_audit_mode_lets_it_through_and_says_so(gateway):
     with capture_logs() as log:
-        await rig.start(rig.rule(methods=("GET",)), mode="audit")
-        assert (await rig.ask("POST", data=b"abc")).body == b"ok 3"
+        await gateway.start(gateway.rule(methods=("GET",)), mode="audit")
+        assert (await gateway.send("POST", data=b"abc")).body == b"ok 3"
     assert [line["decision"] for line in log if line["event"] == "request"] == ["audited"]
 
 
-async def test_a_whole_host_is_tunnelled_with_its_own_certificate(rig):
-    await rig.start(rig.rule())
-    assert (await rig.ask(caller={"trusting": rig.origin_ca})).status == 200
-    assert (await rig.ask("PUT", rig.url(scheme="http"), data=b"ab")).body == b"ok 2"
-    assert "Proxy-Authorization" not in rig.requests[-1].headers
+async def test_a_whole_host_is_tunnelled_with_its_own_certificate(gateway):
+    await gateway.start(gateway.rule())
+    assert (await gateway.send(caller={"trusting": gateway.origin_ca})).status == 200
+    assert (await gateway.send("PUT", gateway.url(scheme="http"), data=b"ab")).body == b"ok 2"
+    assert "Proxy-Authorization" not in gateway.requests[-1].headers
 
 
 @pytest.mark.parametrize("inspect", [False, True])
-async def test_connect_and_sni_must_agree(rig, inspect):
-    await rig.start(rig.rule(inspect=inspect))
+async def test_connect_and_sni_must_agree(gateway, inspect):
+    await gateway.start(gateway.rule(inspect=inspect))
     for name in (OTHER, "127.0.0.1"):  # for the second, no name is sent
-        async with rig.raw(f"CONNECT {API}:{rig.tls_port} HTTP/1.0") as (reader, writer):
+        async with gateway.raw(f"CONNECT {API}:{gateway.tls_port} HTTP/1.0") as (reader, writer):
             assert " 200 " in await head_of(reader)
             trusting_anyone = ssl.create_default_context()
             trusting_anyone.check_hostname, trusting_anyone.verify_mode = False, ssl.CERT_NONE
             with pytest.raises(ConnectionError):
                 await writer.start_tls(trusting_anyone, server_hostname=name)
-    assert rig.requests == []
+    assert gateway.requests == []
 
 
-async def test_what_an_origin_could_read_otherwise_is_refused(rig):
-    await rig.start(rig.rule(methods=("GET", "POST"), paths=("/a/**",)))
-    assert refused_as(await rig.ask(url=rig.url("/a"), headers={"Host": OTHER})) == (
+async def test_what_an_origin_could_read_otherwise_is_refused(gateway):
+    await gateway.start(gateway.rule(methods=("GET", "POST"), paths=("/a/**",)))
+    assert refused_as(await gateway.send(url=gateway.url("/a"), headers={"Host": OTHER})) == (
         403,
         "HostMismatch",
     )
@@ -142,63 +142,74 @@ async def test_what_an_origin_could_read_otherwise_is_refused(rig):
         ("/a", {"headers": {"X_Forwarded_Host": OTHER}}),
         ("/a", {"data": b"DELETE /b HTTP/1.1\r\n\r\n"}),
     ):
-        assert refused_as(await rig.ask(url=rig.url(path), **options)) == (403, "Ambiguous")
+        assert refused_as(await gateway.send(url=gateway.url(path), **options)) == (
+            403,
+            "Ambiguous",
+        )
     smuggling = (f"Host: {API}", "Content-Length: 3", "Transfer-Encoding: chunked")
-    async with rig.raw(
-        f"POST {rig.url('/a', scheme='http')} HTTP/1.1", *smuggling, body="0\r\n\r\n"
+    async with gateway.raw(
+        f"POST {gateway.url('/a', scheme='http')} HTTP/1.1", *smuggling, body="0\r\n\r\n"
     ) as (reader, _):
         assert "Ambiguous" in await head_of(reader)
-    async with rig.raw(f"CONNECT {API}:{rig.plain_port} HTTP/1.0") as (reader, writer):
+    async with gateway.raw(f"CONNECT {API}:{gateway.plain_port} HTTP/1.0") as (reader, writer):
         await head_of(reader)
         writer.write(f"DELETE /a HTTP/1.1\r\nHost: {API}\r\n\r\n".encode())
         assert "Denied" in await head_of(reader)
-    assert rig.requests == []
+    assert gateway.requests == []
 
 
-async def test_only_the_pod_itself_can_use_its_login(rig):
-    env = rig.env
-    await rig.start(rig.rule(inspect=True))
-    thief = await rig.running(await env.create(sandbox("thief", meta=under())), "127.0.0.3")
-    assert refused_as(await rig.ask(caller={"address": "127.0.0.3"})) == (403, "UnknownSandbox")
-    guess = rig.pod.replace(metadata=rig.pod.metadata.replace(uid=thief.uid))
-    assert refused_as(await rig.ask(caller={"pod": guess})) == (403, "UnknownSandbox")
-    assert (await call(rig.port, "GET", "/")).status == 407
+async def test_only_the_pod_itself_can_use_its_login(gateway):
+    env = gateway.env
+    await gateway.start(gateway.rule(inspect=True))
+    thief = await gateway.running(await env.create(sandbox("thief", meta=under())), "127.0.0.3")
+    assert refused_as(await gateway.send(caller={"address": "127.0.0.3"})) == (
+        403,
+        "UnknownSandbox",
+    )
+    guess = gateway.pod.replace(metadata=gateway.pod.metadata.replace(uid=thief.uid))
+    assert refused_as(await gateway.send(caller={"pod": guess})) == (403, "UnknownSandbox")
+    assert (await call(gateway.port, "GET", "/")).status == 407
 
     # The next holder of its address, even with its login, and before the watch has told.
     async with env.proxy.hold_events(Pod):
-        await env.client.delete(rig.pod, grace_seconds=0)
-        assert refused_as(await rig.ask()) == (403, "UnknownSandbox")
-    assert rig.requests == []
+        await env.client.delete(gateway.pod, grace_seconds=0)
+        assert refused_as(await gateway.send()) == (403, "UnknownSandbox")
+    assert gateway.requests == []
 
 
-async def test_it_is_served_while_its_address_is_still_being_reported(rig):
-    await rig.start(rig.rule(inspect=True))
-    box = await rig.env.create(sandbox("young", meta=under()))
-    pod = await rig.env.until(await pod_of(rig.env, box), lambda p: not p.spec.scheduling_gates)
-    before = len(rig.env.proxy.calls)
-    asking = asyncio.create_task(rig.ask(caller={"pod": pod, "address": "127.0.0.4"}))
+async def test_it_is_served_while_its_address_is_still_being_reported(gateway):
+    await gateway.start(gateway.rule(inspect=True))
+    box = await gateway.env.create(sandbox("young", meta=under()))
+    pod = await gateway.env.until(
+        await pod_of(gateway.env, box), lambda p: not p.spec.scheduling_gates
+    )
+    before = len(gateway.env.proxy.calls)
+    asking = asyncio.create_task(gateway.send(caller={"pod": pod, "address": "127.0.0.4"}))
     await until(
         lambda: (
-            sum(c.method == "GET" and c.name == "young" for c in rig.env.proxy.calls[before:]) > 1
+            sum(c.method == "GET" and c.name == "young" for c in gateway.env.proxy.calls[before:])
+            > 1
         )
     )
-    await rig.running(box, "127.0.0.4")
+    await gateway.running(box, "127.0.0.4")
     assert (await asking).status == 200
 
 
-async def test_nothing_gets_out_when_it_is_unsure_or_the_policy_has_gone(rig):
-    await rig.start(rig.rule(inspect=True))
-    rule = rig.env.proxy.inject(
+async def test_nothing_gets_out_when_it_is_unsure_or_the_policy_has_gone(gateway):
+    await gateway.start(gateway.rule(inspect=True))
+    rule = gateway.env.proxy.inject(
         lambda c: c.is_for(Pod) and c.method == "GET", faults.refuse(403), math.inf
     )
-    assert refused_as(await rig.ask()) == (503, "Unverified")
+    assert refused_as(await gateway.send()) == (503, "Unverified")
     rule.cancel()
-    await rig.env.delete(rig.policy)
-    await rig.env.eventually(rig.ask, lambda answer: refused_as(answer) == (403, "NoPolicy"))
+    await gateway.env.delete(gateway.policy)
+    await gateway.env.eventually(
+        gateway.send, lambda answer: refused_as(answer) == (403, "NoPolicy")
+    )
 
 
 @pytest.mark.parametrize("inspect", [False, True])
-async def test_events_flow_unbuffered_until_an_edit_cuts_them_off(rig, inspect):
+async def test_events_flow_unbuffered_until_an_edit_cuts_them_off(gateway, inspect):
     told = asyncio.Queue()
 
     async def events(request):
@@ -206,46 +217,49 @@ async def test_events_flow_unbuffered_until_an_edit_cuts_them_off(rig, inspect):
         while True:
             await stream.write(await told.get())
 
-    await rig.start(rig.rule(inspect=inspect))
-    rig.handler = events
+    await gateway.start(gateway.rule(inspect=inspect))
+    gateway.handler = events
     async with (
-        rig.session(trusting=None if inspect else rig.origin_ca) as session,
-        session.get(rig.url()) as got,
+        gateway.session(trusting=None if inspect else gateway.origin_ca) as session,
+        session.get(gateway.url()) as got,
     ):
-        await rig.edit(rules=[rig.rule(inspect=inspect), rig.rule("more", OTHER)])
+        await gateway.edit(rules=[gateway.rule(inspect=inspect), gateway.rule("more", OTHER)])
         for event in (b"data: 1\n\n", b"data: 2\n\n"):
             told.put_nowait(event)
             assert await got.content.readexactly(len(event)) == event
-        await rig.edit(rules=[])
+        await gateway.edit(rules=[])
         edited = time.monotonic()
         with pytest.raises(aiohttp.ClientPayloadError):
             await got.read()
         assert time.monotonic() - edited < 1
-    assert (await rig.ask()).status == 403
+    assert (await gateway.send()).status == 403
 
 
-async def test_one_connection_carries_many_requests_and_bodies_of_any_framing(rig):
+async def test_one_connection_carries_many_requests_and_bodies_of_any_framing(gateway):
     async def chunks():
         for _ in range(8):
             yield bytes(100_000)
 
-    await rig.start(rig.rule(methods=("GET", "HEAD", "PUT")))
-    async with rig.session() as session:
+    await gateway.start(gateway.rule(methods=("GET", "HEAD", "PUT")))
+    async with gateway.session() as session:
         for method, options, status, body in (
             ("PUT", {"data": chunks()}, 200, b"ok 800000"),
             ("DELETE", {}, 403, None),
             ("HEAD", {}, 200, b""),
             ("PUT", {"data": b"abc"}, 200, b"ok 3"),
         ):
-            async with session.request(method, rig.url(), **options) as got:
+            async with session.request(method, gateway.url(), **options) as got:
                 assert (got.status, await got.read()) == (
                     status,
                     await got.read() if body is None else body,
                 )
-    assert (len({each.protocol for each in rig.requests}), rig.addresses.asked) == (1, [API])
+    assert (len({each.protocol for each in gateway.requests}), gateway.addresses.asked) == (
+        1,
+        [API],
+    )
 
 
-async def test_a_caller_that_hangs_up_takes_its_request_with_it(rig):
+async def test_a_caller_that_hangs_up_takes_its_request_with_it(gateway):
     cancelled = asyncio.Event()
 
     async def slow(request):
@@ -254,60 +268,66 @@ async def test_a_caller_that_hangs_up_takes_its_request_with_it(rig):
         finally:
             cancelled.set()
 
-    await rig.start(rig.rule(inspect=True))
-    rig.handler = slow
-    asking = asyncio.create_task(rig.ask())
-    await until(lambda: rig.requests)
+    await gateway.start(gateway.rule(inspect=True))
+    gateway.handler = slow
+    asking = asyncio.create_task(gateway.send())
+    await until(lambda: gateway.requests)
     asking.cancel()
     await asyncio.wait_for(cancelled.wait(), 5)
 
 
-async def test_an_origin_that_is_down_or_untrusted_is_a_502(rig):
+async def test_an_origin_that_is_down_or_untrusted_is_a_502(gateway):
     [closed] = free_ports(1)
-    await rig.start(rig.rule(inspect=True, ports=(rig.tls_port, closed)), ca_bundle="")
-    assert refused_as(await rig.ask()) == (502, "UntrustedOrigin")
-    assert refused_as(await rig.ask(url=f"https://{API}:{closed}/")) == (502, "Unreachable")
-    assert rig.requests == []
+    await gateway.start(gateway.rule(inspect=True, ports=(gateway.tls_port, closed)), ca_bundle="")
+    assert refused_as(await gateway.send()) == (502, "UntrustedOrigin")
+    assert refused_as(await gateway.send(url=f"https://{API}:{closed}/")) == (502, "Unreachable")
+    assert gateway.requests == []
 
 
-async def test_the_limits_on_requests_and_headers(rig):
-    await rig.start(rig.rule(), requests_per_second=1)
-    plain = rig.url(scheme="http")
-    answers = await asyncio.gather(*(rig.ask(url=plain) for _ in range(8)))
+async def test_the_limits_on_requests_and_headers(gateway):
+    await gateway.start(gateway.rule(), requests_per_second=1)
+    plain = gateway.url(scheme="http")
+    answers = await asyncio.gather(*(gateway.send(url=plain) for _ in range(8)))
     assert {refused_as(answer) for answer in answers} == {(200, None), (429, "TooManyRequests")}
     for headers in ([f"X-{n}: a" for n in range(101)], ["X: " + "a" * 70_000]):
-        async with rig.raw(f"GET {plain} HTTP/1.1", f"Host: {API}", *headers) as (reader, _):
+        async with gateway.raw(f"GET {plain} HTTP/1.1", f"Host: {API}", *headers) as (reader, _):
             assert " 431 " in await head_of(reader)
 
 
-async def test_the_limits_on_connections(rig):
-    await rig.start(rig.rule(), flags=("--max-connections-per-sandbox=3", "--header-timeout=2s"))
+async def test_the_limits_on_connections(gateway):
+    await gateway.start(
+        gateway.rule(), flags=("--max-connections-per-sandbox=3", "--header-timeout=2s")
+    )
     idle = [
-        await asyncio.open_connection("127.0.0.1", rig.port, local_addr=("127.0.0.2", 0))
+        await asyncio.open_connection("127.0.0.1", gateway.port, local_addr=("127.0.0.2", 0))
         for _ in range(3)
     ]
-    assert refused_as(await rig.ask(url=rig.url(scheme="http"))) == (429, "TooManyConnections")
+    assert refused_as(await gateway.send(url=gateway.url(scheme="http"))) == (
+        429,
+        "TooManyConnections",
+    )
     for reader, writer in idle:
         assert await asyncio.wait_for(reader.read(), 10) == b""
         writer.close()
 
 
-async def test_replicas_share_authorities_and_renew_them_ahead_of_use(rig):
-    await rig.start(rig.rule(inspect=True), flags=["--ca-lifetime=15s"])
-    await rig.start_gateway(free_ports(1)[0], "--ca-lifetime=15s")
-    first = (await rig.env.find(Secret, "sandbox-egress-ca")).data.keys()
+@pytest.mark.slow
+async def test_replicas_share_authorities_and_renew_them_ahead_of_use(gateway):
+    await gateway.start(gateway.rule(inspect=True), flags=["--ca-lifetime=15s"])
+    await gateway.start_gateway(free_ports(1)[0], "--ca-lifetime=15s")
+    first = (await gateway.env.find(Secret, "sandbox-egress-ca")).data.keys()
 
     async def first_is_gone():
-        bundle = (await rig.env.find(ConfigMap, "sandbox-egress")).data["ca.crt"]
+        bundle = (await gateway.env.find(ConfigMap, "sandbox-egress")).data["ca.crt"]
         ours = "".join(
             each + "-----END CERTIFICATE-----"
             for each in bundle.split("-----END CERTIFICATE-----")[:3]
         )
-        assert (await rig.ask(caller={"trusting": ours})).status == 200
-        return first.isdisjoint((await rig.env.find(Secret, "sandbox-egress-ca")).data)
+        assert (await gateway.send(caller={"trusting": ours})).status == 200
+        return first.isdisjoint((await gateway.env.find(Secret, "sandbox-egress-ca")).data)
 
-    rig.env.timeout = 40
-    await rig.env.eventually(first_is_gone)
+    gateway.env.timeout = 40
+    await gateway.env.eventually(first_is_gone)
 
 
 async def test_a_start_that_cannot_work_is_one_line(env):

@@ -13,7 +13,7 @@ from tests.support.gateway import API
 from tests.support.sandboxd import until
 
 
-async def test_a_flood_on_one_connection_gives_way_and_fills_no_log(rig):
+async def test_a_flood_on_one_connection_gives_way_and_fills_no_log(gateway):
     turns = 0
 
     async def count_turns():
@@ -23,21 +23,21 @@ async def test_a_flood_on_one_connection_gives_way_and_fills_no_log(rig):
             await asyncio.sleep(0)
 
     with capture_logs() as log:
-        await rig.start(rig.rule())
+        await gateway.start(gateway.rule())
         head = (
-            f"PUT {rig.url(scheme='http')} HTTP/1.1",
+            f"PUT {gateway.url(scheme='http')} HTTP/1.1",
             f"Host: {API}",
             "Transfer-Encoding: chunked",
         )
         counting = asyncio.create_task(count_turns())
-        async with rig.raw(*head, body="1\r\na\r\n" * 20_000 + "0\r\n\r\n") as (reader, _):
+        async with gateway.raw(*head, body="1\r\na\r\n" * 20_000 + "0\r\n\r\n") as (reader, _):
             await reader.readuntil(b"ok 20000")
         counting.cancel()
         assert turns > 20_000 / 32
 
         began, floods = (
             time.monotonic(),
-            [await asyncio.open_connection("127.0.0.1", rig.port) for _ in range(20)],
+            [await asyncio.open_connection("127.0.0.1", gateway.port) for _ in range(20)],
         )
         for _, writer in floods:
             writer.write(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n" * 5000)
@@ -50,7 +50,7 @@ async def test_a_flood_on_one_connection_gives_way_and_fills_no_log(rig):
         )
 
 
-async def test_who_has_the_most_stalled_connections_loses_some(rig):
+async def test_who_has_the_most_stalled_connections_loses_some(gateway):
     ended = []
 
     async def endless(request):
@@ -61,60 +61,65 @@ async def test_who_has_the_most_stalled_connections_loses_some(rig):
         finally:
             ended.append(request.path)
 
-    await rig.start(rig.rule(inspect=True), flags=["--max-stalled-connections=3"])
-    rig.handler = endless
-    modest = await rig.running(await rig.env.create(sandbox("modest", meta=under())), "127.0.0.3")
-    async with rig.session(modest) as one, rig.session() as many:
+    await gateway.start(gateway.rule(inspect=True), flags=["--max-stalled-connections=3"])
+    gateway.handler = endless
+    modest = await gateway.running(
+        await gateway.env.create(sandbox("modest", meta=under())), "127.0.0.3"
+    )
+    async with gateway.session(modest) as one, gateway.session() as many:
         answers = [
-            await one.get(rig.url("/modest")),
-            *[await many.get(rig.url("/greedy")) for _ in range(5)],
+            await one.get(gateway.url("/modest")),
+            *[await many.get(gateway.url("/greedy")) for _ in range(5)],
         ]
         await until(lambda: len(ended) >= 3)
         assert ended == ["/greedy"] * 3
         assert len(await answers[0].content.readexactly(30 * 2**20)) == 30 * 2**20
 
 
-async def test_a_stop_lets_answers_finish_and_says_that_each_is_the_last(rig):
+async def test_a_stop_lets_responses_finish_and_says_that_each_is_the_last(gateway):
     go_on = asyncio.Event()
 
     async def large(request):
         await go_on.wait()
         return web.Response(body=bytes(20 * 2**20))
 
-    await rig.start(rig.rule(inspect=True), flags=["--drain-timeout=20s"])
-    async with rig.session() as idle, rig.session() as busy:
-        await (await idle.get(rig.url())).read()
-        rig.handler = large
-        asking = asyncio.ensure_future(busy.get(rig.url()))
-        await until(lambda: len(rig.requests) == 2)
-        rig.gateway.stop()
-        await until(lambda: rig.requests[0].transport is None)  # the idle one has been closed
+    await gateway.start(gateway.rule(inspect=True), flags=["--drain-timeout=20s"])
+    async with gateway.session() as idle, gateway.session() as busy:
+        await (await idle.get(gateway.url())).read()
+        gateway.handler = large
+        asking = asyncio.ensure_future(busy.get(gateway.url()))
+        await until(lambda: len(gateway.requests) == 2)
+        gateway.server.stop()
+        await until(lambda: gateway.requests[0].transport is None)  # the idle one has been closed
         go_on.set()
         answer = await asking
         assert (answer.headers["Connection"], len(await answer.read())) == ("close", 20 * 2**20)
 
 
-async def test_old_and_hasty_clients(rig):
+async def test_old_and_hasty_clients(gateway):
     async def early(request):
         return web.Response(status=401)
 
-    await rig.start(rig.rule(methods=("GET", "PUT")))
-    plain = rig.url("/@scope%2Fname", scheme="http")
-    async with rig.raw(f"GET {plain} HTTP/1.0") as (reader, writer):
+    await gateway.start(gateway.rule(methods=("GET", "PUT")))
+    plain = gateway.url("/@scope%2Fname", scheme="http")
+    async with gateway.raw(f"GET {plain} HTTP/1.0") as (reader, writer):
         writer.write_eof()
         assert (await reader.read()).endswith(b"ok 0")
-    assert (rig.requests[0].host, rig.requests[0].raw_path) == (
+    assert (gateway.requests[0].host, gateway.requests[0].raw_path) == (
         plain.raw_authority,
         "/@scope%2Fname",
     )
-    rig.handler = early
-    async with rig.raw(f"PUT {plain} HTTP/1.1", f"Host: {API}", "Content-Length: 9") as (reader, _):
+    gateway.handler = early
+    async with gateway.raw(f"PUT {plain} HTTP/1.1", f"Host: {API}", "Content-Length: 9") as (
+        reader,
+        _,
+    ):
         assert b"Connection: close" in await reader.readuntil(b"\r\n\r\n")
 
 
-async def test_replicas_do_not_undo_each_others_news(rig):
-    env = rig.env
-    await rig.start()
+async def test_replicas_do_not_undo_each_others_news(gateway):
+    env = gateway.env
+    await gateway.start()
     await env.delete(service := await env.find(Service, "sandbox-egress"))
     moved = Service(
         metadata=service.metadata.replace(uid="", resource_version=""),
@@ -122,7 +127,7 @@ async def test_replicas_do_not_undo_each_others_news(rig):
     )
     await env.create(moved)
     async with env.history(ConfigMap) as versions:
-        await rig.start_gateway(free_ports(1)[0])
+        await gateway.start_gateway(free_ports(1)[0])
         await env.until(
             await env.find(ConfigMap, "sandbox-egress"), lambda c: c.data["address"].endswith(":80")
         )

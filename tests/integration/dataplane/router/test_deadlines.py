@@ -6,22 +6,22 @@ import pytest
 from k8s_agent_sandbox.commands._process_stubs import process_pb2 as pb
 from k8s_agent_sandbox.commands._process_stubs import process_pb2_grpc
 
-from tests.integration.dataplane.router.test_waking import scene  # noqa: F401
+from tests.integration.dataplane.router.test_waking import waking  # noqa: F401
 from tests.support.sandboxd import channel_to, running_sandboxd, shell
 
 
 @pytest.fixture
-async def execute(scene, tmp_path):  # noqa: F811
+async def execute(waking, tmp_path):  # noqa: F811
     """Runs a script in `box`, which is idle, and gives the call's code and details."""
-    await scene.start()
-    await scene.let_hibernate()
+    await waking.start()
+    await waking.let_hibernate()
     with running_sandboxd(tmp_path) as daemon:
-        async with channel_to(scene.stage.port) as channel:
+        async with channel_to(waking.router.port) as channel:
 
             async def call(script, timeout):
                 started = process_pb2_grpc.ProcessServiceStub(channel).Execute(
                     pb.ExecuteRequest(config=shell(script)),
-                    metadata=[*scene.stage.headers(port=daemon.grpc).items()],
+                    metadata=[*waking.router.headers(port=daemon.grpc).items()],
                     timeout=timeout,
                 )
                 return (await started.code()).name, await started.details()
@@ -34,12 +34,12 @@ async def test_a_command_that_never_ran_is_an_error(execute, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-async def test_so_is_one_that_the_wake_left_too_little_time(scene, execute, tmp_path):  # noqa: F811
-    await scene.suspend_after("1h")
+async def test_so_is_one_that_the_wake_left_too_little_time(waking, execute, tmp_path):  # noqa: F811
+    await waking.suspend_after("1h")
     waiting = [asyncio.create_task(execute(s, 6)) for s in ("touch ran; sleep 60", "true")]
-    await scene.until_waiting(2)
+    await waking.until_waiting(2)
     await asyncio.sleep(0.6)  # the wake's length
-    await scene.let_start()
+    await waking.let_start()
     (code, detail), quick = await asyncio.gather(*waiting)
     assert (code, "cut short" in detail, (tmp_path / "ran").exists()) == ("UNAVAILABLE", True, True)
     assert quick[0] == "OK"

@@ -23,8 +23,8 @@ async def status_from(reader):
     return int((await reader.readuntil(b"\r\n\r\n")).split()[1])
 
 
-async def test_the_target_passes_byte_for_byte(stage):
-    await stage.start()
+async def test_the_target_passes_byte_for_byte(router):
+    await router.start()
     for target in [
         "/a%2Fb/%2e%2E/../c//d",
         "//x/y",
@@ -34,22 +34,22 @@ async def test_the_target_passes_byte_for_byte(stage):
         "/|{}",
         "/p#f",
     ]:
-        async with raw(stage.port, stage.head(f"GET {target} HTTP/1.1", connection="close")) as (
+        async with raw(router.port, router.head(f"GET {target} HTTP/1.1", connection="close")) as (
             reader,
             _,
         ):
             assert json.loads((await reader.read()).partition(b"\r\n\r\n")[2])["target"] == target
 
 
-async def test_a_target_that_names_another_host_is_not_followed(stage):
-    await stage.start()
-    for line in (f"CONNECT 127.0.0.2:{stage.backend_port} HTTP/1.1", "OPTIONS * HTTP/1.1"):
-        async with raw(stage.port, stage.head(line)) as (reader, _):
+async def test_a_target_that_names_another_host_is_not_followed(router):
+    await router.start()
+    for line in (f"CONNECT 127.0.0.2:{router.backend_port} HTTP/1.1", "OPTIONS * HTTP/1.1"):
+        async with raw(router.port, router.head(line)) as (reader, _):
             assert await status_from(reader) == 400
 
 
-async def test_headers_on_the_way_in(stage):
-    await stage.start()
+async def test_headers_on_the_way_in(router):
+    await router.start()
     kept = {"x_sandboxd_token": "t", "x_request_id": "r", "traceparent": "p", "cookie": "a=b"}
     dropped = {
         "authorization": "Bearer x",
@@ -58,10 +58,10 @@ async def test_headers_on_the_way_in(stage):
         "te": "trailers",
     }
     forged = {"x_forwarded_for": "1.2.3.4", "forwarded": "for=x", "x_forwarded_prefix": "/x"}
-    async with raw(stage.port, stage.head(**kept, **dropped, **forged)) as (reader, _):
+    async with raw(router.port, router.head(**kept, **dropped, **forged)) as (reader, _):
         seen = json.loads((await reader.read()).partition(b"\r\n\r\n")[2])["headers"]
-    assert seen == stage.headers(
-        host=f"127.0.0.1:{stage.backend_port}",
+    assert seen == router.headers(
+        host=f"127.0.0.1:{router.backend_port}",
         x_forwarded_for="127.0.0.1",
         x_forwarded_host="router",
         x_forwarded_proto="http",
@@ -69,7 +69,7 @@ async def test_headers_on_the_way_in(stage):
     )
 
 
-async def test_an_answer_passes_as_it_is(stage):
+async def test_a_response_passes_as_it_is(router):
     packed = gzip.compress(b"hello")
 
     async def handler(request):
@@ -81,30 +81,30 @@ async def test_an_answer_passes_as_it_is(stage):
         ]
         return web.Response(status=302, body=packed, headers=headers)
 
-    await stage.start(handler=handler)
+    await router.start(handler=handler)
     for method, body in (("GET", packed), ("HEAD", b""), ("GET", packed)):
-        answer = await stage.ask(method)
+        answer = await router.send(method)
         assert (answer.status, answer.body, answer.headers["Location"]) == (302, body, "/next")
         assert answer.headers["Content-Length"] == str(len(packed))
         assert answer.headers.getall("Set-Cookie") == ["a=1", "b=2"]
         assert (answer.headers["X-Got"], answer.headers.get("X-Sandbox-Error")) == ("", None)
 
 
-async def test_bodies_pass_whole_or_in_chunks(stage):
+async def test_bodies_pass_whole_or_in_chunks(router):
     content = os.urandom(5_000_000)
 
     async def pieces():
         for start in range(0, len(content), 700_000):
             yield content[start : start + 700_000]
 
-    await stage.start()
+    await router.start()
     for options in ({"data": content}, {"data": pieces()}, {"data": content, "expect100": True}):
-        headers = stage.headers(content_encoding="gzip")
-        seen = (await call(stage.port, "PUT", "/", headers=headers, **options)).json
+        headers = router.headers(content_encoding="gzip")
+        seen = (await call(router.port, "PUT", "/", headers=headers, **options)).json
         assert seen["sha256"] == hashlib.sha256(content).hexdigest()
 
 
-async def test_both_bodies_stream_and_progress_outlives_the_timeout(stage):
+async def test_both_bodies_stream_and_progress_outlives_the_timeout(router):
     async def echo(request):
         response = web.StreamResponse()
         await response.prepare(request)
@@ -112,8 +112,11 @@ async def test_both_bodies_stream_and_progress_outlives_the_timeout(stage):
             await response.write(chunk)
         return response
 
-    await stage.start("--proxy-timeout=1s", handler=echo)
-    async with raw(stage.port, stage.head("POST / HTTP/1.1", content_length=8)) as (reader, writer):
+    await router.start("--proxy-timeout=1s", handler=echo)
+    async with raw(router.port, router.head("POST / HTTP/1.1", content_length=8)) as (
+        reader,
+        writer,
+    ):
         for letter in (b"g", b"h", b"i", b"j", b"k", b"l", b"m", b"n"):
             writer.write(letter)
             await reader.readuntil(b"\r\n%s\r\n" % letter)
@@ -122,7 +125,7 @@ async def test_both_bodies_stream_and_progress_outlives_the_timeout(stage):
 
 
 @pytest.mark.parametrize("method", ["GET", "PUT", "DELETE", "POST"])
-async def test_a_request_that_may_have_arrived_is_never_sent_again(stage, method):
+async def test_a_request_that_may_have_arrived_is_never_sent_again(router, method):
     arrivals = []
 
     async def handler(request):
@@ -131,9 +134,9 @@ async def test_a_request_that_may_have_arrived_is_never_sent_again(stage, method
             request.transport.abort()
         return web.Response()
 
-    await stage.start(handler=handler)
-    await stage.ask()  # so that the next goes over a kept connection
-    answer = await stage.ask(method, "/fatal")
+    await router.start(handler=handler)
+    await router.send()  # so that the next goes over a kept connection
+    answer = await router.send(method, "/fatal")
     assert (answer.status, answer.headers["X-Sandbox-Error"], arrivals) == (
         502,
         "Interrupted",
@@ -141,12 +144,12 @@ async def test_a_request_that_may_have_arrived_is_never_sent_again(stage, method
     )
 
 
-async def test_a_failed_dial_is_repeated_with_the_whole_body(stage):
-    await stage.start()
-    await stage.ready_pod(await stage.env.create(sandbox("late")), "127.0.0.2")
-    asking = asyncio.create_task(stage.ask("POST", name="late", data=b"body"))
-    await stage.env.eventually(stage.metrics, lambda text: "dial_failures_total 0.0" not in text)
-    await stage.serve(mirror, "127.0.0.2")
+async def test_a_failed_dial_is_repeated_with_the_whole_body(router):
+    await router.start()
+    await router.ready_pod(await router.env.create(sandbox("late")), "127.0.0.2")
+    asking = asyncio.create_task(router.send("POST", name="late", data=b"body"))
+    await router.env.eventually(router.metrics, lambda text: "dial_failures_total 0.0" not in text)
+    await router.serve(mirror, "127.0.0.2")
     assert (await asking).json["sha256"] == hashlib.sha256(b"body").hexdigest()
 
 
@@ -163,7 +166,7 @@ def speaking(*pieces):
 
 
 @pytest.mark.parametrize("together", [True, False])
-async def test_a_sandbox_that_answers_unasked_is_cut_off(stage, together):
+async def test_a_sandbox_that_responds_unasked_is_cut_off(router, together):
     real, unasked = (b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\n%d" % n for n in (1, 2))
     speak, cut_off = (
         speaking(real + unasked) if together else speaking(real, unasked),
@@ -176,9 +179,9 @@ async def test_a_sandbox_that_answers_unasked_is_cut_off(stage, together):
         finally:
             cut_off.put_nowait(True)
 
-    await stage.start(handler=handler)
+    await router.start(handler=handler)
     for _ in range(2):
-        answer = await stage.ask()
+        answer = await router.send()
         assert (answer.body, answer.headers.get("Content-Type")) == (b"1", None)
         await asyncio.wait_for(cut_off.get(), 10)
 
@@ -193,19 +196,19 @@ async def test_a_sandbox_that_answers_unasked_is_cut_off(stage, together):
     ],
     ids=["control", "space", "status", "interim"],
 )
-async def test_a_malformed_answer_is_not_passed_on(stage, head):
-    await stage.start(handler=speaking(head + b"\r\n\r\n"))
-    answer = await stage.ask()
+async def test_a_malformed_response_is_not_passed_on(router, head):
+    await router.start(handler=speaking(head + b"\r\n\r\n"))
+    answer = await router.send()
     assert (answer.status, answer.headers["X-Sandbox-Error"]) == (502, "Interrupted")
 
 
-async def test_a_bad_chunk_from_either_side_ends_the_exchange_at_once(stage, daemon):
+async def test_a_bad_chunk_from_either_side_ends_the_exchange_at_once(router, daemon):
     head = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
-    await stage.start(handler=speaking(head + b"1\r\na\r\n", b"zz\r\n"))
+    await router.start(handler=speaking(head + b"1\r\na\r\n", b"zz\r\n"))
     with pytest.raises(aiohttp.ClientPayloadError):
-        await asyncio.wait_for(stage.ask(), 10)
-    start = stage.head("PUT /v1/files/a HTTP/1.1", port=daemon.rest, transfer_encoding="chunked")
-    for port in (stage.port, daemon.rest):
+        await asyncio.wait_for(router.send(), 10)
+    start = router.head("PUT /v1/files/a HTTP/1.1", port=daemon.rest, transfer_encoding="chunked")
+    for port in (router.port, daemon.rest):
         async with raw(port, start + b"1\r\na\r\n") as (reader, writer):
             await until(lambda: files_open_in_root(daemon))
             writer.write(b"zz\r\n")
@@ -213,31 +216,31 @@ async def test_a_bad_chunk_from_either_side_ends_the_exchange_at_once(stage, dae
         await until(lambda: not (files_open_in_root(daemon) or list(daemon.root.iterdir())))
 
 
-async def test_a_connection_to_a_sandbox_that_never_reads_is_let_go(stage):
-    await stage.start()
-    with socket.create_server(("127.0.0.1", stage.closed_port)) as deaf:
-        head = stage.head(
-            "PUT / HTTP/1.1", port=stage.closed_port, x_sandbox_timeout=1, content_length=2**25
+async def test_a_connection_to_a_sandbox_that_never_reads_is_let_go(router):
+    await router.start()
+    with socket.create_server(("127.0.0.1", router.closed_port)) as deaf:
+        head = router.head(
+            "PUT / HTTP/1.1", port=router.closed_port, x_sandbox_timeout=1, content_length=2**25
         )
-        async with raw(stage.port, head + bytes(2**25)) as (reader, _):
+        async with raw(router.port, head + bytes(2**25)) as (reader, _):
             assert await status_from(reader) == 504
         established = f":{deaf.getsockname()[1]:04X} 01 "
         await until(lambda: established not in Path("/proc/net/tcp").read_text())
 
 
-async def test_an_answer_that_breaks_off_does_not_look_complete(stage):
+async def test_a_response_that_breaks_off_does_not_look_complete(router):
     async def handler(request):
         await (response := web.StreamResponse()).prepare(request)
         await response.write(b"half")
         request.transport.close()
         return response
 
-    await stage.start(handler=handler)
+    await router.start(handler=handler)
     with pytest.raises(aiohttp.ClientPayloadError):
-        await stage.ask()
+        await router.send()
 
 
-async def test_timeouts_and_a_client_that_leaves_reach_the_sandbox(stage):
+async def test_timeouts_and_a_client_that_leaves_reach_the_sandbox(router):
     events = []
 
     async def handler(request):
@@ -248,53 +251,53 @@ async def test_timeouts_and_a_client_that_leaves_reach_the_sandbox(stage):
             events.append("ended")
         return web.Response()
 
-    await stage.start(handler=handler, environment={"PROXY_TIMEOUT_SECONDS": "3"})
+    await router.start(handler=handler, environment={"PROXY_TIMEOUT_SECONDS": "3"})
     cases = [
         ("1", 2, 504),
         ("600", 600, 504),
         *((asked, 0.3, 200) for asked in ("-1", "0", "nan", "soon")),
     ]
     answers = await asyncio.gather(
-        *(stage.ask(path=f"/{takes}", x_sandbox_timeout=asked) for asked, takes, _ in cases)
+        *(router.send(path=f"/{takes}", x_sandbox_timeout=asked) for asked, takes, _ in cases)
     )
     assert [answer.status for answer in answers] == [status for _, _, status in cases]
     assert answers[0].json == {"detail": "Timed out waiting for the backend sandbox: box"}
     await until(lambda: len(events) == 12)
-    async with raw(stage.port, stage.head("GET /600 HTTP/1.1")):
+    async with raw(router.port, router.head("GET /600 HTTP/1.1")):
         await until(lambda: len(events) == 13)
     await until(lambda: len(events) == 14)
-    assert 'requests_total{code="499",protocol="http"} 1.0' in await stage.metrics()
+    assert 'requests_total{code="499",protocol="http"} 1.0' in await router.metrics()
 
 
-async def test_what_is_too_large_or_malformed_is_refused_at_once(stage):
-    await stage.start("--max-body-bytes=10", "--client-timeout=300ms")
-    chunked = stage.head("PUT / HTTP/1.1", transfer_encoding="chunked")
+async def test_what_is_too_large_or_malformed_is_refused_at_once(router):
+    await router.start("--max-body-bytes=10", "--client-timeout=300ms")
+    chunked = router.head("PUT / HTTP/1.1", transfer_encoding="chunked")
     for request, status in [
-        (stage.head(big="x" * 17_000), 431),
-        (stage.head(f"GET /{'x' * 17_000} HTTP/1.1"), 431),
-        (stage.head(**{f"h{n}": "x" for n in range(100)}), 431),
-        (stage.head("PUT / HTTP/1.1", content_length=11), 413),
+        (router.head(big="x" * 17_000), 431),
+        (router.head(f"GET /{'x' * 17_000} HTTP/1.1"), 431),
+        (router.head(**{f"h{n}": "x" for n in range(100)}), 431),
+        (router.head("PUT / HTTP/1.1", content_length=11), 413),
         (chunked + b"b\r\n12345678901\r\n", 413),
-        (stage.head("PUT / HTTP/1.1", content_length=5) + b"123", 408),
-        (stage.head("PUT / HTTP/1.1", content_length=5, transfer_encoding="chunked"), 400),
-        (stage.head().replace(b"host: router", b"host: caf\xe9"), 400),
+        (router.head("PUT / HTTP/1.1", content_length=5) + b"123", 408),
+        (router.head("PUT / HTTP/1.1", content_length=5, transfer_encoding="chunked"), 400),
+        (router.head().replace(b"host: router", b"host: caf\xe9"), 400),
         (b"\x16\x03\x01 not HTTP\r\n\r\n", 400),
     ]:
-        async with raw(stage.port, request) as (reader, _):
+        async with raw(router.port, request) as (reader, _):
             assert await status_from(reader) == status, request[:200]
-    assert (await stage.ask("PUT", data=b"1234567890")).status == 200
+    assert (await router.send("PUT", data=b"1234567890")).status == 200
 
 
-async def test_connections_that_dawdle_or_idle_are_closed(stage):
-    await stage.start("--header-timeout=300ms", "--idle-timeout=2s")
+async def test_connections_that_stall_or_idle_are_closed(router):
+    await router.start("--header-timeout=300ms", "--idle-timeout=2s")
     loop = asyncio.get_running_loop()
 
     async def lifetime(first, then=b""):
-        async with raw(stage.port, first) as (reader, writer):
+        async with raw(router.port, first) as (reader, writer):
             began = loop.time()
             if then:
                 await reader.readuntil(b'"}')
-                await stage.ask()
+                await router.send()
                 writer.write(then)
             await reader.read()
             return loop.time() - began
@@ -306,7 +309,7 @@ async def test_connections_that_dawdle_or_idle_are_closed(stage):
     assert max(dawdlers) < 2 <= idler
 
 
-async def test_past_a_limit_on_numbers_others_are_turned_away_until_there_is_room(stage):
+async def test_past_a_limit_on_numbers_others_are_turned_away_until_there_is_room(router):
     held, release = [], asyncio.Event()
 
     async def handler(request):
@@ -315,22 +318,22 @@ async def test_past_a_limit_on_numbers_others_are_turned_away_until_there_is_roo
             await release.wait()
         return web.Response()
 
-    await stage.start("--max-connections=4", "--max-requests-per-sandbox=2", handler=handler)
-    await stage.ready_pod(await stage.env.create(sandbox("other")))
-    holders = [asyncio.create_task(stage.ask(path="/hold")) for _ in range(2)]
+    await router.start("--max-connections=4", "--max-requests-per-sandbox=2", handler=handler)
+    await router.ready_pod(await router.env.create(sandbox("other")))
+    holders = [asyncio.create_task(router.send(path="/hold")) for _ in range(2)]
     await until(lambda: len(held) == 2)
-    assert [(await stage.ask(name=name)).status for name in ("box", "other")] == [429, 200]
-    await stage.env.eventually(stage.metrics, lambda text: "router_connections 2.0" in text)
-    async with raw(stage.port), raw(stage.port):
-        await stage.env.eventually(stage.metrics, lambda text: "router_connections 4.0" in text)
-        refused = await stage.ask(name="other")
+    assert [(await router.send(name=name)).status for name in ("box", "other")] == [429, 200]
+    await router.env.eventually(router.metrics, lambda text: "router_connections 2.0" in text)
+    async with raw(router.port), raw(router.port):
+        await router.env.eventually(router.metrics, lambda text: "router_connections 4.0" in text)
+        refused = await router.send(name="other")
         assert (refused.status, refused.headers["X-Sandbox-Error"]) == (503, "TooManyConnections")
     release.set()
     await asyncio.gather(*holders)
-    assert (await stage.ask()).status == 200
+    assert (await router.send()).status == 200
 
 
-async def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped(stage):
+async def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped(router):
     sent, dropped = [], asyncio.Event()
 
     async def handler(request):
@@ -344,37 +347,37 @@ async def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped(stage)
         finally:
             dropped.set()
 
-    await stage.start("--client-timeout=1s", handler=handler)
-    async with raw(stage.port, stage.head("GET /flood HTTP/1.1")), asyncio.timeout(20):
+    await router.start("--client-timeout=1s", handler=handler)
+    async with raw(router.port, router.head("GET /flood HTTP/1.1")), asyncio.timeout(20):
         await until(lambda: sent)
-        assert (await stage.ask()).status == 200
+        assert (await router.send()).status == 200
         await dropped.wait()
     assert len(sent) < 100
 
 
-async def test_on_sigterm_it_finishes_what_it_began_and_logs_no_secret(stage):
-    await stage.serve(mirror)
-    await stage.ready_pod(await stage.env.create(sandbox()))
+async def test_on_sigterm_it_finishes_what_it_began_and_logs_no_secret(router):
+    await router.serve(mirror)
+    await router.ready_pod(await router.env.create(sandbox()))
     process = await asyncio.create_subprocess_exec(
-        BIN / "sandbox-router", *stage.flags(), "--shutdown-delay=1s", stderr=PIPE
+        BIN / "sandbox-router", *router.flags(), "--shutdown-delay=1s", stderr=PIPE
     )
 
     async def readiness_is(status):
-        url = f"http://127.0.0.1:{stage.probe_port}/readyz"
-        await stage.env.eventually(lambda: http_get(url), lambda answer: answer[0] == status)
+        url = f"http://127.0.0.1:{router.probe_port}/readyz"
+        await router.env.eventually(lambda: http_get(url), lambda answer: answer[0] == status)
 
     try:
         await readiness_is(200)
-        upload = stage.head("PUT /?hush HTTP/1.1", content_length=4, authorization="Bearer hush")
+        upload = router.head("PUT /?hush HTTP/1.1", content_length=4, authorization="Bearer hush")
         async with (
-            raw(stage.port, upload + b"be") as (reader, writer),
-            raw(stage.port) as (idle, _),
+            raw(router.port, upload + b"be") as (reader, writer),
+            raw(router.port) as (idle, _),
         ):
             process.send_signal(signal.SIGTERM)
             await readiness_is(503)
-            assert (await stage.ask()).headers["Connection"] == "close"
+            assert (await router.send()).headers["Connection"] == "close"
             assert await idle.read() == b""
-            assert (await stage.ask()).status == 200  # as over a port-forward that is in use
+            assert (await router.send()).status == 200  # as over a port-forward that is in use
             writer.write(b"gu")
             assert hashlib.sha256(b"begu").hexdigest().encode() in await reader.read()
         log = (await process.communicate())[1].decode()
@@ -383,11 +386,11 @@ async def test_on_sigterm_it_finishes_what_it_began_and_logs_no_secret(stage):
             process.kill()
     assert (process.returncode, "hush" in log) == (0, False)
     *_, last, stopped = map(json.loads, log.splitlines())
-    assert (last["sandbox"], last["status"]) == (f"{stage.env.namespace}/box", 200)
+    assert (last["sandbox"], last["status"]) == (f"{router.env.namespace}/box", 200)
     assert stopped["connections_cut"] == 0
 
 
-async def test_a_bad_start_is_one_line(stage):
+async def test_a_bad_start_is_one_line(router):
     assert_one_line(await run("sandbox-router", "--authz-mod=x"), 2, "did you mean --authz-mode")
-    ran = await run("sandbox-router", *stage.flags(), "--bind-address=nowhere")
+    ran = await run("sandbox-router", *router.flags(), "--bind-address=nowhere")
     assert_one_line(ran, 1, "'nowhere' is not [host]:port")

@@ -14,33 +14,33 @@ from tests.support.sandboxd import pids_in, raw, running_sandboxd, until
 
 
 @contextlib.asynccontextmanager
-async def served(stage, root, *flags, **options):
+async def served(router, root, *flags, **options):
     """`sandboxctl` asks for the usual ports, so this `sandboxd` has an address of its own."""
     address = "127.{}.{}.{}".format(*(1 + byte % 250 for byte in os.urandom(3)))
     with running_sandboxd(root, f"--listen-host={address}", ports=(0, 8080, 9090)):
-        await stage.start(*flags, address=address, **options)
+        await router.start(*flags, address=address, **options)
         yield
 
 
 @pytest.fixture
-async def root(stage, tmp_path, monkeypatch):
+async def root(router, tmp_path, monkeypatch):
     """Of the sandbox `box`."""
-    monkeypatch.setenv("SANDBOX_ROUTER_URL", f"http://127.0.0.1:{stage.port}")
+    monkeypatch.setenv("SANDBOX_ROUTER_URL", f"http://127.0.0.1:{router.port}")
     monkeypatch.setenv("SANDBOX_ROUTER_TOKEN", "sesame")
     monkeypatch.chdir(tmp_path)
     environment = {"ROUTER_AUTH_TOKEN": "sesame"}
-    async with served(stage, tmp_path / "root", "--drain-timeout=10s", environment=environment):
+    async with served(router, tmp_path / "root", "--drain-timeout=10s", environment=environment):
         yield tmp_path / "root"
 
 
 @pytest.fixture
-def ctl(stage, monkeypatch):
+def ctl(router, monkeypatch):
     monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")  # for the shells below
     return (
         "sandboxctl",
-        f"--kubeconfig={stage.env.cluster.kubeconfig}",
+        f"--kubeconfig={router.env.cluster.kubeconfig}",
         "-n",
-        stage.env.namespace,
+        router.env.namespace,
     )
 
 
@@ -90,12 +90,12 @@ async def test_exec_can_be_stopped_while_nobody_reads_its_output(root, ctl):
         os.close(output)
 
 
-async def test_exec_outlasts_the_start_of_a_drain(stage, root, ctl):
+async def test_exec_outlasts_the_start_of_a_drain(router, root, ctl):
     script = "echo $$ > pids; until [ -e go ]; do sleep 0.01; done; echo done"
     running = asyncio.create_task(run(*ctl, "exec", "box", "--", "sh", "-c", f"cat; {script}"))
     await pids_in(root / "pids")
-    stage.router.stop()
-    async with raw(stage.port) as (idle, _):
+    router.server.stop()
+    async with raw(router.port) as (idle, _):
         assert await idle.read() == b""  # so the drain has begun
     (root / "go").touch()
     assert await running == (0, "done\n", "")
@@ -124,7 +124,7 @@ async def test_cp_goes_on_past_a_file_that_it_cannot_read(root, ctl, tmp_path):
     assert (tmp_path / "out/private").stat().st_mode & 0o777 == 0o700
 
 
-async def test_exec_and_cp_speak_mutual_tls(stage, ctl, tmp_path):
+async def test_exec_and_cp_speak_mutual_tls(router, ctl, tmp_path):
     pki = Authority(tmp_path / "pki")
     pki.issue("both", "both", hosts=["127.0.0.1"])
     (tmp_path / "own.pem").write_text(
@@ -133,10 +133,10 @@ async def test_exec_and_cp_speak_mutual_tls(stage, ctl, tmp_path):
     flags = [f"--tls-cert-file={pki.certificate('both')}", f"--tls-key-file={pki.key('both')}"]
     flags += [f"--tls-client-ca-file={pki.certificate('ca')}", "--mtls-mode=required"]
     env = os.environ | {
-        "SANDBOX_ROUTER_URL": f"https://127.0.0.1:{stage.port}",
+        "SANDBOX_ROUTER_URL": f"https://127.0.0.1:{router.port}",
         "SSL_CERT_FILE": str(pki.certificate("ca")),
     }
-    async with served(stage, tmp_path / "root", *flags):
+    async with served(router, tmp_path / "root", *flags):
         assert_one_line(
             await run(*ctl, "exec", "box", "--", "true", env=env),
             1,

@@ -47,19 +47,19 @@ class Echo:
 
 
 @contextlib.asynccontextmanager
-async def websocket(stage, name="box", **options):
-    url = f"http://127.0.0.1:{stage.port}/chat?a=%2F"
+async def websocket(router, name="box", **options):
+    url = f"http://127.0.0.1:{router.port}/chat?a=%2F"
     async with (
-        aiohttp.ClientSession(headers=stage.headers(name)) as session,
+        aiohttp.ClientSession(headers=router.headers(name)) as session,
         session.ws_connect(url, **options) as socket,
     ):
         yield socket
 
 
-async def test_a_websocket_keeps_messages_subprotocol_and_close_codes(stage):
-    await stage.start("--proxy-timeout=500ms", handler=(echo := Echo()))
+async def test_a_websocket_keeps_messages_subprotocol_and_close_codes(router):
+    await router.start("--proxy-timeout=500ms", handler=(echo := Echo()))
     async with websocket(
-        stage, protocols=["first", "second"], origin="https://example.com"
+        router, protocols=["first", "second"], origin="https://example.com"
     ) as socket:
         assert (socket.protocol, "Origin" in echo.requests[0].headers) == ("second", False)
         await socket.send_bytes(content := os.urandom(1_000_000))
@@ -69,7 +69,7 @@ async def test_a_websocket_keeps_messages_subprotocol_and_close_codes(stage):
         assert await socket.receive_str() == "é"
         await socket.close(code=4002)
     assert await until(lambda: echo.close_codes) == [4002]
-    async with websocket(stage) as socket:
+    async with websocket(router) as socket:
         await socket.send_str("close")
         assert tuple(await socket.receive())[1:] == (4001, "as asked")
 
@@ -86,60 +86,60 @@ async def test_a_websocket_keeps_messages_subprotocol_and_close_codes(stage):
     ],
     ids=["crash", "large in", "large out", "idle", "old", "drain"],
 )
-async def test_the_router_says_why_it_closes_a_websocket(stage, flag, message, code):
-    await stage.start(flag, handler=Echo())
-    async with websocket(stage) as socket:
+async def test_the_router_says_why_it_closes_a_websocket(router, flag, message, code):
+    await router.start(flag, handler=Echo())
+    async with websocket(router) as socket:
         await socket.send_str(message)
         if message == "stop":
-            stage.router.stop()
+            router.server.stop()
         async for _ in socket:
             pass
         assert socket.close_code == code
 
 
-async def test_a_declined_handshake_is_passed_on_and_its_redirect_is_not_followed(stage):
+async def test_a_declined_handshake_is_passed_on_and_its_redirect_is_not_followed(router):
     followed = []
 
     async def redirect(request):
         return web.Response(
-            status=307, headers={"Location": f"http://127.0.0.2:{stage.backend_port}/"}
+            status=307, headers={"Location": f"http://127.0.0.2:{router.backend_port}/"}
         )
 
     async def elsewhere(request):
         followed.append(request)
         return await mirror(request)
 
-    await stage.start(handler=redirect)
-    await stage.serve(elsewhere, "127.0.0.2")
+    await router.start(handler=redirect)
+    await router.serve(elsewhere, "127.0.0.2")
     upgrade = {"connection": "upgrade", "upgrade": "websocket", "sec_websocket_version": "13"}
-    answer = await stage.ask(sec_websocket_key="AAAAAAAAAAAAAAAAAAAAAA==", **upgrade)
+    answer = await router.send(sec_websocket_key="AAAAAAAAAAAAAAAAAAAAAA==", **upgrade)
     assert (answer.status, followed) == (307, [])
-    assert (await stage.ask(**upgrade)).status == 400
+    assert (await router.send(**upgrade)).status == 400
     with pytest.raises(aiohttp.WSServerHandshakeError, match="404"):
-        async with websocket(stage, "none"):
+        async with websocket(router, "none"):
             pass
 
 
 @pytest.fixture
-async def channel(stage):
-    async with channel_to(stage.port) as opened:
+async def channel(router):
+    async with channel_to(router.port) as opened:
         yield opened
 
 
 @pytest.fixture
-async def routed(stage, channel, daemon):
+async def routed(router, channel, daemon):
     """Calls a method of `sandboxd` through the router."""
     stub = process_pb2_grpc.ProcessServiceStub(channel)
 
     def invoke(method, script, timeout=30, **headers):
-        metadata = [*stage.headers(**{"port": daemon.grpc, **headers}).items()]
+        metadata = [*router.headers(**{"port": daemon.grpc, **headers}).items()]
         request = getattr(pb, f"{method}Request")(config=shell(script))
         return getattr(stub, method)(request, metadata=metadata, timeout=timeout)
 
     return invoke
 
 
-async def test_any_grpc_service_passes_with_its_metadata_streams_and_trailers(stage, channel):
+async def test_any_grpc_service_passes_with_its_metadata_streams_and_trailers(router, channel):
     seen = {}
 
     async def chat(requests, context):
@@ -154,9 +154,9 @@ async def test_any_grpc_service_passes_with_its_metadata_streams_and_trailers(st
     server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("a.B", handlers)])
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
-    await stage.start()
+    await router.start()
     try:
-        metadata = stage.headers(port=port, authorization="Bearer x", x_sandboxd_token="t")
+        metadata = router.headers(port=port, authorization="Bearer x", x_sandboxd_token="t")
         stream = channel.stream_stream("/a.B/Chat")(metadata=[*metadata.items()], timeout=100)
         for size in (1, 3_000_000, 0):
             await stream.write(content := os.urandom(size))
@@ -180,13 +180,13 @@ async def test_any_grpc_service_passes_with_its_metadata_streams_and_trailers(st
         await server.stop(None)
 
 
-async def test_the_routers_refusals_are_grpc_statuses(stage, routed):
-    await stage.start()
+async def test_the_routers_errors_are_grpc_statuses(router, routed):
+    await router.start()
     for headers, code, detail in [
         ({"name": "A"}, "INVALID_ARGUMENT", "Invalid sandbox ID format."),
         ({"name": "none"}, "NOT_FOUND", "There is no such sandbox: none"),
         (
-            {"port": stage.backend_port},
+            {"port": router.backend_port},
             "UNAVAILABLE",
             "The backend sandbox broke off its response: box",
         ),
@@ -198,8 +198,8 @@ async def test_the_routers_refusals_are_grpc_statuses(stage, routed):
 
 
 @pytest.mark.parametrize("ending", ["cancel", "deadline", "idle"])
-async def test_the_end_of_a_call_ends_its_command(stage, routed, daemon, ending):
-    await stage.start(*(["--stream-idle-timeout=1s"] if ending == "idle" else []))
+async def test_the_end_of_a_call_ends_its_command(router, routed, daemon, ending):
+    await router.start(*(["--stream-idle-timeout=1s"] if ending == "idle" else []))
     running = routed(
         "Start", "echo $$ > pids; exec sleep 600", timeout=1 if ending == "deadline" else 30
     )
@@ -212,8 +212,10 @@ async def test_the_end_of_a_call_ends_its_command(stage, routed, daemon, ending)
             _ = [event async for event in running]
 
 
-async def test_a_stream_that_is_not_read_holds_up_no_other_on_its_connection(stage, routed, daemon):
-    await stage.start()
+async def test_a_stream_that_is_not_read_holds_up_no_other_on_its_connection(
+    router, routed, daemon
+):
+    await router.start()
     stalled = routed("Start", "head -c 200000000 /dev/zero; touch all-sent")
     await stalled.read()
     flowing = routed("Start", "head -c 20000000 /dev/zero")
@@ -230,16 +232,16 @@ def interim_answers(count):
 @pytest.mark.parametrize(
     "misdeed", [interim_answers(13), b"\xff\xff\xff\0\0\0\0\0\1"], ids=["interim", "huge frame"]
 )
-async def test_a_server_that_would_swamp_the_router_is_cut_off(stage, routed, misdeed):
+async def test_a_server_that_would_swamp_the_router_is_cut_off(router, routed, misdeed):
     async def serve(reader, writer):
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
             await reader.read(1)
             writer.write(SettingsFrame().serialize() + misdeed)
             await reader.read()
 
-    await stage.start()
-    with contextlib.closing(await asyncio.start_server(serve, "127.0.0.1", stage.closed_port)):
-        refused = routed("Execute", "true", port=stage.closed_port, timeout=10)
+    await router.start()
+    with contextlib.closing(await asyncio.start_server(serve, "127.0.0.1", router.closed_port)):
+        refused = routed("Execute", "true", port=router.closed_port, timeout=10)
         assert await refused.details() == "The backend sandbox broke off its response: box"
 
 
@@ -256,15 +258,15 @@ async def test_a_flood_of_frames_is_taken_in_turns():
         await until(transport.is_reading)
 
 
-async def test_a_drain_lets_a_call_finish(stage, routed, daemon):
-    await stage.start(f"--drain-timeout={FLAGS['drain-timeout'].default}")
+async def test_a_drain_lets_a_call_finish(router, routed, daemon):
+    await router.start(f"--drain-timeout={FLAGS['drain-timeout'].default}")
     running = routed("Execute", "echo $$ > pids; until [ -e go ]; do sleep 0.01; done; echo done")
     await pids_in(daemon.root / "pids")
-    stage.router.stop()
+    router.server.stop()
 
-    async with raw(stage.port) as (idle, _):
+    async with raw(router.port) as (idle, _):
         assert await idle.read() == b""  # so the drain has begun
     assert (await routed("Execute", "echo new")).stdout == b"new\n"
     (daemon.root / "go").touch()
     assert (await running).stdout == b"done\n"
-    await asyncio.wait_for(stage.running, 10)
+    await asyncio.wait_for(router.running, 10)

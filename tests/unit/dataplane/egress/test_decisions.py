@@ -177,7 +177,9 @@ def test_addresses(address, by_default, with_everything_listed):
     assert OriginResolver(("0.0.0.0/0", "::/0"), ()).permits(address) is with_everything_listed
 
 
-async def test_a_zone_that_never_answers_holds_up_no_other_name():
+async def test_a_zone_that_never_responds_holds_up_no_other_name(monkeypatch):
+    monkeypatch.setattr("dataplane.egress.resolver._RESOLVE_SECONDS", 0.5)
+
     class Server(asyncio.DatagramProtocol):
         def connection_made(self, transport):
             self.transport = transport
@@ -202,8 +204,9 @@ async def test_a_zone_that_never_answers_holds_up_no_other_name():
     slow = asyncio.gather(
         *(addresses.resolve(f"{n}.slow.test") for n in range(20)), return_exceptions=True
     )
-    assert await asyncio.wait_for(addresses.resolve("quick.test"), 3) == ["93.184.216.34"]
-    assert {refusal.reason for refusal in await slow} == {"Unresolved"}
+    assert await addresses.resolve("quick.test") == ["93.184.216.34"]
+    assert not slow.done()
+    assert {error.reason for error in await slow} == {"Unresolved"}
     server.close()
 
 
