@@ -25,7 +25,7 @@ from api.version import VERSION
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.install.credential_guard import credential_guard
 from sandboxctl.install.manifests import CONFIG_MAP, IMAGE, NAME, NAMESPACE, Install
-from sandboxctl.install.router import AUTH_FLAGS, ROUTER
+from sandboxctl.install.proxies import AUTH_FLAGS, ROUTER
 from sandboxctl.install.user_roles import user_roles
 from sandboxctl.output import to_yaml
 

@@ -51,61 +51,46 @@ _BY_REASON = {
 }
 
 # The first match wins.
-_BY_TEXT = (
-    (
-        ("ImagePull", "ErrImage", "InvalidImageName"),
+_BY_TEXT = {
+    ("ImagePull", "ErrImage", "InvalidImageName"): (
         "Correct the image's name, or give the node a way to pull it: imagePullSecrets,"
-        " or `sandboxctl load` on a local cluster.",
+        " or `sandboxctl load` on a local cluster."
     ),
-    (("OOMKilled",), MORE_MEMORY),
-    (
-        ("CrashLoopBackOff", "exited with"),
-        "The container keeps exiting. Read why: `kubectl -n {namespace} logs -p {name}`.",
+    ("OOMKilled",): MORE_MEMORY,
+    ("CrashLoopBackOff", "exited with"): (
+        "The container keeps exiting. Read why: `kubectl -n {namespace} logs -p {name}`."
     ),
-    (
-        ("CreateContainerConfigError", "FailedMount"),
-        "Create the Secret, ConfigMap or volume that the pod refers to.",
+    ("CreateContainerConfigError", "FailedMount"): (
+        "Create the Secret, ConfigMap or volume that the pod refers to."
     ),
-    (
-        ("must specify",),
+    ("must specify",): (
         "The namespace's ResourceQuota admits only pods that state those amounts. Add them to"
-        " `resources` of each container that is named, or add a LimitRange with defaults.",
+        " `resources` of each container that is named, or add a LimitRange with defaults."
     ),
-    (
-        ("usage per", "limit to request ratio"),
-        "The namespace's LimitRange refused it. Bring its `resources` within what is named.",
+    ("usage per", "limit to request ratio"): (
+        "The namespace's LimitRange refused it. Bring its `resources` within what is named."
     ),
-    (("status unknown for quota",), "The ResourceQuota is new, and is still being counted."),
-    (
-        (EXCEEDED, "WarmPoolPreempted"),
-        "Raise the namespace's ResourceQuota, or release sandboxes. It is retried each minute.",
+    ("status unknown for quota",): "The ResourceQuota is new, and is still being counted.",
+    (EXCEEDED, "WarmPoolPreempted"): (
+        "Raise the namespace's ResourceQuota, or release sandboxes. It is retried each minute."
     ),
-    (
-        ("PodSecurity", "denied"),
-        "Admission refused it. Change the pod template to meet that policy.",
+    ("PodSecurity", "denied"): "Admission refused it. Change the pod template to meet that policy.",
+    ("PersistentVolumeClaim",): (
+        "Its volume is not bound. Check the class: `kubectl -n {namespace} describe pvc`."
     ),
-    (
-        ("PersistentVolumeClaim",),
-        "Its volume is not bound. Check the class: `kubectl -n {namespace} describe pvc`.",
+    ("Unschedulable", "unschedulable"): "No node fits. Add capacity, or lower the pod's requests.",
+    ("egress gateway",): "Install it with `sandboxctl manifests --egress`, or see its log.",
+    ("NetworkPolicy of SandboxPolicy",): "See why: kubectl -n {namespace} get sbxp -o wide",
+    ("SchedulingGated",): "The pod waits for whoever set its scheduling gate.",
+    ("is owned by", "cannot adopt", "is not controlled by"): (
+        "Another object holds the name. Delete that, or use another name."
     ),
-    (
-        ("Unschedulable", "unschedulable"),
-        "No node fits. Add capacity, or lower the pod's requests.",
+    ("NetworkPolicy",): "No pod starts until its template's NetworkPolicy is in force.",
+    ("WarmPoolCapped",): "Lower spec.replicas, or ask the operator to raise the limit.",
+    ("Unhealthy", "Running"): (
+        "The container runs but fails its readiness probe. Check the probe and the log."
     ),
-    (("egress gateway",), "Install it with `sandboxctl manifests --egress`, or see its log."),
-    (("NetworkPolicy of SandboxPolicy",), "See why: kubectl -n {namespace} get sbxp -o wide"),
-    (("SchedulingGated",), "The pod waits for whoever set its scheduling gate."),
-    (
-        ("is owned by", "cannot adopt", "is not controlled by"),
-        "Another object holds the name. Delete that, or use another name.",
-    ),
-    (("NetworkPolicy",), "No pod starts until its template's NetworkPolicy is in force."),
-    (("WarmPoolCapped",), "Lower spec.replicas, or ask the operator to raise the limit."),
-    (
-        ("Unhealthy", "Running"),
-        "The container runs but fails its readiness probe. Check the probe and the log.",
-    ),
-)
+}
 
 
 def has_archive_trouble(message: str) -> bool:
@@ -118,7 +103,7 @@ def needs_an_edit(message: str) -> bool:
 
 
 def advice_for(reason: str, text: str, obj: Resource) -> str:
-    matches = (advice for clues, advice in _BY_TEXT if any(clue in text for clue in clues))
+    matches = (_BY_TEXT[clues] for clues in _BY_TEXT if any(clue in text for clue in clues))
     if reason == "InvalidMetadata" and text.startswith(names.POLICY):
         return f"Choose one of those, or add it to the template's {names.ALLOWED_POLICIES}."
     if reason == "InvalidMetadata" and "SandboxPolicy" in text:

@@ -16,11 +16,19 @@ from api.client.credentials import Credentials
 from api.selectors import is_namespace_name
 from controller.process.preflight import MISSING_CRD_REMEDY, check_connection, check_kinds
 
-_OPTIONS = {
-    "kubeconfig": (["--kubeconfig"], "The kubeconfig; else $KUBECONFIG or ~/.kube/config."),
-    "context": (["--context"], "The kubeconfig context to use."),
-    "namespace": (["-n", "--namespace"], "The namespace."),
-}
+
+def _check_namespace(_invocation: object, _parameter: object, name: str | None) -> str | None:
+    if name and not is_namespace_name(name):
+        raise click.BadParameter(f"{name!r} cannot be the name of a namespace.")
+    return name
+
+
+CLUSTER_OPTIONS = [
+    click.Option(["--kubeconfig"], help="The kubeconfig; else $KUBECONFIG or ~/.kube/config."),
+    click.Option(["--context"], help="The kubeconfig context to use."),
+    click.Option(["-n", "--namespace"], help="The namespace.", callback=_check_namespace),
+]
+_FLAGS = ("kubeconfig", "context", "namespace")
 
 
 class Session(NamedTuple):
@@ -45,7 +53,7 @@ class Target:
     def of(cls, invocation: click.Context) -> "Target":
         """As with kubectl, the flags may come before the subcommand or after it."""
         before = invocation.find_root().params
-        return cls(**{name: invocation.params.get(name) or before.get(name) for name in _OPTIONS})
+        return cls(**{name: invocation.params.get(name) or before.get(name) for name in _FLAGS})
 
     @contextlib.asynccontextmanager
     async def connect(self, *kinds: type[Resource]) -> AsyncIterator[Session]:
@@ -53,26 +61,26 @@ class Target:
             await check_connection(client)
             await check_kinds(client, kinds, MISSING_CRD_REMEDY)
             try:
-                yield Session(
-                    client, self.namespace or (await client.credentials.current()).namespace
-                )
+                namespace = self.namespace or (await client.credentials.current()).namespace
+                yield Session(client, namespace)
             except Forbidden as error:
                 raise SetupError(error.message, "Ask the cluster's administrator.") from None
 
 
-def cluster_options(command: Callable[..., object]) -> Callable[..., object]:
-    """Adds the three flags, and passes them to the command as one Target."""
+def cluster_command(**settings: Any) -> Callable[[Callable[..., Any]], click.Command]:
+    """`click.command` for a coroutine. It adds the three flags, and passes them as one Target."""
 
-    @functools.wraps(command)
-    def with_target(**arguments: Any) -> object:
-        own = {name: value for name, value in arguments.items() if name not in _OPTIONS}
-        return command(Target.of(click.get_current_context()), **own)
+    def decorate(function: Callable[..., Any]) -> click.Command:
+        @functools.wraps(function)
+        def run(**arguments: Any) -> None:
+            own = {name: value for name, value in arguments.items() if name not in _FLAGS}
+            uvloop.run(function(Target.of(click.get_current_context()), **own))
 
-    decorated: Callable[..., object] = with_target
-    for name, (flags, meaning) in reversed(_OPTIONS.items()):
-        check = _check_namespace if name == "namespace" else None
-        decorated = click.option(*flags, name, help=meaning, callback=check)(decorated)
-    return decorated
+        command: click.Command = click.command(**settings)(run)
+        command.params += CLUSTER_OPTIONS
+        return command
+
+    return decorate
 
 
 def asynchronous(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
@@ -84,19 +92,11 @@ def asynchronous(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[
 
 
 @contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """Turn the first signal into a cancellation, and ignore the rest so that clean-up ends."""
-    with contextlib.suppress(Signalled), ending_on_signals():
-        yield
-
-
-class Signalled(click.exceptions.Exit):
-    pass
-
-
-@contextlib.contextmanager
 def ending_on_signals() -> Iterator[None]:
-    """Likewise, and then exit as a shell reports that signal."""
+    """Turn the first signal into a cancellation, and then exit as a shell reports that signal.
+
+    Later signals are ignored, so that clean-up ends.
+    """
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not under_nohup:
@@ -104,7 +104,7 @@ def ending_on_signals() -> Iterator[None]:
     try:
         yield
     except asyncio.CancelledError as cancellation:
-        raise Signalled(128 + next(iter(cancellation.args), signal.SIGINT)) from None
+        raise click.exceptions.Exit(128 + next(iter(cancellation.args), signal.SIGINT)) from None
 
 
 def cancel_on(number: int, task: asyncio.Task[Any] | None) -> None:
@@ -121,16 +121,9 @@ def names_of(*kinds: type[Resource]) -> Callable[[click.Context, object, str], l
 
     def complete(invocation: click.Context, _parameter: object, start: str) -> list[str]:
         try:
-            return sorted(
-                n for n in uvloop.run(listed(Target.of(invocation))) if n.startswith(start)
-            )
+            found = uvloop.run(listed(Target.of(invocation)))
         except (SetupError, ApiError, TimeoutError):
             return []
+        return sorted(name for name in found if name.startswith(start))
 
     return complete
-
-
-def _check_namespace(_invocation: object, _parameter: object, name: str | None) -> str | None:
-    if name and not is_namespace_name(name):
-        raise click.BadParameter(f"{name!r} cannot be the name of a namespace.")
-    return name

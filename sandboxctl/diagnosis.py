@@ -223,16 +223,13 @@ class _Walk:
         if pod is None or not pod.controlled_by(sandbox):
             return
         await self._policy_of(sandbox, pod)
-        if sandbox.annotations.get(names.NETWORK_POLICY) == "required" and not policy_named_by(
-            sandbox
-        ):
+        required = sandbox.annotations.get(names.NETWORK_POLICY) == "required"
+        if required and not policy_named_by(sandbox):
             await self._note_openings(pod, lambda other: bool(template_named_by(other)))
         scheduled = pod.status.condition("PodScheduled")
-        unplaced = (
-            f"{scheduled.reason}: {scheduled.message}"
-            if scheduled and scheduled.status == "False"
-            else ""
-        )
+        unplaced = ""
+        if scheduled and scheduled.status == "False":
+            unplaced = f"{scheduled.reason}: {scheduled.message}"
         node = f" on {pod.spec.node_name}" if pod.spec.node_name else ""
         restart, out_of_memory = _last_restart(pod), _was_out_of_memory(pod)
         parts = [pod.status.phase + node, pod.trouble or unplaced, restart]
@@ -255,10 +252,9 @@ class _Walk:
                 each.warnings.clear()
 
     async def _policy_of(self, sandbox: Sandbox, pod: Pod) -> None:
-        name = policy_named_by(sandbox)
-        if name is None or not (
-            policy := await self._follow(SandboxPolicy, Key(pod.namespace, name), False)
-        ):
+        if (name := policy_named_by(sandbox)) is None:
+            return
+        if not (policy := await self._follow(SandboxPolicy, Key(pod.namespace, name), False)):
             if name and self.chain[-1].state == _DELETED:
                 self.caveats.append(
                     f"It runs on as it was, but could not start another pod without {name}."

@@ -1,4 +1,4 @@
-"""The checks of `sandboxctl doctor`. All but `check_enforcement` only read."""
+"""The checks of `sandboxctl doctor`. All but `_check_enforcement` only read."""
 
 import asyncio
 import contextlib
@@ -36,8 +36,6 @@ from dataplane.egress.credentials import GUARD, GUARD_KINDS
 from dataplane.router import settings as router_settings
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.connection import Session
-from sandboxctl.install.dns import dns_rules
-from sandboxctl.install.egress import egress_rules
 from sandboxctl.install.manifests import (
     IMAGE,
     NAME,
@@ -46,11 +44,11 @@ from sandboxctl.install.manifests import (
     RANGES_ROLE,
     role_rules,
 )
-from sandboxctl.install.router import ROUTER, SERVICE, router_rules
+from sandboxctl.install.proxies import DNS_RULES, ROUTER, ROUTER_RULES, SERVICE, egress_rules
 
-PROGRAMS = {NAME: "Controller", ROUTER: "Router", GATEWAY: "Gateway", SANDBOX_DNS: "DNS"}
-ROUTER_ACCESS = "Router's access"
-ENFORCEMENT = "NetworkPolicy"
+_PROGRAMS = {NAME: "Controller", ROUTER: "Router", GATEWAY: "Gateway", SANDBOX_DNS: "DNS"}
+_ROUTER_ACCESS = "Router's access"
+_ENFORCEMENT = "NetworkPolicy"
 
 _FLAGS = {
     ROUTER: router_settings.FLAGS,
@@ -103,7 +101,38 @@ class RuntimeClass(Resource, group="node.k8s.io", version="v1", namespaced=False
     pass
 
 
-async def check_crds(client: Client) -> AsyncIterator[Finding]:
+async def run_checks(
+    session: Session, namespace: str, canaries: bool, image: str | None, seconds: float
+) -> AsyncIterator[Finding]:
+    """`namespace` is the install's. A check that cannot be made does not stop the others."""
+    client = session.client
+    checks = {"CRDs": _check_crds(client)}
+    for name, title in _PROGRAMS.items():
+        checks[title] = _check_program(client, Key(namespace, name))
+    checks[_ROUTER_ACCESS] = _check_router_access(client, namespace)
+    checks["Runtimes"] = _check_runtimes(client, Key(namespace, NAME))
+    if canaries:
+        checks[_ENFORCEMENT] = _check_enforcement(session, namespace, image, seconds)
+    for title, check in checks.items():
+        try:
+            async for finding in check:
+                yield finding
+        except SetupError as error:
+            yield Finding(title, "unknown", error.cause, error.remedy)
+        except ApiError as error:
+            yield Finding(title, "unknown", f"could not be checked: {error}")
+
+
+async def controller_image(client: Client, *namespaces: str) -> str:
+    """That of the first controller that we may read in `namespaces`, or else this release's."""
+    for namespace in namespaces:
+        with contextlib.suppress(Forbidden):
+            if found := await client.find(Deployment, Key(namespace, NAME)):
+                return str(found.pod["containers"][0]["image"])
+    return IMAGE
+
+
+async def _check_crds(client: Client) -> AsyncIterator[Finding]:
     added = [kind for kind in ALL_KINDS if kind not in KINDS]
     for check, kinds in (("CRDs", KINDS), ("Policy CRDs", added)):
         try:
@@ -113,8 +142,8 @@ async def check_crds(client: Client) -> AsyncIterator[Finding]:
             yield Finding(check, "failed", error.cause, MISSING_CRD_REMEDY)
 
 
-async def check_program(client: Client, key: Key) -> AsyncIterator[Finding]:
-    title = PROGRAMS[key.name]
+async def _check_program(client: Client, key: Key) -> AsyncIterator[Finding]:
+    title = _PROGRAMS[key.name]
     if (deployment := await client.find(Deployment, key)) is None:
         yield Finding(
             title,
@@ -147,7 +176,7 @@ async def _check_guard(client: Client) -> Finding:
     return Finding(check, "ok", f"the admission policy {GUARD} is bound")
 
 
-async def check_runtimes(client: Client, controller: Key) -> AsyncIterator[Finding]:
+async def _check_runtimes(client: Client, controller: Key) -> AsyncIterator[Finding]:
     deployment = await client.find(Deployment, controller)
     renamed = FLAGS["runtime-classes"].checked(
         deployment.flags.get("runtime-classes", "") if deployment else ""
@@ -168,9 +197,9 @@ def _needs(deployment: Deployment) -> list[tuple[str, Json]]:
     flags = deployment.flags
     scope = flags.get("namespace", "")
     if deployment.name == ROUTER:
-        return [(scope, rule) for rule in router_rules()]
+        return [(scope, rule) for rule in ROUTER_RULES]
     if deployment.name == SANDBOX_DNS:
-        return [(scope, rule) for rule in dns_rules()]
+        return [(scope, rule) for rule in DNS_RULES]
     if deployment.name == GATEWAY:
         homes = {"watching": scope, "home": deployment.namespace, "guard": ""}
         return [
@@ -231,7 +260,7 @@ async def _lacking(client: Client, deployment: Deployment) -> list[str]:
     return sorted(filter(None, await asyncio.gather(*(denial(*each) for each in accesses))))
 
 
-async def check_router_access(client: Client, namespace: str) -> AsyncIterator[Finding]:
+async def _check_router_access(client: Client, namespace: str) -> AsyncIterator[Finding]:
     """Check that the router refuses a call with no token.
 
     It calls the Service, because another image or a mesh's sidecar opens it whatever its flags.
@@ -241,10 +270,10 @@ async def check_router_access(client: Client, namespace: str) -> AsyncIterator[F
     flags = deployment.flags
     mode = flags.get("authz-mode", DEFAULT_AUTHZ_MODE)
     if flags.get("mtls-mode") == "required":
-        yield Finding(ROUTER_ACCESS, "ok", "it admits only clients with a certificate")
+        yield Finding(_ROUTER_ACCESS, "ok", "it admits only clients with a certificate")
     elif mode == "allow-all":
         remedy = "Apply `sandboxctl manifests` without --router-auth=allow-all."
-        yield Finding(ROUTER_ACCESS, "failed", f"its mode is allow-all: {_OPEN}", remedy)
+        yield Finding(_ROUTER_ACCESS, "failed", f"its mode is allow-all: {_OPEN}", remedy)
     else:
         service = await client.get(Service, Key(namespace, SERVICE))
         yield await _call(client, service, "https" if "tls-cert-file" in flags else "http")
@@ -257,27 +286,21 @@ async def _call(client: Client, service: Service, scheme: str) -> Finding:
     try:
         await client.request("GET", path, headers=_NO_SUCH_SANDBOX)
     except Unauthorized:
-        return Finding(ROUTER_ACCESS, "ok", "its Service refuses a call with no token")
+        return Finding(_ROUTER_ACCESS, "ok", "its Service refuses a call with no token")
     except ApiError as error:
         if error.code != 404:  # which only a caller that it has admitted is told
             raise
     remedy = "Run this release's image, with no service mesh's sidecar in its pods."
     return Finding(
-        ROUTER_ACCESS, "failed", f"its Service admits a call with no token: {_OPEN}", remedy
+        _ROUTER_ACCESS, "failed", f"its Service admits a call with no token: {_OPEN}", remedy
     )
 
 
-async def check_enforcement(
-    session: Session, controller: Key, image: str | None, seconds: float
+async def _check_enforcement(
+    session: Session, namespace: str, image: str | None, seconds: float
 ) -> AsyncIterator[Finding]:
     """Start two canary pods, by default from the controller's image, to test NetworkPolicy."""
-    with contextlib.suppress(Forbidden):
-        if not image and (deployment := await session.client.find(Deployment, controller)):
-            image = deployment.pod["containers"][0]["image"]
-    canaries = Canaries(session.client, session.namespace, image or IMAGE, seconds)
-    result = await canaries.run("doctor")
-    if result.enforced is None:
-        yield Finding(ENFORCEMENT, "unknown", result.detail, result.remedy)
-    else:
-        verdict: Verdict = "ok" if result.enforced else "failed"
-        yield Finding(ENFORCEMENT, verdict, result.detail, result.remedy)
+    image = image or await controller_image(session.client, namespace)
+    result = await Canaries(session.client, session.namespace, image, seconds).run("doctor")
+    verdicts: dict[bool | None, Verdict] = {True: "ok", False: "failed", None: "unknown"}
+    yield Finding(_ENFORCEMENT, verdicts[result.enforced], result.detail, result.remedy)

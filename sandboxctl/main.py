@@ -21,16 +21,15 @@ from sandboxctl.commands.manifests import manifests, uninstall
 from sandboxctl.commands.status import explain, status
 from sandboxctl.commands.token import token
 from sandboxctl.commands.up import demo, load, up
-from sandboxctl.connection import Target, cluster_options
-from sandboxctl.remote.terminal import STDERR
+from sandboxctl.connection import CLUSTER_OPTIONS
+from sandboxctl.remote.execution import STDERR
 
 _COMPLETION_VARIABLE = "_SANDBOXCTL_COMPLETE"
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(VERSION, prog_name="sandboxctl")
-@cluster_options
-def cli(target: Target) -> None:
+def cli(**_: str | None) -> None:
     """Sandboxes for AI agents on Kubernetes. New here? Try `sandboxctl demo`."""
 
 
@@ -43,6 +42,7 @@ def completion(shell: str) -> None:
     click.echo(script(cli, {}, "sandboxctl", _COMPLETION_VARIABLE).source())
 
 
+cli.params += CLUSTER_OPTIONS
 for command in (
     *(demo, up, load),
     *(manifests, uninstall, convert),

@@ -34,14 +34,14 @@ def pair(text: str) -> tuple[str, str]:
     return key, value
 
 
-def timeout_of(default: str, meaning: str) -> Callable[[FC], FC]:
+def duration_option(flag: str, default: str | None, meaning: str) -> Callable[[FC], FC]:
     return click.option(
-        "--timeout",
+        flag,
         type=positive_duration,
         default=default,
+        show_default=True,
         metavar="DURATION",
         help=meaning,
-        show_default=True,
     )
 
 
@@ -52,4 +52,4 @@ policy_option = click.option(
 secret_option = click.option(
     "--secret", metavar="NAME", help="For its policy's fromClaim credentials."
 )
-timeout_option = timeout_of("3m", "How long to wait for the sandbox.")
+timeout_option = duration_option("--timeout", "3m", "How long to wait for the sandbox.")

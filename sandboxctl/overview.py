@@ -18,7 +18,8 @@ from sandboxctl.resolve import NICKNAMES
 
 Sandboxes: TypeAlias = dict[Key | None, Sandbox]
 
-KINDS: tuple[type[Resource], ...] = (SandboxWarmPool, SandboxClaim, ShortSandbox, Sandbox)
+_OWNERS: tuple[type[Resource], ...] = (SandboxWarmPool, SandboxClaim, ShortSandbox, Sandbox)
+KINDS: tuple[type[Resource], ...] = (*_OWNERS, SandboxActivity)
 
 _UNLIMITED_WIDTH = 10_000
 _COLOURS = {
@@ -46,11 +47,6 @@ def overview(objects: Sequence[Resource], namespace: str | None, now: datetime) 
         rows = [_row(obj, namespace is None, sandboxes, now) for obj in listed]
         if rows:
             tables += [Text(), table_of(rows)]
-    activities = sorted(
-        (obj for obj in objects if isinstance(obj, SandboxActivity)), key=lambda a: a.key
-    )
-    if rows := [_activity_row(activity, namespace is None, now) for activity in activities]:
-        tables += [Text(), table_of(rows)]
     where = f"namespace {namespace}" if namespace else "any namespace"
     return Group(*tables[1:]) if tables else Text(f"No pools, claims or sandboxes in {where}.")
 
@@ -59,10 +55,9 @@ def wide_console() -> Console:
     return Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH, highlight=False)
 
 
-def _activity_row(activity: SandboxActivity, with_namespace: bool, now: datetime) -> dict[str, str]:
+def _activity_row(activity: SandboxActivity, now: datetime) -> dict[str, str]:
     status, idle = activity.status, now - activity.spec.active_until
     return {
-        **({"NAMESPACE": activity.namespace} if with_namespace else {}),
         "HIBERNATION": activity.name,
         "PHASE": "Held" if status.held and activity.awake else status.state or "",
         "IDLE FOR": ("starts in " if idle.total_seconds() < 0 else "") + short_duration(abs(idle)),
@@ -91,6 +86,8 @@ def _row(
     obj: Resource, with_namespace: bool, sandboxes: Sandboxes, now: datetime
 ) -> dict[str, str]:
     row = {"NAMESPACE": obj.namespace} if with_namespace else {}
+    if isinstance(obj, SandboxActivity):
+        return row | _activity_row(obj, now)
     row[NICKNAMES[type(obj)].upper()] = obj.name
     return row | _details(obj, sandboxes, now) | {"AGE": short_duration(now - obj.created)}
 
@@ -106,7 +103,7 @@ def _details(obj: Resource, sandboxes: Sandboxes, now: datetime) -> dict[str, st
         expires = _expiry(obj.spec.shutdown_time, now)
         return {"STATE": _state(obj, sandboxes), "RUNTIME": obj.spec.runtime, "EXPIRES": expires}
     assert isinstance(obj, Sandbox)
-    owners = (f"{NICKNAMES[k]}/{key.name}" for k in KINDS if (key := obj.controller_key(k)))
+    owners = (f"{NICKNAMES[k]}/{key.name}" for k in _OWNERS if (key := obj.controller_key(k)))
     return {
         "STATE": _state(obj, sandboxes),
         "OWNER": next(owners, ""),

@@ -96,7 +96,8 @@ async def _measure(options: argparse.Namespace, results: Results) -> None:
     try:
         if "real" in options.only:
             _announce("real")
-            await _measure_real_pods(options, results)
+            async with Harness.running(options.command, "real") as harness:
+                await claims.on_real_pods(harness, results, options.runs)
         for name, (measure, install) in _ON_THE_SHIPPED_INSTALL.items():
             if name in options.only:
                 _announce(name)
@@ -105,14 +106,6 @@ async def _measure(options: argparse.Namespace, results: Results) -> None:
                     await measure(cluster, results, options.runs)
     except NodeUnavailable as error:
         print(f"Skipped the real node: {error.why}.", file=sys.stderr)
-
-
-async def _measure_real_pods(options: argparse.Namespace, results: Results) -> None:
-    async with Harness.running(options.command, "real") as harness:
-        await harness.add_pool(POOL, 1)
-        for _ in range(options.runs):
-            await harness.quiet()
-            await claims.on_real_pods(harness, results)
 
 
 async def _warm_up(harness: Harness, replicas: int) -> None:

@@ -2,22 +2,18 @@
 
 from api import Client
 from api.client.apply import apply
+from sandboxctl.install.components import RBAC, manifest
 
 
 async def account_token(
     client: Client, namespace: str, name: str, role: str | None = "agent-sandbox-edit"
 ) -> str:
     """Of a ServiceAccount that has the ClusterRole `role` in its own namespace."""
-    account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": name}}
-    await apply(client, account, namespace)
+    metadata = {"name": name}
+    await apply(client, manifest("v1", "ServiceAccount", metadata), namespace)
     if role:
-        binding = {
-            "apiVersion": "rbac.authorization.k8s.io/v1",
-            "kind": "RoleBinding",
-            "metadata": {"name": name},
-            "roleRef": {"kind": "ClusterRole", "name": role},
-            "subjects": [{"kind": "ServiceAccount", "name": name}],
-        }
+        given, to = {"kind": "ClusterRole", "name": role}, {"kind": "ServiceAccount", "name": name}
+        binding = manifest(f"{RBAC}/v1", "RoleBinding", metadata, roleRef=given, subjects=[to])
         await apply(client, binding, namespace)
     path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{name}/token"
     issued = await client.request("POST", path, {"spec": {"expirationSeconds": 24 * 3600}})

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from statistics import median
 
 from api import Pod, Sandbox, SandboxWarmPool
+from api.sandboxes import names
 from hack.bench import meters
-from hack.bench.claim_client import EvictionMarks, Served, watching
-from hack.bench.harness import TENANT, Harness
+from hack.bench.harness import POOL, Harness, Served, watching
 from hack.bench.results import Results, percentile
 
 BURST = 300
@@ -21,6 +21,24 @@ _FILL = 500
 _STREAMS = 8
 _STREAM_SECONDS = 10
 _REST_SECONDS = 10
+
+
+class EvictionMarks:
+    """When each pod was first seen without the mark that lets an autoscaler evict it."""
+
+    def __init__(self) -> None:
+        self._lost: dict[str, float] = {}
+
+    def see(self, pod: Pod) -> None:
+        if names.SAFE_TO_EVICT not in pod.annotations:
+            self._lost.setdefault(pod.name, time.perf_counter())
+
+    def lost_by(self, moment: float) -> int:
+        return sum(lost <= moment for lost in self._lost.values())
+
+    def longest_kept(self, served: list[Served]) -> float:
+        """The longest that a pod kept it after its claim was Ready."""
+        return max(self._lost[each.claim.status.sandbox.name] - each.ready for each in served)
 
 
 async def warm_seconds(harness: Harness) -> float:
@@ -51,7 +69,7 @@ async def serial(harness: Harness, results: Results) -> None:
     await harness.quiet()
     ours, floor = await alternate(harness, SERIAL)
     await harness.quiet()
-    made = (await meters.requests(harness.client)).since(before)
+    made = await meters.requests(harness.client, since=before)
     for percent, most in ((50, 1.15), (99, 2)):
         mine, least = percentile(ours, percent), percentile(floor, percent)
         results.add(f"One at a time: p{percent}", mine * 1000, "ms")
@@ -69,13 +87,13 @@ async def burst(harness: Harness, results: Results) -> None:
     before, marks = await meters.requests(harness.client), EvictionMarks()
     await harness.quiet()
     cpu_before = harness.cpu_seconds()
-    async with watching(harness.client, Pod, TENANT, marks.see):
+    async with watching(harness.client, Pod, marks.see):
         served = await _all_at_once(harness.claim)
         await harness.quiet()
     controller, server = (
         now - then for now, then in zip(harness.cpu_seconds(), cpu_before, strict=True)
     )
-    made, ours = (await meters.requests(harness.client)).since(before), _arrivals(served)
+    made, ours = (await meters.requests(harness.client, since=before)), _arrivals(served)
     require_warm(served)
     results.add("Burst: until the last is Ready", ours[-1], "s")
     results.add("Burst: over the floor's", ours[-1] / floor[-1], "x", 1.3)
@@ -118,8 +136,8 @@ async def sustained(harness: Harness, results: Results) -> None:
             refilled.add(sandbox.uid)
 
     async with (
-        watching(harness.client, Pod, TENANT, marks.see),
-        watching(harness.client, Sandbox, TENANT, see_member),
+        watching(harness.client, Pod, marks.see),
+        watching(harness.client, Sandbox, see_member),
     ):
         await asyncio.gather(*(stream() for _ in range(_STREAMS)))
         await harness.quiet()
@@ -134,16 +152,19 @@ async def at_rest(harness: Harness, results: Results, title: str = "At rest") ->
     before, (cpu_before, _) = await meters.requests(harness.client), harness.cpu_seconds()
     await asyncio.sleep(_REST_SECONDS)
     share = (harness.cpu_seconds()[0] - cpu_before) / _REST_SECONDS
-    made = (await meters.requests(harness.client)).since(before)
+    made = await meters.requests(harness.client, since=before)
     results.add_limited(f"{title}: writes, apart from the Lease", made.writes, 0)
     results.add(f"{title}: CPU", share * 100, "% of a core", 1)
 
 
-async def on_real_pods(harness: Harness, results: Results) -> None:
-    await harness.add_pool("empty", 0)
-    results.add("Real node: warm claim", await warm_seconds(harness) * 1000, "ms")
-    await harness.quiet()
-    results.add("Real node: cold claim", (await harness.claim("empty")).seconds * 1000, "ms")
+async def on_real_pods(harness: Harness, results: Results, runs: int) -> None:
+    await harness.add_pool(POOL, 1)
+    for _ in range(runs):
+        await harness.quiet()
+        await harness.add_pool("empty", 0)
+        results.add("Real node: warm claim", await warm_seconds(harness) * 1000, "ms")
+        await harness.quiet()
+        results.add("Real node: cold claim", (await harness.claim("empty")).seconds * 1000, "ms")
 
 
 async def _all_at_once(claim: Callable[[], Awaitable[Served]]) -> list[Served]:

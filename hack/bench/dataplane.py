@@ -101,10 +101,10 @@ class _Bench:
 
     async def transfers(self) -> None:
         pods = {"sandbox-router": self.router, "sandboxd": self.sandbox}
-        pids = {name: meters.process_in(pod.uid, name) for name, pod in pods.items()}
-        for pid in pids.values():
-            meters.reset_peak(pid)
-        before = {name: meters.peak_mebibytes(pid) for name, pid in pids.items()}
+        growths = {
+            name: meters.growth_meter(meters.process_in(pod.uid, name))
+            for name, pod in pods.items()
+        }
         for way in ("the router", "nginx"):
             address = self.addresses[way]
             took = await self._run_client(
@@ -113,9 +113,8 @@ class _Bench:
             for direction, seconds in took.items():
                 rate = TRANSFER_MEBIBYTES / seconds
                 self.results.add(f"1 GiB: {direction} through {way}", rate, "MiB/s")
-        for name, pid in pids.items():
-            growth = meters.peak_mebibytes(pid) - before[name]
-            self.results.add_limited(f"1 GiB: growth of {name}", growth, 50, "MiB")
+        for name, growth in growths.items():
+            self.results.add_limited(f"1 GiB: growth of {name}", growth(), 50, "MiB")
 
     async def _run_client(self, task: str, *arguments: object) -> Any:
         command = (sys.executable, "-m", "hack.bench.dataplane_client", task, json.dumps(arguments))

@@ -16,7 +16,6 @@ from api import (
     SandboxPolicySpec,
     Secret,
     Selector,
-    ShortSandbox,
     ShortSandboxSpec,
     Variable,
 )
@@ -26,8 +25,8 @@ from envtest import Cluster
 from hack.bench import meters
 from hack.bench.results import Results
 from sandboxctl.install.manifests import NAMESPACE
+from sandboxctl.local.demo import start_sandbox
 from sandboxctl.local.origins import LocalOrigin, start_origin
-from sandboxctl.wait import wait_until_ready
 
 REQUESTS = 2000
 DOWNLOAD_MEBIBYTES = 1024
@@ -85,11 +84,8 @@ async def measure_on(cluster: Cluster, results: Results, runs: int) -> None:
 
     async def timed(count: int, mebibytes: int) -> Any:
         arguments = json.dumps([origin.host, origin.address, count, mebibytes])
-        return json.loads(
-            await cluster.kubectl(
-                "exec", "-n", "default", _NAME, "--", "python", "-c", _CLIENT, arguments
-            )
-        )
+        command = ("python", "-c", _CLIENT, arguments)
+        return json.loads(await cluster.kubectl("exec", "-n", "default", _NAME, "--", *command))
 
     for _ in range(runs):
         p50 = {way: median(times) * 1000 for way, times in (await timed(REQUESTS, 0)).items()}
@@ -97,14 +93,10 @@ async def measure_on(cluster: Cluster, results: Results, runs: int) -> None:
         results.add(
             "Egress: added to an inspected request", p50["gateway"] - p50["direct"], "ms", 2
         )
-        for pid in pids:
-            meters.reset_peak(pid)
-        before = [meters.peak_mebibytes(pid) for pid in pids]
+        growths = [meters.growth_meter(pid) for pid in pids]
         for way, [seconds] in (await timed(1, DOWNLOAD_MEBIBYTES)).items():
             results.add(f"1 GiB: egress download, {way}", DOWNLOAD_MEBIBYTES / seconds, "MiB/s")
-        growth = max(
-            meters.peak_mebibytes(pid) - was for pid, was in zip(pids, before, strict=True)
-        )
+        growth = max(each() for each in growths)
         results.add_limited(f"1 GiB: growth of {GATEWAY}", growth, 50, "MiB")
 
 
@@ -131,6 +123,4 @@ async def _start_sandbox(client: Client, origin: LocalOrigin) -> None:
         policy=SandboxPolicySpec(accept_network_policies=(_NAME,), egress=egress),
         env=(Variable(name="ORIGIN_CA", value=origin.ca_bundle),),
     )
-    await wait_until_ready(
-        client, await client.create(ShortSandbox(metadata=metadata, spec=spec)), 90
-    )
+    await start_sandbox(client, _NAME, spec)

@@ -3,25 +3,41 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
-from api import Client, Key, Lease, Namespace, ObjectMeta, Sandbox, SandboxClaim, SandboxWarmPool
+from api import (
+    Client,
+    Key,
+    Lease,
+    LocalReference,
+    Namespace,
+    ObjectMeta,
+    Sandbox,
+    SandboxClaim,
+    SandboxClaimSpec,
+    SandboxWarmPool,
+)
 from api.client.apply import apply
 from api.client.client import collection_path
 from api.model import Json
+from api.resource import R
 from api.sandboxes import ALL_KINDS
+from api.selectors import EVERYTHING
 from envtest import PYTHON_IMAGE, Cluster
 from envtest.cluster import Definition, NodeChoice
 from envtest.control_plane import free_ports
 from hack.bench import meters
-from hack.bench.claim_client import ClaimClient, Served
 from hack.bench.floor import TwinClaim, TwinSandbox, twin_crds
+from sandboxctl.install.components import manifest
 from sandboxctl.install.manifests import NAME, NAMESPACE
 from sandboxctl.install.sample import sample_pool
 
@@ -34,6 +50,44 @@ _CONTROLLER = "controller"
 _QUIET_SECONDS = 0.5
 _QUIET_SHARE_OF_A_CORE = 0.1
 _TIMEOUT_SECONDS = 600
+_CLAIM_SECONDS = 300
+
+
+class Served(NamedTuple):
+    started: float
+    ready: float
+    claim: SandboxClaim
+
+    @property
+    def seconds(self) -> float:
+        return self.ready - self.started
+
+    @property
+    def warm(self) -> bool:
+        return self.claim.status.sandbox.name != self.claim.name
+
+
+@contextlib.asynccontextmanager
+async def watching(
+    client: Client, kind: type[R], handle: Callable[[R], None]
+) -> AsyncIterator[None]:
+    """Call `handle` with each version that is stored during the block."""
+
+    async def follow(after: str) -> None:
+        while True:  # the server ends a watch that falls behind in a burst
+            async for event in client.watch(kind, TENANT, EVERYTHING, after=after, seconds=3600):
+                if event.type == "BOOKMARK":
+                    after = json.loads(bytes(event.object))["metadata"]["resourceVersion"]
+                else:
+                    handle(obj := kind.decode(event.object))
+                    after = obj.metadata.resource_version
+
+    async with contextlib.aclosing(client.pages(kind, TENANT, EVERYTHING, 1)) as pages:
+        now = (await anext(pages)).metadata.resource_version
+    async with asyncio.TaskGroup() as tasks:
+        following = tasks.create_task(follow(now))
+        yield
+        following.cancel()
 
 
 class Harness:
@@ -47,8 +101,7 @@ class Harness:
         self._command = command
         self._daemons = cluster.new_daemons("bench")
         self._numbers = itertools.count()
-        self._claims = ClaimClient(client, SandboxClaim, TENANT)
-        self._twin_claims = ClaimClient(client, TwinClaim, TENANT)
+        self._waiting: dict[str, asyncio.Future[tuple[float, SandboxClaim]]] = {}
         self._twins: list[str] = []
 
     @classmethod
@@ -61,7 +114,10 @@ class Harness:
             harness = cls(cluster, client, command)
             try:
                 await harness._set_up()
-                async with harness._claims.watching(), harness._twin_claims.watching():
+                async with (
+                    watching(client, SandboxClaim, harness._see),
+                    watching(client, TwinClaim, harness._see),
+                ):
                     yield harness
             finally:
                 harness._daemons.stop_all()
@@ -118,8 +174,8 @@ class Harness:
         pod = {"securityContext": {"runAsUser": 1000, "fsGroup": 1000}, "containers": [container]}
         template["spec"] = {"podTemplate": {"spec": pod}}
         pool["metadata"]["name"], pool["spec"]["replicas"] = name, replicas
-        for manifest in (template, pool):
-            await apply(self.client, manifest, namespace)
+        for each in (template, pool):
+            await apply(self.client, each, namespace)
 
     async def is_full(self, name: str) -> bool:
         pool = await self.client.get(SandboxWarmPool, Key(TENANT, name))
@@ -127,10 +183,23 @@ class Harness:
         return current and pool.status.ready_replicas == pool.spec.replicas
 
     async def claim(self, pool: str = POOL) -> Served:
-        return await self._claims.claim(f"claim-{next(self._numbers)}", pool)
+        return await self._claim(SandboxClaim, f"claim-{next(self._numbers)}", pool)
 
     async def claim_twin(self) -> Served:
-        return await self._twin_claims.claim(self._twins.pop(), POOL)
+        return await self._claim(TwinClaim, self._twins.pop(), POOL)
+
+    async def _claim(self, kind: type[SandboxClaim], name: str, pool: str) -> Served:
+        """Create a claim, and learn by a watch when it is Ready."""
+        spec = SandboxClaimSpec(warm_pool_ref=LocalReference(name=pool))
+        claim = kind(metadata=ObjectMeta(name=name, namespace=TENANT), spec=spec)
+        self._waiting[name] = seen = asyncio.get_running_loop().create_future()
+        started = time.perf_counter()
+        await self.client.create(claim)
+        return Served(started, *await asyncio.wait_for(seen, _CLAIM_SECONDS))
+
+    def _see(self, claim: SandboxClaim) -> None:
+        if claim.ready and (waiting := self._waiting.pop(claim.name, None)):
+            waiting.set_result((time.perf_counter(), claim))
 
     async def add_twins(self, count: int) -> None:
         """Give the floor this many copies of a real pool member."""
@@ -142,16 +211,12 @@ class Harness:
         self._twins += names
 
     async def _add_twin(self, name: str, member: Json) -> None:
-        kept = {
-            key: member["metadata"][key] for key in ("labels", "annotations", "ownerReferences")
-        }
-        twin = {
-            "apiVersion": TwinSandbox.info.api_version,
-            "kind": TwinSandbox.info.kind,
-            "metadata": {"name": name, **kept},
-            "spec": member["spec"],
-        }
-        await self.client.request("POST", collection_path(TwinSandbox.info, TENANT), twin)
+        kept = ("labels", "annotations", "ownerReferences")
+        metadata, kind = {key: member["metadata"][key] for key in kept}, TwinSandbox.info
+        twin = manifest(
+            kind.api_version, kind.kind, {"name": name, **metadata}, spec=member["spec"]
+        )
+        await self.client.request("POST", collection_path(kind, TENANT), twin)
         status = {"status": member["status"]}
         await self.client.patch(TwinSandbox, Key(TENANT, name), status, subresource="status")
 
@@ -161,8 +226,8 @@ class Harness:
         for namespace in (NAMESPACE, TENANT):
             await self.client.create(Namespace(metadata=ObjectMeta(name=namespace)))
         shipped = yaml.safe_load_all((ROOT / "config/flowcontrol/flowcontrol.yaml").read_text())
-        for manifest in (*shipped, *meters.counting_schemas()):
-            await apply(self.client, manifest)
+        for each in (*shipped, *meters.counting_schemas()):
+            await apply(self.client, each)
         for account in (NAME, "floor"):
             await self._add_account(account)
         self._start_module("floor", self._kubeconfig_of("floor"))

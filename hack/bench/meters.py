@@ -4,11 +4,13 @@ import contextlib
 import os
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from api import Client
 from api.model import Json
+from sandboxctl.install.components import manifest
 from sandboxctl.install.manifests import NAME, NAMESPACE
 
 _DISPATCHED = re.compile(
@@ -19,11 +21,8 @@ _DISPATCHED = re.compile(
 class Requests(NamedTuple):
     """The controller's, apart from its watches and its Lease."""
 
-    writes: int
-    reads: int
-
-    def since(self, earlier: "Requests") -> "Requests":
-        return Requests(self.writes - earlier.writes, self.reads - earlier.reads)
+    writes: int = 0
+    reads: int = 0
 
 
 def counting_schemas() -> list[Json]:
@@ -35,10 +34,11 @@ def counting_schemas() -> list[Json]:
     ]
 
 
-async def requests(client: Client) -> Requests:
+async def requests(client: Client, since: Requests | None = None) -> Requests:
     counts = await dispatched(client)
     writes = counts["agent-sandbox-claims"] + counts["agent-sandbox-bulk"]
-    return Requests(writes, counts["bench-reads"])
+    since = since or Requests()
+    return Requests(writes - since.writes, counts["bench-reads"] - since.reads)
 
 
 async def dispatched(client: Client) -> Counter[str]:
@@ -55,15 +55,15 @@ def cpu_seconds(pid: int) -> float:
 
 
 def peak_mebibytes(pid: int) -> float:
-    fields = dict(
-        line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines()
-    )
-    return int(fields["VmHWM"].split()[0]) / 1024
+    [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kibibytes) / 1024
 
 
-def reset_peak(pid: int) -> None:
-    """To what it uses now."""
+def growth_meter(pid: int) -> Callable[[], float]:
+    """Return a function that says by how many MiB the peak has exceeded what it uses now."""
     Path(f"/proc/{pid}/clear_refs").write_text("5")
+    before = peak_mebibytes(pid)
+    return lambda: peak_mebibytes(pid) - before
 
 
 def process_in(pod_uid: str, program: str) -> int:
@@ -84,14 +84,10 @@ def _schema(name: str, verbs: list[str], group: str = "*") -> Json:
         "clusterScope": True,
     }
     account = {"kind": "ServiceAccount", "serviceAccount": {"name": NAME, "namespace": NAMESPACE}}
-    return {
-        "apiVersion": "flowcontrol.apiserver.k8s.io/v1",
-        "kind": "FlowSchema",
-        "metadata": {"name": name},
-        "spec": {
-            "priorityLevelConfiguration": {"name": "agent-sandbox-bulk"},
-            "matchingPrecedence": 955,  # after the Lease's
-            "distinguisherMethod": {"type": "ByNamespace"},
-            "rules": [{"subjects": [account], "resourceRules": [{**everything, "verbs": verbs}]}],
-        },
+    spec = {
+        "priorityLevelConfiguration": {"name": "agent-sandbox-bulk"},
+        "matchingPrecedence": 955,  # after the Lease's
+        "distinguisherMethod": {"type": "ByNamespace"},
+        "rules": [{"subjects": [account], "resourceRules": [{**everything, "verbs": verbs}]}],
     }
+    return manifest("flowcontrol.apiserver.k8s.io/v1", "FlowSchema", {"name": name}, spec=spec)

@@ -1,25 +1,36 @@
 """Benchmarks with thousands of bound sandboxes."""
 
 import asyncio
+import base64
+import json
 import time
+import uuid
+from collections.abc import Iterator
 from statistics import median
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import aiohttp
 
-from api import Namespace, ObjectMeta, Pod, Resource, Sandbox, SandboxClaim
+from api import Client, Namespace, ObjectMeta, Pod, Resource, Sandbox, SandboxClaim
+from api.client.client import object_path
+from api.model import Json
+from api.sandboxes import names
 from api.selectors import EVERYTHING
 from hack.bench import meters
 from hack.bench.claims import alternate, at_rest
 from hack.bench.harness import POOL, Harness
 from hack.bench.results import Results
-from hack.bench.seeding import Prototype, seed
 
 FEW, MANY = 2_000, 20_000
 
 _SETTLED = "settled"
 _CLAIMS = 30
 _PROBE_SECONDS = 0.005
+
+_COPIES_PER_TRANSACTION = 40  # of three objects each; etcd allows 128 operations
+
+# A settled claim, Sandbox and Pod, each with its JSON as the controller under test left it.
+Prototype: TypeAlias = list[tuple[Resource, str]]
 
 
 class _Cost(NamedTuple):
@@ -32,7 +43,7 @@ async def scale(harness: Harness, results: Results, runs: int) -> None:
     await harness.client.create(Namespace(metadata=ObjectMeta(name=_SETTLED)))
     await harness.add_pool(POOL, 0, _SETTLED)
     await harness.quiet()
-    prototype = await Prototype.of(harness.client, served.claim)
+    prototype = await _read_prototype(harness.client, served.claim)
 
     await _restart_with(harness, prototype, range(FEW))
     few = [await _cost(harness) for _ in range(runs)]
@@ -60,13 +71,13 @@ async def scale(harness: Harness, results: Results, runs: int) -> None:
 async def _restart_with(harness: Harness, prototype: Prototype, numbers: range) -> int:
     """Add these copies while the controller is down. Return how many writes it then makes."""
     await harness.stop_controller()
-    await seed(harness.cluster.etcd_url, prototype, numbers, _SETTLED)
+    await _seed(harness.cluster.etcd_url, prototype, numbers)
     await _list_everything(harness)  # which waits for the API server's caches
     before = await meters.requests(harness.client)
     harness.start_controller()
     await harness.until_leading()
     await harness.quiet()
-    return (await meters.requests(harness.client)).since(before).writes
+    return (await meters.requests(harness.client, since=before)).writes
 
 
 async def _cost(harness: Harness) -> _Cost:
@@ -122,3 +133,43 @@ async def _list_everything(harness: Harness) -> None:
             pass
 
     await asyncio.gather(page_through(SandboxClaim), page_through(Sandbox), page_through(Pod))
+
+
+async def _read_prototype(client: Client, claim: SandboxClaim) -> Prototype:
+    assert claim.sandbox_key
+    sandbox, pod = [await client.get(kind, claim.sandbox_key) for kind in (Sandbox, Pod)]
+    prototype: Prototype = []
+    for obj in (claim, sandbox, pod):
+        whole = await client.request("GET", object_path(obj.info, obj.key))
+        del whole["metadata"]["resourceVersion"]  # etcd's revision stands for it
+        prototype.append((obj, json.dumps(whole)))
+    return prototype
+
+
+def _copy(prototype: Prototype, number: int) -> Iterator[Json]:
+    """The requests that put one copy into etcd."""
+    claim, sandbox, _ = (obj for obj, _ in prototype)
+    renamed = {claim.name: f"settled-{number}", sandbox.name: f"python-{number:05}"}
+    changes = {
+        **{f'"{old}"': f'"{new}"' for old, new in renamed.items()},
+        **{obj.uid: str(uuid.uuid4()) for obj, _ in prototype},
+        names.name_hash(sandbox.name): names.name_hash(renamed[sandbox.name]),
+        f'"namespace": "{claim.namespace}"': f'"namespace": "{_SETTLED}"',
+    }
+    for obj, text in prototype:
+        for old, new in changes.items():
+            text = text.replace(old, new)
+        kind = "/".join(filter(None, [obj.info.group, obj.info.plural]))
+        path = f"/registry/{kind}/{_SETTLED}/{renamed[obj.name]}"
+        key, value = (base64.b64encode(part.encode()).decode() for part in (path, text))
+        yield {"requestPut": {"key": key, "value": value}}
+
+
+async def _seed(etcd: str, prototype: Prototype, numbers: range) -> None:
+    """Write the copies straight into etcd: the API server would take long."""
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+        for start in range(0, len(numbers), _COPIES_PER_TRANSACTION):
+            batch = numbers[start : start + _COPIES_PER_TRANSACTION]
+            puts = [put for number in batch for put in _copy(prototype, number)]
+            async with session.post(f"{etcd}/v3/kv/txn", json={"success": puts}) as response:
+                await response.read()

@@ -5,14 +5,14 @@ import json
 import secrets
 from dataclasses import dataclass
 
-from api import Forbidden, Key, NotFound, ObjectMeta, Pod, SetupError
+from api import NotFound, ObjectMeta, Pod, SetupError
 from api.client.client import object_path
 from api.model import Json
 from api.sandboxes import names
 from controller.hibernation.desired import archiver_spec, outcome_of
 from sandboxctl.connection import Session
-from sandboxctl.doctor import Deployment
-from sandboxctl.install.manifests import IMAGE, NAME, NAMESPACE
+from sandboxctl.doctor import controller_image
+from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.output import printable
 from sandboxctl.wait import wait_for
 
@@ -34,7 +34,8 @@ class ArchiverPod:
 
     async def run(self, *arguments: str) -> Json:
         client, namespace = self.session
-        spec = archiver_spec(self.image or await self._controllers_image(), namespace, arguments)
+        image = self.image or await controller_image(client, namespace, NAMESPACE)
+        spec = archiver_spec(image, namespace, arguments)
         name, labels = f"sandbox-archiver-{secrets.token_hex(4)}", {names.ARCHIVER: "true"}
         metadata = ObjectMeta(name=name, namespace=namespace, labels=labels)
         pod = await client.create(Pod(metadata=metadata), extra={"spec": spec})
@@ -61,10 +62,3 @@ class ArchiverPod:
         log = await client.request("GET", path, raw=True)
         result: Json = json.loads(log.splitlines()[-1])
         return result
-
-    async def _controllers_image(self) -> str:
-        for namespace in (self.session.namespace, NAMESPACE):
-            with contextlib.suppress(Forbidden):
-                if found := await self.session.client.find(Deployment, Key(namespace, NAME)):
-                    return str(found.pod["containers"][0]["image"])
-        return IMAGE

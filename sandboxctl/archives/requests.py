@@ -42,7 +42,8 @@ async def keep_awake(
 async def request_archive(client: Client, sandbox: Sandbox, seconds: float) -> Sandbox:
     """Return it as it was when the archive had been verified."""
     before = readable_record_of(sandbox)
-    asked = await _set_request(client, sandbox, micro_time(utc_now()))
+    request = {"uid": sandbox.uid, "annotations": {names.ARCHIVE_REQUESTED: micro_time(utc_now())}}
+    asked = await client.patch(Sandbox, sandbox.key, {"metadata": request})
     try:
         done = await wait_for(client, asked, _is_done, seconds, "archived")
     except SetupError as error:
@@ -60,11 +61,6 @@ async def request_archive(client: Client, sandbox: Sandbox, seconds: float) -> S
         remedy = "Its pod was stopped, and a new one is starting on the same volumes."
     cause = printable(f"{sandbox.name}: {after.failure}")
     raise SetupError(cause, f"{remedy} See docs/hibernation.md.")
-
-
-async def _set_request(client: Client, sandbox: Sandbox, value: str) -> Sandbox:
-    metadata = {"uid": sandbox.uid, "annotations": {names.ARCHIVE_REQUESTED: value}}
-    return await client.patch(Sandbox, sandbox.key, {"metadata": metadata})
 
 
 def _is_done(sandbox: Sandbox) -> bool:

@@ -95,10 +95,8 @@ class Restore:
             raise SetupError(cause, "Delete it, or give another name with --name.")
 
     async def _volumes(self, name: str) -> list[PersistentVolumeClaim]:
-        client, keys = (
-            self.session.client,
-            (self.session.key(f"{v}-{name}") for v in self.capacities),
-        )
+        client = self.session.client
+        keys = (self.session.key(f"{volume}-{name}") for volume in self.capacities)
         return [found for key in keys if (found := await client.find(PersistentVolumeClaim, key))]
 
     async def _provide(self, needed: SandboxPolicy | SandboxTemplate) -> None:

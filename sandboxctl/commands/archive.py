@@ -14,21 +14,15 @@ from api.sandboxes.hibernation import ARCHIVE_ID, Archive, is_held, readable_rec
 from sandboxctl.archives.archiver_pod import ArchiverPod
 from sandboxctl.archives.requests import keep_awake, request_archive, running_part
 from sandboxctl.archives.restore import Restore, read_objects
-from sandboxctl.connection import (
-    Session,
-    Target,
-    asynchronous,
-    cluster_options,
-    ending_on_signals,
-)
-from sandboxctl.options import positive_duration, served_name, timeout_of
+from sandboxctl.commands.claim import discard_option, require_lasting_workspace
+from sandboxctl.connection import Session, Target, cluster_command, ending_on_signals
+from sandboxctl.options import duration_option, positive_duration, served_name
 from sandboxctl.output import emit, output_option
 from sandboxctl.overview import table_of, wide_console
 from sandboxctl.resolve import in_charge_of, reference, resolve_sandbox
 from sandboxctl.wait import explain_hint, wait_until_ready
-from sandboxctl.workspace import discard_option, require_lasting_workspace
 
-_timeout_option = timeout_of("30m", "How long to wait.")
+_timeout_option = duration_option("--timeout", "30m", "How long to wait.")
 
 
 def _archiver_options(command: Callable[..., object]) -> Callable[..., object]:
@@ -48,13 +42,11 @@ def new_name(text: str) -> str:
     return text
 
 
-@click.command()
+@cluster_command()
 @served_name
 @click.option("--delete", is_flag=True, help="Then delete it from the cluster.")
 @discard_option
 @_timeout_option
-@cluster_options
-@asynchronous
 async def archive(
     target: Target, name: str, delete: bool, discard_files: bool, timeout: float
 ) -> None:
@@ -82,15 +74,13 @@ async def archive(
         click.echo(f"{reference(owner)} {done}; `sandboxctl restore` takes that ID", err=True)
 
 
-@click.command()
+@cluster_command()
 @click.argument("archive", metavar="ID", type=archive_id)
 @click.option(
     "--name", type=new_name, metavar="NAME", help="Restore it under this name, as a copy."
 )
 @click.option("--wait/--no-wait", default=True, help="Wait until it is Ready.")
 @_archiver_options
-@cluster_options
-@asynchronous
 async def restore(
     target: Target, archive: str, name: str | None, wait: bool, image: str | None, timeout: float
 ) -> None:
@@ -107,12 +97,10 @@ async def restore(
         click.echo(f"{reference(restored)} {'restored' if wait else 'is being restored'}")
 
 
-@click.command()
+@cluster_command()
 @click.option("--delete", type=archive_id, metavar="ID", help="Remove this one from storage.")
 @_archiver_options
 @output_option
-@cluster_options
-@asynchronous
 async def archives(
     target: Target, delete: str | None, image: str | None, timeout: float, output: str | None
 ) -> None:
@@ -133,11 +121,9 @@ async def archives(
         click.echo(f"No archives for namespace {session.namespace}.")
 
 
-@click.command("keep-awake")
+@cluster_command(name="keep-awake")
 @served_name
 @click.argument("seconds", metavar="DURATION", type=positive_duration)
-@cluster_options
-@asynchronous
 async def stay_awake(target: Target, name: str, seconds: float) -> None:
     """Count a claim or sandbox as in use for DURATION from now, waking it if it is idle."""
     async with target.connect(Sandbox) as session:

@@ -8,25 +8,37 @@ from datetime import timedelta
 import click
 
 from api import (
+    AlreadyExists,
+    ApiError,
     Conflict,
     EnvVar,
     Forbidden,
+    Lifecycle,
+    LocalReference,
+    ObjectMeta,
     PodMetadata,
     Resource,
     Sandbox,
     SandboxClaim,
+    SandboxClaimSpec,
     SandboxWarmPool,
     SetupError,
     ShortSandbox,
+    unpack,
 )
 from api.client.client import object_path
-from api.clock import later, utc_now
+from api.clock import later, micro_time, utc_now
+from api.core import WholePod
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE
+from api.sandboxes.images import WORKSPACE
+from api.sandboxes.sandbox import tracked_key
+from api.sandboxes.workspace import workspace_of, workspace_outlives_pod
+from sandboxctl.advice import advice_for
 from sandboxctl.archives.requests import keep_awake, running_part
-from sandboxctl.claims import claim_spec, create_claim, served_or_withdrawn
-from sandboxctl.connection import Session, Target, asynchronous, cluster_options, names_of
+from sandboxctl.connection import Session, Target, cluster_command, names_of
 from sandboxctl.options import (
+    duration_option,
     pair,
     policy_option,
     positive_duration,
@@ -34,12 +46,15 @@ from sandboxctl.options import (
     served_name,
     timeout_option,
 )
-from sandboxctl.output import emit, output_option
+from sandboxctl.output import emit, output_option, printable
 from sandboxctl.resolve import in_charge_of, reference, resolve, resolve_sandbox
-from sandboxctl.wait import wait_for, wait_until_ready
-from sandboxctl.workspace import discard_option, require_lasting_workspace
+from sandboxctl.wait import TERMINAL_REASONS, wait_for, wait_until_ready
 
 _EXTEND_ATTEMPTS = 5
+
+discard_option = click.option(
+    "--discard-files", is_flag=True, help="Even if no volume holds its workspace."
+)
 
 
 def _waiting_options(command: Callable[..., object]) -> Callable[..., object]:
@@ -47,18 +62,16 @@ def _waiting_options(command: Callable[..., object]) -> Callable[..., object]:
     return timeout_option(wait_option(command))
 
 
-@click.command()
+@cluster_command()
 @click.argument("pool", shell_complete=names_of(SandboxWarmPool))
 @click.option("--name", help="The claim's name; random by default.")
-@click.option("--ttl", type=positive_duration, metavar="DURATION", help="Delete it after, say, 2h.")
+@duration_option("--ttl", None, "Delete it after, say, 2h.")
 @click.option("--env", type=pair, multiple=True, metavar="K=V", help="Add a variable; starts cold.")
 @click.option("--pod-label", type=pair, multiple=True, metavar="K=V", help="Label the pod.")
 @policy_option
 @secret_option
 @_waiting_options
 @output_option
-@cluster_options
-@asynchronous
 async def claim(
     target: Target,
     pool: str,
@@ -78,9 +91,8 @@ async def claim(
             env=tuple(EnvVar(name=key, value=value) for key, value in env),
             additional_pod_metadata=PodMetadata(labels=dict(pod_label)),
         )
-        made = await create_claim(
-            session, name or f"claim-{secrets.token_hex(4)}", spec, policy, secret
-        )
+        name = name or f"claim-{secrets.token_hex(4)}"
+        made = await create_claim(session, name, spec, policy, secret)
         outcome = "created"
         if wait:
             made = await served_or_withdrawn(session, made, timeout)
@@ -88,10 +100,8 @@ async def claim(
         await _report(session, made, outcome, output)
 
 
-@click.command()
+@cluster_command()
 @click.argument("claims", nargs=-1, required=True, shell_complete=names_of(SandboxClaim))
-@cluster_options
-@asynchronous
 async def release(target: Target, claims: list[str]) -> None:
     """Delete CLAIMS, and with them their sandboxes and volumes."""
     async with target.connect(SandboxClaim) as session:
@@ -106,13 +116,11 @@ async def release(target: Target, claims: list[str]) -> None:
             click.echo(f"{reference(each)} released")
 
 
-@click.command()
+@cluster_command()
 @served_name
 @discard_option
 @_waiting_options
 @output_option
-@cluster_options
-@asynchronous
 async def suspend(
     target: Target, name: str, discard_files: bool, wait: bool, timeout: float, output: str | None
 ) -> None:
@@ -127,12 +135,10 @@ async def suspend(
         await _report(session, sandbox, "suspended" if wait else "is suspending", output)
 
 
-@click.command()
+@cluster_command()
 @served_name
 @_waiting_options
 @output_option
-@cluster_options
-@asynchronous
 async def resume(target: Target, name: str, wait: bool, timeout: float, output: str | None) -> None:
     """Start a suspended, idle or archived claim or sandbox again, with its files."""
     async with target.connect(Sandbox) as session:
@@ -144,12 +150,10 @@ async def resume(target: Target, name: str, wait: bool, timeout: float, output: 
         await _report(session, sandbox, "resumed" if wait else "is resuming", output)
 
 
-@click.command()
+@cluster_command()
 @served_name
 @click.argument("extra", metavar="DURATION", type=positive_duration)
 @output_option
-@cluster_options
-@asynchronous
 async def extend(target: Target, name: str, extra: float, output: str | None) -> None:
     """Postpone the expiry of a claim or sandbox by DURATION, such as 30m."""
     async with target.connect(Sandbox) as session:
@@ -209,3 +213,77 @@ async def _report(session: Session, obj: Resource, outcome: str, output: str | N
     manifest = await session.client.request("GET", object_path(obj.info, obj.key))
     manifest["metadata"].pop("managedFields", None)
     emit(manifest, output)
+
+
+def claim_spec(pool: str, ttl: float | None) -> SandboxClaimSpec:
+    """After `ttl` seconds the claim is deleted."""
+    ends = utc_now() + timedelta(seconds=ttl) if ttl else None
+    return SandboxClaimSpec(
+        warm_pool_ref=LocalReference(name=pool.removeprefix("pool/")),
+        lifecycle=Lifecycle(shutdown_time=ends, shutdown_policy="Delete" if ends else "Retain"),
+    )
+
+
+async def create_claim(
+    session: Session, name: str, spec: SandboxClaimSpec, policy: str | None, secret: str | None
+) -> SandboxClaim:
+    requested = {names.CLIENT_REQUESTED_AT: micro_time(utc_now())}
+    given = {names.SECRET: secret, names.USER: await _own_name(session)}
+    requested |= {key: value for key, value in given.items() if value}
+    labels = {} if policy is None else {names.POLICY: policy}
+    metadata = ObjectMeta(
+        name=name, namespace=session.namespace, labels=labels, annotations=requested
+    )
+    with contextlib.suppress(Forbidden):  # one may claim from a pool without being able to read it
+        await resolve(session, spec.warm_pool_ref.name, [SandboxWarmPool])
+    try:
+        return await session.client.create(SandboxClaim(metadata=metadata, spec=spec))
+    except AlreadyExists:
+        raise SetupError(f"claim/{name} exists already", "Choose another --name.") from None
+
+
+async def served_or_withdrawn(session: Session, made: SandboxClaim, timeout: float) -> SandboxClaim:
+    """A claim that was refused outright holds nothing, and is not worth leaving behind."""
+    try:
+        return await wait_until_ready(session.client, made, timeout)
+    except SetupError as error:
+        latest = await session.client.find(SandboxClaim, made.key)
+        ready = latest.status.condition("Ready") if latest and not latest.sandbox_key else None
+        if ready is None or ready.reason not in TERMINAL_REASONS:
+            raise
+        await session.client.delete(made)
+        advice = advice_for(ready.reason, ready.message, made)
+        raise SetupError(f"{error.cause}; it was withdrawn", advice) from None
+
+
+async def _own_name(session: Session) -> str:
+    """For the egress gateway's log. Admission checks it."""
+    with contextlib.suppress(ApiError):
+        review = await session.client.request(
+            "POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {}
+        )
+        return str(review["status"]["userInfo"]["username"])
+    return ""
+
+
+async def require_lasting_workspace(session: Session, named: Sandbox | ShortSandbox) -> None:
+    """Keep `suspend` and `archive` from discarding a workspace that is on no volume."""
+    found = await in_charge_of(session, named)
+    if isinstance(found, ShortSandbox):  # its pod may be in a namespace that we may not read
+        lasts, workspace = bool(found.spec.storage) or found.status.holds("Suspended"), WORKSPACE
+    else:
+        lasts, workspace = await _outlives_its_pod(session, found), workspace_of(found)
+    if not lasts:
+        raise SetupError(
+            printable(f"no volume holds {workspace} of {reference(found)}, so it would be lost"),
+            "Copy the files out with `sandboxctl cp`, or give --discard-files.",
+        )
+
+
+async def _outlives_its_pod(session: Session, sandbox: Sandbox) -> bool:
+    """By the pod, which lacks a mount that the template gained later."""
+    try:
+        pod = await session.client.find(WholePod, tracked_key(sandbox))
+    except Forbidden:
+        return workspace_outlives_pod(sandbox)
+    return pod is None or pod.deleting or workspace_outlives_pod(sandbox, unpack(pod.spec))

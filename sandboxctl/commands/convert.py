@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import click
 
@@ -31,11 +30,9 @@ def convert(files: list[str]) -> None:
 
 
 def _read(file: str) -> bytes:
-    if file == "-":
-        return sys.stdin.buffer.read(LARGEST_FILE_BYTES + 1)
     try:
-        with Path(file).open("rb") as stream:
-            return stream.read(LARGEST_FILE_BYTES + 1)
+        with click.open_file(file, "rb") as stream:
+            return bytes(stream.read(LARGEST_FILE_BYTES + 1))
     except OSError as error:
         raise SetupError(
             f"cannot read {file}: {error.strerror}", "Nothing was converted."

@@ -10,27 +10,14 @@ from typing import Any
 import click
 from yarl import URL
 
-from api import (
-    NotFound,
-    Sandbox,
-    SandboxClaim,
-    SandboxWarmPool,
-    ShortSandbox,
-)
-from sandboxctl.claims import claim_spec, create_claim, served_or_withdrawn
-from sandboxctl.connection import (
-    Session,
-    Target,
-    asynchronous,
-    cluster_options,
-    ending_on_signals,
-    names_of,
-)
+from api import NotFound, Sandbox, SandboxClaim, SandboxWarmPool, ShortSandbox
+from sandboxctl.commands.claim import claim_spec, create_claim, served_or_withdrawn
+from sandboxctl.connection import Session, Target, cluster_command, ending_on_signals, names_of
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.options import (
+    duration_option,
     pair,
     policy_option,
-    positive_duration,
     secret_option,
     served_name,
     timeout_option,
@@ -38,8 +25,7 @@ from sandboxctl.options import (
 )
 from sandboxctl.remote.client import Route, connect_to
 from sandboxctl.remote.copy import Copier
-from sandboxctl.remote.execution import Execution, Invocation
-from sandboxctl.remote.terminal import STDIN, STDOUT
+from sandboxctl.remote.execution import STDIN, STDOUT, Execution, Invocation
 from sandboxctl.resolve import resolve_sandbox
 
 _BEST_SHELL = ("/bin/sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec sh; fi")
@@ -51,8 +37,6 @@ router_namespace_option = click.option(
     show_default=True,
     help="Where the router runs.",
 )
-_terminal_option = click.option("-t", "--tty", is_flag=True, help="Give it a terminal.")
-_command_argument = click.argument("command", nargs=-1, required=True, type=unicode_text)
 
 
 class _AfterDashes(click.Command):
@@ -110,26 +94,20 @@ def _process_options(command: Callable[..., object]) -> Callable[..., object]:
     return env(cwd(command))
 
 
-@click.command(cls=_AfterDashes)
+def _command_options(function: Callable[..., object]) -> Callable[..., object]:
+    command = click.argument("command", nargs=-1, required=True, type=unicode_text)
+    tty = click.option("-t", "--tty", is_flag=True, help="Give it a terminal.")
+    return command(tty(_implied("-i", "--stdin")(_process_options(function))))
+
+
+@cluster_command(cls=_AfterDashes)
 @click.argument("pool", shell_complete=names_of(SandboxWarmPool))
-@_command_argument
-@_terminal_option
-@_implied("-i", "--stdin")
-@_process_options
-@click.option(
-    "--ttl",
-    type=positive_duration,
-    default="24h",
-    show_default=True,
-    metavar="DURATION",
-    help="When the sandbox goes even if this command was killed.",
-)
+@_command_options
+@duration_option("--ttl", "24h", "When the sandbox goes even if this command was killed.")
 @policy_option
 @secret_option
 @timeout_option
 @_route_options
-@cluster_options
-@asynchronous
 async def run(
     target: Target,
     pool: str,
@@ -147,9 +125,8 @@ async def run(
     invocation = Invocation(command, env, cwd, _checked(tty))
     with ending_on_signals():
         async with target.connect(SandboxClaim) as session:
-            claim = await create_claim(
-                session, f"run-{secrets.token_hex(4)}", claim_spec(pool, ttl), policy, secret
-            )
+            name = f"run-{secrets.token_hex(4)}"
+            claim = await create_claim(session, name, claim_spec(pool, ttl), policy, secret)
             try:
                 served = await served_or_withdrawn(session, claim, timeout)
                 sandbox = await session.client.get(Sandbox, session.key(served.status.sandbox.name))
@@ -159,15 +136,10 @@ async def run(
                     await session.client.delete(claim)
 
 
-@click.command("exec", cls=_AfterDashes)
+@cluster_command(name="exec", cls=_AfterDashes)
 @served_name
-@_command_argument
-@_terminal_option
-@_implied("-i", "--stdin")
-@_process_options
+@_command_options
 @_route_options
-@cluster_options
-@asynchronous
 async def execute(
     target: Target,
     name: str,
@@ -181,12 +153,10 @@ async def execute(
     await _execute_in(target, name, route, Invocation(command, env, cwd, _checked(tty)))
 
 
-@click.command()
+@cluster_command()
 @served_name
 @_process_options
 @_route_options
-@cluster_options
-@asynchronous
 async def shell(
     target: Target, name: str, env: list[tuple[str, str]], cwd: str, route: Route
 ) -> None:
@@ -195,23 +165,18 @@ async def shell(
     await _execute_in(target, name, route, Invocation(_BEST_SHELL, env, cwd, at_a_terminal))
 
 
-@click.command()
+@cluster_command()
 @click.argument("source")
 @click.argument("destination")
 @_implied("-r", "-R", "--recursive")
 @_route_options
-@cluster_options
-@asynchronous
 async def cp(target: Target, source: str, destination: str, route: Route) -> None:
     """Copy a file or a folder. One side is NAME:PATH, in a claim's or sandbox's workspace."""
     if "-" in (source, destination):
         raise click.UsageError("To use a pipe, run `cat` with `sandboxctl exec`.")
     outgoing, incoming = _remote(destination), _remote(source)
-    if (
-        (remote := outgoing or incoming) is None
-        or (outgoing and incoming)
-        or "" in (source, destination)
-    ):
+    remote = outgoing or incoming
+    if remote is None or (outgoing and incoming) or "" in (source, destination):
         raise click.UsageError("One must be NAME:PATH, and the other local: write a:b as ./a:b.")
     with ending_on_signals():
         async with target.connect(Sandbox) as session:

@@ -1,9 +1,7 @@
 """`manifests` and `uninstall`."""
 
-import contextlib
 import re
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
 
 import click
@@ -12,9 +10,9 @@ from api.sandboxes.images import RUNTIME_IMAGE
 from controller.process.flags import UsageError
 from dataplane.egress import settings as gateway_settings
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE, FLAGS, read_settings
-from sandboxctl.connection import Target, asynchronous, cluster_options
+from sandboxctl.connection import Target, cluster_command
 from sandboxctl.install.manifests import IMAGE, NAMESPACE, Install, crds
-from sandboxctl.install.router import AUTH_FLAGS
+from sandboxctl.install.proxies import AUTH_FLAGS
 from sandboxctl.install.uninstall import Uninstaller
 from sandboxctl.output import emit, output_option, to_yaml
 
@@ -23,7 +21,7 @@ _namespaced_option = click.option(
 )
 
 
-@click.command()
+@cluster_command()
 @click.option("--crds", "only_crds", is_flag=True, help="Print only the CRDs.")
 @click.option("--image", default=IMAGE, show_default=True, help="Of our own programs.")
 @click.option(
@@ -49,8 +47,7 @@ _namespaced_option = click.option(
 )
 @_namespaced_option
 @output_option
-@cluster_options
-def manifests(
+async def manifests(
     target: Target,
     only_crds: bool,
     image: str,
@@ -75,26 +72,29 @@ def manifests(
     if only_crds:
         objects = crds()
     else:
-        auth = None if no_router else router_auth
-        with _checking("router"):
+        try:  # now, rather than in a pod that cannot start
+            program = "router"
             read_settings(FLAGS.parse([*AUTH_FLAGS[router_auth], *router_flags]).given, {})
-        with _checking("gateway"):
+            program = "gateway"
             gateway_settings.read_settings(gateway_settings.FLAGS.parse(egress_flags).given)
-        install = replace(
+        except UsageError as error:
+            raise click.UsageError(f"For the {program}: {error}") from None
+        objects = replace(
             _install(target, namespaced),
             image=image,
             runtime_image=runtime_image,
             dedicated_namespaces=dedicated_namespaces,
+            router_auth=None if no_router else router_auth,
+            router_flags=router_flags,
             egress_flags=egress_flags if egress else None,
-        )
-        objects = replace(install, router_auth=auth, router_flags=router_flags).everything()
+        ).everything()
     if output == "json":
         emit({"apiVersion": "v1", "kind": "List", "items": objects}, output)
     else:
         click.echo(to_yaml(objects), nl=False)
 
 
-@click.command()
+@cluster_command()
 @_namespaced_option
 @click.option("--finalizers-only", is_flag=True, help="Leave the Deployments and their RBAC.")
 @click.option(
@@ -103,8 +103,6 @@ def manifests(
     help="Also delete all sandboxes, their volumes and the CRDs.",
 )
 @click.option("--yes", is_flag=True, help="Do not ask before deleting sandboxes.")
-@cluster_options
-@asynchronous
 async def uninstall(
     target: Target, namespaced: bool, finalizers_only: bool, delete_sandboxes: bool, yes: bool
 ) -> None:
@@ -120,8 +118,7 @@ async def uninstall(
         if not finalizers_only:
             await uninstaller.remove_programs()
         await uninstaller.release_policies()
-        await uninstaller.release_short_forms()
-        await uninstaller.release_archives()
+        await uninstaller.release_sandboxes()
         if delete_sandboxes:
             await uninstaller.delete_sandboxes()
         else:
@@ -134,15 +131,6 @@ def _install(target: Target, namespaced: bool) -> Install:
     if namespaced and not target.namespace:
         raise click.UsageError("--namespaced needs -n NAMESPACE.")
     return Install(target.namespace or NAMESPACE, namespaced=namespaced)
-
-
-@contextlib.contextmanager
-def _checking(program: str) -> Iterator[None]:
-    """Its flags: now, rather than in a pod that cannot start."""
-    try:
-        yield
-    except UsageError as error:
-        raise click.UsageError(f"For the {program}: {error}") from None
 
 
 def _confirm(where: str) -> None:

@@ -11,13 +11,12 @@ from rich.text import Text
 
 from api import Client, Forbidden, MalformedObject, Resource, Sandbox, SandboxActivity, ShortSandbox
 from api.client.apply import discover
-from api.client.client import collection_path
 from api.client.nesting import split_below
 from api.clock import utc_now
 from api.model import Json
 from api.selectors import EVERYTHING
 from informers import InformerFactory, Scope
-from sandboxctl.connection import Target, asynchronous, cluster_options, names_of
+from sandboxctl.connection import Target, cluster_command, names_of
 from sandboxctl.diagnosis import Diagnosis, diagnose
 from sandboxctl.output import emit, output_option, printable
 from sandboxctl.overview import KINDS, overview, wide_console
@@ -27,12 +26,10 @@ _REDRAW_SECONDS = 0.25
 _DEEPEST = 100
 
 
-@click.command()
+@cluster_command()
 @click.option("-A", "--all-namespaces", is_flag=True, help="Show every namespace.")
 @click.option("-w", "--watch", is_flag=True, help="Keep it up to date until interrupted.")
 @output_option
-@cluster_options
-@asynchronous
 async def status(target: Target, all_namespaces: bool, watch: bool, output: str | None) -> None:
     """Show pools, claims and sandboxes, and where idleness has taken them."""
     if watch and output:
@@ -41,27 +38,21 @@ async def status(target: Target, all_namespaces: bool, watch: bool, output: str 
         )
     async with target.connect(Sandbox) as (client, own_namespace):
         namespace = None if all_namespaces else own_namespace
-        wanted: list[type[Resource]] = [*KINDS, SandboxActivity]
-        kinds = [kind for kind in wanted if kind.info.plural in await _served(client, kind)]
-        for added in (ShortSandbox, SandboxActivity):
-            if added in kinds and not await _may_list(client, added, namespace):
-                kinds.remove(added)  # roles that were written for the four kinds still work
-        listed = [(kind, item) for kind in kinds for item in await _items(client, kind, namespace)]
+        items = await _list_all(client, namespace)
+        listed = [(kind, item) for kind in items for item in items[kind]]
         if output:
-            items = [_manifest(kind, item) for kind, item in listed]
-            emit({"apiVersion": "v1", "kind": "List", "items": items}, output)
+            manifests = [_manifest(item) for _, item in listed]
+            emit({"apiVersion": "v1", "kind": "List", "items": manifests}, output)
         elif watch:
-            await _follow(client, kinds, namespace)
+            await _follow(client, list(items), namespace)
         else:
             objects = [obj for kind, item in listed if (obj := _readable(kind, item))]
             wide_console().print(overview(objects, namespace, utc_now()))
 
 
-@click.command()
+@cluster_command()
 @click.argument("name", shell_complete=names_of(*NICKNAMES))
 @output_option
-@cluster_options
-@asynchronous
 async def explain(target: Target, name: str, output: str | None) -> None:
     """Say what is wrong with a claim, sandbox, pool or template, and what to do.
 
@@ -78,23 +69,22 @@ async def explain(target: Target, name: str, output: str | None) -> None:
         _print_diagnosis(diagnosis)
 
 
-async def _served(client: Client, kind: type[Resource]) -> set[str]:
-    return {info.plural for info in await discover(client, kind.info.api_version)}
+async def _list_all(
+    client: Client, namespace: str | None
+) -> dict[type[Resource], list[msgspec.Raw]]:
+    items = {}
+    for kind in KINDS:
+        served = await discover(client, kind.info.api_version)
+        # Roles that were written for the four kinds still work.
+        tolerated = [Forbidden] if kind in (ShortSandbox, SandboxActivity) else []
+        if any(info.plural == kind.info.plural for info in served):
+            with contextlib.suppress(*tolerated):
+                pages = client.pages(kind, namespace, EVERYTHING)
+                items[kind] = [item async for page in pages for item in page.items or ()]
+    return items
 
 
-async def _may_list(client: Client, kind: type[Resource], namespace: str | None) -> bool:
-    try:
-        await client.request("GET", collection_path(kind.info, namespace), params={"limit": "1"})
-    except Forbidden:
-        return False
-    return True
-
-
-async def _items(client: Client, kind: type[Resource], namespace: str | None) -> list[msgspec.Raw]:
-    return [i async for page in client.pages(kind, namespace, EVERYTHING) for i in page.items or ()]
-
-
-def _manifest(kind: type[Resource], item: msgspec.Raw) -> Json:
+def _manifest(item: msgspec.Raw) -> Json:
     printable_part, too_deep = split_below(bytes(item), _DEEPEST)
     manifest: Json = msgspec.json.decode(printable_part)
     if too_deep:

@@ -9,23 +9,16 @@ from api import Key, Sandbox, SandboxClaim, Secret, SetupError, ShortSandbox
 from dataplane.router.auth import bearer_token
 from dataplane.router.tokens import Grant, Keys, parse_keys, read_keys
 from sandboxctl.commands.exec import router_namespace_option
-from sandboxctl.connection import Session, Target, asynchronous, cluster_options, names_of
-from sandboxctl.install.router import ROUTER, SECRET_KEY
-from sandboxctl.options import positive_duration, unicode_text
+from sandboxctl.connection import Session, Target, cluster_command, names_of
+from sandboxctl.install.proxies import ROUTER, SECRET_KEY
+from sandboxctl.options import duration_option, unicode_text
 from sandboxctl.resolve import in_charge_of, resolve_sandbox
 
 
-@click.command()
+@cluster_command()
 @click.argument("name", required=False, shell_complete=names_of(SandboxClaim, Sandbox))
 @click.option("--own", is_flag=True, help="Print your kubeconfig's own token, in place of NAME's.")
-@click.option(
-    "--ttl",
-    type=positive_duration,
-    default="1h",
-    show_default=True,
-    metavar="DURATION",
-    help="How long it lasts.",
-)
+@duration_option("--ttl", "1h", "How long it lasts.")
 @click.option(
     "--key-file",
     metavar="FILE",
@@ -37,8 +30,6 @@ from sandboxctl.resolve import in_charge_of, resolve_sandbox
     "--path", type=unicode_text, default="", metavar="PATH", help="Only this exact path (Ed25519)."
 )
 @router_namespace_option
-@cluster_options
-@asynchronous
 async def token(
     target: Target,
     name: str | None,
@@ -66,14 +57,10 @@ async def token(
             uid = (await session.client.get(Sandbox, short.sandbox_key)).uid
     if not (keys.secret or keys.private):
         raise SetupError("a public key cannot issue tokens", "Give the private one as --key-file.")
-    expiry = math.ceil(time.time() + ttl)
-    if keys.private:
-        allowed = tuple(method.upper() for method in methods)
-        grant = Grant(*sandbox.key, expiry, uid, port or 0, allowed, path)
-    elif port or methods or path:
+    if (port or methods or path) and not keys.private:
         raise click.UsageError("--port, --method and --path need an Ed25519 key.")
-    else:
-        grant = Grant(*sandbox.key, expiry, uid)
+    allowed = tuple(method.upper() for method in methods)
+    grant = Grant(*sandbox.key, math.ceil(time.time() + ttl), uid, port or 0, allowed, path)
     click.echo(keys.issue(grant))
 
 

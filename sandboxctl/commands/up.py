@@ -1,6 +1,7 @@
 """`demo`, `up` and `load`. They never read or change the user's own kubeconfig."""
 
 import asyncio
+import contextlib
 import shlex
 import time
 from pathlib import Path
@@ -13,7 +14,7 @@ from envtest.cluster import NodeChoice
 from envtest.node.host import load_image
 from envtest.programs.cache import cache_dir
 from envtest.programs.conda import kubernetes_program
-from sandboxctl.connection import asynchronous, interruptible
+from sandboxctl.connection import asynchronous, ending_on_signals
 from sandboxctl.install.manifests import NAME, NAMESPACE
 from sandboxctl.install.sample import POOL
 from sandboxctl.local.demo import LifecycleDemo
@@ -52,16 +53,10 @@ async def demo(topic: str | None, simulated: bool) -> None:
         raise click.UsageError(f"The {topic} demo needs real pods.")
     started = time.monotonic()
     click.echo("Starting a local Kubernetes cluster with the controller and the router")
-    with interruptible():
-        async with (
-            local_product(
-                "simulated" if simulated else "auto",
-                None,
-                egress=topic == "egress",
-                storage=topic == "hibernate",
-            ) as cluster,
-            Client(cluster.kubeconfig) as client,
-        ):
+    with contextlib.suppress(click.exceptions.Exit), ending_on_signals():
+        node: NodeChoice = "simulated" if simulated else "auto"
+        product = local_product(node, None, egress=topic == "egress", storage=topic == "hibernate")
+        async with product as cluster, Client(cluster.kubeconfig) as client:
             click.echo(f"The cluster is up after {time.monotonic() - started:.0f} s\n")
             await (_DEMOS[topic] if topic else LifecycleDemo)(cluster, client).run()
         click.echo("Cleaned up. For a cluster that stays, run `sandboxctl up`.")
@@ -81,7 +76,7 @@ async def up(directory: Path | None, simulated: bool, gvisor: bool, storage: boo
         raise click.UsageError("--storage needs real pods.")
     node: NodeChoice = "simulated" if simulated else "real" if storage else "auto"
     click.echo("Starting a local Kubernetes cluster with the controller and the router", err=True)
-    with interruptible():
+    with contextlib.suppress(click.exceptions.Exit), ending_on_signals():
         async with local_product(
             node, _folder(directory), gvisor, egress=True, storage=storage
         ) as cluster:
@@ -97,12 +92,8 @@ async def up(directory: Path | None, simulated: bool, gvisor: bool, storage: boo
 async def load(archive: Path, directory: Path | None) -> None:
     """Import a `docker save` archive into the cluster of `sandboxctl up`."""
     for name in await load_image(_folder(directory), archive):
-        pull_hint = (
-            "; as it is tagged latest, set imagePullPolicy: Never"
-            if name.endswith(":latest")
-            else ""
-        )
-        click.echo(f"Loaded {name}{pull_hint}")
+        hint = "; as it is tagged latest, set imagePullPolicy: Never"
+        click.echo(f"Loaded {name}{hint if name.endswith(':latest') else ''}")
 
 
 def _folder(directory: Path | None) -> Path:

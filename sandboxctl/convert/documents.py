@@ -61,11 +61,8 @@ class Document:
 
     @property
     def is_list(self) -> bool:
-        if not isinstance(self.root, MutableMapping):
-            return False
-        return str(self.root.get("kind")).endswith("List") and isinstance(
-            self.root.get("items"), list
-        )
+        root = self.root if isinstance(self.root, MutableMapping) else {}
+        return str(root.get("kind")).endswith("List") and isinstance(root.get("items"), list)
 
     @property
     def objects(self) -> list[Any]:

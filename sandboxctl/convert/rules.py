@@ -59,9 +59,8 @@ class Converter:
         version, kind = _type_of(obj)
         if kind == "SandboxWarmPool" and version.startswith(f"{names.EXTENSIONS_GROUP}/"):
             namespace, name = _identity(obj)
-            self._pools.setdefault((namespace, _template_name(_mapping(obj, "spec"))), []).append(
-                name
-            )
+            template = _template_name(_mapping(obj, "spec"))
+            self._pools.setdefault((namespace, template), []).append(name)
             self._pool_names.add((namespace, name))
 
     def convert(self, obj: Node) -> list[Json]:
@@ -161,9 +160,8 @@ def _type_of(obj: Node) -> tuple[str, str]:
 
 def _identity(obj: Node) -> tuple[str, str]:
     metadata = _mapping(obj, "metadata")
-    return str(metadata.get("namespace") or ""), str(
-        metadata.get("name") or metadata.get("generateName")
-    )
+    name = metadata.get("name") or metadata.get("generateName")
+    return str(metadata.get("namespace") or ""), str(name)
 
 
 def _mapping(parent: Node, key: str) -> Node:

@@ -33,6 +33,10 @@ _PROXY_POD = {
 _PROXY_RESOURCES = {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "1Gi"}}
 
 
+def manifest(api_version: str, kind: str, metadata: Json, **body: object) -> Json:
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
+
+
 class Program(NamedTuple):
     """One program's objects. An uninstall must remove the workload before the RBAC."""
 
@@ -67,7 +71,7 @@ class Component:
         where = {} if kind.startswith("Cluster") else {"namespace": self.namespace}
         labels = {**self.selector, **self.more_labels}
         metadata = {"name": self.name + suffix, **where, "labels": labels}
-        return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
+        return manifest(api_version, kind, metadata, **body)
 
     def account(self, rules: list[Json]) -> list[Json]:
         """Its ServiceAccount, with these rules in every namespace that it serves."""

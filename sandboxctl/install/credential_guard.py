@@ -5,6 +5,7 @@ from api.sandboxes import names
 from api.sandboxes.egress import MOST_CREDENTIALS
 from dataplane.egress.credentials import GUARD
 from dataplane.egress.publisher import OURS
+from sandboxctl.install.components import manifest
 
 # No such path exists. The controller has this right, so that it can copy a short form's policy.
 DELEGATE_RULE = {"apiGroups": [""], "resources": ["secrets/sandbox-credential"], "verbs": ["get"]}
@@ -48,18 +49,11 @@ def credential_guard() -> list[Json]:
             _IS_THAT_USER,
         ],
     }
-    specs: dict[str, Json] = {
-        "ValidatingAdmissionPolicy": spec,
-        "ValidatingAdmissionPolicyBinding": {"policyName": GUARD, "validationActions": ["Deny"]},
-    }
+    metadata = {"name": GUARD, "labels": OURS}
+    binding = {"policyName": GUARD, "validationActions": ["Deny"]}
     return [
-        {
-            "apiVersion": _API_VERSION,
-            "kind": kind,
-            "metadata": {"name": GUARD, "labels": OURS},
-            "spec": spec,
-        }
-        for kind, spec in specs.items()
+        manifest(_API_VERSION, "ValidatingAdmissionPolicy", metadata, spec=spec),
+        manifest(_API_VERSION, "ValidatingAdmissionPolicyBinding", metadata, spec=binding),
     ]
 
 

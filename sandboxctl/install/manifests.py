@@ -15,11 +15,9 @@ from controller.cluster_ranges import RANGE_SOURCES
 from controller.enforcement.monitor import MONITOR_PERMISSIONS
 from controller.runtime.manager import LEASE_PERMISSION
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
-from sandboxctl.install.components import PART_OF, Component, Program
+from sandboxctl.install.components import PART_OF, Component, Program, manifest
 from sandboxctl.install.credential_guard import credential_guard
-from sandboxctl.install.dns import dns_program
-from sandboxctl.install.egress import gateway_program
-from sandboxctl.install.router import ROUTER, router_program
+from sandboxctl.install.proxies import ROUTER, dns_program, gateway_program, router_program
 from sandboxctl.install.user_roles import user_roles
 
 NAME = "agent-sandbox-controller"
@@ -88,22 +86,12 @@ class Install:
     def without_crds(self) -> list[Json]:
         shared = [] if self.namespaced else [self.own_namespace(), *user_roles()]
         # sandbox-dns first: a pod that starts before it has an address never resolves its peers.
-        return [
-            *shared,
-            *self.dns(),
-            *self.rbac(),
-            *self.workload(),
-            *self.router(),
-            *self.egress(),
-        ]
+        controller = self.rbac() + self.workload()
+        return [*shared, *self.dns(), *controller, *self.router(), *self.egress()]
 
     def own_namespace(self) -> Json:
         level = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
-        return {
-            "apiVersion": "v1",
-            "kind": "Namespace",
-            "metadata": {"name": self.namespace, "labels": level},
-        }
+        return manifest("v1", "Namespace", {"name": self.namespace, "labels": level})
 
     def rbac(self) -> list[Json]:
         objects = [self._component.manifest("v1", "ServiceAccount")]

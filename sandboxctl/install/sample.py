@@ -4,6 +4,7 @@ from api import SandboxTemplate, SandboxWarmPool
 from api.model import Json
 from api.sandboxes.images import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
 from dataplane import ports
+from sandboxctl.install.components import manifest
 
 POOL = "python"
 POOL_SIZE = 2
@@ -14,18 +15,12 @@ def sample_pool() -> list[Json]:
         "metadata": {"name": "workspace"},
         "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}},
     }
-    specs: dict[type[SandboxTemplate | SandboxWarmPool], Json] = {
-        SandboxTemplate: {"podTemplate": {"spec": _pod()}, "volumeClaimTemplates": [volume]},
-        SandboxWarmPool: {"replicas": POOL_SIZE, "sandboxTemplateRef": {"name": POOL}},
-    }
+    template = {"podTemplate": {"spec": _pod()}, "volumeClaimTemplates": [volume]}
+    pool = {"replicas": POOL_SIZE, "sandboxTemplateRef": {"name": POOL}}
+    version = SandboxWarmPool.info.api_version
     return [
-        {
-            "apiVersion": kind.info.api_version,
-            "kind": kind.info.kind,
-            "metadata": {"name": POOL},
-            "spec": spec,
-        }
-        for kind, spec in specs.items()
+        manifest(version, SandboxTemplate.info.kind, {"name": POOL}, spec=template),
+        manifest(version, SandboxWarmPool.info.kind, {"name": POOL}, spec=pool),
     ]
 
 

@@ -55,6 +55,7 @@ _OWNERS_FIRST = (
     SandboxTemplate,
     SandboxPolicy,
 )
+_OURS = Selector.of(PART_OF)
 _DEDICATED = Selector.parse(names.SHORT_FORM_UID)
 
 
@@ -80,7 +81,7 @@ class Uninstaller:
         dns, gateway = install.dns_program(), install.gateway_program()
         workloads = [
             *install.workload(),
-            *await self._those_of_ours(router.workload),
+            *await self._existing(router.workload, _OURS),
             *await self._existing(dns.workload + gateway.workload),
         ]
         await self._delete_manifests(workloads)
@@ -92,7 +93,7 @@ class Uninstaller:
                 await self.client.delete(pod, grace_seconds=GRACE_SECONDS)
         await _until_none("our pods", lambda: self.client.list(Pod, install.namespace, apps))
         own = replace(install, dedicated_namespaces=not install.namespaced).rbac()
-        others = await self._those_of_ours(router.rbac)
+        others = await self._existing(router.rbac, _OURS)
         others += await self._existing(dns.rbac + gateway.rbac)
         with contextlib.suppress(*([Forbidden] if install.namespaced else [])):
             await self._delete_what_the_network_check_made()
@@ -101,11 +102,7 @@ class Uninstaller:
     async def release_policies(self) -> None:
         """Take our finalizer off every NetworkPolicy. The policies stay in force."""
         released = rounds = 0
-        while held := [
-            p
-            for p in await self._list(NetworkPolicy)
-            if names.POLICY_FINALIZER in p.metadata.finalizers
-        ]:
+        while held := await self._held_by(NetworkPolicy, names.POLICY_FINALIZER):
             if (rounds := rounds + 1) > _MOST_ROUNDS:
                 raise SetupError(
                     "a controller is still running, and keeps putting its finalizer back",
@@ -118,23 +115,16 @@ class Uninstaller:
             await asyncio.sleep(_POLL_SECONDS)
         self.say(f"removed the finalizer from {released} network policies")
 
-    async def release_short_forms(self) -> None:
-        """Deleting one then leaves its dedicated namespace behind."""
-        for short in await self._list(ShortSandbox):
-            if names.NAMESPACE_FINALIZER in short.metadata.finalizers:
-                await self._remove_finalizer(short, names.NAMESPACE_FINALIZER)
-                self.say(f"namespace {short.sandbox_key.namespace} no longer goes with {short.key}")
-
-    async def release_archives(self) -> None:
-        """With no controller, nothing could remove them. They stay in storage."""
-        for sandbox in await self._list(_metadata_only(Sandbox)):
-            if names.ARCHIVE_FINALIZER in sandbox.metadata.finalizers:
-                await self._remove_finalizer(sandbox, names.ARCHIVE_FINALIZER)
-                self.say(f"the archive of {sandbox.key} no longer goes with it")
-        for kind in (ShortSandbox, SandboxPolicy):
-            for source in await self._list(_metadata_only(kind)):
-                if names.ARCHIVE_FINALIZER in source.metadata.finalizers:
-                    await self._remove_finalizer(source, names.ARCHIVE_FINALIZER)
+    async def release_sandboxes(self) -> None:
+        """With no controller, deleting one leaves its dedicated namespace or its archive behind."""
+        for short in await self._held_by(ShortSandbox, names.NAMESPACE_FINALIZER):
+            await self._remove_finalizer(short, names.NAMESPACE_FINALIZER)
+            self.say(f"namespace {short.sandbox_key.namespace} no longer goes with {short.key}")
+        for kind in (Sandbox, ShortSandbox, SandboxPolicy):
+            for obj in await self._held_by(_metadata_only(kind), names.ARCHIVE_FINALIZER):
+                await self._remove_finalizer(obj, names.ARCHIVE_FINALIZER)
+                if kind is Sandbox:
+                    self.say(f"the archive of {obj.key} no longer goes with it")
 
     async def delete_sandboxes(self) -> None:
         """In the foreground, so that pods and volumes have gone before their policies and CRDs."""
@@ -181,6 +171,9 @@ class Uninstaller:
                 )
         await self._remove_finalizer(policy, names.POLICY_FINALIZER)
 
+    async def _held_by(self, kind: type[R], finalizer: str) -> list[R]:
+        return [obj for obj in await self._list(kind) if finalizer in obj.metadata.finalizers]
+
     async def _remove_finalizer(self, obj: Resource, finalizer: str) -> None:
         rest = [name for name in obj.metadata.finalizers if name != finalizer]
         patch, version = {"metadata": {"finalizers": rest}}, obj.metadata.resource_version
@@ -201,9 +194,6 @@ class Uninstaller:
             if self.install.namespaced and kind.info.group == names.OUR_GROUP:
                 return []  # a role that was written for the four kinds
             raise
-
-    async def _those_of_ours(self, manifests: list[Json]) -> list[Json]:
-        return await self._existing(manifests, Selector.of(PART_OF))
 
     async def _existing(self, manifests: list[Json], labelled: Selector = EVERYTHING) -> list[Json]:
         ours = []

@@ -17,7 +17,7 @@ from api.rbac import rbac_rules
 from api.sandboxes import ALL_KINDS
 from controller import Permission
 from dataplane.router.auth import ACCESS_SUBRESOURCE, ACCESS_VERB
-from sandboxctl.install.components import PART_OF, RBAC
+from sandboxctl.install.components import PART_OF, RBAC, manifest
 
 _WRITE = ("create", "update", "patch", "delete", "deletecollection")
 
@@ -40,15 +40,9 @@ _ADMIN = [
 
 
 def user_roles() -> list[Json]:
-    return [
-        {
-            "apiVersion": f"{RBAC}/v1",
-            "kind": "ClusterRole",
-            "metadata": {
-                "name": f"agent-sandbox-{level}",
-                "labels": {**PART_OF, f"{RBAC}/aggregate-to-{level}": "true"},
-            },
-            "rules": rbac_rules(permissions),
-        }
-        for level, permissions in (("view", _VIEW), ("edit", _EDIT), ("admin", _ADMIN))
-    ]
+    roles = []
+    for level, permissions in (("view", _VIEW), ("edit", _EDIT), ("admin", _ADMIN)):
+        labels = {**PART_OF, f"{RBAC}/aggregate-to-{level}": "true"}
+        metadata = {"name": f"agent-sandbox-{level}", "labels": labels}
+        roles.append(manifest(f"{RBAC}/v1", "ClusterRole", metadata, rules=rbac_rules(permissions)))
+    return roles

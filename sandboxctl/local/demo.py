@@ -5,7 +5,7 @@ import contextlib
 import os
 import shlex
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,6 +74,13 @@ class Demo:
         api = new_client_from_config(str(self.cluster.kubeconfig), persist_config=False)  # type: ignore[no-untyped-call]
         return SandboxClient(api_client=stack.enter_context(api))
 
+    async def until_full(self, pool: str) -> None:
+        def is_full(latest: SandboxWarmPool) -> bool:
+            return latest.status.ready_replicas == latest.spec.replicas
+
+        found = await self.client.get(SandboxWarmPool, Key(HOME, pool))
+        await wait_for(self.client, found, is_full, TIMEOUT_SECONDS, "full")
+
     def connecting_to(self, address: str, port: int) -> str:
         return shlex.join(["python", "-c", _CALL, address, str(port)])
 
@@ -83,13 +90,13 @@ class LifecycleDemo(Demo):
         with contextlib.ExitStack() as stack:
             sdk = await self.sdk(stack)
             with step(f"Filling a pool of {POOL_SIZE}"):
-                await self._until_full()
+                await self.until_full(POOL)
             with step("Claiming a sandbox with the official SDK"):
                 handle, warm = await _claim(sdk, POOL)
             stack.callback(handle.close_connection)
             await self._use(handle)
             await self._show_isolation(handle)
-            await self._until_full()
+            await self.until_full(POOL)
             with step("Claiming from an empty pool, to compare"):
                 await self.client.create(_empty_pool())
                 _, cold = await _claim(sdk, "empty")
@@ -104,25 +111,25 @@ class LifecycleDemo(Demo):
         await self._show("Running Python in it, through the router", lambda: run(greet).stdout)
         await self._show("Uploading a note", lambda: handle.files.write("note", _NOTE))
         with step("Suspending it: the pod goes, the volume stays"):
+            asked = await self._set_mode(sandbox, "Suspended")
             await wait_for(
                 self.client,
-                await self._set_mode(sandbox, "Suspended"),
+                asked,
                 lambda s: s.status.holds("Suspended"),
                 TIMEOUT_SECONDS,
                 "suspended",
             )
         with step("Resuming it in a new pod"):
-            await wait_until_ready(
-                self.client, await self._set_mode(sandbox, "Running"), TIMEOUT_SECONDS
-            )
+            asked = await self._set_mode(sandbox, "Running")
+            await wait_until_ready(self.client, asked, TIMEOUT_SECONDS)
         read = await self._show("Reading the note back", lambda: run("cat note").stdout)
         if read not in (_NOTE, None):
             raise SetupError(f"the volume gave back {read!r}", "Please report this as a bug.")
 
     async def _show_isolation(self, handle: Any) -> None:
         with step("Declaring a neighbour in the short form, with `network: restricted`"):
-            declared = await self.client.create(_neighbour())
-            neighbour = await wait_until_ready(self.client, declared, TIMEOUT_SECONDS)
+            spec = ShortSandboxSpec(policy=SandboxPolicySpec(network="restricted"))
+            neighbour = await start_sandbox(self.client, "neighbour", spec)
         call = self.connecting_to(neighbour.status.pod_ips[0], ports.SANDBOXD_HTTP)
         title = "Connecting to it from the first sandbox"
         outcome = await self._show(title, lambda: handle.commands.run(call).stdout)
@@ -131,15 +138,6 @@ class LifecycleDemo(Demo):
                 "    This machine's kernel filters nothing between pods; it needs br_netfilter."
             )
 
-    async def _until_full(self) -> None:
-        await wait_for(
-            self.client,
-            await self.client.get(SandboxWarmPool, Key(HOME, POOL)),
-            lambda p: p.status.ready_replicas == POOL_SIZE,
-            TIMEOUT_SECONDS,
-            "full",
-        )
-
     async def _set_mode(self, sandbox: Key, mode: str) -> Sandbox:
         return await self.client.patch(Sandbox, sandbox, {"spec": {"operatingMode": mode}})
 
@@ -147,11 +145,7 @@ class LifecycleDemo(Demo):
         if not self.cluster.real:
             click.echo(f"{title}: skipped, because the simulated node runs no code")
             return None
-        with step(title):
-            output = await asyncio.to_thread(action)
-        if output:
-            click.echo(f"    > {output.strip()}")
-        return output
+        return await shown(title, asyncio.to_thread(lambda: action() or ""))
 
 
 @contextlib.contextmanager
@@ -162,6 +156,15 @@ def step(title: str) -> Iterator[None]:
         yield
     finally:
         click.echo(f"{time.monotonic() - started:.2f} s")
+
+
+async def shown(title: str, action: Awaitable[str]) -> str:
+    """A step that prints its output."""
+    with step(title):
+        output = await action
+    if output:
+        click.echo(f"    > {output.strip()}")
+    return output
 
 
 async def _claim(sdk: Any, pool: str) -> tuple[Any, float]:
@@ -175,6 +178,6 @@ def _empty_pool() -> SandboxWarmPool:
     return SandboxWarmPool(metadata=ObjectMeta(name="empty", namespace=HOME), spec=spec)
 
 
-def _neighbour() -> ShortSandbox:
-    spec = ShortSandboxSpec(policy=SandboxPolicySpec(network="restricted"))
-    return ShortSandbox(metadata=ObjectMeta(name="neighbour", namespace=HOME), spec=spec)
+async def start_sandbox(client: Client, name: str, spec: ShortSandboxSpec) -> ShortSandbox:
+    declared = ShortSandbox(metadata=ObjectMeta(name=name, namespace=HOME), spec=spec)
+    return await wait_until_ready(client, await client.create(declared), TIMEOUT_SECONDS)

@@ -16,17 +16,15 @@ from api import (
     ObjectMeta,
     SandboxPolicySpec,
     Secret,
-    ShortSandbox,
     ShortSandboxSpec,
 )
 from api.model import to_json
 from api.sandboxes import names
 from api.sandboxes.egress import GATEWAY
 from sandboxctl.install.manifests import NAMESPACE
-from sandboxctl.local.demo import HOME, TIMEOUT_SECONDS, Demo, step
+from sandboxctl.local.demo import HOME, Demo, shown, start_sandbox, step
 from sandboxctl.local.origins import LocalOrigin, start_origin
 from sandboxctl.output import to_yaml
-from sandboxctl.wait import wait_until_ready
 
 _TRACKER = """
 import http.server, os
@@ -63,18 +61,16 @@ class EgressDemo(Demo):
         with step(f"Storing its token, {token}, in a Secret"):
             metadata = ObjectMeta(name="tracker", namespace=HOME, labels={names.CREDENTIAL: "true"})
             await self.client.create(Secret(metadata=metadata, data={"token": token.encode()}))
-        rules = _egress(tracker)
-        with step("Declaring a sandbox that may read its issues, but create none"):
-            spec = ShortSandboxSpec(
-                policy=SandboxPolicySpec(egress=rules.replace(ca_bundle=tracker.ca_bundle))
-            )
-            made = await self.client.create(
-                ShortSandbox(metadata=ObjectMeta(name="agent", namespace=HOME), spec=spec)
-            )
-            await wait_until_ready(self.client, made, TIMEOUT_SECONDS)
-        click.echo(
-            textwrap.indent(to_yaml([{"egress": to_json(rules)}]).removeprefix("---\n"), "    ")
+        hosts = (tracker.host,)
+        reading = EgressRule(
+            name="read-issues", hosts=hosts, methods=("GET",), paths=("/issues/**",)
         )
+        credential = Credential(variable="TOKEN", hosts=hosts, secret="tracker")
+        rules = Egress(rules=(reading,), credentials=(credential,))
+        with step("Declaring a sandbox that may read its issues, but create none"):
+            policy = SandboxPolicySpec(egress=rules.replace(ca_bundle=tracker.ca_bundle))
+            await start_sandbox(self.client, "agent", ShortSandboxSpec(policy=policy))
+        click.echo(textwrap.indent(to_yaml([{"egress": to_json(rules)}]), "    "))
         await self._try_things(tracker)
         await self._show_the_log()
 
@@ -88,11 +84,9 @@ class EgressDemo(Demo):
             "Going around the gateway": self.connecting_to(tracker.address, 8443),
         }
         for title, command in attempts.items():
-            with step(title):
-                output = await self.cluster.kubectl(
-                    "exec", "-n", HOME, "agent", "--", "sh", "-c", command
-                )
-            click.echo(f"    > {output.strip()}")
+            await shown(
+                title, self.cluster.kubectl("exec", "-n", HOME, "agent", "--", "sh", "-c", command)
+            )
 
     async def _show_the_log(self) -> None:
         log = await self.cluster.kubectl(
@@ -103,16 +97,6 @@ class EgressDemo(Demo):
             with contextlib.suppress(KeyError):
                 click.echo("    {sandbox}: {decision} {method} {host}, by {rule}".format(**entry))
         click.echo()
-
-
-def _egress(tracker: LocalOrigin) -> Egress:
-    hosts = (tracker.host,)
-    return Egress(
-        rules=(
-            EgressRule(name="read-issues", hosts=hosts, methods=("GET",), paths=("/issues/**",)),
-        ),
-        credentials=(Credential(variable="TOKEN", hosts=hosts, secret="tracker"),),
-    )
 
 
 def _calling(method: str, url: str) -> str:

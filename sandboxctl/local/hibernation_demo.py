@@ -18,7 +18,6 @@ from api import (
     SandboxActivity,
     SandboxPolicy,
     SandboxPolicySpec,
-    SandboxWarmPool,
     SetupError,
 )
 from api.client.apply import apply
@@ -26,7 +25,7 @@ from api.clock import utc_now
 from api.model import to_json
 from api.sandboxes import names
 from sandboxctl.install.sample import sample_pool
-from sandboxctl.local.demo import HOME, TIMEOUT_SECONDS, Demo, step
+from sandboxctl.local.demo import HOME, TIMEOUT_SECONDS, Demo, shown, step
 from sandboxctl.output import to_yaml
 from sandboxctl.overview import overview, wide_console
 
@@ -75,19 +74,11 @@ class HibernationDemo(Demo):
         pool["spec"] = {"replicas": 1, "sandboxTemplateRef": {"name": _POLICY}}
         for manifest in (template, pool):
             await apply(self.client, manifest, HOME)
-
-        async def is_full() -> int:
-            return (
-                await self.client.get(SandboxWarmPool, Key(HOME, _POLICY))
-            ).status.ready_replicas
-
-        await self.cluster.wait_for("the pool", is_full)
+        await self.until_full(_POLICY)
 
     async def _run(self, title: str, command: str) -> str:
-        with step(title):
-            result = await asyncio.to_thread(self._handle.commands.run, command, TIMEOUT_SECONDS)
-        click.echo(f"    > {result.stdout.strip()}")
-        return str(result.stdout)
+        run = self._handle.commands.run
+        return await shown(title, asyncio.to_thread(lambda: run(command, TIMEOUT_SECONDS).stdout))
 
     async def _check(self, title: str, written: str) -> None:
         if await self._run(title, _FINGERPRINT) != written:

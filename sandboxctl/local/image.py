@@ -24,7 +24,7 @@ from envtest.node.images import (
 )
 from sandboxctl.install.components import USER
 from sandboxctl.install.manifests import IMAGE
-from sandboxctl.install.router import ROUTER
+from sandboxctl.install.proxies import ROUTER
 
 _CONTROL_PACKAGES = ("api", "controller", "dataplane", "informers", "workqueue")
 CONTROL_DEPENDENCIES = (

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from api import Client, Key, Pod
 from api.client.apply import apply
-from api.model import Json
 from controller.podsecurity.hardening import literal
 from envtest import PYTHON_IMAGE, Cluster
 from envtest.pki import Authority
+from sandboxctl.install.components import manifest
 from sandboxctl.wait import wait_for
 
 # Service addresses that Kubernetes hands out last. The local gateway may reach them.
@@ -56,23 +56,18 @@ async def start_origin(
         "env": [{"name": name, "value": value} for name, value in {**env, "TLS_PEM": pem}.items()],
         "startupProbe": {"tcpSocket": {"port": _PORT}, "periodSeconds": 1, "failureThreshold": 60},
     }
-    specs: dict[str, Json] = {
-        "Pod": {"containers": [container], "terminationGracePeriodSeconds": 0},
-        "Service": {
-            "clusterIP": str(ipaddress.ip_network(ORIGIN_RANGE)[number + 1]),
-            "selector": {"origin": key.name},
-            "ports": [{"port": 443, "targetPort": _PORT}],
-        },
+    labels = {"origin": key.name}
+    metadata = {"name": key.name, "labels": labels}
+    pod_spec = {"containers": [container], "terminationGracePeriodSeconds": 0}
+    address = str(ipaddress.ip_network(ORIGIN_RANGE)[number + 1])
+    service = {
+        "clusterIP": address,
+        "selector": labels,
+        "ports": [{"port": 443, "targetPort": _PORT}],
     }
     async with Client(cluster.kubeconfig) as client:
-        for kind, spec in specs.items():
-            metadata = {"name": key.name, "labels": {"origin": key.name}}
-            await apply(
-                client,
-                {"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec},
-                key.namespace,
-            )
-        pod = await wait_for(
-            client, await client.get(Pod, key), lambda p: p.ready, _TIMEOUT_SECONDS, "ready"
-        )
+        for kind, spec in (("Pod", pod_spec), ("Service", service)):
+            await apply(client, manifest("v1", kind, metadata, spec=spec), key.namespace)
+        pod = await client.get(Pod, key)
+        pod = await wait_for(client, pod, lambda p: p.ready, _TIMEOUT_SECONDS, "ready")
     return LocalOrigin(host, pod.status.pod_ips[0].ip, authority.certificate("ca").read_text())

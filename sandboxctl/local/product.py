@@ -22,7 +22,7 @@ from envtest.programs.conda import restic_program
 from envtest.programs.debian import system_programs
 from envtest.storage import start_storage_pod
 from sandboxctl.install.manifests import NAME, NAMESPACE, Install
-from sandboxctl.install.router import ROUTER
+from sandboxctl.install.proxies import ROUTER
 from sandboxctl.install.sample import sample_pool
 from sandboxctl.local.image import build_control_image, build_runtime_image
 from sandboxctl.local.origins import ORIGIN_RANGE

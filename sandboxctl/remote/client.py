@@ -103,8 +103,7 @@ async def _through(
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     rest, rpc = paths = [f"{folder}/{port}" for port in _PORTS]
     for tunnel, path in zip(tunnels, paths, strict=True):
-        server = await asyncio.start_unix_server(tunnel.carry, path)
-        await stack.enter_async_context(tunnel.behind(server))
+        await stack.enter_async_context(tunnel.listening(path))
     named = [("grpc.default_authority", "sandbox-router")]
     return aiohttp.UnixConnector(rest), grpc.aio.insecure_channel(f"unix:{rpc}", _NO_PROXY + named)
 

@@ -1,29 +1,28 @@
 """Run a command in a sandbox as if it ran here."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import os
 import re
+import select
 import signal
-from collections.abc import AsyncIterable, Coroutine, Sequence
+import termios
+import threading
+import tty
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import grpc
 
+from api import SetupError
 from dataplane import messages, ports
 from dataplane.messages import PROCESS_SERVICE, Message
 from sandboxctl.connection import cancel_on
 from sandboxctl.output import printable
 from sandboxctl.remote.client import SandboxdClient
 from sandboxctl.remote.errors import Refused, trailer
-from sandboxctl.remote.terminal import (
-    STDERR,
-    STDIN,
-    STDOUT,
-    raw_terminal,
-    standard_input,
-    write_all,
-)
 
 # The command has ended, or has closed its input.
 _TOO_LATE = (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.FAILED_PRECONDITION)
@@ -32,6 +31,12 @@ _TOO_LATE = (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.FAILED_PRECONDITION)
 _NOT_RUNNABLE = 126
 _NOT_FOUND = 127
 _SIGNALLED = 128
+
+T = TypeVar("T")
+
+STDIN, STDOUT, STDERR = 0, 1, 2
+
+_CHUNK_BYTES = 256 * 1024
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class Execution:
         except grpc.aio.AioRpcError as error:
             if not (cause := str(error.details())).startswith(f"{self._invocation.arguments[0]}: "):
                 raise
-            await write_all(STDERR, f"sandboxctl: {printable(cause)}\n".encode())
+            await _write_all(STDERR, f"sandboxctl: {printable(cause)}\n".encode())
             return _NOT_FOUND if error.code() is grpc.StatusCode.NOT_FOUND else _NOT_RUNNABLE
         finally:
             call.cancel()
@@ -92,9 +97,9 @@ class Execution:
                         self._pid = event.init.process_id
                         self._attach(attached)
                     case "stdout":
-                        await write_all(STDOUT, event.stdout)
+                        await _write_all(STDOUT, event.stdout)
                     case "stderr":
-                        await write_all(STDERR, event.stderr)
+                        await _write_all(STDERR, event.stderr)
                     case "exit":
                         code = event.exit.exit_code
         if code is None:
@@ -112,7 +117,7 @@ class Execution:
     def _attach(self, stack: contextlib.ExitStack) -> None:
         loop = asyncio.get_running_loop()
         if self._invocation.terminal:
-            stack.enter_context(raw_terminal())
+            stack.enter_context(_raw_terminal())
             loop.add_signal_handler(signal.SIGWINCH, self._resize)
             stack.callback(loop.remove_signal_handler, signal.SIGWINCH)
         else:
@@ -122,7 +127,7 @@ class Execution:
 
     async def _send_input(self) -> None:
         if self._invocation.terminal or not os.isatty(STDIN):
-            async for chunk in standard_input():
+            while chunk := await _aside(_read_some):
                 await self._call("WriteStdin", messages.StdinRequest, input=chunk)
         await self._call("WriteStdin", messages.StdinRequest, eof=messages.Empty())
 
@@ -159,3 +164,57 @@ def _encode(message: Message) -> bytes:
 def _terminal_size() -> dict[str, int]:
     size = os.get_terminal_size(STDIN)
     return {"cols": size.columns, "rows": size.lines}
+
+
+@contextlib.contextmanager
+def _raw_terminal() -> Iterator[None]:
+    """Every key, Ctrl-C too, then goes to the other side."""
+    before = termios.tcgetattr(STDIN)
+    tty.setraw(STDIN, termios.TCSANOW)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(termios.error):  # its window has been closed
+            termios.tcsetattr(STDIN, termios.TCSADRAIN, before)
+
+
+async def _write_all(descriptor: int, data: bytes) -> None:
+    """Raises BrokenPipeError once nobody reads."""
+    try:
+        await _aside(lambda: _write_blocking(descriptor, data))
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise SetupError(
+            f"cannot write the output: {error.strerror}", "Send it elsewhere."
+        ) from None
+
+
+async def _aside(blocking: Callable[[], T]) -> T:
+    """In a thread that exit does not wait for. A shared stream must not be made non-blocking."""
+    result = concurrent.futures.Future[T]()
+    result.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            result.set_result(blocking())
+        except OSError as error:
+            result.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+def _write_blocking(descriptor: int, data: bytes) -> None:
+    while data:
+        select.select([], [descriptor], [])
+        with contextlib.suppress(BlockingIOError):
+            data = data[os.write(descriptor, data) :]
+
+
+def _read_some() -> bytes:
+    try:
+        select.select([STDIN], [], [])
+        return os.read(STDIN, _CHUNK_BYTES)
+    except OSError:
+        return b""

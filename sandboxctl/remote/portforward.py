@@ -13,7 +13,7 @@ from api.sandboxes.sandbox import tracked_key
 from controller import Permission
 from controller.process.preflight import check_permissions
 from sandboxctl.archives.requests import keep_awake, running_part
-from sandboxctl.install.router import ROUTER
+from sandboxctl.install.proxies import ROUTER
 from sandboxctl.output import printable
 from sandboxctl.remote.errors import Refused
 from sandboxctl.wait import wait_for, wait_until_ready
@@ -24,7 +24,7 @@ _CHUNK_BYTES = 256 * 1024
 
 
 class Tunnel:
-    """Pass `carry` to an asyncio server: each of its connections then leads to a pod's port."""
+    """While it is `listening`, each connection to its Unix socket leads to a pod's port."""
 
     def __init__(self, client: Client, choose_pod: Callable[[], Awaitable[Key]], port: int) -> None:
         self._client, self._choose_pod, self._port = client, choose_pod, port
@@ -32,13 +32,14 @@ class Tunnel:
         self.failure: SetupError | None = None
         """Why the last connection failed. Its user sees only that it closed."""
 
-    def carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        relay = asyncio.create_task(self._relay(reader, writer))
-        self._relays.add(relay)
-        relay.add_done_callback(self._relays.discard)
-
     @contextlib.asynccontextmanager
-    async def behind(self, server: asyncio.Server) -> AsyncIterator[None]:
+    async def listening(self, path: str) -> AsyncIterator[None]:
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            relay = asyncio.create_task(self._relay(reader, writer))
+            self._relays.add(relay)
+            relay.add_done_callback(self._relays.discard)
+
+        server = await asyncio.start_unix_server(accept, path)
         try:
             yield
         finally:

@@ -11,7 +11,7 @@ from api.sandboxes import names
 from envtest import Env
 from hack.bench.accounts import account_token
 from sandboxctl.install.manifests import NAME, NAMESPACE
-from sandboxctl.install.router import ROUTER
+from sandboxctl.install.proxies import ROUTER
 from sandboxctl.remote.portforward import ready_router
 from tests.support import CHART, ROOT, claim, helm, pool, ready, run, sandbox, template, volume
 

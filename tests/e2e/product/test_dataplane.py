@@ -23,7 +23,7 @@ from hack.bench import dataplane as bench
 from hack.bench.accounts import account_token
 from hack.bench.results import Results
 from sandboxctl.install.manifests import NAMESPACE
-from sandboxctl.install.router import SERVICE
+from sandboxctl.install.proxies import SERVICE
 from sandboxctl.install.sample import sample_pool
 from sandboxctl.wait import wait_for
 from tests.e2e import sdk_driver
