@@ -59,7 +59,7 @@ _CODES = {
 
 @contextlib.contextmanager
 def concerning(subject: str) -> Iterator[None]:
-    """Turn the system's errors into errors that name `subject`."""
+    """Turn the system's errors into CallErrors that name `subject`."""
     try:
         yield
     except OSError as error:

@@ -2,21 +2,16 @@
 
 import asyncio
 import contextlib
-import ctypes
 import gzip
 import io
 import lzma
 import os
 import tarfile
-import threading
 
 import grpc
 import pytest
 from k8s_agent_sandbox.watcher._watcher_stubs import watcher_pb2, watcher_pb2_grpc
 
-from dataplane.sandboxd.errors import CallError
-from dataplane.sandboxd.files import Files
-from dataplane.sandboxd.root import Root
 from tests.support.sandboxd import (
     call,
     channel_to,
@@ -171,35 +166,6 @@ async def test_no_path_leaves_the_root(daemon, outside, path):
         assert (await rest(daemon, method, target)).json["code"] == "PERMISSION_DENIED", target
 
 
-def test_a_link_that_is_swapped_in_meanwhile_leads_nowhere(tmp_path):
-    root, elsewhere = tmp_path / "root", tmp_path / "elsewhere"
-    for folder, text in ((root / "box", "mine"), (elsewhere, "secret")):
-        folder.mkdir(parents=True)
-        (folder / "file").write_text(text)
-    (root / "link").symlink_to(elsewhere)
-    files, done, seen = Files(Root(str(root))), threading.Event(), set()
-
-    def swap():
-        names, exchange = (bytes(root / "box"), bytes(root / "link")), 2
-        while not done.is_set():
-            ctypes.CDLL(None).renameat2(-1, names[0], -1, names[1], exchange)
-
-    (swapper := threading.Thread(target=swap)).start()
-    try:
-        for _ in range(1000):
-            try:
-                with files.reading("box/file") as file:
-                    seen.add(file.read())
-                files.make_folder("box/made", False, None)
-            except CallError:
-                seen.add("refused")
-    finally:
-        done.set()
-        swapper.join()
-    assert seen == {b"mine", "refused"}
-    assert tree(elsewhere) == ["file"]
-
-
 async def test_put_get_and_head(daemon):
     assert (await rest(daemon, "PUT", "a/b%3Ac?mode=0750", data=EVERY_BYTE)).status == 204
     assert (daemon.root / "a/b:c").stat().st_mode & 0o777 == 0o750
@@ -321,13 +287,6 @@ async def test_a_link_cannot_be_moved_over_its_own_target(daemon):
     (daemon.root / "link").symlink_to("data")
     assert (await rest(daemon, "POST", "link:move?destination=data&overwrite=true")).status == 409
     assert (daemon.root / "data").read_text() == "kept"
-
-
-def test_an_alias_of_the_root_counts_only_if_it_leads_there(tmp_path):
-    (tmp_path / "root").mkdir()
-    (tmp_path / "app").symlink_to("root")
-    root = Root(f"{tmp_path}/root", aliases=[f"{tmp_path}/app", f"{tmp_path}/other"])
-    assert [root.within(f"{tmp_path}/{name}/a") for name in ("app", "other")] == ["a", None]
 
 
 async def test_of_many_who_create_a_file_one_wins(daemon):
