@@ -85,7 +85,7 @@ class Executor:
     seen: Observed
 
     async def run(self) -> None:
-        """Act until the plan says to wait, or the Sandbox has been deleted."""
+        """Act until the plan says to wait, or an action ends the reconcile."""
         first_version = self.seen.sandbox.metadata.resource_version
         for _ in range(_MOST_ACTIONS):
             seen = self.observe()
@@ -95,6 +95,9 @@ class Executor:
                     return self.ctx.wake_at(until) if until else None
                 case plan.Delete():
                     return await self._delete()
+                case plan.RequestProbe():
+                    # Its write brings another reconcile, in which `would_lose_files` reads the pod.
+                    return await self._perform(action)
             await self._perform(action)
         raise RuntimeError(f"hibernation does not settle: its last action was {action}")
 
@@ -206,7 +209,7 @@ class Executor:
         self.seen = replace(self.seen, sandbox=sandbox, record=record)
 
     async def write_status(self) -> None:
-        seen, now = self.seen, self._now
+        seen, now = self.observe(), self._now
         status = status_of(seen, state_of(seen, now), now)
         if moment := message_changes_at(seen, now):
             self.ctx.wake_at(moment)
