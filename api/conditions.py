@@ -6,34 +6,28 @@ from typing import Annotated, Self
 
 from msgspec import Meta
 
+from api.crd.markers import limits
 from api.model import Model
 
 _LONGEST_MESSAGE = 32768
 
-_ONE_OF_THREE = Meta(extra_json_schema={"enum": ["True", "False", "Unknown"]})
-_CAMEL_CASE = Meta(
-    extra_json_schema={
-        "minLength": 1,
-        "maxLength": 1024,
-        "pattern": "^[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?$",
-    }
+_CAMEL_CASE = limits(
+    minLength=1, maxLength=1024, pattern="^[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?$"
 )
 # Built-in kinds leave some of these out, so only the CRD insists on them.
-_COMPLETE = Meta(
-    extra_json_schema={"required": ["type", "status", "reason", "message", "lastTransitionTime"]}
-)
+_COMPLETE = limits(required=["type", "status", "reason", "message", "lastTransitionTime"])
 
 
 class Condition(Model, omit_defaults=False):
     """One aspect of an object's state."""
 
-    type: Annotated[str, Meta(extra_json_schema={"maxLength": 316})]
+    type: Annotated[str, limits(maxLength=316)]
     """What the condition is about, such as Ready."""
-    status: Annotated[str, _ONE_OF_THREE]
+    status: Annotated[str, limits(enum=["True", "False", "Unknown"])]
     """Whether it holds."""
     reason: Annotated[str, _CAMEL_CASE] = ""
     """Why, as one word for programs."""
-    message: Annotated[str, Meta(extra_json_schema={"maxLength": _LONGEST_MESSAGE})] = ""
+    message: Annotated[str, limits(maxLength=_LONGEST_MESSAGE)] = ""
     """Why, for people."""
     last_transition_time: datetime | None = None
     """When the status last changed."""

@@ -1,11 +1,12 @@
 """A local Kubernetes cluster that leaves nothing behind."""
 
 import asyncio
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
@@ -115,22 +116,21 @@ class Cluster:
 
     async def back_up_etcd(self, backup: Path) -> None:
         """Stop a simulated cluster, copy etcd's data to a new folder, and start it again."""
-        await self._while_stopped(lambda data: shutil.copytree(data, backup))
+        async with self._stopped() as data:
+            await asyncio.to_thread(shutil.copytree, data, backup)
 
     async def restore_etcd(self, backup: Path) -> None:
         """Go back to what `back_up_etcd` saved, resourceVersions and all."""
+        async with self._stopped() as data:
+            await asyncio.to_thread(shutil.rmtree, data)
+            await asyncio.to_thread(shutil.copytree, backup, data)
 
-        def put_back(data: Path) -> None:
-            shutil.rmtree(data)
-            shutil.copytree(backup, data)
-
-        await self._while_stopped(put_back)
-
-    async def _while_stopped(self, act_on_etcd_data: Callable[[Path], object]) -> None:
+    @contextlib.asynccontextmanager
+    async def _stopped(self) -> AsyncIterator[Path]:
         plane = self._loopback_plane()
         for program in reversed(control_plane.PROGRAMS):
             self._daemons.stop(program)
-        await asyncio.to_thread(act_on_etcd_data, plane.state / "etcd")
+        yield plane.state / "etcd"
         plane.start_etcd()
         await plane.start_api_server()
 

@@ -23,10 +23,6 @@ SERVICE_RANGE = "10.96.0.0/16"
 _IN_CLUSTER_NAMES = ("10.96.0.1", "kubernetes", "kubernetes.default", "kubernetes.default.svc")
 
 
-def flags(values: Mapping[str, object]) -> list[str]:
-    return [f"--{name}={value}" for name, value in values.items()]
-
-
 def go_tuning() -> dict[str, str]:
     """All of our environment that the cluster's programs see."""
     return {name: os.environ[name] for name in ("GOGC",) if name in os.environ}
@@ -78,13 +74,10 @@ class ControlPlane:
             await install_crds(client, crds, self.daemons)
         # Its garbage collector looks for new kinds only every 30 s, so the CRDs go first.
         if CONTROLLER_MANAGER in self.programs:
-            self._start(CONTROLLER_MANAGER, self._controller_manager_flags())
-
-    def start_etcd(self) -> None:
-        self._start("etcd", self._etcd_flags())
+            self.start_program(CONTROLLER_MANAGER, self._controller_manager_flags())
 
     async def start_api_server(self) -> None:
-        self._start("kube-apiserver", self._api_server_flags())
+        self.start_program("kube-apiserver", self._api_server_flags())
         async with Client(self.kubeconfig, timeout=5) as client:
 
             async def serving() -> object:
@@ -93,13 +86,9 @@ class ControlPlane:
 
             await self.daemons.wait_for("the API server", serving)
 
-    def _start(self, name: str, values: Mapping[str, object]) -> None:
-        # A bare environment: ETCD_* and proxy variables would change how they behave.
-        self.daemons.start(name, [self.programs[name], *flags(values)], env=go_tuning())
-
-    def _etcd_flags(self) -> dict[str, object]:
+    def start_etcd(self) -> None:
         clients, peers = self.etcd_url, f"http://127.0.0.1:{self._peer_port}"
-        return {
+        flags = {
             "data-dir": self.state / "etcd",
             "listen-client-urls": clients,
             "advertise-client-urls": clients,
@@ -107,6 +96,12 @@ class ControlPlane:
             "initial-advertise-peer-urls": peers,
             "initial-cluster": f"default={peers}",
         }
+        self.start_program("etcd", flags)
+
+    def start_program(self, name: str, flags: Mapping[str, object], **env: str) -> None:
+        arguments = [f"--{flag}={value}" for flag, value in flags.items()]
+        # A bare environment: ETCD_* and proxy variables would change how they behave.
+        self.daemons.start(name, [self.programs[name], *arguments], env=env | go_tuning())
 
     def _api_server_flags(self) -> dict[str, object]:
         pki = self.authority

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from operator import itemgetter
 from typing import Any, Self, TypeVar
 
 import yaml
@@ -64,7 +65,9 @@ class Env:
             if self.cluster.real:
                 stack.push_async_callback(self._delete_if_there, namespace)  # to free the node
                 accounts = f"/api/v1/namespaces/{self.namespace}/serviceaccounts"
-                await self.eventually(lambda: self.client.request("GET", accounts), _has_items)
+                await self.eventually(
+                    lambda: self.client.request("GET", accounts), itemgetter("items"), "an account"
+                )
             else:
                 node = self._direct_manager()
                 node.add(self._node.controller())
@@ -239,29 +242,25 @@ class Env:
     async def _is_settled(self) -> bool:
         everything = (informer for manager in self._running for informer in manager.informers)
         informers = [i for i in everything if not self.proxy.is_holding(i.kind)]
-        before = [_versions(informer.store) for informer in informers]
+        before = [versions_of(informer.store) for informer in informers]
         for informer in informers:
             if not (all(m.idle for m in self._running) and await self._is_current(informer)):
                 return False
-        unchanged = before == [_versions(informer.store) for informer in informers]
+        unchanged = before == [versions_of(informer.store) for informer in informers]
         return unchanged and all(manager.idle for manager in self._running)
 
     async def _is_current(self, informer: Informer[Any]) -> bool:
         scope = informer.scope
         live = await self.client.list(informer.kind, scope.namespace, scope.selector)
-        return _versions(live) == _versions(informer.store)
+        return versions_of(live) == versions_of(informer.store)
 
     async def _delete_if_there(self, obj: Resource) -> None:
         with contextlib.suppress(NotFound):
             await self.delete(obj)
 
 
-def _versions(objects: Iterable[Resource]) -> set[tuple[str, str]]:
+def versions_of(objects: Iterable[Resource]) -> set[tuple[str, str]]:
     return {(obj.uid, obj.metadata.resource_version) for obj in objects}
-
-
-def _has_items(listed: Json) -> bool:
-    return bool(listed["items"])
 
 
 def _source(function: Callable[..., object]) -> str:

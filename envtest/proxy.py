@@ -103,8 +103,7 @@ class _Hold(NamedTuple):
 
 @dataclass
 class _Watch:
-    group: str
-    plural: str
+    call: Call
     request: web.Request
     response: web.StreamResponse
     stalled: bool = False
@@ -157,14 +156,9 @@ class Proxy:
         return [call for call in self.calls if call.is_write]
 
     @property
-    def held(self) -> set[str]:
-        """The plurals whose events are being held."""
-        return {plural for _, plural in self._held}
-
-    @property
     def watched(self) -> set[str]:
         """The plurals with a watch that is open and flowing."""
-        return {watch.plural for watch in self._watches if watch.connected and not watch.stalled}
+        return {w.call.plural for w in self._watches if w.connected and not w.stalled}
 
     def inject(
         self, matches: Callable[[Call], bool], fault: Fault, times: float = 1
@@ -212,11 +206,7 @@ class Proxy:
 
     async def end_watches(self, kind: type[Resource], last_bytes: bytes = b"") -> int:
         """Break the open watches of a kind, losing any held events. Return how many there were."""
-        watches = [
-            watch
-            for watch in self._watches
-            if (watch.group, watch.plural) == (kind.info.group, kind.info.plural)
-        ]
+        watches = [watch for watch in self._watches if watch.call.is_for(kind)]
         for watch in watches:
             with contextlib.suppress(ConnectionError):
                 await watch.response.write(last_bytes)
@@ -273,19 +263,20 @@ class Proxy:
         async with await self._send(call) as upstream:
             if upstream.status != 200:
                 return _response(await _reply_of(upstream))
-            watch = _Watch(call.group, call.plural, request, web.StreamResponse())
+            watch = _Watch(call, request, web.StreamResponse())
             await watch.response.prepare(request)
             self._watches.append(watch)
             splitter = LineSplitter()
             try:
                 async for chunk in upstream.content.iter_any():
                     for line in splitter.feed(chunk):
-                        await self._pass_on(line + b"\n", call, watch)
+                        await self._pass_on(line + b"\n", watch)
             finally:
                 self._watches = [other for other in self._watches if other is not watch]
         return watch.response
 
-    async def _pass_on(self, event: bytes, call: Call, watch: _Watch) -> None:
+    async def _pass_on(self, event: bytes, watch: _Watch) -> None:
+        call = watch.call
         while (hold := self._held.get((call.group, call.plural))) and _is_held(event, hold):
             await hold.released.wait()
         fault = _fault_for(call, self._event_rules)

@@ -3,8 +3,7 @@
 import contextlib
 import ipaddress
 import itertools
-from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from collections.abc import AsyncIterator
 
 from api.client.apply import apply
 from api.client.client import Client, object_path
@@ -12,7 +11,7 @@ from api.clock import utc_now
 from api.core import Pod
 from api.errors import Conflict, NotFound
 from api.model import Json
-from controller import Context, Controller
+from controller import Controller
 
 NODE_NAME = "simulated"
 
@@ -37,7 +36,9 @@ class SimulatedNode:
         self._waiting: dict[str, Pod] = {}
 
     def controller(self) -> Controller[Pod]:
-        return Controller(Pod, self._tend, name="simulated-node", include_deleting=True)
+        return Controller(
+            Pod, lambda pod, _: self._advance(pod), name="simulated-node", include_deleting=True
+        )
 
     @contextlib.asynccontextmanager
     async def hold(self, *, deletions: bool = False) -> AsyncIterator[None]:
@@ -60,16 +61,16 @@ class SimulatedNode:
 
     async def fail(self, pod: Pod, *, exit_code: int = 1) -> Pod:
         state = {"terminated": {"exitCode": exit_code, "reason": "Error"}}
-        return await self._script(pod, await self._stopped(pod, "Failed", state))
+        return await self._stop(pod, "Failed", state)
 
     async def succeed(self, pod: Pod) -> Pod:
         state = {"terminated": {"exitCode": 0, "reason": "Completed"}}
-        return await self._script(pod, await self._stopped(pod, "Succeeded", state))
+        return await self._stop(pod, "Succeeded", state)
 
     async def stall(self, pod: Pod, reason: str, message: str = "") -> Pod:
         """Keep its containers waiting, for a reason such as ImagePullBackOff."""
         state = {"waiting": {"reason": reason, "message": message}}
-        return await self._script(pod, await self._stopped(pod, "Pending", state))
+        return await self._stop(pod, "Pending", state)
 
     async def refuse(self, pod: Pod, message: str = "0/1 nodes are available") -> Pod:
         """Mark a held pod Unschedulable."""
@@ -79,9 +80,6 @@ class SimulatedNode:
             "message": message,
         }
         return await self._report(pod, {"conditions": [condition]})
-
-    async def _tend(self, pod: Pod, ctx: Context) -> None:
-        await self._advance(pod)
 
     async def _advance_latest(self, pod: Pod) -> None:
         while latest := await self._client.find(Pod, pod.key):
@@ -131,10 +129,10 @@ class SimulatedNode:
             "containerStatuses": None,
         }
 
-    async def _stopped(self, pod: Pod, phase: str, state: Mapping[str, Any]) -> Json:
+    async def _stop(self, pod: Pod, phase: str, state: Json) -> Pod:
         stored = await self._client.request("GET", object_path(Pod.info, pod.key))
         unready = {"ready": False, "restartCount": 0, "imageID": "", "state": state}
-        return {
+        status = {
             "phase": phase,
             "conditions": [_condition("PodScheduled", True), _condition("Ready", False)],
             "containerStatuses": [
@@ -142,6 +140,7 @@ class SimulatedNode:
                 for container in stored["spec"]["containers"]
             ],
         }
+        return await self._script(pod, status)
 
 
 def _condition(type_: str, holds: bool) -> Json:

@@ -1,7 +1,7 @@
 """What to do about each way of being stuck."""
 
 from api import Resource, Sandbox, SandboxClaim, SandboxWarmPool
-from api.quota import EXCEEDED, shortage_in
+from api.quantities import EXCEEDED, shortage_in
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
 from api.sandboxes.short_form import short_form_of

@@ -156,10 +156,8 @@ class Client:
     ) -> R:
         """Send a JSON merge patch. With `if_version`, a changed object gives `Conflict`."""
         if if_version:
-            patch = {
-                **patch,
-                "metadata": {**patch.get("metadata", {}), "resourceVersion": if_version},
-            }
+            metadata = {**patch.get("metadata", {}), "resourceVersion": if_version}
+            patch = {**patch, "metadata": metadata}
         path = object_path(kind.info, key) + (f"/{subresource}" if subresource else "")
         body = msgspec.json.encode(patch)
         request = Request("PATCH", path, _managed_by(field_manager), body, _MERGE_PATCH)

@@ -15,6 +15,7 @@ from api.client.kubeconfig import Login
 from api.errors import Unavailable, error_from
 from api.version import VERSION
 
+_MOST_IN_FLIGHT = 64
 _MOST_RETRIES = 10
 _LONGEST_RETRY_AFTER_SECONDS = 60
 _CONNECT_SECONDS = 10.0
@@ -28,7 +29,7 @@ _WATCH_IDLE_SECONDS = 70.0
 class Hooks:
     """Where the manager plugs in its rate limit, leadership check and metrics."""
 
-    throttle: Callable[[], Awaitable[None]] | None = None
+    throttle: Callable[[], Awaitable[object]] | None = None
     before_write: Callable[[], None] | None = None
     on_response: Callable[[str, str, str], None] | None = None  # code, method, host
 
@@ -64,14 +65,12 @@ class Transport:
     Any other failure raises, and Unavailable means that a write may or may not have landed.
     """
 
-    def __init__(
-        self, credentials: Credentials, hooks: Hooks, timeout: float, most_in_flight: int = 64
-    ) -> None:
+    def __init__(self, credentials: Credentials, hooks: Hooks, timeout: float) -> None:
         self._credentials = credentials
         self._hooks = hooks
         self._deadline = aiohttp.ClientTimeout(total=timeout, sock_connect=_CONNECT_SECONDS)
         # Watches take no slot, so they can never starve requests.
-        self._slots = asyncio.Semaphore(most_in_flight)
+        self._slots = asyncio.Semaphore(_MOST_IN_FLIGHT)
         self._session: aiohttp.ClientSession | None = None
 
     async def close(self) -> None:

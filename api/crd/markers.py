@@ -2,17 +2,18 @@
 
 from msgspec import Meta
 
-INT32 = Meta(extra_json_schema={"format": "int32"})
-
 
 def kubernetes_schema(name: str) -> Meta:
     """Validate an opaque field against one of Kubernetes' own types."""
     return Meta(extra={"kubernetes": name})
 
 
-def limits(**keywords: int | str) -> Meta:
+def limits(**keywords: object) -> Meta:
     """OpenAPI keywords, such as maxLength, that the API server checks and decoding does not."""
     return Meta(extra_json_schema=keywords)
+
+
+INT32 = limits(format="int32")
 
 
 def keyed_by(field: str) -> Meta:

@@ -1,14 +1,20 @@
-"""Turn a model into the structural OpenAPI schema that a CRD needs."""
+"""Turn a model into the structural OpenAPI schema that a CRD needs.
 
+The docstrings of classes and their fields become the descriptions that `kubectl explain` shows.
+"""
+
+import ast
 import functools
+import itertools
+import textwrap
 from collections.abc import Iterator
 from importlib import resources
+from inspect import getsource
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
-from api.crd.docstrings import class_description, field_descriptions
 from api.model import Json, to_json
 from api.resource import ObjectMeta
 
@@ -95,7 +101,7 @@ def _object(info: inspect.StructType, parents: tuple[type, ...]) -> Json:
         raise TypeError(f"{info.cls.__name__} contains itself, which a CRD cannot describe")
     if info.cls is ObjectMeta and len(parents) == 1:
         return {"type": "object"}  # the server owns the schema of top-level metadata
-    descriptions = field_descriptions(info.cls)
+    descriptions = _field_descriptions(info.cls)
     properties = {}
     for field in info.fields:
         schema = _schema(field.type, (*parents, info.cls))
@@ -105,7 +111,7 @@ def _object(info: inspect.StructType, parents: tuple[type, ...]) -> Json:
             schema["default"] = to_json(field.default)
         properties[field.encode_name] = schema
     optional = {
-        "description": class_description(info.cls),
+        "description": _one_line(info.cls.__dict__.get("__doc__") or ""),
         "required": [field.encode_name for field in info.fields if field.required],
     }
     return {"type": "object", "properties": properties} | {k: v for k, v in optional.items() if v}
@@ -151,3 +157,27 @@ def _unknown_fields(value: Any, schema: Json, path: str) -> Iterator[str]:
         for name, item in value.items():
             inner = f"{path}.{name}" if path else name
             yield from _unknown_fields(item, known[name], inner) if name in known else [inner]
+
+
+def _field_descriptions(model: type) -> dict[str, str]:
+    """Python drops the string that follows a field, so read it from the source."""
+    descriptions = {}
+    for base in reversed(model.__mro__):
+        for field, following in itertools.pairwise(_statements(base)):
+            match field, following:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    descriptions[name] = _one_line(text)
+    return descriptions
+
+
+@functools.cache  # each look parses the whole file
+def _statements(model: type) -> list[ast.stmt]:
+    try:
+        definition = ast.parse(textwrap.dedent(getsource(model))).body[0]
+    except (OSError, TypeError, SyntaxError):  # built in, or typed at a prompt
+        return []
+    return definition.body if isinstance(definition, ast.ClassDef) else []
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

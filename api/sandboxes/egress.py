@@ -40,7 +40,7 @@ _METHODS = (
     "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY WEBSOCKET"
     " COPY LOCK MKCOL MOVE PROPFIND PROPPATCH PURGE REPORT SEARCH UNLOCK"
 )
-_Method: TypeAlias = Annotated[str, Meta(extra_json_schema={"enum": _METHODS.split()})]
+_Method: TypeAlias = Annotated[str, limits(enum=_METHODS.split())]
 
 
 class EgressRule(Model):

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Literal
 
-from msgspec import Meta, field
+from msgspec import field
 
 from api.conditions import Status
-from api.crd.markers import kubernetes_schema, validation
+from api.crd.markers import kubernetes_schema, limits, validation
 from api.frozen import EMPTY
 from api.model import Model, Opaque
 from api.resource import Column, Key, Resource
@@ -69,9 +69,7 @@ class SharedSpec(Model):
 
     pod_template: PodTemplate
     """The pod to run."""
-    volume_claim_templates: Annotated[
-        tuple[VolumeClaimTemplate, ...], Meta(extra_json_schema={"maxItems": 128})
-    ] = ()
+    volume_claim_templates: Annotated[tuple[VolumeClaimTemplate, ...], limits(maxItems=128)] = ()
     """Volumes that outlive the pod. A Sandbox's list cannot be changed."""
     service: bool | None = None
     """True creates a headless Service, false deletes it, and unset leaves it as it is."""

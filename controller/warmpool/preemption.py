@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple, TypeAlias
 
 from api import Key, Pod, Sandbox, SandboxClaim, SandboxSpec, SandboxWarmPool, unpack
-from api.quota import EXCEEDED, shortage_in
+from api.quantities import EXCEEDED, shortage_in
 from api.sandboxes.hibernation import readable_record_of
 from api.sandboxes.sandbox import is_unclaimed
 from controller import Cache, Context, Watch

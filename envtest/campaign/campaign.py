@@ -10,17 +10,15 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from api import ApiError, Resource
 from api.mergepatch import diff
 from api.model import to_json
 from envtest.campaign.end_state import EndState, difference, end_state_of
 from envtest.campaign.history import Invariant, Step
-from envtest.campaign.injector import Injector
-from envtest.campaign.processes import writes_without_the_lease
-from envtest.campaign.schedule import Schedule
-from envtest.campaign.trial import Command, Trial
+from envtest.campaign.schedule import Injector, Schedule
+from envtest.campaign.trial import Command, Trial, cancel_all, writes_without_the_lease
 from envtest.cluster import Cluster
 from envtest.daemons import Popen
 from envtest.proxy import Call
@@ -57,13 +55,6 @@ class Outcome:
     end_state: EndState = field(default_factory=list)
 
 
-class Baseline(NamedTuple):
-    """A workload's writes, events and end state when there is no fault."""
-
-    points: Counter[str]
-    end_state: EndState
-
-
 class CleanRunFailed(AssertionError):
     def __init__(self, outcome: Outcome) -> None:
         super().__init__(f"{outcome.seed} fails with no fault: {'; '.join(outcome.violations)}")
@@ -85,7 +76,7 @@ class Campaign:
     patience_seconds: float = 30.0
     popen: Popen = subprocess.Popen
     """Starts each controller process. One that forks a loaded interpreter saves the imports."""
-    _baselines: dict[str, Baseline] = field(default_factory=dict, init=False)
+    _baselines: dict[str, Outcome] = field(default_factory=dict, init=False)
 
     def workload(self, name: str) -> Workload:
         known = {workload.name: workload for workload in self.workloads}
@@ -99,10 +90,10 @@ class Campaign:
         if not schedule.injections:
             return await self._run_trial(cluster, schedule, None)
         expected = (await self.baseline(cluster, schedule.workload)).end_state
-        emptied = any(d.ends_the_workload for d in schedule.faults)
+        emptied = any(fault.ends_the_workload for fault in schedule.faults)
         return await self._run_trial(cluster, schedule, [] if emptied else expected)
 
-    async def baseline(self, cluster: Cluster, workload: str) -> Baseline:
+    async def baseline(self, cluster: Cluster, workload: str) -> Outcome:
         """What two clean runs have in common. Raises AssertionError if they fail or disagree."""
         if workload not in self._baselines:
             runs: list[Outcome] = []
@@ -111,7 +102,8 @@ class Campaign:
                 runs.append(await self._run_trial(cluster, Schedule(workload), expected))
                 if runs[-1].violations:
                     raise CleanRunFailed(runs[-1])
-            self._baselines[workload] = Baseline(runs[0].points & runs[1].points, runs[0].end_state)
+            runs[0].points &= runs[1].points
+            self._baselines[workload] = runs[0]
         return self._baselines[workload]
 
     async def _run_trial(
@@ -123,7 +115,9 @@ class Campaign:
             trial.timeout = self.patience_seconds + schedule.idle_seconds
             try:
                 await _prepare(trial, workload)
-                await self._act_and_settle(trial, workload, schedule, expected, outcome)
+                injector = Injector(trial, schedule)
+                await _act(trial, workload)
+                await self._judge(trial, injector, expected, outcome)
             except (AssertionError, ApiError) as error:
                 outcome.violations.append(f"did not finish: {error}")
             except Exception as error:  # a workload may trip over what a fault has done
@@ -135,16 +129,9 @@ class Campaign:
                 outcome.evidence = evidence_of(trial)
         return outcome
 
-    async def _act_and_settle(
-        self,
-        trial: Trial,
-        workload: Workload,
-        schedule: Schedule,
-        expected: EndState | None,
-        outcome: Outcome,
+    async def _judge(
+        self, trial: Trial, injector: Injector, expected: EndState | None, outcome: Outcome
     ) -> None:
-        injector = Injector(trial, schedule)
-        await _act(trial, workload)
         await trial.settled(_SETTLED_SECONDS)
         outcome.struck = not injector.pending and all(each.is_set() for each in trial.follow_ups)
         outcome.points = injector.points.copy()
@@ -183,9 +170,7 @@ async def _act(trial: Trial, workload: Workload) -> None:
     try:
         await asyncio.wait([acting, terminating], return_when="FIRST_COMPLETED")
     finally:
-        acting.cancel()
-        terminating.cancel()
-        await asyncio.gather(acting, terminating, return_exceptions=True)
+        await cancel_all([acting, terminating])
     if not trial.terminating.is_set():
         acting.result()
 

@@ -95,7 +95,7 @@ class _Run:
                 print("\n".join(map(str, schedules)) or "No schedule matches.")
                 return 0 if schedules else 2
             print(f"Running {len(schedules)} schedules.", flush=True)
-            alone = [s for s in schedules if any(d.alone for d in s.faults)]
+            alone = [s for s in schedules if any(fault.alone for fault in s.faults)]
             together = [schedule for schedule in schedules if schedule not in alone]
             random.Random(0).shuffle(together)  # so that the first minutes try every sort of fault
             await asyncio.gather(*(self._run(cluster, schedule) for schedule in together))

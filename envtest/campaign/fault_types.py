@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from envtest import faults
-from envtest.campaign.processes import ControllerProcess
-from envtest.campaign.trial import Trial
+from envtest.campaign.trial import ControllerProcess, Trial
 from envtest.proxy import Call, Delivery, Forward, Reply
 
 _HELD_SECONDS = 1.0

@@ -1,13 +1,17 @@
 """Which faults strike where. A schedule's text is its seed, such as `fill/kill@post-pods.2`."""
 
+import math
 import random
 import re
+import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from envtest.campaign.fault_types import FAULT_TYPES, FaultType
+from envtest.campaign.fault_types import FAULT_TYPES, FaultType, Site
+from envtest.campaign.trial import ControllerProcess, Trial, work_of
+from envtest.proxy import Call
 
 WATCH = "watch-"
 _INJECTION = re.compile(r"([\w-]+)@([\w-]+)\.([1-9]\d*)")
@@ -83,11 +87,8 @@ def systematic(points: Mapping[str, Counter[str]], chance: random.Random) -> Ite
 
 def mixed(workload: str, points: Counter[str], chance: random.Random) -> Iterator[Schedule]:
     """Three faults in each, drawn at random."""
-    choices = [
-        injections
-        for d in FAULT_TYPES.values()
-        if d.mixes and (injections := _injections(d, points))
-    ]
+    mixing = (fault for fault in FAULT_TYPES.values() if fault.mixes)
+    choices = [found for fault in mixing if (found := _injections(fault, points))]
     for _ in range(_MIXED_PER_WORKLOAD if choices else 0):
         drawn = {chance.choice(chance.choice(choices)) for _ in range(3)}
         yield Schedule(workload, tuple(sorted(drawn, key=str)))
@@ -126,3 +127,48 @@ def _injections(fault: FaultType, points: Counter[str]) -> list[Injection]:
         if _suits(fault, point)
         for ordinal in range(1, count + 1)
     ]
+
+
+class Injector:
+    """Applies a schedule to a trial's controller processes, including those that start later.
+
+    It counts each sort of write and watch event in `points`. A fault strikes once, at the first
+    of its sort whose count has reached the fault's number. Until then it is in `pending`.
+    """
+
+    def __init__(self, trial: Trial, schedule: Schedule) -> None:
+        self.points: Counter[str] = Counter()
+        self.pending = list(schedule.injections)
+        self._trial = trial
+        self._due: list[tuple[FaultType, Site]] = []
+        for process in trial.running:
+            self._attach(process)
+        trial.on_launch.append(self._attach)
+
+    def _attach(self, process: ControllerProcess) -> None:
+        def at_write(call: Call) -> bool:
+            point = "-".join(filter(None, [call.method.lower(), call.plural, call.subresource]))
+            return bool(work_of([call])) and self._reach(point, process, call)
+
+        def at_event(watch: Call) -> bool:
+            return self._reach(WATCH + watch.plural, process, watch)
+
+        process.proxy.inject(at_write, self._inject, math.inf)
+        process.proxy.inject_event(at_event, self._inject, math.inf)
+
+    def _reach(self, point: str, process: ControllerProcess, call: Call) -> bool:
+        self.points[point] += 1
+        for injection in self.pending:
+            if injection.point == point and injection.ordinal <= self.points[point]:
+                self.pending.remove(injection)
+                self._trial.injections.append(
+                    (time.monotonic(), f"{injection} struck {process.name}")
+                )
+                self._due.append((injection.fault, Site(self._trial, process, call)))
+                return True
+        return False
+
+    def _inject(self, subject: object) -> Awaitable[Any]:
+        """The proxy calls this straight after a match."""
+        fault, site = self._due.pop()
+        return fault.inject(site, subject)

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import math
+import signal
 import subprocess
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -13,11 +15,9 @@ from api import Client, Namespace, Resource
 from api.client.transport import Hooks
 from api.core import Lease
 from envtest import faults
-from envtest.campaign.history import History, Step
-from envtest.campaign.observer import Observer
-from envtest.campaign.processes import ControllerProcess, work_of
+from envtest.campaign.history import History, Observer, Step
 from envtest.cluster import Cluster
-from envtest.daemons import Popen
+from envtest.daemons import Daemons, Popen
 from envtest.env import Env
 from envtest.proxy import Call, Proxy
 from envtest.simulated import SimulatedNode
@@ -38,6 +38,54 @@ class Launch(NamedTuple):
 
 
 Command: TypeAlias = Callable[[Launch], Sequence[str | Path]]
+
+
+@dataclass(eq=False)
+class ControllerProcess:
+    """It has a proxy of its own, so its requests are known."""
+
+    name: str
+    pid: int
+    proxy: Proxy
+    daemons: Daemons
+    may_exit: bool = False
+    """Otherwise its exit is a violation."""
+
+    @property
+    def exit_code(self) -> int | None:
+        return self.daemons.exit_code(self.name)
+
+    @property
+    def log(self) -> str:
+        return self.daemons.log_of(self.name).read_text(errors="replace")
+
+    @property
+    def leases(self) -> list[Call]:
+        """The times that it took or renewed a Lease."""
+        stored = (c for c in self.proxy.writes if c.is_for(Lease) and c.code in (200, 201))
+        return [call for call in stored if call.json()["spec"].get("holderIdentity")]
+
+    def send_signal(self, number: signal.Signals) -> None:
+        self.may_exit = True
+        self.daemons.send_signal(self.name, number)
+
+
+def work_of(calls: Iterable[Call]) -> list[Call]:
+    """The writes that are not for the election."""
+    return [call for call in calls if call.is_write and not call.is_for(Lease)]
+
+
+def writes_without_the_lease(processes: Sequence[ControllerProcess]) -> Iterable[str]:
+    terms = [(call, process) for process in processes for call in process.leases]
+    terms.sort(key=lambda term: term[0].received)
+    for process in processes:
+        for write in work_of(process.proxy.calls):
+            earlier = (term for term in reversed(terms) if term[0].received < write.received)
+            lease, holder = next(earlier, (None, None))
+            if lease is None or holder is not process:
+                yield f"{process.name} sent {write} without holding the Lease"
+            elif write.received - lease.received > lease.json()["spec"]["leaseDurationSeconds"]:
+                yield f"{process.name} sent {write} after its Lease had lapsed"
 
 
 class Trial(Env):
@@ -69,7 +117,7 @@ class Trial(Env):
         self._command = command
         self._unpaused = asyncio.Event()
         self._unpaused.set()
-        self.client = Client(cluster.kubeconfig, hooks=Hooks(throttle=self._wait_while_paused))
+        self.client = Client(cluster.kubeconfig, hooks=Hooks(throttle=self._unpaused.wait))
         self._node = SimulatedNode(self.client)
         self._observer_client = Client(cluster.kubeconfig)
         self.observer = Observer(self._observer_client, self.namespace, kinds)
@@ -89,11 +137,11 @@ class Trial(Env):
             await self.__aexit__()
             raise
         self._observing = asyncio.create_task(self.observer.run())
-        self._stack.push_async_callback(_cancel, [self._observing])
+        self._stack.push_async_callback(cancel_all, [self._observing])
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await _cancel(self._background)
+        await cancel_all(self._background)
         self._daemons.stop_all()
         await super().__aexit__()
 
@@ -210,11 +258,8 @@ class Trial(Env):
         writes = (work_of(process.proxy.calls[-50:]) for process in self.controllers)
         return max((calls[-1].received for calls in writes if calls), default=0.0)
 
-    async def _wait_while_paused(self) -> None:
-        await self._unpaused.wait()
 
-
-async def _cancel(tasks: Collection[asyncio.Future[Any]]) -> None:
+async def cancel_all(tasks: Collection[asyncio.Future[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

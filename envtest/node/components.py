@@ -1,10 +1,10 @@
 """Configure and start the programs that make a node."""
 
+import functools
 import json
-from collections.abc import Mapping
 from pathlib import Path
 
-from envtest.control_plane import ControlPlane, flags, go_tuning
+from envtest.control_plane import ControlPlane
 from envtest.node import gvisor
 from envtest.node.plan import (
     BRIDGE,
@@ -62,11 +62,12 @@ class Components:
         self._control_plane = control_plane
         self._admin = {"kubeconfig": control_plane.kubeconfig}
         # They call one another by name: containerd runs runc, and kube-proxy runs nft.
-        links = plan.folder / "bin"
+        links = plan.state / "bin"
         links.mkdir()
         for name, path in plan.programs.items():
             (links / name).symlink_to(path)
-        self._env = {"PATH": f"{links}:/usr/sbin:/usr/bin:/sbin:/bin", **go_tuning()}
+        search_path = f"{links}:/usr/sbin:/usr/bin:/sbin:/bin"
+        self._start = functools.partial(control_plane.start_program, PATH=search_path)
 
     def start_containerd(self) -> None:
         networks = self._write("cni/pods.conflist", json.dumps(_NETWORK)).parent
@@ -76,7 +77,7 @@ class Components:
             networks=_quoted(networks),
         )
         if runsc := self._plan.programs.get("runsc"):
-            adapter = self._write("runsc-as-runc", gvisor.adapter(Path(runsc)))
+            adapter = self._write("runsc-as-runc", gvisor.adapter(runsc))
             adapter.chmod(0o755)
             config += gvisor.CONTAINERD_CONFIG.format(adapter=_quoted(adapter))
         self._start("containerd", {"config": self._write("containerd.toml", config)})
@@ -100,7 +101,7 @@ class Components:
         self._start("coredns", {"conf": self._write("Corefile", corefile)})
 
     def _start_kubelet(self) -> None:
-        pki, kubeconfig = self._control_plane.authority, self._plan.folder / "node.kubeconfig"
+        pki, kubeconfig = self._control_plane.authority, self._plan.state / "node.kubeconfig"
         pki.issue("node", f"system:node:{NODE_NAME}", "system:nodes")
         pki.write_kubeconfig(kubeconfig, self._control_plane.server, "node")
         config = {
@@ -119,23 +120,19 @@ class Components:
             "resolvConf": "",
             "clusterDNS": [NODE_ADDRESS],
             "clusterDomain": "cluster.local",
-            "volumePluginDir": str(self._plan.folder / "volume-plugins"),
+            "volumePluginDir": str(self._plan.state / "volume-plugins"),
             "imageGCHighThresholdPercent": 100,  # an image that is removed cannot be pulled again
             "evictionHard": {"memory.available": "100Mi"},
         }
         path = self._write("kubelet.json", json.dumps(config))
         self._start("kubelet", {"config": path, "kubeconfig": kubeconfig, "node-ip": NODE_ADDRESS})
 
-    def _start(self, name: str, values: Mapping[str, object]) -> None:
-        command = [self._plan.programs[name], *flags(values)]
-        self._control_plane.daemons.start(name, command, env=self._env)
-
     def _write(self, name: str, content: str) -> Path:
-        path = self._plan.folder / name
+        path = self._plan.state / name
         path.parent.mkdir(exist_ok=True)
         path.write_text(content)
         return path
 
 
-def _quoted(path: str | Path) -> str:
+def _quoted(path: Path) -> str:
     return json.dumps(str(path), ensure_ascii=False)

@@ -104,31 +104,27 @@ class Firewall(NamedTuple):
             )
             isolated |= {endpoint.address for endpoint in selected}
             for rule in spec.get(direction.lower(), ()) if selected else ():
-                matches = self._inbound if direction == "Ingress" else self._outbound
-                rules += [f"{match} return" for match in matches(rule, policy.namespace, selected)]
+                matches = self._matches(direction, rule, policy.namespace, selected)
+                rules += [f"{match} return" for match in matches]
         if free := [each for each in self.endpoints if each.address not in isolated]:
             rules.append(f"{_among(own_side, free)} return")
         return [*rules, "drop"]
 
-    def _inbound(self, rule: Json, namespace: str, selected: list[Endpoint]) -> Iterator[str]:
-        for peer in rule.get("from") or [None]:
-            if (source := self._peer(peer, namespace, "saddr")) is not None:
-                for port in rule.get("ports") or [None]:
-                    yield from (
-                        f"{_among('daddr', selected)} {source} {p}" for p in _ports(port, selected)
-                    )
-
-    def _outbound(self, rule: Json, namespace: str, selected: list[Endpoint]) -> Iterator[str]:
-        source = _among("saddr", selected)
-        for peer in rule.get("to") or [None]:
-            targets = [self._peer(peer, namespace, "daddr")]
-            if peer and "ipBlock" not in peer and self._selected(peer, namespace, [_DNS]):
-                targets.append(f"{_among('daddr', [_DNS])} th dport {_DNS_PORT}")
-            for target in (target for target in targets if target is not None):
-                for port in rule.get("ports") or [None]:
-                    yield from (
-                        f"{source} {target} {p}" for p in _ports(port, [*self.endpoints, _DNS])
-                    )
+    def _matches(
+        self, direction: str, rule: Json, namespace: str, selected: list[Endpoint]
+    ) -> Iterator[str]:
+        """One for each pair of a peer and a port."""
+        if direction == "Ingress":
+            own, destinations = _among("daddr", selected), selected
+            peers = [self._peer(peer, namespace, "saddr") for peer in rule.get("from") or [None]]
+        else:
+            own, destinations, peers = _among("saddr", selected), [*self.endpoints, _DNS], []
+            for peer in rule.get("to") or [None]:
+                peers.append(self._peer(peer, namespace, "daddr"))
+                if peer and "ipBlock" not in peer and self._selected(peer, namespace, [_DNS]):
+                    peers.append(f"{_among('daddr', [_DNS])} th dport {_DNS_PORT}")
+        ports = [p for port in rule.get("ports") or [None] for p in _ports(port, destinations)]
+        return (f"{own} {peer} {port}" for peer in peers if peer is not None for port in ports)
 
     def _peer(self, peer: Json | None, namespace: str, side: str) -> str | None:
         """None if it matches nothing."""

@@ -55,33 +55,27 @@ async def start_real_node(
     try:
         if with_gvisor:
             programs |= await system_programs(gvisor.PACKAGE)
+        prefix = await node_prefix()
+        programs |= await system_programs()
+        programs |= {name: prefix / "bin" / name for name in ("runc", "coredns")}
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-            await _write_plan(workspace, programs, crds, listener)
+            plan = Plan(
+                state=workspace.state,
+                kubeconfig=workspace.kubeconfig,
+                listener=listener.fileno(),
+                programs=programs,
+                cni_plugins=prefix / "lib/cni",
+                images=await base_images(programs["busybox"]),
+                crds=list(crds),
+                cgroups=cgroups.children_named(f"agent-sandbox-{secrets.token_hex(4)}"),
+            )
+            (plan.state / janitor.CGROUP_LEDGER).write_text(json.dumps(plan.cgroups, default=str))
+            (plan.state / PLAN_FILE).write_bytes(msgspec.json.encode(plan, enc_hook=str))
             command = [sys.executable, "-m", "envtest.node.init", str(workspace.state)]
             daemons.start("node", command, env=_environment(), pass_fds=[listener.fileno()])
         await daemons.wait_for("the node", ready, _START_SECONDS)
     except SetupError as error:
         raise NodeUnavailable(error.cause.removeprefix("node exited with 1: ")) from None
-
-
-async def _write_plan(
-    workspace: Workspace, programs: dict[str, Path], crds: Sequence[Json], listener: socket.socket
-) -> None:
-    prefix = await node_prefix()
-    programs = programs | await system_programs()
-    programs |= {name: prefix / "bin" / name for name in ("runc", "coredns")}
-    plan = Plan(
-        state=str(workspace.state),
-        kubeconfig=str(workspace.kubeconfig),
-        listener=listener.fileno(),
-        programs={name: str(path) for name, path in programs.items()},
-        cni_plugins=str(prefix / "lib/cni"),
-        images=[str(path) for path in await base_images(programs["busybox"])],
-        crds=list(crds),
-        cgroups=[str(p) for p in cgroups.children_named(f"agent-sandbox-{secrets.token_hex(4)}")],
-    )
-    (workspace.state / janitor.CGROUP_LEDGER).write_text(json.dumps(plan.cgroups))
-    (workspace.state / PLAN_FILE).write_bytes(msgspec.json.encode(plan))
 
 
 def _environment() -> dict[str, str]:

@@ -150,18 +150,15 @@ def _add(tar: tarfile.TarFile, name: str, source: Path | bytes | str | Folder) -
     entry.mode = 0o755
     if isinstance(source, Folder):
         entry.type, entry.uid, entry.gid = tarfile.DIRTYPE, source.owner, source.owner
-        tar.addfile(entry)
-        return
-    if isinstance(source, str):
+    elif isinstance(source, str):
         entry.type, entry.linkname = tarfile.SYMTYPE, source
-        tar.addfile(entry)
-        return
-    if isinstance(source, Path):
+    elif isinstance(source, Path):
         entry.mtime = int(source.stat().st_mtime)  # or Python would distrust its .pyc files
         entry.mode = 0o755 if os.access(source, os.X_OK) else 0o644
         source = source.read_bytes()
-    entry.size = len(source)
-    tar.addfile(entry, io.BytesIO(source))
+    content = source if isinstance(source, bytes) else b""
+    entry.size = len(content)
+    tar.addfile(entry, io.BytesIO(content))
 
 
 def _interpreter() -> Path:

@@ -28,7 +28,7 @@ _PRETENDED_SYSCTLS = {
 def prepare(plan: Plan) -> None:
     """Call as the first process of a new PID namespace."""
     mounted = cgroups.hierarchies()
-    cgroups.enter([Path(cgroup) for cgroup in plan.cgroups])
+    cgroups.enter(plan.cgroups)
     syscalls.unshare(
         syscalls.NEW_MOUNTS
         | syscalls.NEW_CGROUPS
@@ -42,7 +42,7 @@ def prepare(plan: Plan) -> None:
     syscalls.detach("/sys")
     syscalls.mount("sysfs", "/sys", "sysfs")
     cgroups.mount_afresh(mounted)
-    _pretend_sysctls(plan.folder / "sysctls")
+    _pretend_sysctls(plan.state / "sysctls")
     _cover_system_folders(plan)
     syscalls.mount("", "/", flags=syscalls.RECURSIVE | syscalls.SHARED)  # among ourselves only
     _build_network(plan.programs["busybox"])
@@ -59,14 +59,14 @@ def _pretend_sysctls(folder: Path) -> None:
 
 def _cover_system_folders(plan: Plan) -> None:
     """Hide them behind empty ones, but keep in sight what we ourselves have under them."""
-    needed = [plan.folder.parent, plan.cni_plugins, sys.prefix, sys.base_prefix, *sys.path]
-    needed += [Path(path).resolve().parent.parent for path in plan.programs.values()]
+    needed = [plan.state.parent, plan.cni_plugins, sys.prefix, sys.base_prefix, *sys.path]
+    needed += [path.resolve().parent.parent for path in plan.programs.values()]
     hidden = {
         path: os.open(path, os.O_PATH)
         for path in sorted({Path(str(entry)).resolve() for entry in needed})
         if path.is_dir() and any(folder in path.parents for folder in _COVERED)
     }
-    covers = {folder: plan.folder / "-".join(folder.parts[1:]) for folder in _COVERED[1:]}
+    covers = {folder: plan.state / "-".join(folder.parts[1:]) for folder in _COVERED[1:]}
     for cover in covers.values():
         cover.mkdir()
     handles = {folder: os.open(cover, os.O_PATH) for folder, cover in covers.items()}
@@ -77,7 +77,7 @@ def _cover_system_folders(plan: Plan) -> None:
         os.close(handle)
 
 
-def _build_network(busybox: str) -> None:
+def _build_network(busybox: Path) -> None:
     """One bridge, and no default route."""
     for command in (
         "link set lo up",

@@ -23,19 +23,12 @@ READY_FILE = "node.ready"
 class Plan(msgspec.Struct):
     """The inside has no network, so the host fetches everything first and lists it here."""
 
-    state: str
-    kubeconfig: str
+    state: Path
+    kubeconfig: Path
     listener: int
     """A socket that listens on the host's loopback, inherited across the namespace boundary."""
-    programs: dict[str, str]
-    cni_plugins: str
-    images: list[str]
+    programs: dict[str, Path]
+    cni_plugins: Path
+    images: list[Path]
     crds: list[Json]
-    cgroups: list[str]
-
-    @property
-    def folder(self) -> Path:
-        return Path(self.state)
-
-    def program_paths(self) -> dict[str, Path]:
-        return {name: Path(path) for name, path in self.programs.items()}
+    cgroups: list[Path]

@@ -40,38 +40,34 @@ class PersistentVolume(Resource, group="", version="v1", namespaced=False):
     status: _VolumeStatus = _VolumeStatus()
 
 
-class Provisioner:
-    """Sizes are recorded, not enforced."""
+def provisioners(root: Path) -> list[Controller[Any]]:
+    """They keep each volume in a folder of `root`. Sizes are recorded, not enforced."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
-
-    def controllers(self) -> list[Controller[Any]]:
-        return [
-            Controller(PersistentVolumeClaim, self._provision, workers=4),
-            Controller(PersistentVolume, self._reclaim, workers=2),
-        ]
-
-    async def _provision(self, claim: PersistentVolumeClaim, ctx: Context) -> None:
+    async def provision(claim: PersistentVolumeClaim, ctx: Context) -> None:
         request, name = unpack(claim.spec), f"pvc-{claim.uid}"
         if request.get("storageClassName") != _CLASS or request.get("volumeName"):
             return
         if request.get("volumeMode") == "Block" or request.get("dataSourceRef"):
             raise TerminalError("ProvisioningFailed", "this node provides only empty folders")
         if ctx.cache.get(PersistentVolume, Key("", name)) is None:
-            folder = self._root / name
+            folder = root / name
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(0o777)  # pods run as any user
             metadata = ObjectMeta(name=name, annotations={_PROVISIONED_BY: _PROVISIONER})
             spec = _volume_spec(claim, request, folder)
             await ctx.create(PersistentVolume(metadata=metadata), {"spec": spec})
 
-    async def _reclaim(self, volume: PersistentVolume, ctx: Context) -> None:
+    async def reclaim(volume: PersistentVolume, ctx: Context) -> None:
         ours = volume.annotations.get(_PROVISIONED_BY) == _PROVISIONER
         disposable = volume.spec.persistent_volume_reclaim_policy == "Delete"
         if ours and disposable and volume.status.phase == "Released":
             await ctx.delete_if_unchanged(volume)
-            await asyncio.to_thread(shutil.rmtree, self._root / volume.name, ignore_errors=True)
+            await asyncio.to_thread(shutil.rmtree, root / volume.name, ignore_errors=True)
+
+    return [
+        Controller(PersistentVolumeClaim, provision, workers=4),
+        Controller(PersistentVolume, reclaim, workers=2),
+    ]
 
 
 def _volume_spec(claim: PersistentVolumeClaim, request: Json, folder: Path) -> Json:

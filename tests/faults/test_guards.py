@@ -11,7 +11,7 @@ import pytest
 
 from api import Pod, Sandbox, SandboxClaim
 from envtest import Trial, Workload, faults
-from envtest.campaign.processes import writes_without_the_lease
+from envtest.campaign.trial import writes_without_the_lease
 from tests.faults.suite import CAMPAIGN, controller_command
 from tests.faults.workloads import full, lose_sandbox, scale, stocked
 from tests.support import claim, ready, write_to
