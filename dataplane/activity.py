@@ -121,8 +121,8 @@ class ActivityReporter:
                 async with asyncio.timeout(_REPORT_TIMEOUT_SECONDS):
                     await first_try.wait()
 
-    async def annotate(self, activity: SandboxActivity, patch: Json) -> None:
-        """Unless it has changed, as when another replica was first."""
+    async def patch(self, activity: SandboxActivity, patch: Json) -> bool:
+        """False if it has changed, as when another replica was first."""
         version = activity.metadata.resource_version
         try:
             self.informer.note_stored(
@@ -130,6 +130,8 @@ class ActivityReporter:
             )
         except (Conflict, NotFound):
             await self.informer.refresh(activity.key)
+            return False
+        return True
 
     def _needing_report(self, key: Key) -> SandboxActivity | None:
         if (activity := self.informer.store.get(key)) is None:
@@ -154,16 +156,7 @@ class ActivityReporter:
         try:
             async with self._slots, asyncio.timeout(_REPORT_TIMEOUT_SECONDS):
                 while activity := self._needing_report(key):
-                    try:
-                        version = activity.metadata.resource_version
-                        report = activity.report(self._clock.now())
-                        stored = await self._client.patch(
-                            SandboxActivity, key, report, if_version=version
-                        )
-                    except (Conflict, NotFound):
-                        await self.informer.refresh(key)
-                    else:
-                        self.informer.note_stored(stored)
+                    if await self.patch(activity, activity.report(self._clock.now())):
                         break
         except (ApiError, MalformedObject, TimeoutError) as error:
             if not self._first_tries[key].is_set():

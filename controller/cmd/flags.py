@@ -170,17 +170,13 @@ POOLS = (
 IGNORED = (
     Flag("api-connections", integer, "1", bound=POSITIVE),
     Flag("sandbox-write-behind-window", duration, "0", bound=NOT_NEGATIVE),
-    *(
-        Flag(f"pprof-{name}", integer, "0")
-        for name in ("block-profile-rate", "mutex-profile-fraction")
-    ),
+    Flag("pprof-block-profile-rate", integer, "0"),
+    Flag("pprof-mutex-profile-fraction", integer, "0"),
     *(Flag(name, boolean, "false") for name in ("enable-pprof", "enable-pprof-debug")),
     *(Flag(name, boolean, "false") for name in ("enable-webhook", "manage-webhook-certs")),
     Flag("separate-watch-connection", boolean, "false"),
-    *(
-        Flag(name, str, "")
-        for name in ("tls-cipher-suites", "zap-stacktrace-level", "zap-time-encoding")
-    ),
+    Flag("tls-cipher-suites", str, ""),
+    *(Flag(f"zap-{name}", str, "") for name in ("stacktrace-level", "time-encoding")),
     *(Flag(f"webhook-{name}", str, "") for name in ("port", "cert-dir", "cert-name", "key-name")),
     *(Flag(f"webhook-{name}", str, "") for name in ("service-name", "namespace")),
 )

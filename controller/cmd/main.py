@@ -166,12 +166,10 @@ def _metrics_tls(options: Options) -> ssl.SSLContext | None:
 
 
 def _start_logging(options: Options, given: Mapping[str, str]) -> None:
-    developing = options["zap-devel"]
-    level = (
-        logging.DEBUG if developing and "zap-log-level" not in given else options["zap-log-level"]
-    )
-    encoder = "console" if developing and "zap-encoder" not in given else options["zap-encoder"]
-    configure_logging(level, json=encoder == "json")
+    if options["zap-devel"]:
+        development = {"zap-log-level": logging.DEBUG, "zap-encoder": "console"}
+        options = {**options, **{k: v for k, v in development.items() if k not in given}}
+    configure_logging(options["zap-log-level"], json=options["zap-encoder"] == "json")
     if ignored := [flag.name for flag in FLAGS.ignored if flag.name in given]:
         structlog.get_logger().info("ignoring flags that have no meaning here", flags=ignored)
 

@@ -119,10 +119,6 @@ class CommandLine(NamedTuple):
     operands: Sequence[str] = ()
     asks_for_help: bool = False
 
-    @property
-    def asks_for_version(self) -> bool:
-        return boolean(self.given.get(_VERSION.name, _VERSION.default))
-
 
 class FlagTable(dict[str, Flag]):
     """A program's flags by name, in titled sections. Every program also takes --help and --version.

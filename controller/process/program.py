@@ -14,7 +14,7 @@ from typing import Any
 from api.encoding import use_utf8
 from api.errors import SetupError
 from api.version import VERSION, revision
-from controller.process.flags import CommandLine, FlagTable, UsageError
+from controller.process.flags import CommandLine, FlagTable, UsageError, boolean
 
 
 class FatalError(Exception):
@@ -70,7 +70,7 @@ def run_program(
         if command_line.asks_for_help:
             print(flags.help())
             return 0
-        if command_line.asks_for_version:
+        if boolean(command_line.given.get("version", "false")):
             print(f"{flags.program}, version v{VERSION} (revision: {revision()})")
             print(f"  agent-sandbox-py on Python {platform.python_version()}, {platform.machine()}")
             return 0

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from dataplane.archiver import Failure, volumes
-from dataplane.archiver.bucket import Bucket, wait_for_network
 from dataplane.archiver.restic import Repository
-from dataplane.archiver.settings import Storage
+from dataplane.archiver.storage import Bucket, Storage, wait_for_network
 
 FORMAT = 1
 

@@ -12,7 +12,7 @@ from controller.process.flags import CommandLine, Flag, FlagTable, UsageError
 from controller.process.program import run_program
 from dataplane.archiver import Failure
 from dataplane.archiver.archives import Archives
-from dataplane.archiver.settings import read_storage
+from dataplane.archiver.storage import read_storage
 
 _FAMILY = r"[a-z0-9][-a-z0-9.]{0,62}"
 _LONGEST_MESSAGE = 600  # a termination message has 4 KiB, and an escape takes up to 6 bytes

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from dataplane.archiver import Failure
-from dataplane.archiver.settings import Storage
+from dataplane.archiver.storage import Storage
 
 _PROBE_SECONDS = 3
 _MOST_FAILED_PROBES = 3  # restic itself may be why storage is slow

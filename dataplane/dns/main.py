@@ -39,13 +39,13 @@ _CONNECTION_SECONDS = 10
 _BAD_INPUT = (DNSException, EOFError, OSError, ValueError)
 
 
-class DnsServer(Server, asyncio.DatagramProtocol):
+class DnsServer(Server[ServerSettings], asyncio.DatagramProtocol):
     """The name server's process. It limits each pod's rate, connections and forwarded queries."""
 
     def __init__(self, settings: ServerSettings, upstream: Sequence[tuple[str, int]] = ()) -> None:
         """`upstream` is the cluster's DNS: by default, what this pod itself uses."""
         super().__init__(settings, MetricSet())
-        self._settings, self._upstream = settings, upstream
+        self._upstream = upstream
         self._manager = Manager(
             settings.kubeconfig or None,
             namespace=settings.namespace or None,
@@ -126,8 +126,6 @@ class DnsServer(Server, asyncio.DatagramProtocol):
     async def _forward(
         self, query: dns.message.Message, pod: Pod, tcp: bool
     ) -> dns.message.Message:
-        failure = dns.message.make_response(query)
-        failure.set_rcode(dns.rcode.SERVFAIL)
         try:
             if not self._upstream:
                 self._upstream = [(str(each), 53) for each in dns.resolver.Resolver().nameservers]
@@ -136,6 +134,8 @@ class DnsServer(Server, asyncio.DatagramProtocol):
             with _counted(self._forwards, pod):
                 return await ask(query, host, _UPSTREAM_SECONDS, port)
         except (DNSException, OSError, EOFError):
+            failure = dns.message.make_response(query)
+            failure.set_rcode(dns.rcode.SERVFAIL)
             return failure
 
 

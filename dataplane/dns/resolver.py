@@ -43,11 +43,8 @@ def resolve(query: dns.message.Message, client: Pod, cache: Cache) -> dns.messag
         response.set_rcode(dns.rcode.NXDOMAIN)
     for address in (ipaddress.ip_address(each.ip) for p in reachable for each in p.status.pod_ips):
         if question.rdtype == _TYPES[address.version]:
-            response.answer.append(
-                dns.rrset.from_text(
-                    question.name, _TTL_SECONDS, "IN", question.rdtype, str(address)
-                )
-            )
+            record = (question.name, _TTL_SECONDS, "IN", question.rdtype, str(address))
+            response.answer.append(dns.rrset.from_text(*record))
     return response
 
 

@@ -24,7 +24,7 @@ from api.sandboxes.sandbox import tracked_key
 from controller import Cache
 from controller.podsecurity.sandbox_policy import active_policy
 from dataplane.proxy.connections import RateLimit
-from dataplane.proxy.errors import ProxyError, too_many_requests, unverified
+from dataplane.proxy.http import ProxyError, too_many_requests, unverified
 from dataplane.proxy.pod_check import LivePodCheck, live_read
 
 _ADDRESS_POLLS, _POLL_SECONDS = 20, 0.25
@@ -145,11 +145,8 @@ class Authenticator:
         sandbox = self._cache.get(OwnedSandbox, key)
         if sandbox is None or sandbox.controller_key(SandboxWarmPool):
             sandbox = await self._read(OwnedSandbox, key)
-        if (
-            sandbox
-            and (claim := sandbox.controller_key(SandboxClaim))
-            and not self._claim_of(sandbox)
-        ):
+        claim = sandbox and sandbox.controller_key(SandboxClaim)
+        if sandbox and claim and not self._claim_of(sandbox):
             await self._read(BoundClaim, claim)
 
     async def _read(self, kind: type[R], key: Key) -> R | None:

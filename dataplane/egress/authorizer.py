@@ -16,7 +16,7 @@ from dataplane.egress.masking import Mask
 from dataplane.egress.rules import DEFAULT_DENY, WEBSOCKET, HostRules, Verdict, is_bound_to
 from dataplane.egress.targets import Target, plain_path, target_of
 from dataplane.proxy.connections import RateLimit
-from dataplane.proxy.errors import ProxyError, bad_request, too_many_requests
+from dataplane.proxy.http import ProxyError, bad_request, too_many_requests
 
 _MAX_HINT = 1000
 
@@ -24,19 +24,17 @@ _MAX_HINT = 1000
 class ProxyRequest(NamedTuple):
     """A sandbox's request, with where it is going."""
 
-    target: Target
     secure: bool
+    target: Target
     path: str
     """With the query."""
     request: h11.Request
 
     @property
     def method(self) -> str:
-        upgrading = (
-            self.request.method == b"GET"
-            and value_of(self.request, b"upgrade").lower() == b"websocket"
-        )
-        return WEBSOCKET if upgrading else self.request.method.decode()
+        method = self.request.method.decode()
+        upgrading = method == "GET" and value_of(self.request, b"upgrade").lower() == b"websocket"
+        return WEBSOCKET if upgrading else method
 
 
 class Authorizer:
@@ -153,9 +151,8 @@ def _check_form(asked: ProxyRequest) -> None:
 
 def _check_method(asked: ProxyRequest) -> None:
     request = asked.request
-    has_body = value_of(request, b"transfer-encoding") or value_of(
-        request, b"content-length"
-    ).strip(b"0")
+    length = value_of(request, b"content-length")
+    has_body = value_of(request, b"transfer-encoding") or length.strip(b"0")
     if has_body and request.method in (b"GET", b"HEAD"):
         raise ambiguous(f"the {request.method.decode()} has a body")
     if "_method" in parse_qs(asked.path.partition("?")[2].replace(";", "&")):

@@ -1,28 +1,113 @@
-"""Find a credential's value, and put it in place of its placeholder."""
+"""Finds a credential's value, and puts it in place of its placeholder.
 
+RBAC lets the gateway read Secrets only in the namespaces whose policies have credentials, so each
+such namespace has a watch of its own.
+"""
+
+import asyncio
 import base64
 import binascii
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from datetime import datetime, timedelta
 
-from api import Credential, Key, Resource, SandboxPolicy, Secret
+from cachetools import TTLCache
+
+from api import ApiError, Client, Credential, Key, Resource, SandboxPolicy, Secret, Selector
 from api.sandboxes import names
 from api.sandboxes.egress import PLACEHOLDER_PREFIX, SECRET_READER_ROLE
 from api.sandboxes.hibernation import ARCHIVE_SECRET
 from api.sandboxes.policy import first_written
-from controller import Cache
+from controller import Cache, Permission
 from dataplane.egress.http1 import Headers
-from dataplane.egress.secrets import CredentialSecrets
-from dataplane.proxy.errors import ProxyError
+from dataplane.proxy.http import ProxyError
+from informers import Change, Informer, Scope
 
+SECRET_PERMISSION = Permission(Secret, "list", "watch")
+
+_LABELLED = Selector.of({names.CREDENTIAL: "true"})
+_OLD_VALUES_SECONDS = 3600
+_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.1, 5
 GUARD = "sandbox-credentials"
 
 _PLACEHOLDER = re.compile(re.escape(PLACEHOLDER_PREFIX.encode()) + rb"([A-Za-z_]\w*)")
 _USABLE = re.compile(rb"[ -~]{8,8192}")
 # An API server enforces a new admission policy about a second after storing it.
 _GUARD_WARM_UP = timedelta(seconds=2)
+
+
+class CredentialSecrets:
+    """Starts and stops a namespace's informer as its policies gain and lose credentials."""
+
+    def __init__(self, client: Client, cache: Cache, notify: Callable[[str], None]) -> None:
+        """`notify` is called with a namespace whose Secrets have changed, or become readable."""
+        self._client, self._cache, self._notify = client, cache, notify
+        self._informers: dict[str, Informer[Secret]] = {}
+        self._replaced: TTLCache[Key, Secret] = TTLCache(10_000, _OLD_VALUES_SECONDS)
+        self._edited = asyncio.Queue[str]()
+        cache.track(SandboxPolicy).subscribe(self._note_policy)
+
+    def is_readable(self, namespace: str) -> bool:
+        informer = self._informers.get(namespace)
+        return informer is not None and informer.synced.is_set()
+
+    def versions(self, key: Key) -> tuple[Secret | None, Secret | None]:
+        """In a readable namespace: the Secret now, and before its last change if that is recent."""
+        return self._informers[key.namespace].store.get(key), self._replaced.get(key)
+
+    async def wait_until_readable(self, seconds: float) -> None:
+        """For every namespace in use, but for so long at most: one must not hold up the others."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not self._edited.empty() or not all(map(self.is_readable, self._informers)):  # noqa: ASYNC110
+                    await asyncio.sleep(_FIRST_RETRY_SECONDS)
+
+    async def run(self) -> None:
+        watches: dict[str, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                namespace = await self._edited.get()
+                in_use = self._cache.lookup(SandboxPolicy, _by_namespace_if_in_use, namespace)
+                if in_use and namespace not in watches:
+                    informer = Informer(self._client, Secret, Scope(namespace, _LABELLED))
+                    self._informers[namespace] = informer
+                    watches[namespace] = tasks.create_task(self._watch(namespace, informer))
+                elif namespace in watches and not in_use:
+                    watches.pop(namespace).cancel()
+                    del self._informers[namespace]
+
+    async def _watch(self, namespace: str, informer: Informer[Secret]) -> None:
+        await self._until_allowed(namespace)
+        informer.subscribe(self._note_secret)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(informer.run())
+            await informer.synced.wait()
+            self._notify(namespace)
+
+    async def _until_allowed(self, namespace: str) -> None:
+        """The controller sees the policy when we do, so its RoleBinding is a moment behind."""
+        pause = _FIRST_RETRY_SECONDS
+        while True:
+            with contextlib.suppress(ApiError):
+                await self._client.list(Secret, namespace, _LABELLED)
+                return
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _MAX_RETRY_SECONDS)
+
+    def _note_secret(self, change: Change[Secret]) -> None:
+        if change.old and (change.new is None or change.new.data != change.old.data):
+            self._replaced[change.old.key] = change.old
+        self._notify(change.versions[0].namespace)
+
+    def _note_policy(self, change: Change[SandboxPolicy]) -> None:
+        if any(map(_by_namespace_if_in_use, change.versions)):
+            self._edited.put_nowait(change.versions[0].namespace)
+
+
+def _by_namespace_if_in_use(policy: SandboxPolicy) -> Iterable[Hashable]:
+    egress = policy.spec.egress
+    return (policy.namespace,) if egress and egress.credentials else ()
 
 
 class ValidatingAdmissionPolicy(
@@ -70,7 +155,7 @@ class CredentialStore:
             cause = f"its claim names no Secret in {names.SECRET}"
         elif key.name == ARCHIVE_SECRET:
             cause = f'Secret "{key.name}" opens every archive of its namespace'
-        elif (secret := self._secret(credential, key)) is None:
+        elif (secret := self._versions(credential, key)[0]) is None:
             cause = f'there is no Secret "{key.name}" labelled {names.CREDENTIAL}=true'
         elif credential.key not in secret.data:
             cause = f'Secret "{key.name}" has no entry "{credential.key}"; see `key`'
@@ -86,12 +171,10 @@ class CredentialStore:
         """With the value before the last rotation, which may be valid still."""
         if (key := _secret_key(credential, policy, claim)) is None:
             return []
-        versions = filter(None, [self._secret(credential, key), self._secrets.previous(key)])
-        return list(
-            filter(None, (_usable(each.data.get(credential.key, b"")) for each in versions))
-        )
+        versions = filter(None, self._versions(credential, key))
+        return [value for old in versions if (value := _usable(old.data.get(credential.key, b"")))]
 
-    def _secret(self, credential: Credential, key: Key) -> Secret | None:
+    def _versions(self, credential: Credential, key: Key) -> tuple[Secret | None, Secret | None]:
         """Raises if we cannot tell, since a value that we do not know cannot be masked."""
         if not self._secrets.is_readable(key.namespace):
             raise Unavailable(
@@ -99,7 +182,7 @@ class CredentialStore:
                 "the gateway may not read this namespace's Secrets until the controller has bound"
                 f' the ClusterRole "{SECRET_READER_ROLE}" here',
             )
-        return self._secrets.get(key)
+        return self._secrets.versions(key)
 
     def _guarded_since(self) -> datetime | None:
         parts = [self._cache.get(kind, Key("", GUARD)) for kind in GUARD_KINDS]

@@ -12,7 +12,7 @@ from controller.process.metrics import MetricSet
 from dataplane.egress.authenticator import Caller
 from dataplane.egress.targets import Target
 from dataplane.proxy.connections import RateLimit
-from dataplane.proxy.errors import ProxyError
+from dataplane.proxy.http import ProxyError
 
 _MAX_PATH = 256
 _AFTER_SENDING = ("BadOrigin", "Unmaskable")

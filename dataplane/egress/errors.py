@@ -3,7 +3,7 @@
 import h11
 import msgspec
 
-from dataplane.proxy.errors import ProxyError
+from dataplane.proxy.http import ProxyError
 
 ERROR_HEADER, RULE_HEADER = "X-Sandbox-Egress-Error", "X-Sandbox-Egress-Rule"
 

@@ -24,8 +24,7 @@ from dataplane.egress.http1 import (
 from dataplane.egress.masking import Mask
 from dataplane.egress.origins import Origin
 from dataplane.egress.streams import Stream, TlsStream, copy_stream
-from dataplane.proxy.errors import ProxyError
-from dataplane.proxy.headers import MAX_INTERIM_RESPONSES
+from dataplane.proxy.http import MAX_INTERIM_RESPONSES, ProxyError
 
 
 @dataclass
@@ -47,6 +46,8 @@ class Exchange:
                 await self._relay_websocket()
         except h11.LocalProtocolError:  # its text may quote the origin
             raise bad_origin("the origin's response cannot be passed on") from None
+        except BadCompression as fault:
+            raise bad_origin(f"the origin's compressed response {fault}") from None
 
     async def _send_request(self, request: h11.Request) -> None:
         """Ends only if the sandbox goes."""
@@ -75,9 +76,8 @@ class Exchange:
         for _ in range(MAX_INTERIM_RESPONSES):
             head = await self._next()
             if isinstance(head, h11.Response):
-                await self._send_response(
-                    head, method != b"HEAD" and head.status_code not in (204, 304)
-                )
+                has_body = method != b"HEAD" and head.status_code not in (204, 304)
+                await self._send_response(head, has_body)
                 return head
             if not isinstance(head, h11.InformationalResponse):
                 break
@@ -99,21 +99,12 @@ class Exchange:
 
     async def _send_response(self, head: h11.Response, has_body: bool) -> None:
         encoding = value_of(head, b"content-encoding").lower().strip().decode("latin-1")
-        if not (has_body and self._mask) or encoding in ("", "identity"):
-            return await self._send_masked(None, head, has_body)
-        if encoding not in ENCODINGS:
-            detail = (
-                "the origin compressed its response in a way that cannot be searched for secrets"
-            )
-            raise ProxyError(502, "Unmaskable", detail)
-        try:
-            await self._send_masked(Inflater(encoding), head, has_body)
-        except BadCompression as fault:
-            raise bad_origin(f"the origin's compressed response {fault}") from None
-
-    async def _send_masked(
-        self, inflater: Inflater | None, head: h11.Response, has_body: bool
-    ) -> None:
+        inflater = None
+        if has_body and self._mask and encoding not in ("", "identity"):
+            if encoding not in ENCODINGS:
+                detail = "the origin compressed its response in a way that cannot be searched"
+                raise ProxyError(502, "Unmaskable", f"{detail} for secrets")
+            inflater = Inflater(encoding)
         headers = end_to_end(head, *(("content-encoding", "content-length") if inflater else ()))
         if self._is_last() or self._sandbox.state.their_state is h11.SEND_BODY:
             headers.append((b"Connection", b"close"))

@@ -8,8 +8,7 @@ import h11
 
 from dataplane.egress.errors import ERROR_HEADER, RULE_HEADER
 from dataplane.egress.streams import Stream, TlsStream
-from dataplane.proxy.errors import ProxyError, bad_request
-from dataplane.proxy.headers import MAX_HEADERS, hop_by_hop
+from dataplane.proxy.http import MAX_HEADERS, ProxyError, bad_request, hop_by_hop
 
 MAX_HEAD_BYTES = 64 * 1024
 EVENTS_IN_A_TURN = 32  # reading what has arrived never gives way to other connections

@@ -15,7 +15,7 @@ from dataplane.egress.http1 import HttpConnection
 from dataplane.egress.session import Services, Session
 from dataplane.egress.streams import Stream
 from dataplane.proxy.connections import SWEEP_SECONDS, ConnectionLimit, parse_address
-from dataplane.proxy.errors import ProxyError
+from dataplane.proxy.http import ProxyError
 
 _REJECT_SECONDS = 0.2
 
@@ -96,9 +96,7 @@ class Listener:
                     await HttpConnection(h11.SERVER, stream).send(
                         error_response(error, closing=True)
                     )
-                    await stream.finish()
-                    while await stream.read():
-                        pass
+                    await stream.hang_up()
         finally:
             stream.abort()
 

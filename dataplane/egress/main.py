@@ -14,13 +14,12 @@ from controller.process.program import run_program
 from dataplane.activity import ACTIVITY_PERMISSIONS, ActivityReporter
 from dataplane.egress.authenticator import Authenticator, BoundClaim, OwnedSandbox
 from dataplane.egress.authorizer import Authorizer
-from dataplane.egress.credentials import GUARD_KINDS, CredentialStore
+from dataplane.egress.credentials import GUARD_KINDS, CredentialSecrets, CredentialStore
 from dataplane.egress.decisions import DecisionLog, EgressMetrics
 from dataplane.egress.keyring import Keyring
 from dataplane.egress.listener import Listener
+from dataplane.egress.origins import OriginResolver
 from dataplane.egress.publisher import OURS, PublishedConfigMap, Publisher, egress_policies
-from dataplane.egress.resolver import OriginResolver
-from dataplane.egress.secrets import CredentialSecrets
 from dataplane.egress.session import Services
 from dataplane.egress.settings import FLAGS, Settings, read_settings
 from dataplane.egress.streams import BUFFER_BYTES
@@ -33,11 +32,11 @@ _DECIDING: tuple[type[Resource], ...] = (Pod, BoundClaim, SandboxPolicy, *GUARD_
 _SECRETS_SECONDS = 60
 
 
-class Gateway(Server):
+class Gateway(Server[Settings]):
     """The gateway's process. It accepts no connection until its caches have synced."""
 
     def __init__(self, settings: Settings, resolver: OriginResolver | None = None) -> None:
-        self._settings, self._metrics = settings, EgressMetrics()
+        self._metrics = EgressMetrics()
         super().__init__(settings, self._metrics)
         self._home = settings.home_namespace or own_namespace() or settings.namespace
         self._manager = manager = Manager(
@@ -50,7 +49,7 @@ class Gateway(Server):
             drain_seconds=2,
             missing_crd_remedy=MISSING_CRD_REMEDY,
         )
-        self._secrets = CredentialSecrets(manager.client, manager.cache)
+        self._secrets = CredentialSecrets(manager.client, manager.cache, self._note_secrets)
         credentials = CredentialStore(manager.cache, self._secrets)
         self._keyring = Keyring(manager.client, self._home, settings.ca_lifetime)
         self._publisher = Publisher(manager.client, self._home, self._keyring, credentials)
@@ -68,7 +67,6 @@ class Gateway(Server):
         self._listener = Listener(services)
         for kind in _DECIDING:
             manager.cache.track(kind).subscribe(self._note_edit)
-        self._secrets.subscribe(self._note_secrets)
         self._metrics.connections.set_function(lambda: len(self._listener.sessions))
         self._metrics.authority_expiry.set_function(lambda: self._keyring.expires_at)
 
@@ -92,12 +90,11 @@ class Gateway(Server):
                     task.cancel()
 
     async def _prepare(self) -> None:
-        client = self._manager.client
         if not self._home:
             raise SetupError(
                 "outside a cluster it has no namespace of its own", "Pass --home-namespace."
             )
-        await check_connection(client)
+        await check_connection(self._manager.client)
         await self._publisher.refresh()
 
     async def _until_synced(self) -> None:

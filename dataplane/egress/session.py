@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import ssl
 import time
 from collections.abc import Callable, Iterator
@@ -10,12 +11,7 @@ from dataclasses import dataclass, replace
 import h11
 
 from dataplane.activity import ActivityReporter
-from dataplane.egress.authenticator import (
-    Authenticator,
-    Caller,
-    Login,
-    login_of,
-)
+from dataplane.egress.authenticator import Authenticator, Caller, Login, login_of
 from dataplane.egress.authorizer import Authorizer, ProxyRequest
 from dataplane.egress.credentials import Unavailable
 from dataplane.egress.decisions import Decision, DecisionLog
@@ -24,12 +20,11 @@ from dataplane.egress.exchange import Exchange, until_first_ends
 from dataplane.egress.http1 import HttpConnection, value_of
 from dataplane.egress.keyring import Keyring
 from dataplane.egress.masking import Mask
-from dataplane.egress.origins import Origin, Route, dial
-from dataplane.egress.resolver import OriginResolver
+from dataplane.egress.origins import Origin, OriginResolver, Route, dial
 from dataplane.egress.settings import Settings
 from dataplane.egress.streams import Stream, TlsStream, copy_stream, name_in_hello
 from dataplane.egress.targets import Target, split_url, target_of
-from dataplane.proxy.errors import ProxyError, bad_request
+from dataplane.proxy.http import ProxyError, bad_request
 from dataplane.proxy.pod_check import NEW_CONNECTION_SECONDS, NEXT_REQUEST_SECONDS
 
 _LINGER_SECONDS = 1
@@ -59,6 +54,7 @@ class Session:
 
     def __init__(self, services: Services, stream: Stream, peer: str) -> None:
         self._services, self._settings = services, services.settings
+        self._authorizer, self._decisions = services.authorizer, services.decisions
         self._stream, self.peer = stream, peer
         self._sandbox = HttpConnection(h11.SERVER, stream)
         self._connected_to: Target | None = None
@@ -95,7 +91,7 @@ class Session:
         self._is_last = True
         idle = not (self._reauthorize or self._head_due)
         if idle and time.monotonic() - self._stream.last_active > _LINGER_SECONDS:
-            self._stream.close()
+            self._stream.writer.close()
 
     def is_still_allowed(self) -> bool:
         """Call it after an edit. A connection between requests is checked at its next request."""
@@ -104,7 +100,7 @@ class Session:
         try:
             self._reauthorize(self._services.authenticator.cached(self.login))
         except ProxyError as error:
-            self._services.decisions.record(replace(self._decision, is_recorded=False), 0, error)
+            self._decisions.record(replace(self._decision, is_recorded=False), 0, error)
             return False
         return True
 
@@ -112,12 +108,12 @@ class Session:
         """Whether another request may follow."""
         decision, request = Decision(self.peer, target=self._connected_to), None
         try:
-            with self._services.decisions.deciding(decision):
+            with self._decisions.deciding(decision):
                 if (request := await self._next_request()) is None:
                     return False
                 decision.method = request.method.decode()
                 caller = decision.caller = await self._identify(request)
-                self._services.authorizer.check_rate(caller)
+                self._authorizer.check_rate(caller)
                 with self._services.activities.using(caller.sandbox.key):
                     if request.method == b"CONNECT" and not self._connected_to:
                         return await self._connect(request, caller, decision)
@@ -155,9 +151,10 @@ class Session:
         target = decision.target = target_of(request.target.decode("latin-1"), None)
         if not isinstance(await self._sandbox.next(), h11.EndOfMessage):
             raise bad_request("a CONNECT has no body")
-        inspecting = self._services.authorizer.authorize_connection(caller, target, decision)
+        inspecting = self._authorizer.authorize_connection(caller, target, decision)
         # Dialled now, while a failure can still be explained.
-        origin = None if inspecting else await self._origin_for(Route(target), afresh=True)
+        self._drop_origin()
+        origin = None if inspecting else await self._origin_for(Route(target))
         await self._sandbox.send([h11.Response(status_code=200, reason="Connected", headers=[])])
         self._stream.put_back(self._sandbox.state.trailing_data[0])
         self._head_due = time.monotonic() + self._settings.header_timeout
@@ -185,7 +182,7 @@ class Session:
 
     async def _tunnel(self, origin: Stream, target: Target, decision: Decision) -> None:
         def reauthorize(caller: Caller) -> None:
-            if self._services.authorizer.authorize_connection(caller, target, replace(decision)):
+            if self._authorizer.authorize_connection(caller, target, replace(decision)):
                 raise ProxyError(403, "Denied", "this host is now inspected")
 
         async def outward() -> None:
@@ -196,35 +193,27 @@ class Session:
 
         decision.inspected = False
         with self._in_flight(decision, reauthorize):
-            self._services.decisions.record(decision, 200)
+            self._decisions.record(decision, 200)
             await until_first_ends(copy_stream(origin, self._stream), outward())
 
     async def _forward(self, request: h11.Request, caller: Caller, decision: Decision) -> None:
         text = request.target.decode("latin-1")
         if self._connected_to:
-            asked = ProxyRequest(
-                self._connected_to, isinstance(self._sandbox.stream, TlsStream), text, request
-            )
+            secure = isinstance(self._sandbox.stream, TlsStream)
+            asked = ProxyRequest(secure, self._connected_to, text, request)
         else:
-            secure, target, path = split_url(text)
-            asked = ProxyRequest(target, secure, path, request)
+            asked = ProxyRequest(*split_url(text), request)
         decision.target, decision.path, decision.method = asked.target, asked.path, asked.method
         outgoing, mask = await self._authorize(caller, asked, decision)
         origin = await self._origin_for(Route(asked.target, asked.secure, caller.egress.ca_bundle))
-        exchange = Exchange(
-            self._sandbox,
-            origin,
-            mask,
-            lambda status: self._services.decisions.record(decision, status),
-            lambda: self._is_last,
-        )
+        record = functools.partial(self._decisions.record, decision)
+        exchange = Exchange(self._sandbox, origin, mask, record, lambda: self._is_last)
+
+        def reauthorize(caller: Caller) -> None:
+            self._authorizer.authorize_request(caller, asked, Decision(self.peer))
+
         try:
-            with self._in_flight(
-                decision,
-                lambda now: self._services.authorizer.authorize_request(
-                    now, asked, Decision(self.peer)
-                ),
-            ):
+            with self._in_flight(decision, reauthorize):
                 await exchange.run(outgoing)
         finally:
             if not origin.keep():
@@ -234,18 +223,16 @@ class Session:
         self, caller: Caller, asked: ProxyRequest, decision: Decision
     ) -> tuple[h11.Request, Mask]:
         try:
-            return self._services.authorizer.authorize_request(caller, asked, decision)
+            return self._authorizer.authorize_request(caller, asked, decision)
         except Unavailable:
             if caller.claim or self.login is None:
                 raise
         # Its claim may be too new for the cache.
         decision.caller = await self._services.authenticator.identify(self.login, 0)
-        return self._services.authorizer.authorize_request(decision.caller, asked, decision)
+        return self._authorizer.authorize_request(decision.caller, asked, decision)
 
-    async def _origin_for(self, route: Route, afresh: bool = False) -> Origin:
-        if afresh or not (
-            self._origin and self._origin.route == route and await self._origin.reuse()
-        ):
+    async def _origin_for(self, route: Route) -> Origin:
+        if not (self._origin and self._origin.route == route and await self._origin.reuse()):
             self._drop_origin()
             self._origin = await dial(route, self._services.resolver)
         return self._origin
@@ -291,13 +278,10 @@ class Session:
                     size += len(getattr(await self._sandbox.next(), "data", b""))
 
     async def _close_gracefully(self) -> None:
-        """Closing with input unread would reset the connection, and lose our last response."""
         self._head_due = None
         await self._sandbox.stream.finish()
-        await self._stream.finish()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LINGER_SECONDS):
-                while await self._stream.read():
-                    pass
-        self._stream.close()
-        await self._stream.wait_closed()
+                await self._stream.hang_up()
+        self._stream.writer.close()
+        await self._stream.writer.wait_closed()

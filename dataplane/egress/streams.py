@@ -5,7 +5,7 @@ import contextlib
 import ssl
 import time
 
-from dataplane.proxy.errors import bad_request
+from dataplane.proxy.http import bad_request
 
 BUFFER_BYTES = 64 * 1024
 
@@ -19,7 +19,7 @@ class Stream:
     """A TCP stream that knows when it was last active, and whether its reader has stalled."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader, self.writer = reader, writer
         self._put_back = b""
         self.is_stalled = False
         """The far end is not reading, so our buffers are full."""
@@ -36,30 +36,29 @@ class Stream:
         self._put_back = data + self._put_back
 
     async def write(self, data: bytes) -> None:
-        if self._writer.is_closing():
+        if self.writer.is_closing():
             raise ConnectionResetError
-        self._writer.write(data)
+        self.writer.write(data)
         self.is_stalled = True
         try:
-            await self._writer.drain()
+            await self.writer.drain()
         finally:
             self.is_stalled = False
         self.last_active = time.monotonic()
 
     async def finish(self) -> None:
         """Say that nothing more will come."""
-        if self._writer.can_write_eof() and not self._writer.is_closing():
-            self._writer.write_eof()
+        if self.writer.can_write_eof() and not self.writer.is_closing():
+            self.writer.write_eof()
 
-    def close(self) -> None:
-        """Once all has been sent."""
-        self._writer.close()
-
-    async def wait_closed(self) -> None:
-        await self._writer.wait_closed()
+    async def hang_up(self) -> None:
+        """Finish, and read to the end: unread input would reset it, and lose our last response."""
+        await self.finish()
+        while await self.read():
+            pass
 
     def abort(self) -> None:
-        self._writer.transport.abort()
+        self.writer.transport.abort()
 
 
 class TlsStream:
@@ -120,43 +119,37 @@ class TlsStream:
             await self._under.write(data)
 
 
-class _HelloReader:
-    """Lets OpenSSL read a ClientHello, and stops it once it has the name."""
-
-    def __init__(self) -> None:
-        self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        self._context.sni_callback = self._note
-        self._heard: dict[ssl.SSLObject | ssl.SSLSocket, str] = {}
-
-    async def name_in_hello(self, stream: Stream) -> str | None:
-        """None if what comes is not TLS. All that it reads is put back."""
-        seen = data = await stream.read()
-        try:
-            if not data or data[0] != _TLS_HANDSHAKE:
-                return None
-            tls = self._context.wrap_bio(
-                incoming := ssl.MemoryBIO(), ssl.MemoryBIO(), server_side=True
-            )
-            while data and len(seen) <= _MAX_HELLO_BYTES:
-                incoming.write(data)
-                try:
-                    tls.do_handshake()
-                except ssl.SSLWantReadError:
-                    seen += (data := await stream.read())
-                except ssl.SSLError:
-                    break
-            if tls not in self._heard:
-                raise bad_request("the TLS handshake cannot be read")
-            return self._heard.pop(tls)
-        finally:
-            stream.put_back(seen)
-
-    def _note(self, tls: ssl.SSLObject | ssl.SSLSocket, name: str | None, _: object) -> int:
-        self._heard[tls] = name or ""
-        return ssl.ALERT_DESCRIPTION_ACCESS_DENIED
+def _note_name(tls: ssl.SSLObject | ssl.SSLSocket, name: str | None, _: object) -> int:
+    _names_heard[tls] = name or ""
+    return ssl.ALERT_DESCRIPTION_ACCESS_DENIED
 
 
-name_in_hello = _HelloReader().name_in_hello
+# Lets OpenSSL read a ClientHello, and stops it once it has the name.
+_HELLO_READER = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+_HELLO_READER.sni_callback = _note_name
+_names_heard: dict[ssl.SSLObject | ssl.SSLSocket, str] = {}
+
+
+async def name_in_hello(stream: Stream) -> str | None:
+    """None if what comes is not TLS. All that it reads is put back."""
+    seen = data = await stream.read()
+    try:
+        if not data or data[0] != _TLS_HANDSHAKE:
+            return None
+        tls = _HELLO_READER.wrap_bio(incoming := ssl.MemoryBIO(), ssl.MemoryBIO(), server_side=True)
+        while data and len(seen) <= _MAX_HELLO_BYTES:
+            incoming.write(data)
+            try:
+                tls.do_handshake()
+            except ssl.SSLWantReadError:
+                seen += (data := await stream.read())
+            except ssl.SSLError:
+                break
+        if tls not in _names_heard:
+            raise bad_request("the TLS handshake cannot be read")
+        return _names_heard.pop(tls)
+    finally:
+        stream.put_back(seen)
 
 
 async def copy_stream(source: Stream | TlsStream, sink: Stream | TlsStream) -> None:

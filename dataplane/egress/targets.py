@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from dataplane.egress.errors import ambiguous
 from dataplane.proxy.connections import parse_address
-from dataplane.proxy.errors import bad_request
+from dataplane.proxy.http import bad_request
 
 _AUTHORITY = re.compile(
     r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[-\w.]+?)\.?)(?::(?P<port>\d{1,5}))?", re.ASCII
@@ -59,11 +59,8 @@ def split_url(url: str) -> tuple[bool, Target, str]:
     if (found := _URL.fullmatch(url)) is None:
         raise bad_request("this is a proxy: send CONNECT, or a whole http:// or https:// URL")
     secure, rest = found["scheme"].lower() == "https", found["rest"]
-    return (
-        secure,
-        target_of(found["authority"], 443 if secure else 80),
-        rest if rest[:1] == "/" else f"/{rest}",
-    )
+    target = target_of(found["authority"], 443 if secure else 80)
+    return secure, target, rest if rest[:1] == "/" else f"/{rest}"
 
 
 def plain_path(asked: str) -> str:

@@ -16,7 +16,7 @@ from typing import Generic, TypeVar
 from cachetools import TTLCache
 
 from api import ApiError, MalformedObject
-from dataplane.proxy.errors import unverified
+from dataplane.proxy.http import unverified
 
 K = TypeVar("K", bound=Hashable)
 

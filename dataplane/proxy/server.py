@@ -5,7 +5,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import structlog
 
@@ -15,6 +15,8 @@ from controller.process.metrics import MetricSet
 from controller.process.program import Service, first_cause
 from dataplane import ports
 from informers.callbacks import log_failure
+
+S = TypeVar("S", bound="ServerSettings")
 
 # As long as a stream may last, so that a rolling update cuts off no command or transfer.
 DRAIN_HOURS = 24
@@ -57,12 +59,12 @@ class ServerSettings:
         return cls(**{name.replace("-", "_"): value for name, value in values.items()})
 
 
-class Server(Service):
+class Server(Service, Generic[S]):
     """A proxy's process. It is ready from when it accepts connections until it is told to stop."""
 
-    def __init__(self, settings: ServerSettings, metrics: MetricSet) -> None:
+    def __init__(self, settings: S, metrics: MetricSet) -> None:
         super().__init__()
-        self._server_settings, self._registry = settings, metrics.registry
+        self._settings, self._registry = settings, metrics.registry
         self.accepting = asyncio.Event()
 
     @abc.abstractmethod
@@ -70,13 +72,13 @@ class Server(Service):
         """Sync the caches, listen, call `accept_until_stopped`, and then drain."""
 
     async def run(self) -> None:
-        settings = self._server_settings
+        metrics = metrics_routes(self._registry)
         probes = probe_routes(lambda: self.accepting.is_set() and not self.stopping.is_set())
         try:
             async with contextlib.AsyncExitStack() as stack:
                 for purpose, address, routes in (
-                    ("probes", settings.health_probe_bind_address, probes),
-                    ("metrics", settings.metrics_bind_address, metrics_routes(self._registry)),
+                    ("probes", self._settings.health_probe_bind_address, probes),
+                    ("metrics", self._settings.metrics_bind_address, metrics),
                 ):
                     if address not in ("", "0"):
                         await stack.enter_async_context(serving(purpose, address, routes))
@@ -87,9 +89,9 @@ class Server(Service):
     async def accept_until_stopped(self) -> None:
         """Return a while after `stop`, since the Service sends connections until it catches up."""
         self.accepting.set()
-        structlog.get_logger().info("started", address=self._server_settings.bind_address)
+        structlog.get_logger().info("started", address=self._settings.bind_address)
         await self.stopping.wait()
-        await asyncio.sleep(self._server_settings.shutdown_delay)
+        await asyncio.sleep(self._settings.shutdown_delay)
 
 
 async def supervised(loop: Callable[[], Awaitable[None]]) -> None:

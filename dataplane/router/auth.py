@@ -1,10 +1,10 @@
-"""Who may reach which sandbox: one class for each mode."""
+"""Who may reach which sandbox."""
 
 import asyncio
 import hashlib
 import hmac
 import time
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from cachetools import TTLCache
 
@@ -13,7 +13,7 @@ from api.client.client import collection_path
 from api.model import Json
 from controller import Permission
 from dataplane.proxy.connections import RateLimit
-from dataplane.proxy.errors import ProxyError, unverified
+from dataplane.proxy.http import ProxyError, unverified
 from dataplane.router.errors import forbidden, unauthenticated
 from dataplane.router.reloading import Reloading
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE, Settings
@@ -70,53 +70,31 @@ class Caller(NamedTuple):
     only_uid: str = ""
 
 
-class Authorizer(Protocol):
-    """Decides whether a token may reach a target. It raises ProxyError if not."""
+class Authorizer:
+    """Decides, in the configured mode, whether a token may reach a target."""
 
-    async def authorize(self, token: str, target: Target, method: str, peer: Peer) -> Caller: ...
-
-
-def authorizer_for(settings: Settings, client: Client) -> Authorizer:
-    if settings.static_token:
-        return _OneToken(settings.static_token)
-    if settings.authz_mode == "scoped-token":
-        return _ScopedTokens(settings.authz_key_file)
-    return _Anyone() if settings.authz_mode == "allow-all" else _Reviews(client, settings)
-
-
-def needs_no_token(peer: Peer, settings: Settings) -> bool:
-    """The SDKs' tunnels cannot send one, but the API server has checked whoever forwards."""
-    by_default = settings.authz_mode == DEFAULT_AUTHZ_MODE and not settings.static_token
-    return by_default and peer.is_port_forward
-
-
-def bearer_token(authorization: str) -> str:
-    scheme, _, token = authorization.partition(" ")
-    return token.strip() if scheme.lower() == "bearer" else ""
-
-
-class _Anyone:
-    async def authorize(self, token: str, target: Target, method: str, peer: Peer) -> Caller:
-        return Caller()
-
-
-class _OneToken:
-    def __init__(self, token: str) -> None:
-        self._digest = _digest(token)
+    def __init__(self, settings: Settings, client: Client) -> None:
+        self._mode, self._reviews = settings.authz_mode, _Reviews(client, settings)
+        self._static_digest = _digest(settings.static_token) if settings.static_token else None
+        if self._mode == "scoped-token":
+            self._keys = Reloading(lambda: _verifying_keys(settings.authz_key_file))
 
     async def authorize(self, token: str, target: Target, method: str, peer: Peer) -> Caller:
-        if not token:
-            raise unauthenticated("Missing or invalid Authorization header.")
-        if not hmac.compare_digest(_digest(token), self._digest):
-            raise unauthenticated("Invalid token.")
-        return Caller()
+        """Raises ProxyError if it may not."""
+        if self._static_digest:
+            if not token:
+                raise unauthenticated("Missing or invalid Authorization header.")
+            if not hmac.compare_digest(_digest(token), self._static_digest):
+                raise unauthenticated("Invalid token.")
+            return Caller()
+        if self._mode == "scoped-token":
+            return self._check_scoped_token(token, target, method)
+        # The SDKs' tunnels cannot send a token, but the API server has checked whoever forwards.
+        if self._mode == "allow-all" or (self._mode == DEFAULT_AUTHZ_MODE and peer.is_port_forward):
+            return Caller()
+        return await self._reviews.authorize(token, target, peer)
 
-
-class _ScopedTokens:
-    def __init__(self, key_file: str) -> None:
-        self._keys = Reloading(lambda: _verifying_keys(key_file))
-
-    async def authorize(self, token: str, target: Target, method: str, peer: Peer) -> Caller:
+    def _check_scoped_token(self, token: str, target: Target, method: str) -> Caller:
         if (keys := self._keys.current()) is None:
             raise unverified(_CANNOT_CHECK)
         if (grant := keys.verify(token, time.time())) is None:
@@ -140,7 +118,7 @@ class _Reviews:
         self._verdicts: TTLCache[tuple[bytes, Key], bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
         self._rate_limit = RateLimit(burst_seconds=5)
 
-    async def authorize(self, token: str, target: Target, method: str, peer: Peer) -> Caller:
+    async def authorize(self, token: str, target: Target, peer: Peer) -> Caller:
         if not (token and token.isascii()):
             raise unauthenticated(_SEND_A_TOKEN)
         digest = _digest(token)
@@ -191,10 +169,15 @@ class _Reviews:
             status: Json = (await self._client.request("POST", path, {"spec": spec}))["status"]
         except Forbidden:
             detail = "The router may not check tokens: bind it to system:auth-delegator."
-            raise ProxyError(503, "Unverified", detail) from None
+            raise unverified(detail) from None
         except ApiError:
             raise unverified(_CANNOT_CHECK) from None
         return status
+
+
+def bearer_token(authorization: str) -> str:
+    scheme, _, token = authorization.partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
 
 
 def _verifying_keys(path: str) -> Keys:

@@ -1,27 +1,28 @@
 """The steps of every request, whatever its protocol: authorize, wake, route, deliver and log."""
 
 import asyncio
+import collections
 import contextlib
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import structlog
 
-from api import Key
+from api import Key, Pod, Sandbox
+from api.sandboxes.hibernation import LASTING_FAILURES, readable_record_of
 from dataplane.activity import ActivityReporter
-from dataplane.proxy.connections import ConnectionLimit
-from dataplane.proxy.errors import ProxyError, too_many_requests
-from dataplane.router.auth import Authorizer, Caller, Peer, needs_no_token
-from dataplane.router.backends import Backend
+from dataplane.proxy.connections import ConnectionLimit, count_down
+from dataplane.proxy.http import ProxyError, too_many_requests
+from dataplane.router.auth import Authorizer, Caller, Peer
 from dataplane.router.errors import Moved, NotDelivered, forbidden, missing
 from dataplane.router.metrics import RouterMetrics
-from dataplane.router.resolver import BackendResolver
+from dataplane.router.resolver import Backend, BackendResolver, RoutedSandbox, stays_down
 from dataplane.router.settings import Settings
 from dataplane.router.targets import Target
-from dataplane.router.waking import Waker
+from informers import Change
 
 T = TypeVar("T")
 
@@ -29,6 +30,92 @@ _REDIAL_PAUSES = (0.2, 0.4, 0.8, 0)
 _CLIENT_LEFT = 499
 # A wake gives up at this share of the client's timeout, so that the client still gets the error.
 _SHARE_OF_TIMEOUT = 0.9
+
+
+class Waker:
+    """Asks the controller to wake a sandbox, and holds a bounded number of requests until then."""
+
+    def __init__(
+        self,
+        resolver: BackendResolver,
+        activities: ActivityReporter,
+        metrics: RouterMetrics,
+        max_waiting: int,
+    ) -> None:
+        self._resolver, self._activities, self._metrics = resolver, activities, metrics
+        self._max_waiting, self._waiting = max_waiting, collections.Counter[str]()
+        self._changes: dict[Key, set[asyncio.Event]] = {}
+        resolver.subscribe(self._note_change)
+        activities.informer.subscribe(self._note_change)
+        metrics.waiting.set_function(self._waiting.total)
+
+    async def wake(self, key: Key, may_call: Callable[[str], bool], deadline: float) -> None:
+        """Returns when routing will give a pod that stays, or an error that is final."""
+        sandbox = self._resolver.sandbox(key)
+        if sandbox is None or not may_call(sandbox.uid) or stays_down(sandbox):
+            return
+        activity = self._activities.of(sandbox)
+        if not (activity or readable_record_of(sandbox).hibernating):
+            return
+        with self._activities.waking(sandbox.key):
+            if activity and activity.awake:
+                await self._activities.confirm(activity)
+            if self._is_waking(key, sandbox.uid, woken=False):
+                await self._wait(key, sandbox, deadline)
+
+    async def _wait(self, key: Key, sandbox: RoutedSandbox, deadline: float) -> None:
+        began = time.monotonic()
+        with self._place_in_queue(sandbox.key) as changed:
+            try:
+                async with asyncio.timeout(deadline - began):
+                    while self._is_waking(key, sandbox.uid, woken=True):
+                        self._activities.note(sandbox.key)
+                        await changed.wait()
+                        changed.clear()
+            except TimeoutError:
+                activity = self._activities.of(sandbox)
+                trouble = activity and activity.status.message and ", and its status says why"
+                detail = f"The sandbox is still waking{trouble or ''}: {key.name}"
+                raise ProxyError(503, "Waking", detail) from None
+        self._metrics.wake_wait.observe(time.monotonic() - began)
+
+    def _is_waking(self, key: Key, uid: str, *, woken: bool) -> bool:
+        sandbox = self._resolver.sandbox(key)
+        if sandbox is None or sandbox.uid != uid or stays_down(sandbox):
+            return False
+        activity, record = self._activities.of(sandbox), readable_record_of(sandbox)
+        if activity and activity.status.state == "Deleting":
+            raise missing(key.name)
+        failure = record.failure if record.phase == "Restoring" and not record.job else None
+        if failure and failure.reason in LASTING_FAILURES:
+            detail = f"The sandbox cannot be restored ({failure.reason}): {key.name}"
+            raise ProxyError(502, "Broken", detail)
+        if record.hibernating or (activity and not activity.awake):
+            return True
+        woken = woken or bool(activity and activity.status.state == "Waking")
+        return woken and self._resolver.is_starting(key)
+
+    @contextlib.contextmanager
+    def _place_in_queue(self, key: Key) -> Iterator[asyncio.Event]:
+        """A namespace may hold only as many places as are still free, so others find some."""
+        if self._waiting[key.namespace] >= self._max_waiting - self._waiting.total():
+            raise ProxyError(503, "TooManyWaiting", "Too many requests are waiting for sandboxes.")
+        self._waiting[key.namespace] += 1
+        self._changes.setdefault(key, set()).add(changed := asyncio.Event())
+        try:
+            yield changed
+        finally:
+            count_down(self._waiting, key.namespace)
+            self._changes[key].remove(changed)
+            if not self._changes[key]:
+                del self._changes[key]
+
+    def _note_change(self, change: Change[Any]) -> None:
+        if self._changes:
+            obj = change.versions[-1]
+            key = obj.controller_key(Sandbox) if isinstance(obj, Pod) else obj.key
+            for changed in self._changes.get(key, ()) if key else ():
+                changed.set()
 
 
 @dataclass(slots=True)
@@ -96,10 +183,7 @@ class Dispatcher:
     async def admit(self, state: RequestState, target: Target, token: str) -> None:
         """Authorize before any lookup, so that an outsider cannot learn which sandboxes exist."""
         state.target = target
-        if needs_no_token(state.peer, self._settings):
-            caller = Caller()
-        else:
-            caller = await self._authorizer.authorize(token, target, state.method, state.peer)
+        caller = await self._authorizer.authorize(token, target, state.method, state.peer)
         if self._admitted.is_full_for(target.key):
             busy = self._settings.max_requests_per_sandbox
             detail = f"The sandbox has {busy} requests in flight already: {target.key.name}"
@@ -117,23 +201,21 @@ class Dispatcher:
     async def deliver(self, state: RequestState, send: Callable[[Backend], Awaitable[T]]) -> T:
         """`send` runs again only after it raised NotDelivered."""
         assert state.target
+        assert state.caller is not None
         for pause in _REDIAL_PAUSES:
-            backend = state.backend = await self._route(state)
+            backend = state.backend = await self._route(state, state.target, state.caller)
             try:
                 return await send(backend)
             except Moved:
                 await self.wake(state)
             except NotDelivered:
                 self._metrics.dial_failures.inc()
-                self._resolver.forget_confirmation(backend)
+                self._resolver.pod_check.forget(backend.pod_uid)
                 await asyncio.sleep(pause)
         detail = f"Could not connect to the backend sandbox: {state.target.key.name}"
         raise ProxyError(502, "Unreachable", detail)
 
-    async def _route(self, state: RequestState) -> Backend:
-        target, caller = state.target, state.caller
-        assert target is not None
-        assert caller is not None
+    async def _route(self, state: RequestState, target: Target, caller: Caller) -> Backend:
         backend = await self._resolver.find(target.key)
         if not state.is_meant_for(backend.sandbox_uid):
             backend = await self._resolver.find(target.key, afresh=True)
@@ -141,7 +223,7 @@ class Dispatcher:
             raise forbidden()
         if target.uid not in ("", backend.sandbox_uid):
             raise missing(target.key.name)
-        if backend.sandbox and not state.in_use:
+        if not state.in_use:
             self._activities.begin(backend.sandbox)
             state.in_use = backend.sandbox
         return backend

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from dataplane.proxy.errors import ProxyError
+from dataplane.proxy.http import ProxyError
 
 REASON_HEADER = "X-Sandbox-Error"
 

@@ -9,9 +9,8 @@ from urllib.parse import quote
 
 from h2.errors import ErrorCodes
 
-from dataplane.proxy.errors import ProxyError
+from dataplane.proxy.http import ProxyError
 from dataplane.router.auth import Peer, bearer_token
-from dataplane.router.backends import Backend
 from dataplane.router.dispatcher import Dispatcher, RequestState
 from dataplane.router.errors import (
     REASON_HEADER,
@@ -21,9 +20,9 @@ from dataplane.router.errors import (
     interrupted,
     timed_out,
 )
-from dataplane.router.headers import Forwarded, Headers, for_client, for_sandbox
+from dataplane.router.headers import Headers, for_client, for_sandbox
 from dataplane.router.http2 import Fields, Http2Connection, Stream, StreamBroke
-from dataplane.router.resolver import BackendResolver
+from dataplane.router.resolver import Backend, BackendResolver
 from dataplane.router.settings import Settings
 from dataplane.router.targets import Target, target_of
 from dataplane.router.timeouts import DIAL_SECONDS, KEEPALIVE_SECONDS, IdleTimeout, grpc_timeout
@@ -83,14 +82,15 @@ class GrpcProxy:
     async def handle(self, client: Stream, peer: Peer, scheme: str) -> None:
         received = _as_text(await client.read_head())
         fields = dict(reversed(received))  # of two with one name, the first counts
-        forwarded = Forwarded(peer.address, fields.get(":authority", ""), scheme)
         with self.dispatcher.track("grpc", fields[":method"], peer) as state:
             call = _Call(self, client, state, grpc_timeout(fields))
             try:
                 target = target_of(fields, fields.get(":path", ""), self.settings)
                 token = bearer_token(fields.get("authorization", ""))
                 plain = [(name, value) for name, value in received if not name.startswith(":")]
-                await call.run(target, token, for_sandbox(plain, forwarded, target.mount))
+                host = fields.get(":authority", "")
+                headers = for_sandbox(plain, peer.address, host, scheme, target.mount)
+                await call.run(target, token, headers)
             except ProxyError as error:
                 state.fail(error)
                 with contextlib.suppress(StreamBroke):

@@ -1,9 +1,8 @@
 """Which headers cross the router. No I/O."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from dataplane.proxy.headers import hop_by_hop
+from dataplane.proxy.http import hop_by_hop
 from dataplane.router.errors import REASON_HEADER
 
 Headers: TypeAlias = list[tuple[str, str]]
@@ -17,27 +16,15 @@ _NOT_FOR_SANDBOXES = frozenset(
 _NOT_FOR_CLIENTS = frozenset([REASON_HEADER.lower()])
 
 
-class Forwarded(NamedTuple):
-    """Where a request came from, as the router itself saw it."""
-
-    peer: str
-    host: str
-    scheme: str
-
-
-def for_sandbox(headers: Iterable[tuple[str, str]], source: Forwarded, mount: str) -> Headers:
-    forwarded = {
-        "X-Forwarded-For": source.peer,
-        "X-Forwarded-Host": source.host,
-        "X-Forwarded-Proto": source.scheme,
-        "X-Forwarded-Prefix": mount,
-    }
-    told = [(name, value) for name, value in forwarded.items() if value]
-    return _without(list(headers), _NOT_FOR_SANDBOXES) + told
+def for_sandbox(headers: Headers, peer: str, host: str, scheme: str, mount: str) -> Headers:
+    """The X-Forwarded headers say only what the router itself saw."""
+    forwarded = {"For": peer, "Host": host, "Proto": scheme, "Prefix": mount}
+    told = [(f"X-Forwarded-{name}", value) for name, value in forwarded.items() if value]
+    return _without(headers, _NOT_FOR_SANDBOXES) + told
 
 
-def for_client(headers: Iterable[tuple[str, str]]) -> Headers:
-    return _without(list(headers), _NOT_FOR_CLIENTS)
+def for_client(headers: Headers) -> Headers:
+    return _without(headers, _NOT_FOR_CLIENTS)
 
 
 def _without(headers: Headers, unwanted: frozenset[str]) -> Headers:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Self, TypeAlias, cast
+from typing import Self, TypeAlias, cast
 
 from h2 import events
 from h2.config import H2Configuration
@@ -15,7 +15,7 @@ from h2.settings import SettingCodes, Settings
 from hyperframe.exceptions import HyperframeError, InvalidFrameError
 from hyperframe.frame import FRAME_MAX_LEN, Frame, GoAwayFrame, HeadersFrame
 
-from dataplane.proxy.headers import MAX_INTERIM_RESPONSES
+from dataplane.proxy.http import MAX_INTERIM_RESPONSES
 
 Fields: TypeAlias = list[tuple[bytes, bytes]]
 
@@ -30,43 +30,6 @@ _CONNECTION_WINDOW_BYTES = 2**30
 _MAX_HEADERS_BYTES = 64 * 1024
 # Data waits for room, so only a peer that pings and never reads can get this far.
 _MAX_UNSENT_BYTES = 8 * 2**20
-
-
-class RawFrame(NamedTuple):
-    frame: Frame | None
-    """With only its header parsed. None for a client's preface."""
-    encoded: bytes
-
-    @property
-    def body(self) -> memoryview:
-        return memoryview(self.encoded)[_HEADER_BYTES:]
-
-
-class FrameSplitter:
-    """Splits bytes into frames, so that each can be checked before h2 buffers or decodes it."""
-
-    def __init__(self, preface_bytes: int) -> None:
-        self._preface_bytes = preface_bytes
-        self._buffer = bytearray()
-
-    def add(self, data: bytes) -> None:
-        self._buffer += data
-
-    def next(self) -> RawFrame | None:
-        """Raises hyperframe's errors."""
-        frame, size = None, self._preface_bytes
-        if not size:
-            if len(self._buffer) < _HEADER_BYTES:
-                return None
-            frame, length = Frame.parse_frame_header(memoryview(self._buffer[:_HEADER_BYTES]))
-            if length > FRAME_MAX_LEN:  # we never allow more than this default
-                raise InvalidFrameError(f"a frame of {length} bytes")
-            size = _HEADER_BYTES + length
-        if len(self._buffer) < size:
-            return None
-        raw, self._preface_bytes = RawFrame(frame, bytes(self._buffer[:size])), 0
-        del self._buffer[:size]
-        return raw
 
 
 class StreamBroke(Exception):
@@ -202,7 +165,8 @@ class Http2Connection(asyncio.Protocol):
         self.streams: dict[int, Stream] = {}
         self.writable = True
         self._flush_is_due = self._retiring = self._lost = False
-        self._frames = FrameSplitter(_PREFACE_BYTES if accept else 0)
+        self._received = bytearray()
+        self._preface_bytes = _PREFACE_BYTES if accept else 0
         self._heads_allowed = 0
 
     @classmethod
@@ -262,7 +226,7 @@ class Http2Connection(asyncio.Protocol):
         self.flush_soon()
 
     def data_received(self, data: bytes) -> None:
-        self._frames.add(data)
+        self._received += data
         self._take_frames()
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -282,8 +246,7 @@ class Http2Connection(asyncio.Protocol):
         turn_ends = time.monotonic() + _TURN_SECONDS
         self.flush_soon()
         try:
-            while self.is_open and (raw := self._frames.next()):
-                self._take(raw)
+            while self.is_open and self._take_frame():
                 if time.monotonic() > turn_ends and self.is_open:
                     self._transport.pause_reading()
                     asyncio.get_running_loop().call_soon(self._take_frames, True)
@@ -293,20 +256,34 @@ class Http2Connection(asyncio.Protocol):
         if paused and self.is_open:
             self._transport.resume_reading()
 
-    def _take(self, raw: RawFrame) -> None:
-        if isinstance(goaway := raw.frame, GoAwayFrame):
+    def _take_frame(self) -> bool:
+        """False if no whole frame has arrived. Each is checked before h2 buffers or decodes it."""
+        frame, size = None, self._preface_bytes
+        if not size:
+            if len(self._received) < _HEADER_BYTES:
+                return False
+            frame, length = Frame.parse_frame_header(memoryview(self._received[:_HEADER_BYTES]))
+            if length > FRAME_MAX_LEN:  # we never allow more than this default
+                raise InvalidFrameError(f"a frame of {length} bytes")
+            size = _HEADER_BYTES + length
+        if len(self._received) < size:
+            return False
+        encoded, self._preface_bytes = bytes(self._received[:size]), 0
+        del self._received[:size]
+        if isinstance(frame, GoAwayFrame):
             # Kept from h2, which would end the open streams too.
-            goaway.parse_body(raw.body)
+            frame.parse_body(memoryview(encoded)[_HEADER_BYTES:])
             self._retiring = True
-            if goaway.error_code or not self.streams:
+            if frame.error_code or not self.streams:
                 self.close()
-            return
-        if isinstance(raw.frame, HeadersFrame) and not self._accept:
+            return True
+        if isinstance(frame, HeadersFrame) and not self._accept:
             self._heads_allowed -= 1
             if self._heads_allowed < 0:
                 raise ProtocolError("too many interim responses")
-        for event in self.h2.receive_data(raw.encoded):
+        for event in self.h2.receive_data(encoded):
             self._dispatch(event)
+        return True
 
     def _dispatch(self, event: events.Event) -> None:
         number = getattr(event, "stream_id", 0)

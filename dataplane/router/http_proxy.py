@@ -10,15 +10,21 @@ from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 
 from dataplane.aiohttp_patches import send_continue
-from dataplane.proxy.errors import ProxyError, bad_request
-from dataplane.router import browsers
+from dataplane.proxy.http import ProxyError, bad_request
 from dataplane.router.auth import Peer, bearer_token
-from dataplane.router.backends import Backend
+from dataplane.router.browsers import Sessions, under_mount
 from dataplane.router.dispatcher import Dispatcher, RequestState
 from dataplane.router.errors import error_body, error_headers, interrupted, timed_out
-from dataplane.router.headers import Forwarded, Headers, for_client, for_sandbox
-from dataplane.router.http_client import Interrupted, NotUpgraded, url_of
-from dataplane.router.responses import ResponseWriter, is_utf8, valid_headers
+from dataplane.router.headers import Headers, for_client, for_sandbox
+from dataplane.router.http_client import (
+    Interrupted,
+    NotUpgraded,
+    ResponseWriter,
+    is_utf8,
+    url_of,
+    valid_headers,
+)
+from dataplane.router.resolver import Backend
 from dataplane.router.settings import Settings
 from dataplane.router.targets import Target, target_of
 from dataplane.router.timeouts import IdleTimeout, request_timeout
@@ -77,9 +83,7 @@ class _Exchange:
     ) -> None:
         self._proxy, self._settings = proxy, proxy.settings
         self._request, self._state, self._target = request, state, target
-        self._sessions = (
-            browsers.Sessions(self._settings) if self._settings.authz_cookie_name else None
-        )
+        self._sessions = Sessions(proxy.settings) if proxy.settings.authz_cookie_name else None
         self._timeout = request_timeout(request.headers, self._settings.proxy_timeout)
         self._idle_timeout = IdleTimeout(self._timeout)
         self._client_error: ProxyError | None = None
@@ -141,11 +145,9 @@ class _Exchange:
         )
 
     def _headers_for(self, backend: Backend) -> Headers:
-        request = self._request
-        forwarded = Forwarded(
-            self._state.peer.address, request.headers.get(hdrs.HOST, ""), request.scheme
-        )
-        headers = for_sandbox(request.headers.items(), forwarded, self._target.mount)
+        request, peer, mount = self._request, self._state.peer.address, self._target.mount
+        host = request.headers.get(hdrs.HOST, "")
+        headers = for_sandbox(list(request.headers.items()), peer, host, request.scheme, mount)
         if self._sessions:
             headers = self._sessions.hidden(headers)
         return [(hdrs.HOST, backend.authority(self._target.port)), *headers]
@@ -192,23 +194,19 @@ class _Exchange:
             return await self._proxy.send(request, whole)
         response = web.StreamResponse(status=upstream.status, headers=headers)
         await self._proxy.begin(request, response)
-        while (chunk := await self._next_of(upstream)) is not None:
+        while True:
+            try:
+                async with self._idle_timeout:
+                    chunk = await upstream.content.readany()
+            except _BROKEN_BODY as error:
+                self._state.reason = "Timeout" if isinstance(error, TimeoutError) else "Interrupted"
+                if request.transport:  # too late for an error, and it must not look complete
+                    request.transport.close()
+                return response
             if not chunk:
                 await response.write_eof()
                 return response
             await response.write(chunk)
-        if request.transport:  # too late for an error, and it must not look complete
-            request.transport.close()
-        return response
-
-    async def _next_of(self, upstream: aiohttp.ClientResponse) -> bytes | None:
-        """None if the response broke off."""
-        try:
-            async with self._idle_timeout:
-                return await upstream.content.readany()
-        except _BROKEN_BODY as error:
-            self._state.reason = "Timeout" if isinstance(error, TimeoutError) else "Interrupted"
-            return None
 
     def _headers_from(self, upstream: aiohttp.ClientResponse) -> Headers:
         backend, target = self._state.backend, self._target
@@ -219,5 +217,5 @@ class _Exchange:
         if self._sessions:
             headers = self._sessions.hidden(headers)
         if target.mount and backend and self._settings.path_routing_rewrite_responses:
-            headers = browsers.under_mount(headers, target.mount, backend.authority(target.port))
+            headers = under_mount(headers, target.mount, backend.authority(target.port))
         return headers

@@ -15,7 +15,7 @@ from api import Key, Model, SandboxActivity
 from api.sandboxes.activity import ProbeResult, SecondsSince
 from dataplane import ports
 from dataplane.activity import ActivityReporter
-from dataplane.proxy.errors import ProxyError
+from dataplane.proxy.http import ProxyError
 from dataplane.router.errors import NotDelivered
 from dataplane.router.http_client import Interrupted, url_of
 from dataplane.router.resolver import BackendResolver
@@ -45,7 +45,6 @@ class JobProber:
         self._resolver, self._activities, self._session = resolver, activities, session
         self._probing: set[Key] = set()
         self._slots = asyncio.Semaphore(_PROBES_AT_ONCE)
-        self._log = structlog.get_logger()
         activities.informer.store.add_index(_by_awaiting_probe)
 
     async def run(self) -> None:
@@ -60,9 +59,9 @@ class JobProber:
     async def _report(self, activity: SandboxActivity) -> None:
         try:
             async with self._slots:
-                await self._activities.annotate(activity, (await self._probe(activity)).patch())
+                await self._activities.patch(activity, (await self._probe(activity)).patch())
         except Exception as error:  # no one sandbox may stop the others' probes
-            self._log.warning(
+            structlog.get_logger().warning(
                 "cannot report a probe's result", sandbox=str(activity.key), error=repr(error)
             )
             await asyncio.sleep(_RETRY_SECONDS)

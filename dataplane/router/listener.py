@@ -14,16 +14,14 @@ from h2.errors import ErrorCodes
 
 from dataplane.aiohttp_patches import RequestHandler
 from dataplane.proxy.connections import SWEEP_SECONDS
-from dataplane.proxy.errors import ProxyError, bad_request
-from dataplane.proxy.headers import MAX_HEADERS
+from dataplane.proxy.http import MAX_HEADERS, ProxyError, bad_request
 from dataplane.router.auth import Peer
 from dataplane.router.errors import error_body, error_headers
 from dataplane.router.grpc_proxy import GrpcProxy
 from dataplane.router.http2 import Http2Connection, Stream
-from dataplane.router.http_client import BUFFER_BYTES, MAX_LINE_BYTES
+from dataplane.router.http_client import BUFFER_BYTES, MAX_LINE_BYTES, ResponseWriter
 from dataplane.router.http_proxy import HttpProxy, error_response
 from dataplane.router.metrics import RouterMetrics
-from dataplane.router.responses import ResponseWriter
 from dataplane.router.settings import Settings
 
 _HTTP2_PREFACE = b"PRI * HTTP/2.0"
@@ -39,14 +37,11 @@ class Listener:
         self, settings: Settings, http: HttpProxy, grpc: GrpcProxy, metrics: RouterMetrics
     ) -> None:
         self.settings, self.http, self.grpc, self.metrics = settings, http, grpc, metrics
-        self.connections: set[_Connection] = set()
+        self.connections: set[Connection] = set()
         self.http_server = web.Server(
             self._serve_http, request_factory=_new_request, handler_cancellation=True
         )
         metrics.connections.set_function(lambda: len(self.connections))
-
-    def new_connection(self) -> asyncio.Protocol:
-        return _Connection(self)
 
     async def sweep(self) -> None:
         while True:
@@ -68,7 +63,7 @@ class Listener:
             connection.end_request()
 
 
-class _Connection(asyncio.Protocol):
+class Connection(asyncio.Protocol):
     """Looks at the first bytes, and then stands in front of the protocol that they call for."""
 
     def __init__(self, listener: Listener) -> None:
@@ -111,13 +106,13 @@ class _Connection(asyncio.Protocol):
             asyncio.get_running_loop().call_later(_REJECT_SECONDS, transport.close)
         else:
             self._listener.connections.add(self)
-            self._set_timeout(self._settings.header_timeout)
+            self.deadline = time.monotonic() + self._settings.header_timeout
 
     def data_received(self, data: bytes) -> None:
         if self._inner:
             if self._between_requests and not isinstance(self._inner, Http2Connection):
                 self._between_requests = False
-                self._set_timeout(self._settings.header_timeout)
+                self.deadline = time.monotonic() + self._settings.header_timeout
             self._inner.data_received(data)
         elif self._over_limit:
             self.transport.write(_as_http(_FULL))
@@ -173,12 +168,9 @@ class _Connection(asyncio.Protocol):
 
     def _become_idle(self) -> None:
         self._between_requests = True
-        self._set_timeout(self._settings.idle_timeout)
+        self.deadline = time.monotonic() + self._settings.idle_timeout
         if self._dismissed:
             self._close()
-
-    def _set_timeout(self, seconds: float) -> None:
-        self.deadline = time.monotonic() + seconds
 
     def _close(self) -> None:
         self.deadline = math.inf
@@ -186,7 +178,7 @@ class _Connection(asyncio.Protocol):
 
 
 class _HttpProtocol(RequestHandler):
-    def __init__(self, listener: Listener, connection: _Connection) -> None:
+    def __init__(self, listener: Listener, connection: Connection) -> None:
         super().__init__(
             listener.http_server,
             loop=asyncio.get_running_loop(),

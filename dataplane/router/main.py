@@ -19,13 +19,13 @@ from controller.process.program import run_program
 from dataplane.activity import ActivityReporter
 from dataplane.proxy.connections import BACKLOG, drain
 from dataplane.proxy.server import Server, supervised
-from dataplane.router.auth import REVIEW_PERMISSIONS, authorizer_for
+from dataplane.router.auth import REVIEW_PERMISSIONS, Authorizer
 from dataplane.router.dispatcher import Dispatcher
 from dataplane.router.grpc_proxy import GrpcProxy, Http2Pool
 from dataplane.router.http_client import new_session
 from dataplane.router.http_proxy import HttpProxy
 from dataplane.router.job_prober import JobProber
-from dataplane.router.listener import Listener
+from dataplane.router.listener import Connection, Listener
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.reloading import server_tls
 from dataplane.router.resolver import PERMISSIONS, BackendResolver
@@ -35,15 +35,15 @@ from workqueue import Clock
 _MAX_STALL_MILLISECONDS = 2**31 - 1
 
 
-class Router(Server):
+class Router(Server[Settings]):
     """The router's process. It accepts no connection until its caches have synced."""
 
     def __init__(self, settings: Settings, clock: Clock | None = None) -> None:
-        self._settings, self._metrics = settings, RouterMetrics()
+        self._metrics = RouterMetrics()
         super().__init__(settings, self._metrics)
         self._tls = server_tls(settings)
         self._client = Client(settings.kubeconfig or None, timeout=30)
-        self._authorizer = authorizer_for(settings, self._client)
+        self._authorizer = Authorizer(settings, self._client)
         self._resolver = BackendResolver(self._client, settings, self._metrics)
         self._activities = ActivityReporter(self._client, settings.namespace or None, clock)
 
@@ -100,7 +100,7 @@ class Router(Server):
             stall = min(max(1, int(self._settings.client_timeout * 1000)), _MAX_STALL_MILLISECONDS)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stall)
         return await asyncio.get_running_loop().create_server(
-            listener.new_connection,
+            lambda: Connection(listener),
             sock=sock,
             backlog=BACKLOG,
             ssl=self._tls,

@@ -3,31 +3,91 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from api import Client, Key, Pod, Selector
+from api import Client, Key, Model, Pod, Resource, Sandbox, SandboxClaim, Selector, Status
 from api.resource import R
 from api.sandboxes import names
-from api.sandboxes.sandbox import tracked_key
+from api.sandboxes.policy import NETWORK_POLICY_CONFLICT, NETWORK_POLICY_NOT_ENFORCED
+from api.sandboxes.sandbox import is_unclaimed, tracked_key
 from api.sandboxes.short_form import short_form_of
 from controller import Permission
-from dataplane.proxy.errors import ProxyError
+from dataplane.proxy.http import ProxyError
 from dataplane.proxy.pod_check import NEW_CONNECTION_SECONDS, LivePodCheck, live_read
-from dataplane.router.backends import Backend, RoutedSandbox, address_of, backend_of
 from dataplane.router.errors import Moved, missing
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.settings import Settings
 from informers import Change, Informer, InformerFactory, Scope
 from workqueue import TokenBucket
 
-PERMISSIONS = [Permission(kind, "get", "list", "watch") for kind in (RoutedSandbox, Pod)]
+_BROKEN_REASONS = ("PodFailed", "PodSucceeded", "InvalidConfiguration", "MultiplePods")
+PERMISSIONS = [Permission(kind, "get", "list", "watch") for kind in (Sandbox, Pod)]
 
 _CANNOT_CHECK = "The router cannot check where the sandbox is just now."
 # Anyone can ask for names that do not exist. Past this rate, the watch gets a second to catch up.
 _RECHECKS_PER_SECOND = 50
 _WATCH_LAG_SECONDS = 1
 _POLL_SECONDS = 0.02
+
+
+class _Spec(Model):
+    operating_mode: str = "Running"
+
+
+class RoutedSandbox(
+    Resource, kind=Sandbox.info.kind, group=Sandbox.info.group, version=Sandbox.info.version
+):
+    """A Sandbox without its pod template, which is most of it."""
+
+    spec: _Spec = _Spec()
+    status: Status = Status()
+
+
+class Backend(NamedTuple):
+    """The pod that serves a sandbox now."""
+
+    sandbox_uid: str
+    claim: str
+    pod_uid: str
+    address: str
+    sandbox: Key
+
+    def authority(self, port: int) -> str:
+        return f"[{self.address}]:{port}" if ":" in self.address else f"{self.address}:{port}"
+
+
+def backend_of(name: str, sandbox: RoutedSandbox | None, owned: Sequence[Pod]) -> Backend:
+    """Readiness is read from the pod, because the Sandbox's status lags it by one write."""
+    if sandbox is None or sandbox.deleting or is_unclaimed(sandbox):
+        raise missing(name)
+    reason = sandbox.status.reason("Ready")
+    if reason == "SandboxExpired":
+        raise ProxyError(410, "Expired", f"The sandbox has expired: {name}")
+    if sandbox.spec.operating_mode == "Suspended":
+        raise ProxyError(409, "Suspended", f"The sandbox is suspended: {name}")
+    pods = [pod for pod in owned if not pod.deleting]
+    if len(pods) == 1 and (address := address_of(pods[0])):
+        claim = sandbox.controller_key(SandboxClaim)
+        return Backend(sandbox.uid, claim.name if claim else "", pods[0].uid, address, sandbox.key)
+    if reason in _BROKEN_REASONS or len(pods) > 1 or any(p.ended or p.trouble for p in pods):
+        raise ProxyError(502, "Broken", f"The sandbox's pod has ended or cannot run: {name}")
+    if reason in (NETWORK_POLICY_CONFLICT, NETWORK_POLICY_NOT_ENFORCED):
+        raise ProxyError(502, "Broken", f"The sandbox's pod may not start ({reason}): {name}")
+    raise ProxyError(503, "NotReady", f"The sandbox is not ready yet: {name}")
+
+
+def address_of(pod: Pod) -> str | None:
+    serving = pod.ready and not (pod.deleting or pod.ended)
+    return pod.status.pod_ips[0].ip if serving and pod.status.pod_ips else None
+
+
+def stays_down(sandbox: RoutedSandbox) -> bool:
+    """Whether no request may wake it."""
+    reason = sandbox.status.reason("Ready")
+    finished = reason in _BROKEN_REASONS or reason == "SandboxExpired"
+    gone = sandbox.deleting or is_unclaimed(sandbox)
+    return finished or gone or sandbox.spec.operating_mode == "Suspended"
 
 
 class BackendResolver:
@@ -46,7 +106,7 @@ class BackendResolver:
         self._pods.store.add_index(_by_owner)
         self._pods.store.add_index(_by_uid)
         self._rechecks = TokenBucket(_RECHECKS_PER_SECOND, 2 * _RECHECKS_PER_SECOND)
-        self._pod_check = LivePodCheck[str]()
+        self.pod_check = LivePodCheck[str]()
 
     async def find(self, key: Key, *, afresh: bool = False) -> Backend:
         if not afresh:
@@ -76,13 +136,10 @@ class BackendResolver:
         """Raises Moved unless the pod still serves."""
         if not self._settings.trust_cache:
             async with live_read(_CANNOT_CHECK):
-                await self._pod_check.ensure(pod_uid, NEW_CONNECTION_SECONDS, self._reread_pod)
+                await self.pod_check.ensure(pod_uid, NEW_CONNECTION_SECONDS, self._reread_pod)
         if (pod := self._pod(pod_uid)) and (address := address_of(pod)):
             return address
         raise Moved
-
-    def forget_confirmation(self, backend: Backend) -> None:
-        self._pod_check.forget(backend.pod_uid)
 
     def subscribe(self, handler: Callable[[Change[Any]], None]) -> None:
         self._sandboxes.subscribe(handler)
@@ -126,7 +183,7 @@ class BackendResolver:
 
     async def _read_pod(self, key: Key) -> None:
         if pod := await self._read(self._pods, key):
-            self._pod_check.confirm(pod.uid)
+            self.pod_check.confirm(pod.uid)
 
     async def _read(self, informer: Informer[R], key: Key) -> R | None:
         self._metrics.reads.inc()

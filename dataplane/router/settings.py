@@ -120,10 +120,6 @@ class Settings(ServerSettings):
     wake_timeout: float
     max_waiting_requests: int
 
-    @property
-    def reviews_tokens(self) -> bool:
-        return self.authz_mode in (DEFAULT_AUTHZ_MODE, "tokenreview") and not self.static_token
-
 
 def read_settings(given: Mapping[str, str], environment: Mapping[str, str]) -> Settings:
     if seconds := environment.get(_TIMEOUT_VARIABLE, "").strip():
@@ -143,10 +139,11 @@ def read_settings(given: Mapping[str, str], environment: Mapping[str, str]) -> S
 
 def _require_companions(s: Settings) -> None:
     """A setting that would silently protect nothing is an error."""
+    reviews_tokens = s.authz_mode in (DEFAULT_AUTHZ_MODE, "tokenreview") and not s.static_token
     is_set = {
         **{name: getattr(s, name.replace("-", "_")) for name in FLAGS},
         "authz-mode=scoped-token": s.authz_mode == "scoped-token",
-        "authz-mode=tokenreview": s.reviews_tokens,
+        "authz-mode=tokenreview": reviews_tokens,
         "mtls-mode": s.mtls_mode != "off",
     }
     for flag, companion in (

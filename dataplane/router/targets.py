@@ -9,7 +9,7 @@ from api import Key
 from api.selectors import is_namespace_name, is_object_name
 from dataplane import ports
 from dataplane.proxy.connections import parse_address
-from dataplane.proxy.errors import bad_request
+from dataplane.proxy.http import bad_request
 from dataplane.router.settings import Settings
 
 _PORT = re.compile(r"[0-9]{1,5}")

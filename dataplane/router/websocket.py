@@ -8,7 +8,7 @@ import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, hdrs, web
 from yarl import URL
 
-from dataplane.proxy.errors import bad_request
+from dataplane.proxy.http import bad_request
 from dataplane.router.headers import Headers
 from dataplane.router.settings import Settings
 from dataplane.router.timeouts import IdleTimeout
@@ -55,10 +55,8 @@ class WebSocketRelay:
     async def run(
         self, sandbox: aiohttp.ClientWebSocketResponse, draining: asyncio.Event
     ) -> web.WebSocketResponse:
-        client, ending = (
-            self._clients_end([sandbox.protocol] if sandbox.protocol else []),
-            _CLIENT_LEFT,
-        )
+        client = self._clients_end([sandbox.protocol] if sandbox.protocol else [])
+        ending = _CLIENT_LEFT
         try:
             await client.prepare(self._request)
             ending = await self._until_ended(client, sandbox, draining)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import IO, Any, BinaryIO, cast
 
-from dataplane.sandboxd.errors import CallError, Code
+from dataplane.sandboxd.errors import CallError, Code, invalid
 from dataplane.sandboxd.files import Files
 
 _CHUNK_BYTES = 512 * 1024
@@ -28,7 +28,7 @@ def unpack(archive: BinaryIO, files: Files, folder: str) -> None:
         _check(_Reader(archive))
     except (tarfile.TarError, EOFError, OSError, ValueError, zlib.error, lzma.LZMAError) as error:
         cause = str(error).partition(":")[0]
-        raise CallError(Code.INVALID_ARGUMENT, f"not a whole tar archive: {cause}") from None
+        raise invalid(f"not a whole tar archive: {cause}") from None
     files.make_folder(folder, parents=True, mode=None)
     for tar, member in _Reader(archive).members():
         _unpack(tar, member, files, folder)
@@ -57,7 +57,7 @@ class _Reader:
         if self._header_bytes is not None:
             self._header_bytes += size
             if size < 0 or self._header_bytes > _MOST_HEADER_BYTES:
-                raise CallError(Code.INVALID_ARGUMENT, "a member's header is over 1 MiB")
+                raise invalid("a member's header is over 1 MiB")
         self.last_read = self._content.read(size)
         self._position += len(self.last_read)
         return self.last_read
@@ -117,14 +117,14 @@ def _check(reader: _Reader) -> None:
     for count, (_, member) in enumerate(reader.members(), 1):
         if count > _MOST_MEMBERS or max(len(member.name), len(member.linkname)) > _LONGEST_NAME:
             limits = f"{_MOST_MEMBERS} members at most, and names of {_LONGEST_NAME} bytes"
-            raise CallError(Code.INVALID_ARGUMENT, f"an archive has {limits}")
+            raise invalid(f"an archive has {limits}")
         path = PurePosixPath(member.name)
         behind_link = links and links.intersection(map(hash, (path, *path.parents)))
         if path.is_absolute() or ".." in path.parts or behind_link:
             raise CallError(Code.PERMISSION_DENIED, f"{path}: outside the folder, or behind a link")
         stray = member.islnk() and hash(PurePosixPath(member.linkname)) not in regular
         if member.isdev() or stray:
-            raise CallError(Code.INVALID_ARGUMENT, f"{path}: a device, a pipe or a stray hard link")
+            raise invalid(f"{path}: a device, a pipe or a stray hard link")
         if member.issym():
             links.add(hash(path))
             regular.discard(hash(path))

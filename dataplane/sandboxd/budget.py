@@ -41,11 +41,9 @@ class Budget:
 
     async def hold(self, size: int, until: contextlib.ExitStack) -> None:
         """Wait for so much. Call it once for a request, or two could wait for each other."""
-        if size <= FREE_BYTES:
-            return
-        if not self.try_take(size):
-            await self._wait_to_take(size)
-        until.callback(self.release, size)
+        if size > FREE_BYTES and size > self._left:
+            await self._wait_for_room(size)
+        self.hold_at_once(size, until)
 
     def hold_at_once(self, size: int, until: contextlib.ExitStack) -> None:
         """For a request that holds some already, and so must not wait."""
@@ -54,13 +52,13 @@ class Budget:
                 raise _busy()
             until.callback(self.release, size)
 
-    async def _wait_to_take(self, size: int) -> None:
+    async def _wait_for_room(self, size: int) -> None:
         if self._waiting >= _MOST_WAITING:
             raise _busy()
         self._waiting += 1
         try:
             async with asyncio.timeout(_WAIT_SECONDS):
-                while not self.try_take(size):
+                while size > self._left:
                     self._released.clear()
                     await self._released.wait()
         except TimeoutError:

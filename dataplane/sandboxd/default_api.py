@@ -11,12 +11,11 @@ import msgspec
 from aiohttp import web
 
 from dataplane.sandboxd.budget import FREE_BYTES
-from dataplane.sandboxd.errors import CallError, Code, as_text, concerning
-from dataplane.sandboxd.files import Entry, in_thread
-from dataplane.sandboxd.process import SHELL, Command
+from dataplane.sandboxd.errors import CallError, Code, as_text, concerning, invalid
+from dataplane.sandboxd.files import Entry, in_thread, is_folder
+from dataplane.sandboxd.processes import SHELL, Command
 from dataplane.sandboxd.root import Escape
 from dataplane.sandboxd.services import Services
-from dataplane.sandboxd.staging import is_folder
 from dataplane.sandboxd.transfers import (
     decode_path,
     download,
@@ -68,7 +67,7 @@ class DefaultApi:
                 self.services.processes.refuse_if_stopping()
                 return json_response({"status": "ok"})
             case "GET", "jobs":
-                return json_response({"running": self.services.processes.are_running()})
+                return json_response({"running": self.services.processes.reap()})
             case "GET", "usage":
                 with concerning("/proc"):
                     return json_response(self.services.usage.report())
@@ -103,12 +102,11 @@ class DefaultApi:
     async def _read_execution(self, request: web.BaseRequest) -> _Execution:
         body = await small_body(request, self.services.transfers, _LARGEST_REQUEST_BYTES)
         if body is None:
-            message = "the request is over 1 MiB; upload a script instead"
-            raise CallError(Code.INVALID_ARGUMENT, message)
+            raise invalid("the request is over 1 MiB; upload a script instead")
         try:
             return msgspec.json.decode(body, type=_Execution)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise CallError(Code.INVALID_ARGUMENT, f"cannot read the request: {error}") from None
+            raise invalid(f"cannot read the request: {error}") from None
 
     async def _execute(self, execution: _Execution, responding: contextlib.ExitStack) -> _Result:
         stdout, stderr = self.services.capture(responding), self.services.capture(responding)
@@ -131,7 +129,7 @@ class DefaultApi:
     async def _upload(self, request: web.BaseRequest) -> web.Response:
         filename, content = await file_part(request)
         if not filename:
-            raise CallError(Code.INVALID_ARGUMENT, "the part called file has no filename")
+            raise invalid("the part called file has no filename")
         into = self.services.files.writing(filename.lstrip("/"), mode=None)
         await upload(request, content, into, self.services.transfers)
         return json_response({"message": f"Stored {as_text(filename)}"})

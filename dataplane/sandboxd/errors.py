@@ -35,6 +35,10 @@ class CallError(Exception):
         super().__init__(self.message)
 
 
+def invalid(message: str) -> CallError:
+    return CallError(Code.INVALID_ARGUMENT, message)
+
+
 _CODES = {
     errno.ENOENT: Code.NOT_FOUND,
     errno.ENOTDIR: Code.NOT_FOUND,
@@ -67,7 +71,7 @@ def concerning(subject: str) -> Iterator[None]:
         code = _CODES.get(error.errno or 0, Code.INTERNAL)
         raise CallError(code, f"{subject or '.'}: {cause}") from None
     except RecursionError:
-        raise CallError(Code.INVALID_ARGUMENT, f"{subject}: nested too deeply") from None
+        raise invalid(f"{subject}: nested too deeply") from None
 
 
 def as_text(name: str) -> str:

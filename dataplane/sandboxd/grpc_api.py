@@ -15,10 +15,9 @@ from grpclib.server import Stream
 
 from dataplane import messages
 from dataplane.messages import PROCESS_SERVICE, WATCHER_SERVICE, Message
-from dataplane.sandboxd.errors import CallError, Code, as_text
+from dataplane.sandboxd.errors import CallError, Code, as_text, invalid
 from dataplane.sandboxd.files import in_thread
-from dataplane.sandboxd.process import Command, Size
-from dataplane.sandboxd.processes import result_of
+from dataplane.sandboxd.processes import Command, Size
 from dataplane.sandboxd.services import Services
 from dataplane.sandboxd.watcher import Watcher
 
@@ -45,25 +44,18 @@ class GrpcApi:
 
     def __mapping__(self) -> dict[str, Handler]:
         executing = (messages.ExecuteRequest, messages.ExecuteResponse)
-        unary: dict[str, tuple[Method, type, type]] = {
-            "Execute": (self._execute, *executing),
-            "ExecuteWithLimits": (self._execute_with_limits, *executing),
-            "WriteStdin": (self._write_stdin, messages.StdinRequest, messages.Empty),
-            "SendSignal": (self._send_signal, messages.SignalRequest, messages.Empty),
-            "ResizeTTY": (self._resize, messages.ResizeRequest, messages.Empty),
+        unary, streaming = Cardinality.UNARY_UNARY, Cardinality.UNARY_STREAM
+        methods: dict[str, tuple[Cardinality, Method, type, type]] = {
+            "Execute": (unary, self._execute, *executing),
+            "ExecuteWithLimits": (unary, self._execute_with_limits, *executing),
+            "WriteStdin": (unary, self._write_stdin, messages.StdinRequest, messages.Empty),
+            "SendSignal": (unary, self._send_signal, messages.SignalRequest, messages.Empty),
+            "ResizeTTY": (unary, self._resize, messages.ResizeRequest, messages.Empty),
+            "Start": (streaming, self._start, messages.StartRequest, messages.StartResponse),
         }
-        return {
-            **{
-                f"{PROCESS_SERVICE}/{name}": self._handler(Cardinality.UNARY_UNARY, *parts)
-                for name, parts in unary.items()
-            },
-            f"{PROCESS_SERVICE}/Start": self._handler(
-                Cardinality.UNARY_STREAM, self._start, messages.StartRequest, messages.StartResponse
-            ),
-            f"{WATCHER_SERVICE}/WatchDir": self._handler(
-                Cardinality.UNARY_STREAM, self._watch, messages.WatchRequest, messages.FileEvent
-            ),
-        }
+        paths = {f"{PROCESS_SERVICE}/{name}": self._handler(*row) for name, row in methods.items()}
+        watch = self._handler(streaming, self._watch, messages.WatchRequest, messages.FileEvent)
+        return {**paths, f"{WATCHER_SERVICE}/WatchDir": watch}
 
     def _handler(self, shape: Cardinality, method: Method, takes: type, gives: type) -> Handler:
         async def serve(call: Call) -> None:
@@ -114,7 +106,7 @@ class GrpcApi:
         if request.HasField("time_limit"):
             seconds = request.time_limit.seconds + request.time_limit.nanos / _NANOSECONDS
             if seconds <= 0:
-                raise CallError(Code.INVALID_ARGUMENT, "the time limit must be above 0")
+                raise invalid("the time limit must be above 0")
         outcome = await self.services.processes.run(
             _command(request.config), seconds, stdout, stderr
         )
@@ -138,7 +130,7 @@ class GrpcApi:
             await call.send_message(event(init=messages.Started(process_id=process.pid)))
             async for channel, chunk in process.output():
                 await call.send_message(event(**{channel: chunk}))
-        code = result_of(process)
+        code = process.result()
         await call.send_message(event(exit=messages.Exited(exit_code=max(-1, code))))
         if code < 0:
             await call.send_trailing_metadata(metadata={messages.SIGNAL_TRAILER: str(-code)})
@@ -150,9 +142,7 @@ class GrpcApi:
 
     async def _send_signal(self, request: Message, call: Call, held: ExitStack) -> Message:
         if request.signal not in _SIGNALS:
-            raise CallError(
-                Code.INVALID_ARGUMENT, f"the signal must be 2, 9 or 15: {request.signal}"
-            )
+            raise invalid(f"the signal must be 2, 9 or 15: {request.signal}")
         self.services.processes.find(request.process_id).signal(request.signal)
         return messages.Empty()
 
@@ -195,7 +185,5 @@ def _command(config: Message) -> Command:
 
 def _size(terminal: Message) -> Size:
     if max(terminal.rows, terminal.cols) > _LARGEST_SIDE:
-        raise CallError(
-            Code.INVALID_ARGUMENT, f"a terminal has at most {_LARGEST_SIDE} rows and columns"
-        )
+        raise invalid(f"a terminal has at most {_LARGEST_SIDE} rows and columns")
     return Size(terminal.rows or 24, terminal.cols or 80)

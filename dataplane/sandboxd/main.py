@@ -25,11 +25,17 @@ from dataplane.sandboxd.files import Files
 from dataplane.sandboxd.flags import FLAGS, token_digest
 from dataplane.sandboxd.grpc_api import GrpcApi
 from dataplane.sandboxd.landlock import NoLandlock, Rules, Unenforceable, confine
-from dataplane.sandboxd.process import SHELL, Command, Launcher, natively, take_prefixed_variables
-from dataplane.sandboxd.processes import Processes
+from dataplane.sandboxd.processes import (
+    SHELL,
+    Command,
+    Launcher,
+    Processes,
+    natively,
+    take_prefixed_variables,
+)
 from dataplane.sandboxd.rest_api import RestApi
 from dataplane.sandboxd.root import Root
-from dataplane.sandboxd.services import Access, Services
+from dataplane.sandboxd.services import Services
 from dataplane.sandboxd.usage import Usage
 from dataplane.sandboxd.wasi.launcher import WasiLauncher
 
@@ -89,10 +95,9 @@ class Sandboxd(Service):
         http, rest, grpc = (options[f"{api}-port"] for api in ("http", "rest", "grpc"))
         files, variables = Files(root), take_prefixed_variables(options["command-env-prefix"])
         processes = Processes(root, options["max-processes"], _launcher(options, root), variables)
-        access = Access(self._digest)
         with _starting("read /proc"):
             usage = Usage({http, rest, grpc})
-        services = Services(files, processes, access, usage, options["max-output-bytes"])
+        services = Services(files, processes, self._digest, usage, options["max-output-bytes"])
         # The probe's port opens last, so that Ready means that every API responds.
         servers = [
             (grpc, _grpc(GrpcApi(services), host, grpc)),

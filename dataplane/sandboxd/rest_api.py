@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -14,7 +14,7 @@ import msgspec
 from aiohttp import hdrs, web
 
 from dataplane.sandboxd.archives import unpack
-from dataplane.sandboxd.errors import CallError, Code, as_text
+from dataplane.sandboxd.errors import CallError, Code, as_text, invalid
 from dataplane.sandboxd.files import (
     DEFAULT_MODE,
     Disposition,
@@ -22,9 +22,9 @@ from dataplane.sandboxd.files import (
     Files,
     entered_in_thread,
     in_thread,
+    is_folder,
 )
 from dataplane.sandboxd.services import Services
-from dataplane.sandboxd.staging import is_folder
 from dataplane.sandboxd.transfers import (
     decode_path,
     download,
@@ -65,17 +65,16 @@ class RestApi:
         return self.services.files
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        route, reading = request.rel_url.raw_path, request.method in ("GET", "HEAD")
         try:
-            return await self._route(request)
+            if reading and route == "/v1/health":
+                self.services.processes.refuse_if_stopping()
+                uptime = int(time.monotonic() - self.started)
+                return json_response({"status": "ok", "uptime_seconds": uptime})
+            with self.services.admitted(request.headers):
+                return await self._serve(request, route, reading)
         except CallError as error:
             return json_response({"code": error.code.name, "message": error.message}, error)
-
-    async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
-        route, reading = request.rel_url.raw_path, request.method in ("GET", "HEAD")
-        if reading and route == "/v1/health":
-            return self._health()
-        with self.services.admitted(request.headers):
-            return await self._serve(request, route, reading)
 
     async def _serve(
         self, request: web.BaseRequest, route: str, reading: bool
@@ -90,7 +89,7 @@ class RestApi:
         if reading:
             return await self._get(request, self._path(encoded))
         if unknown := set(request.query) - _PARAMETERS:  # a newer client may mean something else
-            raise CallError(Code.INVALID_ARGUMENT, f"unknown parameter {min(unknown)!r}")
+            raise invalid(f"unknown parameter {min(unknown)!r}")
         match request.method:
             case "PUT":
                 await self._put(request, self._path(encoded))
@@ -113,12 +112,6 @@ class RestApi:
                 return self.trees
         return contextlib.nullcontext()
 
-    def _health(self) -> web.Response:
-        self.services.processes.refuse_if_stopping()
-        return json_response(
-            {"status": "ok", "uptime_seconds": int(time.monotonic() - self.started)}
-        )
-
     async def _get(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
         if (status := await in_thread(self.files.stat, path)) is None:
             raise CallError(Code.NOT_FOUND, f"{path}: No such file or directory")
@@ -127,7 +120,7 @@ class RestApi:
             return json_response(_described(Entry(name, status, is_link=False)))
         if is_folder(status):
             if request.query.get("type") == "file":
-                raise CallError(Code.INVALID_ARGUMENT, f"{path or '.'}: Is a directory")
+                raise invalid(f"{path or '.'}: Is a directory")
             if request.method == "HEAD":
                 return web.Response(content_type="application/json")
             folder = msgspec.json.encode(as_text(self.files.root.absolute(path)))
@@ -146,38 +139,31 @@ class RestApi:
         if archive is not None and (
             len(request.query) > 1 or hdrs.IF_NONE_MATCH in request.headers
         ):
-            raise CallError(Code.INVALID_ARGUMENT, "extract goes with no other option")
+            raise invalid("extract goes with no other option")
         if kind == "directory":
             await in_thread(self.files.make_folder, path, _flag(request, "parents"), mode)
             return
         if kind != "file":
-            raise CallError(Code.INVALID_ARGUMENT, f"type must be file or directory, not {kind!r}")
+            raise invalid(f"type must be file or directory, not {kind!r}")
         if archive not in (None, "tar"):
-            raise CallError(Code.INVALID_ARGUMENT, f"extract must be tar, not {archive!r}")
+            raise invalid(f"extract must be tar, not {archive!r}")
         if archive is None:
             mode = DEFAULT_MODE if mode is None else mode
-            await self._receive(request, self.files.writing(path, mode, _disposition(request)))
+            into = self.files.writing(path, mode, _disposition(request))
+            await upload(request, await _body_of(request), into, self.services.transfers)
             return
         async with entered_in_thread(self.files.scratch()) as stored:
-            await self._receive(request, contextlib.nullcontext(stored.write))
+            scratch = contextlib.nullcontext(stored.write)
+            await upload(request, await _body_of(request), scratch, self.services.transfers)
             async with self.archives:
                 await in_thread(unpack, stored, self.files, path)
-
-    async def _receive(
-        self,
-        request: web.BaseRequest,
-        into: contextlib.AbstractContextManager[Callable[[bytes], object]],
-    ) -> None:
-        in_a_form = request.content_type == "multipart/form-data"
-        body = (await file_part(request))[1] if in_a_form else whole_body(request)
-        await upload(request, body, into, self.services.transfers)
 
     async def _transfer(self, request: web.BaseRequest, encoded: str) -> None:
         source, _, action = encoded.rpartition(":")
         if action not in ("move", "copy"):
             raise CallError(Code.UNIMPLEMENTED, "a POST to a file must end in :move or :copy")
         if not (destination := request.query.get("destination")):
-            raise CallError(Code.INVALID_ARGUMENT, f"{action} needs a destination")
+            raise invalid(f"{action} needs a destination")
         async with await self._turn_for(self._path(source)):
             await in_thread(
                 self.files.move if action == "move" else self.files.copy,
@@ -187,17 +173,22 @@ class RestApi:
             )
 
 
+async def _body_of(request: web.BaseRequest) -> AsyncIterator[bytes]:
+    in_a_form = request.content_type == "multipart/form-data"
+    return (await file_part(request))[1] if in_a_form else whole_body(request)
+
+
 def _flag(request: web.BaseRequest, name: str) -> bool:
     text = request.query.get(name, "false").lower()
     if text not in ("true", "1", "false", "0"):
-        raise CallError(Code.INVALID_ARGUMENT, f"{name} must be true or false, not {text!r}")
+        raise invalid(f"{name} must be true or false, not {text!r}")
     return text in ("true", "1")
 
 
 def _depth(request: web.BaseRequest) -> int:
     text = request.query.get("max_depth", "0")
     if not re.fullmatch("[0-9]{1,9}", text):
-        raise CallError(Code.INVALID_ARGUMENT, f"max_depth must be a whole number, not {text!r}")
+        raise invalid(f"max_depth must be a whole number, not {text!r}")
     return min(int(text) or _DEEPEST, _DEEPEST) if _flag(request, "recursive") else 1
 
 
@@ -205,7 +196,7 @@ def _mode(request: web.BaseRequest) -> int | None:
     if (text := request.query.get("mode")) is None:
         return None
     if not re.fullmatch("0?[0-7]{1,3}", text):
-        raise CallError(Code.INVALID_ARGUMENT, f"mode must be octal and at most 0777, not {text!r}")
+        raise invalid(f"mode must be octal and at most 0777, not {text!r}")
     return int(text, 8)
 
 
@@ -214,7 +205,7 @@ def _disposition(request: web.BaseRequest) -> Disposition:
     if only_new is None:
         return "append" if append else "replace"
     if only_new != "*" or append:
-        raise CallError(Code.INVALID_ARGUMENT, "If-None-Match must be *, and cannot go with append")
+        raise invalid("If-None-Match must be *, and cannot go with append")
     return "create"
 
 

@@ -11,7 +11,7 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dataplane.sandboxd.errors import CallError, Code, concerning
+from dataplane.sandboxd.errors import CallError, Code, concerning, invalid
 
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -89,9 +89,7 @@ class Root:
     ) -> Iterator[Place]:
         """`follow` is about a link at the very end. Errors in the block name `path`."""
         if "\0" in path or len(path) > _LONGEST_PATH:
-            raise CallError(
-                Code.INVALID_ARGUMENT, f"a path has no NUL and at most {_LONGEST_PATH} bytes"
-            )
+            raise invalid(f"a path has no NUL and at most {_LONGEST_PATH} bytes")
         if posixpath.normpath("/".join(_names(path))).partition("/")[0] == "..":
             raise Escape(path)
         with concerning(path), contextlib.closing(_Walk(self, path, make_parents)) as walk:

@@ -9,32 +9,13 @@ from dataclasses import dataclass, field
 from dataplane.sandboxd.budget import Budget, Capture
 from dataplane.sandboxd.errors import CallError, Code
 from dataplane.sandboxd.files import Files
-from dataplane.sandboxd.listings import Listings
 from dataplane.sandboxd.processes import Processes
+from dataplane.sandboxd.transfers import Listings
 from dataplane.sandboxd.usage import Usage
 
 _TRANSFER_BYTES = 48 * 2**20
 _INPUT_BYTES = 24 * 2**20
 _FULL_OUTPUTS = 24
-
-
-@dataclass(frozen=True)
-class Access:
-    """The optional token that guards every API."""
-
-    digest: bytes | None = None
-    """The token's SHA-256. With none, anyone may call."""
-
-    def check(self, headers: Mapping[str, object]) -> None:
-        if self.digest is None:
-            return
-        scheme, _, bearer = str(headers.get("authorization", "")).partition(" ")
-        # The router takes Authorization for itself, so there is a second header.
-        offered = [headers.get("x-sandboxd-token"), scheme.lower() == "bearer" and bearer]
-        for token in filter(None, offered):
-            if hmac.compare_digest(digest_of(str(token)), self.digest):
-                return
-        raise CallError(Code.UNAUTHENTICATED, "the sandbox's token is missing or wrong")
 
 
 def digest_of(token: str) -> bytes:
@@ -47,7 +28,8 @@ class Services:
 
     files: Files
     processes: Processes
-    access: Access
+    token_digest: bytes | None
+    """The SHA-256 of the token that guards every API. With none, anyone may call."""
     usage: Usage
     output_limit: int
     transfers: Budget = field(default_factory=lambda: Budget(_TRANSFER_BYTES))
@@ -62,7 +44,13 @@ class Services:
 
     @contextlib.contextmanager
     def admitted(self, headers: Mapping[str, object]) -> Iterator[None]:
-        self.access.check(headers)
+        if self.token_digest is not None:
+            scheme, _, bearer = str(headers.get("authorization", "")).partition(" ")
+            # The router takes Authorization for itself, so there is a second header.
+            offered = [headers.get("x-sandboxd-token"), scheme.lower() == "bearer" and bearer]
+            digests = (digest_of(str(token)) for token in offered if token)
+            if not any(hmac.compare_digest(digest, self.token_digest) for digest in digests):
+                raise CallError(Code.UNAUTHENTICATED, "the sandbox's token is missing or wrong")
         with self.usage.request():
             yield
 

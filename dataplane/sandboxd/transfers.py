@@ -1,11 +1,15 @@
-"""Stream a file into or out of an HTTP message, in constant memory."""
+"""Streams a file or a folder's listing into or out of an HTTP message, in bounded memory."""
 
+import asyncio
 import contextlib
+import itertools
 import os
+import posixpath
 import re
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from email.utils import formatdate
+from typing import TypeAlias
 from urllib.parse import unquote
 
 import msgspec
@@ -15,14 +19,21 @@ from aiohttp.http import HttpProcessingError
 from dataplane.aiohttp_patches import send_continue
 from dataplane.decompression import ENCODINGS, BadCompression, Inflater
 from dataplane.sandboxd.budget import FREE_BYTES, Budget
-from dataplane.sandboxd.errors import CallError, Code
-from dataplane.sandboxd.files import Files, entered_in_thread, in_thread
+from dataplane.sandboxd.errors import CallError, Code, invalid
+from dataplane.sandboxd.files import Entry, Files, entered_in_thread, in_thread, is_folder
 
 _CHUNK_BYTES = 512 * 1024
 _TRANSFER_BYTES = 3 * _CHUNK_BYTES  # a chunk in hand, and the connection's buffer
 _FILENAME = re.compile(r';\s*filename="(.*?)"\s*(?:;\s*[\w*-]+=|;?$)', re.DOTALL | re.IGNORECASE)
 # How aiohttp reports a body that is cut short or badly framed.
 _BAD_BODY = (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError)
+Describe: TypeAlias = Callable[[Entry], object]
+
+MOST_ENTRIES = 200_000
+MOST_BYTES = 32 * 2**20
+
+_BATCH = 200
+_LEAST_ENTRY_BYTES = 60  # of JSON, beside its name
 
 
 def json_response(body: object, error: CallError | None = None) -> web.Response:
@@ -52,14 +63,9 @@ def decode_path(encoded: str) -> str:
 async def download(
     request: web.BaseRequest, files: Files, path: str, budget: Budget
 ) -> web.StreamResponse:
-    with budget.held_if_free(_TRANSFER_BYTES) as held:
-        return await _download(request, files, path, _CHUNK_BYTES if held else FREE_BYTES)
-
-
-async def _download(
-    request: web.BaseRequest, files: Files, path: str, chunk_bytes: int
-) -> web.StreamResponse:
-    async with entered_in_thread(files.reading(path)) as file:
+    async with contextlib.AsyncExitStack() as sending:
+        held = sending.enter_context(budget.held_if_free(_TRANSFER_BYTES))
+        file = await sending.enter_async_context(entered_in_thread(files.reading(path)))
         status = os.fstat(file.fileno())
         response = web.StreamResponse(headers=file_headers(status))
         span = range(status.st_size)
@@ -71,7 +77,7 @@ async def _download(
         try:
             await response.prepare(request)
             while span and request.method != "HEAD":
-                size = min(len(span), chunk_bytes)
+                size = min(len(span), _CHUNK_BYTES if held else FREE_BYTES)
                 if not (chunk := await in_thread(os.pread, file.fileno(), size, span.start)):
                     raise EOFError
                 await response.write(chunk)
@@ -141,7 +147,7 @@ async def _within(
                 held = True
             yield chunk
     except BadCompression as fault:
-        raise CallError(Code.INVALID_ARGUMENT, f"the compressed body {fault}") from None
+        raise invalid(f"the compressed body {fault}") from None
     except _BAD_BODY as error:
         raise _malformed(error) from None
 
@@ -149,7 +155,7 @@ async def _within(
 async def file_part(request: web.BaseRequest) -> tuple[str, AsyncIterator[bytes]]:
     """The filename and the content of the form's part called `file`."""
     if _encoding(request):
-        raise CallError(Code.INVALID_ARGUMENT, "a form cannot have a Content-Encoding")
+        raise invalid("a form cannot have a Content-Encoding")
     send_continue(request)
     try:
         if request.content_type == "multipart/form-data":
@@ -158,7 +164,7 @@ async def file_part(request: web.BaseRequest) -> tuple[str, AsyncIterator[bytes]
                     return _filename(part), _content(part)
     except _BAD_BODY as error:
         raise _malformed(error) from None
-    raise CallError(Code.INVALID_ARGUMENT, "expected multipart/form-data with a part called file")
+    raise invalid("expected multipart/form-data with a part called file")
 
 
 async def _content(part: BodyPartReader) -> AsyncIterator[bytes]:
@@ -169,7 +175,7 @@ async def _content(part: BodyPartReader) -> AsyncIterator[bytes]:
 def _encoding(request: web.BaseRequest) -> str:
     encoding = request.headers.get(hdrs.CONTENT_ENCODING, "").strip().lower()
     if encoding not in ("", "identity", *ENCODINGS):
-        raise CallError(Code.INVALID_ARGUMENT, f"Content-Encoding {encoding!r} is not supported")
+        raise invalid(f"Content-Encoding {encoding!r} is not supported")
     return "" if encoding == "identity" else encoding
 
 
@@ -200,4 +206,76 @@ def _asked_range(request: web.BaseRequest, size: int) -> range | None:
 
 
 def _malformed(error: Exception) -> CallError:
-    return CallError(Code.INVALID_ARGUMENT, f"the body is incomplete or malformed: {error}")
+    return invalid(f"the body is incomplete or malformed: {error}")
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class Listings:
+    """Large ones are built in turn, and each counts against the budget until it has been sent."""
+
+    def __init__(self, files: Files, budget: Budget) -> None:
+        self._files, self._budget = files, budget
+        self._building = asyncio.Lock()
+
+    async def send(
+        self,
+        request: web.BaseRequest,
+        path: str,
+        depth: int,
+        describe: Describe,
+        around: tuple[bytes, bytes] = (b"", b""),
+    ) -> web.StreamResponse:
+        """The response is an array, between the two parts of `around`."""
+        with contextlib.ExitStack() as sending:
+            pieces = await in_thread(self._encoded, path, depth, describe, FREE_BYTES)
+            if pieces is None:
+                async with self._building:
+                    pieces = await in_thread(self._encoded, path, depth, describe, MOST_BYTES)
+                    if pieces is None:
+                        limits = f"over {MOST_ENTRIES} entries, or {MOST_BYTES >> 20} MiB"
+                        raise invalid(f"{path or '.'}: {limits}; list a part of it")
+                    await self._budget.hold(sum(map(len, pieces)), sending)
+            return await streamed_json(request, [around[0] + b"[", *pieces, b"]" + around[1]])
+
+    def _encoded(self, path: str, depth: int, describe: Describe, most: int) -> list[bytes] | None:
+        """None if it has over `most` bytes."""
+        pieces: list[bytes] = []
+        entries, size = map(describe, _Walk(self._files, most).entries(path, depth)), 0
+        try:
+            while batch := list(itertools.islice(entries, _BATCH)):
+                pieces.append(b"," * bool(pieces) + msgspec.json.encode(batch)[1:-1])
+                if (size := size + len(pieces[-1])) > most:
+                    raise _TooLarge
+        except _TooLarge:
+            return None
+        return pieces
+
+
+class _Walk:
+    def __init__(self, files: Files, most_bytes: int) -> None:
+        self._files, self._most_bytes = files, most_bytes
+        self._count = self._bytes = 0
+
+    def entries(self, path: str, depth: int) -> Iterator[Entry]:
+        """Sorted, and named from `path` on. Links to folders are listed, but not entered."""
+        with self._files.root.locate(path) as place, place.entered() as folder:
+            for name in sorted(self._names(folder)):
+                if (entry := self._files.entry(place.child(folder, name))) is None:
+                    continue
+                yield entry
+                if depth > 1 and is_folder(entry.status) and not entry.is_link:
+                    with contextlib.suppress(CallError):  # closed to us, or gone since
+                        for inner in self.entries(posixpath.join(path, name), depth - 1):
+                            yield inner._replace(name=f"{name}/{inner.name}")
+
+    def _names(self, folder: int) -> Iterator[str]:
+        with os.scandir(folder) as found:
+            for each in found:
+                self._count += 1
+                self._bytes += len(each.name) + _LEAST_ENTRY_BYTES
+                if self._count > MOST_ENTRIES or self._bytes > self._most_bytes:
+                    raise _TooLarge
+                yield each.name

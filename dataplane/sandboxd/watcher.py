@@ -13,10 +13,9 @@ from typing import ClassVar, NamedTuple
 
 from asyncinotify import Event, Inotify, Mask, Watch
 
-from dataplane.sandboxd.errors import CallError, Code, concerning
-from dataplane.sandboxd.files import in_thread
+from dataplane.sandboxd.errors import CallError, Code, concerning, invalid
+from dataplane.sandboxd.files import STAGING_PREFIX, in_thread, is_folder
 from dataplane.sandboxd.root import Place, Root
-from dataplane.sandboxd.staging import STAGING_PREFIX, is_folder
 
 
 class Kind(IntEnum):
@@ -72,7 +71,7 @@ class Watcher:
         """Blocks."""
         with self._root.locate(path) as place:
             if (status := place.stat()) and not is_folder(status):
-                raise CallError(Code.INVALID_ARGUMENT, f"{path}: not a directory")
+                raise invalid(f"{path}: not a directory")
             self._top = place.path
             collections.deque(self._cover(place), maxlen=0)
 

@@ -13,9 +13,8 @@ from dataplane import ports
 from dataplane.activity import ACTIVITY_PERMISSIONS
 from dataplane.dns.main import PERMISSIONS as DNS_PERMISSIONS
 from dataplane.egress import keyring
-from dataplane.egress.credentials import GUARD_KINDS
+from dataplane.egress.credentials import GUARD_KINDS, SECRET_PERMISSION
 from dataplane.egress.main import Gateway
-from dataplane.egress.secrets import SECRET_PERMISSION
 from dataplane.egress.settings import read_settings
 from dataplane.router.resolver import PERMISSIONS
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE

@@ -22,7 +22,7 @@ from api import (
 )
 from api.sandboxes import names
 from dataplane.egress.main import Gateway
-from dataplane.egress.resolver import OriginResolver
+from dataplane.egress.origins import OriginResolver
 from dataplane.egress.settings import FLAGS, read_settings
 from envtest.control_plane import free_ports
 from envtest.pki import Authority

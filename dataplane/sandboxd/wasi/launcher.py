@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from dataplane.sandboxd.errors import CallError, Code
-from dataplane.sandboxd.process import SHELL, Command
+from dataplane.sandboxd.errors import invalid
+from dataplane.sandboxd.processes import SHELL, Command
 from dataplane.sandboxd.root import Root
 
 _START = (
@@ -48,14 +48,13 @@ def _without_shell(arguments: list[str]) -> list[str]:
         return arguments
     line = arguments[2].strip()
     if symbol := _first_shell_syntax(line):
-        message = f"a wasm sandbox has no shell, and runs one module at a time ({symbol!r})"
-        raise CallError(Code.INVALID_ARGUMENT, message)
+        raise invalid(f"a wasm sandbox has no shell, and runs one module at a time ({symbol!r})")
     try:
         words = shlex.split(line)
     except ValueError as error:
-        raise CallError(Code.INVALID_ARGUMENT, f"cannot read the command: {error}") from None
+        raise invalid(f"cannot read the command: {error}") from None
     if not words:
-        raise CallError(Code.INVALID_ARGUMENT, "the command is empty")
+        raise invalid("the command is empty")
     return words
 
 

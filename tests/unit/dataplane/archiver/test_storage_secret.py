@@ -3,7 +3,7 @@
 import pytest
 
 from dataplane.archiver import Failure
-from dataplane.archiver.settings import read_storage
+from dataplane.archiver.storage import read_storage
 
 
 def mounted(folder, **changes):

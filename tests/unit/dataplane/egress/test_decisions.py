@@ -18,12 +18,12 @@ from hypothesis import strategies as st
 
 from api import Credential, Egress, EgressRule
 from dataplane.decompression import BadCompression, Inflater
-from dataplane.egress.authority import renewed, signer_among
+from dataplane.egress.keyring import renewed, signer_among
 from dataplane.egress.masking import Mask
-from dataplane.egress.resolver import OriginResolver
+from dataplane.egress.origins import OriginResolver
 from dataplane.egress.rules import HostRules
 from dataplane.egress.targets import Target, plain_path, target_of
-from dataplane.proxy.errors import ProxyError
+from dataplane.proxy.http import ProxyError
 
 SECRET = b's3cret/"token"+~~>>??'
 ESCAPED = rb"s3cret\/\"token&quot;\u002B%7e&#126;&#x3E;%253E?%3F"
@@ -178,7 +178,7 @@ def test_addresses(address, by_default, with_everything_listed):
 
 
 async def test_a_zone_that_never_responds_holds_up_no_other_name(monkeypatch):
-    monkeypatch.setattr("dataplane.egress.resolver._RESOLVE_SECONDS", 0.5)
+    monkeypatch.setattr("dataplane.egress.origins._RESOLVE_SECONDS", 0.5)
 
     class Server(asyncio.DatagramProtocol):
         def connection_made(self, transport):

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from api import MalformedObject
-from dataplane.proxy.errors import ProxyError
+from dataplane.proxy.http import ProxyError
 from dataplane.proxy.pod_check import LivePodCheck, live_read
 
 

@@ -1,11 +1,16 @@
-"""A tenant's part of the bucket, for what restic does not do: list, remove, and fail fast."""
+"""A tenant's storage: the Secret that names it, mounted as one file for each key, and its bucket.
+
+`Bucket` does what restic does not: list, remove, and fail fast.
+"""
 
 import contextlib
 import re
 import socket
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -13,15 +18,85 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from dataplane.archiver import Failure
-from dataplane.archiver.settings import Storage
 
 if TYPE_CHECKING:
     from obstore.store import ClientConfig
 
+_SECRET = 'the Secret "sandbox-archive"'
+_REQUIRED = ("url", "accessKeyId", "secretAccessKey", "password")
+_SEGMENT = r"\w[-\w.]*"
 _TIMEOUT = timedelta(seconds=10)
 _MOST_ROUNDS = 5
 _CONNECTION_ATTEMPTS, _CONNECTION_INTERVAL_SECONDS = 30, 0.1
 _PAUSE = timedelta(seconds=0.2)
+
+
+@dataclass(frozen=True)
+class Storage:
+    endpoint: str
+    bucket: str
+    prefix: str
+    """It ends with the tenant, so no ID can name another tenant's archive."""
+    region: str
+    certificate: Path | None
+    key_id: str = field(repr=False)
+    key: str = field(repr=False)
+    password: str = field(repr=False)
+
+
+def read_storage(folder: Path, namespace: str) -> Storage:
+    given = {name: _read(folder / name) for name in _REQUIRED}
+    if not any(given.values()):
+        raise _unusable(f"{_SECRET} does not exist in namespace {namespace}")
+    if missing := [name for name, value in given.items() if not value]:
+        raise _unusable(f"{_SECRET} lacks {', '.join(missing)}")
+    endpoint, bucket, prefix = _split(given["url"])
+    tenant = _read(folder / "tenant") or namespace
+    if not re.fullmatch(_SEGMENT, tenant, re.ASCII):
+        raise _unusable(f"the tenant in {_SECRET} must be one word, such as a namespace's name")
+    return Storage(
+        endpoint=endpoint,
+        bucket=bucket,
+        prefix="/".join([*prefix, tenant]),
+        region=_read(folder / "region") or "us-east-1",
+        certificate=folder / "ca.crt" if _read(folder / "ca.crt") else None,
+        key_id=given["accessKeyId"],
+        key=given["secretAccessKey"],
+        password=given["password"],
+    )
+
+
+def _split(url: str) -> tuple[str, str, list[str]]:
+    """The URL is never quoted back, because people put keys in URLs."""
+    try:
+        parts = urlsplit(url)
+        segments = parts.path.strip("/").split("/")
+        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        plain = not (parts.query or parts.fragment or "@" in parts.netloc)
+        if sound and plain and all(re.fullmatch(_SEGMENT, s, re.ASCII) for s in segments):
+            return f"{parts.scheme}://{parts.netloc}", segments[0], segments[1:]
+    except ValueError:
+        pass
+    raise _unusable(f"the url in {_SECRET} must look like https://HOST/BUCKET or .../BUCKET/PREFIX")
+
+
+def _read(path: Path) -> str:
+    """Without what editors and `echo` add."""
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+        text = data.decode("utf-16" if wide else "utf-8-sig").strip()
+    except FileNotFoundError:
+        return ""
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise _unusable(f"{path.name} in {_SECRET} is not text")
+    return text
+
+
+def _unusable(message: str) -> Failure:
+    return Failure("StorageNotConfigured", message)
 
 
 class Bucket:
