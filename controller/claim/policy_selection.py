@@ -2,14 +2,9 @@
 
 from api import Key, Pod, Sandbox, SandboxClaim, SandboxPolicy, SandboxTemplate, unpack
 from api.sandboxes import names
-from api.sandboxes.policy import POLICY_NOT_FOUND, policy_named_by
+from api.sandboxes.policy import policy_named_by
 from controller import Cache, WaitingError
-from controller.podsecurity.sandbox_policy import (
-    active_policy,
-    fixed_rules_of,
-    verified_rules,
-    why_missing,
-)
+from controller.podsecurity.sandbox_policy import fixed_rules_of, require_policy, verified_rules
 
 
 def policy_for(
@@ -23,11 +18,7 @@ def policy_for(
         raise WaitingError(
             "InvalidMetadata", f'{names.POLICY} is "{name}", but the claim\'s template {choices}'
         )
-    if name is None:
-        return None
-    if (policy := active_policy(cache, Key(claim.namespace, name))) is None:
-        raise WaitingError(POLICY_NOT_FOUND, why_missing(cache, name))
-    return policy
+    return None if name is None else require_policy(cache, Key(claim.namespace, name))
 
 
 def check_variables(

@@ -32,7 +32,7 @@ from controller.hibernation.observed import Observed
 from controller.hibernation.records import Outcome
 from controller.hibernation.status import message_changes_at, state_of, status_of
 from controller.hibernation.watches import by_archive, by_archived_sandbox, by_unawaited_job
-from controller.podsecurity.sandbox_policy import active_policy
+from controller.podsecurity.sandbox_policy import policy_of
 from controller.settings import Settings
 
 # Far more than a reconcile needs. It stops a mistake in the plan from holding the event loop.
@@ -247,7 +247,7 @@ class Executor:
                 raise
             except (Forbidden, Invalid):
                 pass  # Pod Security, or the like, refused root. The archiver may do without.
-        policy = active_policy(ctx.cache, Key(sandbox.namespace, policy_named_by(sandbox) or ""))
+        policy = policy_of(sandbox, ctx.cache)
         spec = desired.job_spec(sandbox, record, job, image)
         desired.run_as_owner(spec, sandbox, policy.spec.process.run_as_user if policy else None)
         return await ctx.create(pod, {"spec": spec})

@@ -15,10 +15,9 @@ from api import (
 )
 from api.sandboxes import names
 from api.sandboxes.hibernation import readable_record_of
-from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import by_volume, is_unclaimed
 from controller import Cache, Watch, generation_changed, same_key
-from controller.podsecurity.sandbox_policy import active_policy, by_policy
+from controller.podsecurity.sandbox_policy import by_policy, policy_of
 from informers import Change
 
 
@@ -42,8 +41,7 @@ def concerns_hibernation(cache: Cache, change: Change[Sandbox]) -> bool:
 
 
 def rules_for(sandbox: Sandbox, cache: Cache) -> IdleRules | None:
-    name = policy_named_by(sandbox)
-    policy = active_policy(cache, Key(sandbox.namespace, name)) if name else None
+    policy = policy_of(sandbox, cache)
     return policy.spec.idle if policy and not is_unclaimed(sandbox) else None
 
 

@@ -23,7 +23,7 @@ from controller.networkrules.addresses import (
     router_peer,
     same_rules,
 )
-from controller.podsecurity.sandbox_policy import active_policy
+from controller.podsecurity.sandbox_policy import policy_of
 from controller.settings import Settings
 
 CLUSTER_DNS = pods_in("kube-system", {"k8s-app": "kube-dns"})
@@ -96,10 +96,9 @@ def may_move_to(member: Sandbox, chosen: SandboxPolicy | None, cache: Cache) -> 
 
     Kubernetes never says when a rule has taken effect, so the claim's code could still use it.
     """
-    name = policy_named_by(member)
-    if chosen is None or name in (None, chosen.name):
+    if chosen is None or policy_named_by(member) in (None, chosen.name):
         return True
-    if (current := active_policy(cache, Key(member.namespace, name or ""))) is None:
+    if (current := policy_of(member, cache)) is None:
         return False
     old, new = current.spec, chosen.spec
     outbound = {peer for peer in old.allow_to if not (new.network == "internet" and _public(peer))}

@@ -18,8 +18,8 @@ from api import (
     SandboxPolicySpec,
 )
 from api.sandboxes import names
-from api.sandboxes.policy import policy_named_by
-from controller import Cache
+from api.sandboxes.policy import POLICY_NOT_FOUND, policy_named_by
+from controller import Cache, WaitingError
 from informers import Change
 
 PENDING = "pending-"
@@ -30,18 +30,27 @@ def active_policy(cache: Cache, key: Key) -> SandboxPolicy | None:
     return None if policy is None or policy.deleting else policy
 
 
+def policy_of(obj: Resource, cache: Cache) -> SandboxPolicy | None:
+    """The active policy that its label names."""
+    name = policy_named_by(obj)
+    return active_policy(cache, Key(obj.namespace, name)) if name else None
+
+
 def by_policy(obj: Resource) -> Iterable[Key]:
     name = policy_named_by(obj)
     return (Key(obj.namespace, name),) if name else ()
 
 
-def why_missing(cache: Cache, name: str) -> str:
-    if cache.tracked(SandboxPolicy):
-        return f'SandboxPolicy "{name}" not found'
-    return (
-        f'SandboxPolicy "{name}" cannot be applied: the controller runs without policies.'
-        " Install their CRDs and RBAC, and restart it"
-    )
+def require_policy(cache: Cache, key: Key) -> SandboxPolicy:
+    if policy := active_policy(cache, key):
+        return policy
+    cause = "not found"
+    if not cache.tracked(SandboxPolicy):
+        cause = (
+            "cannot be applied: the controller runs without policies."
+            " Install their CRDs and RBAC, and restart it"
+        )
+    raise WaitingError(POLICY_NOT_FOUND, f'SandboxPolicy "{key.name}" {cause}')
 
 
 def fingerprint(content: object) -> str:

@@ -24,7 +24,7 @@ from controller.runtime.context import Services
 from controller.runtime.controller import Controller
 from controller.runtime.events import Recorder
 from controller.runtime.leader_election import Election, Elector, LeadershipLost
-from controller.runtime.metrics import Metrics
+from controller.runtime.metrics import ControllerMetrics, Metrics
 from controller.runtime.scheduling import ScheduledQueue, Scheduler
 from controller.runtime.worker import Workers
 from informers import InformerFactory
@@ -93,23 +93,23 @@ class Manager:
     def add(self, controller: Controller[Any]) -> None:
         if any(workers.controller.label == controller.label for workers in self._workers):
             raise ValueError(f"two controllers are called {controller.label!r}: pass `name`")
-        meter = self.metrics.for_controller(controller.label, controller.workers)
+        metrics = ControllerMetrics(self.metrics, controller.label, controller.workers)
         queue = ScheduledQueue(
             self._scheduler,
             controller.workers,
             prioritized=controller.priority is not None,
             backoff=Backoff(longest=controller.longest_backoff),
             retry_limit=TokenBucket(rate=10, burst=100, clock=self.clock.monotonic),
-            observer=meter,
+            observer=metrics,
         )
-        meter.follow(queue)
+        metrics.follow(queue)
         agent = f"{controller.label}-controller"
         recorder = Recorder(self.client, agent, queue.event_pace, enabled=controller.events)
         log = structlog.get_logger(controller=controller.label)
         services = Services(
             agent, self.client, self.cache, self.clock, log, queue, recorder, self.enqueue
         )
-        self._workers.append(Workers(controller, services, meter))
+        self._workers.append(Workers(controller, services, metrics))
 
     def enqueue(self, kind: type[Resource], keys: Iterable[Key]) -> None:
         """Reconcile these objects, for a change that no watch shows. A standby does nothing."""

@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from controller.process.metrics import Labels, MetricSet
 from informers.callbacks import FAILURES, log_failure
 from workqueue import QueueObserver, WorkQueue
 
+M = TypeVar("M")
 Outcome: TypeAlias = Literal["success", "requeue", "requeue_after", "error", "terminal_error"]
 _Series: TypeAlias = tuple[str, tuple[str, ...]]  # the metric's name, and the label values
 
@@ -16,8 +17,6 @@ _LAG_SAMPLE_SECONDS = 0.25
 _SWEEP_SECONDS = 60.0
 # An orphaned series stays for this many sweeps, so that its last values are scraped.
 _SWEEPS_KEPT = 2
-_CONTROLLER = ("controller",)
-_QUEUE = ("name", "controller")
 
 
 class Metrics(MetricSet):
@@ -26,8 +25,7 @@ class Metrics(MetricSet):
     def __init__(self) -> None:
         super().__init__()
         self.retirement = Retirement(self)
-        self._declare_reconcile_series()
-        self._declare_queue_series()
+        self._shared: dict[str, Any] = {}
         self.requests = self.counter(
             "rest_client_requests_total", "Requests to the API server", "code", "method", "host"
         )
@@ -36,9 +34,11 @@ class Metrics(MetricSet):
         )
         self._loop_lag = self.histogram("event_loop_lag_seconds", "How late the loop runs a timer")
 
-    def for_controller(self, name: str, workers: int) -> "ControllerMetrics":
-        self.max_workers.labels(name).set(workers)
-        return ControllerMetrics(self, name)
+    def shared(self, declare: Callable[..., M], name: str, meaning: str, /, **labels: str) -> M:
+        """One series of a metric that every controller has. The first to ask declares it."""
+        if name not in self._shared:
+            self._shared[name] = declare(name, meaning, *labels)
+        return cast(M, self._shared[name].labels(**labels))
 
     def count_request(self, code: str, method: str, host: str) -> None:
         self.requests.labels(code, method, host).inc()
@@ -49,79 +49,58 @@ class Metrics(MetricSet):
             await asyncio.sleep(_LAG_SAMPLE_SECONDS)
             self._loop_lag.observe(max(0.0, time.monotonic() - due))
 
-    def _declare_reconcile_series(self) -> None:
-        prefix = "controller_runtime_"
-        self.reconciles = self.counter(
-            f"{prefix}reconcile_total", "Reconciles", *_CONTROLLER, "result"
-        )
-        self.errors = self.counter(
-            f"{prefix}reconcile_errors_total", "Failed reconciles", *_CONTROLLER
-        )
-        self.terminal_errors = self.counter(
-            f"{prefix}terminal_reconcile_errors_total", "Failures not retried", *_CONTROLLER
-        )
-        self.timeouts = self.counter(
-            f"{prefix}reconcile_timeouts_total",
-            "Reconciles cancelled for taking too long",
-            *_CONTROLLER,
-        )
-        self.reconcile_time = self.histogram(
-            f"{prefix}reconcile_time_seconds", "Length of a reconcile", *_CONTROLLER
-        )
-        self.max_workers = self.gauge(f"{prefix}max_concurrent_reconciles", "Workers", *_CONTROLLER)
-        self.active_workers = self.gauge(f"{prefix}active_workers", "Busy workers", *_CONTROLLER)
-
-    def _declare_queue_series(self) -> None:
-        self.depth = self.gauge("workqueue_depth", "Keys waiting for a worker", *_QUEUE)
-        self.adds = self.counter("workqueue_adds_total", "Keys queued", *_QUEUE)
-        self.retries = self.counter("workqueue_retries_total", "Keys queued after failing", *_QUEUE)
-        self.waited = self.histogram("workqueue_queue_duration_seconds", "Time waiting", *_QUEUE)
-        self.worked = self.histogram("workqueue_work_duration_seconds", "Time running", *_QUEUE)
-        self.unfinished = self.gauge(
-            "workqueue_unfinished_work_seconds", "Summed age of the running reconciles", *_QUEUE
-        )
-        self.longest = self.gauge(
-            "workqueue_longest_running_processor_seconds",
-            "Age of the oldest running reconcile",
-            *_QUEUE,
-        )
-
 
 class ControllerMetrics(QueueObserver):
     """One controller's series, looked up once."""
 
-    def __init__(self, metrics: Metrics, name: str) -> None:
-        self._metrics = metrics
-        self._name = name
-        results = ("success", "requeue", "requeue_after", "error")
-        self._reconciles = {result: metrics.reconciles.labels(name, result) for result in results}
-        self._errors = metrics.errors.labels(name)
-        self._terminal_errors = metrics.terminal_errors.labels(name)
-        self._timeouts = metrics.timeouts.labels(name)
-        self._reconcile_time = metrics.reconcile_time.labels(name)
-        self._adds = metrics.adds.labels(name, name)
-        self._retries = metrics.retries.labels(name, name)
-        self._waited = metrics.waited.labels(name, name)
-        self._worked = metrics.worked.labels(name, name)
+    def __init__(self, metrics: Metrics, controller: str, workers: int) -> None:
+        def own(declare: Callable[..., M], name: str, meaning: str, **labels: str) -> M:
+            name = f"controller_runtime_{name}"
+            return metrics.shared(declare, name, meaning, controller=controller, **labels)
+
+        def queued(declare: Callable[..., M], name: str, meaning: str) -> M:
+            labels = {"name": controller, "controller": controller}
+            return metrics.shared(declare, f"workqueue_{name}", meaning, **labels)
+
+        counter, gauge, histogram = metrics.counter, metrics.gauge, metrics.histogram
+        self._reconciles = {
+            result: own(counter, "reconcile_total", "Reconciles", result=result)
+            for result in ("success", "requeue", "requeue_after", "error")
+        }
+        self._errors = own(counter, "reconcile_errors_total", "Failed reconciles")
+        self._terminal = own(counter, "terminal_reconcile_errors_total", "Failures not retried")
+        self.timeouts = own(
+            counter, "reconcile_timeouts_total", "Reconciles cancelled for taking too long"
+        )
+        self._reconcile_time = own(histogram, "reconcile_time_seconds", "Length of a reconcile")
+        own(gauge, "max_concurrent_reconciles", "Workers").set(workers)
+        self._active = own(gauge, "active_workers", "Busy workers")
+        self._depth = queued(gauge, "depth", "Keys waiting for a worker")
+        self._adds = queued(counter, "adds_total", "Keys queued")
+        self._retries = queued(counter, "retries_total", "Keys queued after failing")
+        self._waited = queued(histogram, "queue_duration_seconds", "Time waiting")
+        self._worked = queued(histogram, "work_duration_seconds", "Time running")
+        self._unfinished = queued(
+            gauge, "unfinished_work_seconds", "Summed age of the running reconciles"
+        )
+        self._longest = queued(
+            gauge, "longest_running_processor_seconds", "Age of the oldest running reconcile"
+        )
 
     def follow(self, queue: WorkQueue[Any]) -> None:
-        metrics, name, running = self._metrics, self._name, queue.running_seconds
-        metrics.depth.labels(name, name).set_function(lambda: len(queue))
-        metrics.active_workers.labels(name).set_function(lambda: len(running()))
-        metrics.unfinished.labels(name, name).set_function(lambda: sum(running()))
-        metrics.longest.labels(name, name).set_function(lambda: max(running(), default=0))
+        self._depth.set_function(lambda: len(queue))
+        self._active.set_function(lambda: len(queue.running_seconds()))
+        self._unfinished.set_function(lambda: sum(queue.running_seconds()))
+        self._longest.set_function(lambda: max(queue.running_seconds(), default=0))
 
     def reconciled(self, outcome: Outcome, seconds: float) -> None:
         if outcome == "terminal_error":
-            self._terminal_errors.inc()
+            self._terminal.inc()
             outcome = "error"
         if outcome == "error":
             self._errors.inc()
         self._reconciles[outcome].inc()
         self._reconcile_time.observe(seconds)
-
-    def timed_out(self) -> None:
-        self._timeouts.inc()
 
     def added(self) -> None:
         self._adds.inc()

@@ -27,11 +27,11 @@ class Workers(Generic[R]):
     """Runs one controller. No key is reconciled twice at once, and no failure loses a key."""
 
     def __init__(
-        self, controller: Controller[R], services: Services, meter: ControllerMetrics
+        self, controller: Controller[R], services: Services, metrics: ControllerMetrics
     ) -> None:
         self.controller = controller
         self._services = services
-        self._meter = meter
+        self._metrics = metrics
         self._queue = services.queue
         self._timeouts = Timeouts(controller, services.queue, services.cache)
         self.source = Source(controller, services.cache, services.queue)
@@ -64,7 +64,7 @@ class Workers(Generic[R]):
         except FAILURES as error:
             _raise_if_stopping(error)
             outcome = self._handle_error(key, error, ctx)
-        self._meter.reconciled(outcome, time.monotonic() - started)
+        self._metrics.reconciled(outcome, time.monotonic() - started)
 
     async def _reconcile(self, key: Key, ctx: Context) -> RequeueAfter | None:
         controller = self.controller
@@ -101,7 +101,7 @@ class Workers(Generic[R]):
             self._queue.retry(key, self.source.priority_of(key), limited=False)
             return "requeue"
         if isinstance(error, ReconcileTimeout):
-            self._meter.timed_out()
+            self._metrics.timeouts.inc()
         expected = isinstance(error, ApiError | MalformedObject | ReconcileError)
         # As text, once in a row: structlog's default renderer would print locals, secrets and all.
         trace = {} if expected or failures else {"exception": traceback.format_exc()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from api import Key, Sandbox, unpack
+from api import Sandbox, unpack
 from api.sandboxes.policy import (
     NETWORK_POLICY_CONFLICT,
     NETWORK_POLICY_NOT_ENFORCED,
@@ -10,7 +10,7 @@ from api.sandboxes.policy import (
 )
 from controller import Cache, WaitingError
 from controller.networkrules.conflicts import conflicts
-from controller.podsecurity.sandbox_policy import active_policy
+from controller.podsecurity.sandbox_policy import policy_of
 from controller.podsecurity.violations import uses_of_archive_secret
 from controller.settings import Settings
 from controller.templates.isolation import needs_network_policy
@@ -44,8 +44,7 @@ def require_unexposed(
 
 
 def conflicts_of(sandbox: Sandbox, labels: Mapping[str, str], cache: Cache) -> list[str]:
-    name = policy_named_by(sandbox)
-    policy = active_policy(cache, Key(sandbox.namespace, name)) if name else None
+    policy = policy_of(sandbox, cache)
     return conflicts(policy, labels, cache) if policy else []
 
 

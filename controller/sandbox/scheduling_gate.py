@@ -21,7 +21,6 @@ from api.sandboxes import names
 from api.sandboxes.images import NO_LANDLOCK, SANDBOXD
 from api.sandboxes.policy import (
     LANDLOCK_UNAVAILABLE,
-    POLICY_NOT_FOUND,
     POLICY_VIOLATED,
     SANDBOXD_MISSING,
     policy_named_by,
@@ -34,12 +33,12 @@ from controller.podsecurity.claim_variables import keep_from_sandboxd
 from controller.podsecurity.hardening import harden
 from controller.podsecurity.sandbox_policy import (
     PENDING,
-    active_policy,
     fingerprint,
     fixed_rules_of,
     is_under_policy,
+    policy_of,
+    require_policy,
     verified_rules,
-    why_missing,
 )
 from controller.podsecurity.violations import alterations, refusals, violations
 from controller.sandbox.desired import new_pod, pod_spec
@@ -76,7 +75,7 @@ class SchedulingGate:
         if (earlier := ctx.cache.state.find(sandbox, _Bypassed)) and ctx.now < earlier.retry_at:
             raise WaitingError(earlier.reason, earlier.message)
         ctx.cache.state.pop(sandbox, _Bypassed)
-        policy = _require(Key(sandbox.namespace, name), ctx)
+        policy = require_policy(ctx.cache, Key(sandbox.namespace, name))
         spec = self._wanted_spec(sandbox, policy)
         if faults := refusals(spec, pod.annotations, policy.spec):
             raise _violated("the pod template", policy, faults)
@@ -97,9 +96,8 @@ class SchedulingGate:
             _raise_if_sandboxd_failed(sandbox, pod, ctx)
         else:
             try:
-                await self._put_under(
-                    sandbox, pod, _require(Key(sandbox.namespace, name), ctx), ctx
-                )
+                policy = require_policy(ctx.cache, Key(sandbox.namespace, name))
+                await self._put_under(sandbox, pod, policy, ctx)
             except WaitingError as fault:
                 if _is_pending(pod) and not _is_gated(pod):
                     message = f"{fault}; something removed its scheduling gate"
@@ -167,12 +165,6 @@ class SchedulingGate:
             raise WaitingError(_WAITING, message)
 
 
-def _require(key: Key, ctx: Context) -> SandboxPolicy:
-    if (policy := active_policy(ctx.cache, key)) is None:
-        raise WaitingError(POLICY_NOT_FOUND, why_missing(ctx.cache, key.name))
-    return policy
-
-
 def _require_gateway(policy: SandboxPolicy) -> None:
     """Or the pod would hang on a ConfigMap that is missing, and not say why."""
     if policy.spec.egress and not policy.status.holds("Gateway"):
@@ -220,7 +212,7 @@ def _violated(subject: str, policy: SandboxPolicy, faults: list[str]) -> Waiting
 def _raise_if_sandboxd_failed(sandbox: Sandbox, pod: Pod, ctx: Context) -> None:
     if pod.ready or not pod.status.container_statuses:
         return
-    policy = active_policy(ctx.cache, Key(pod.namespace, pod.labels[names.POLICY]))
+    policy = policy_of(pod, ctx.cache)
     rules = policy and policy.spec.filesystem
     [main, *_] = unpack(sandbox.spec.pod_template.spec)["containers"]
     for container in pod.status.container_statuses:

@@ -33,9 +33,9 @@ from controller import (
 )
 from controller.networkrules.dns import predates_sandbox_dns
 from controller.podsecurity.sandbox_policy import (
-    active_policy,
     by_policy,
     fixed_rules_of,
+    policy_of,
     verified_rules,
 )
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
@@ -170,8 +170,7 @@ class _Scaling:
     def _is_unfit(self, member: Sandbox, name: str | None) -> bool:
         if policy_named_by(member) != name:
             return True
-        policy = name and active_policy(self.ctx.cache, Key(member.namespace, name))
-        if not policy:
+        if (policy := policy_of(member, self.ctx.cache)) is None:
             return False
         return any(
             predates_sandbox_dns(pod)
