@@ -7,7 +7,7 @@ RUN python -m venv /app \
  && /app/bin/pip uninstall --yes click k8s-agent-sandbox py-rattler rich ruamel-yaml wasmtime pip
 RUN python -m venv /opt/sandboxd \
  && /opt/sandboxd/bin/pip install --no-cache-dir --constraint /src/constraints.txt \
-      aiohttp asyncinotify grpclib msgspec protobuf setproctitle wasmtime \
+      aiohttp asyncinotify grpclib lazy-loader msgspec protobuf setproctitle wasmtime \
  && /opt/sandboxd/bin/pip install --no-cache-dir --no-deps /src \
  && /opt/sandboxd/bin/pip uninstall --yes pip
 

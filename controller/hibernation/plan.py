@@ -7,8 +7,9 @@ with the proxies, so it shows a suspension before the record does, and a wake af
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime, timedelta
+
+import msgspec
 
 from api import PersistentVolumeClaim, Pod
 from api.clock import later
@@ -26,12 +27,10 @@ _POD_START_TIMEOUT = timedelta(minutes=10)
 _LONGEST_RETRY_SECONDS = {"awaited": 30, "other": 600}
 
 
-@dataclass(frozen=True)
-class Action:
+class Action(msgspec.Struct):
     """Each but Wait changes what is observed, so that the next decision is another one."""
 
 
-@dataclass(frozen=True)
 class Wait(Action):
     until: datetime | None = None
     """None waits for an object to change."""
@@ -45,14 +44,12 @@ class RequestProbe(Action):
     """Have a router ask the sandbox whether it is in use."""
 
 
-@dataclass(frozen=True)
 class RecordUse(Action):
     """Count the use that a probe found as activity."""
 
     at: datetime
 
 
-@dataclass(frozen=True)
 class Suspend(Action):
     """Announce the suspension in the SandboxActivity, where a proxy's report can defeat it."""
 
@@ -67,14 +64,12 @@ class CancelSuspension(Action):
     """Move the Sandbox's version, because an earlier StopPod may still be on its way."""
 
 
-@dataclass(frozen=True)
 class WriteRecord(Action):
     record: Record
     ends_request: bool = False
     """The same write tells a user who asked for an archive that the result is in the record."""
 
 
-@dataclass(frozen=True)
 class StartJob(Action):
     """Write a record with a new job: to check storage, or save, amend, restore or remove."""
 
@@ -85,17 +80,14 @@ class CreateArchiverPod(Action):
     """Create the pod for the record's job, behind a scheduling gate."""
 
 
-@dataclass(frozen=True)
 class UngateArchiverPod(Action):
     pod: Pod
 
 
-@dataclass(frozen=True)
 class EndJob(Action):
     outcome: records.Outcome
 
 
-@dataclass(frozen=True)
 class DeleteVolumes(Action):
     """Delete the PVCs that the recorded archive was copied from."""
 
@@ -120,7 +112,6 @@ class Delete(Action):
     """Delete the Sandbox, or the claim or short form that it belongs to."""
 
 
-@dataclass(frozen=True)
 class DeletePods(Action):
     pods: Sequence[Pod]
 

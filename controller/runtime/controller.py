@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeAlias
 
-from api.rbac import Permission
+from api.rbac import Permission as Permission
 from api.resource import Key, R, Resource
 from controller.runtime.cache import Cache
 from controller.runtime.context import Context

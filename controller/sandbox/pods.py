@@ -1,9 +1,11 @@
-"""Find, create, adopt or delete a Sandbox's one pod."""
+"""Find, create, adopt, replace or delete a Sandbox's one pod."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 
 from api import Pod, Sandbox
+from api.clock import EARLIEST
 from api.mergepatch import merge
 from controller import Context, ReconcileError, WaitingError, compat
 from controller.sandbox.children import (
@@ -16,8 +18,12 @@ from controller.sandbox.desired import ignored_keys, metadata_patch
 from controller.sandbox.events import record_event
 from controller.sandbox.exposure import conflict_with, conflicts_of
 from controller.sandbox.scheduling_gate import SchedulingGate
+from workqueue import Backoff
 
 FINISHED_REASONS = ("PodSucceeded", "PodFailed")
+
+_RESTART_BACKOFF = Backoff(first=5, longest=300)
+_FORGIVEN_AFTER = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -124,3 +130,29 @@ async def _keep_in_step(sandbox: Sandbox, pod: Pod, ctx: Context) -> PodState:
         if not pod.controlled_by(sandbox):
             raise
         return PodState(pod, label_error=error)
+
+
+@dataclass
+class _Restarts:
+    """A Sandbox's state. A new leader starts again from the shortest delay."""
+
+    count: int = 0
+    failed_pod_uid: str = ""
+    replace_at: datetime = EARLIEST
+
+
+async def replace_if_failed(sandbox: Sandbox, pod: Pod, ctx: Context) -> None:
+    """`failedPodPolicy: Recreate` replaces a failed pod, more slowly each time."""
+    if sandbox.spec.failed_pod_policy != "Recreate" or pod.status.phase != "Failed" or pod.deleting:
+        return
+    restarts = ctx.state(sandbox, _Restarts)
+    if restarts.failed_pod_uid != pod.uid:
+        earlier = 0 if ctx.now - pod.created > _FORGIVEN_AFTER else restarts.count
+        delay = _RESTART_BACKOFF.delay(earlier)
+        restarts.count, restarts.failed_pod_uid = earlier + 1, pod.uid
+        restarts.replace_at = ctx.now + timedelta(seconds=delay)
+        ctx.warn(sandbox, "SandboxPodRecreateBackoff", f"Pod failed; replacing it in {delay:.0f}s")
+    if ctx.now < restarts.replace_at:
+        ctx.wake_at(restarts.replace_at)
+    else:
+        await ctx.delete(pod)

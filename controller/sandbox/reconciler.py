@@ -17,9 +17,8 @@ from controller import (
 )
 from controller.sandbox.events import record_changes, record_event
 from controller.sandbox.hibernation import record_in_force
-from controller.sandbox.pods import PodState, sync_pod
+from controller.sandbox.pods import PodState, replace_if_failed, sync_pod
 from controller.sandbox.priority import deferral_for, priority_of
-from controller.sandbox.restarts import replace_if_failed
 from controller.sandbox.scheduling_gate import SchedulingGate
 from controller.sandbox.service import delete_service, sync_service
 from controller.sandbox.status import Observed, expired_status, status_of

@@ -1,0 +1,25 @@
+# The public names. Python and type checkers both read them from here.
+from .builtin import add_sandbox_controllers as add_sandbox_controllers
+from .process.logs import configure_logging as configure_logging
+from .runtime.batches import slow_start as slow_start
+from .runtime.cache import Cache as Cache
+from .runtime.context import Context as Context
+from .runtime.controller import Controller as Controller
+from .runtime.controller import Finalizer as Finalizer
+from .runtime.controller import Permission as Permission
+from .runtime.controller import RequeueAfter as RequeueAfter
+from .runtime.controller import Watch as Watch
+from .runtime.controller import generation_changed as generation_changed
+from .runtime.controller import same_key as same_key
+from .runtime.errors import ReconcileError as ReconcileError
+from .runtime.errors import RetryError as RetryError
+from .runtime.errors import TerminalError as TerminalError
+from .runtime.errors import WaitingError as WaitingError
+from .runtime.errors import report_not_ready as report_not_ready
+from .runtime.errors import reported_as as reported_as
+from .runtime.leader_election import Election as Election
+from .runtime.leader_election import LeadershipLost as LeadershipLost
+from .runtime.manager import Manager as Manager
+from .runtime.ownership import child_of as child_of
+from .runtime.ownership import controller_reference as controller_reference
+from .settings import Settings as Settings
