@@ -44,6 +44,7 @@ A flag wins over its environment variable. `--help` and `--version` print and ex
 | 0 | SIGTERM or SIGINT stopped the program |
 | 1 | A value is out of bounds, or the program could not start or go on |
 | 2 | A flag is unknown, or its value cannot be read |
+| 143 | SIGTERM ended the archiver, or a program that had not finished starting |
 """
 _ROUTER_METRICS_INTRO = """\
 Each replica serves its own, on port 9090. `code` is 499 when the client left first. A gRPC call

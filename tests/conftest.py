@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+import structlog
 import uvloop
 from hypothesis import HealthCheck, settings
 
@@ -78,6 +79,13 @@ def cheap_handshakes(monkeypatch):
         return tls
 
     monkeypatch.setattr(kubeconfig, "_tls_context", with_x25519)
+
+
+@pytest.fixture(autouse=True)
+def default_logging():
+    """A program's `main` points the logs at this test's captured stream, which then closes."""
+    yield
+    structlog.reset_defaults()
 
 
 @pytest.fixture

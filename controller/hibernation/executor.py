@@ -13,7 +13,6 @@ from api import (
     Pod,
     Resource,
     Sandbox,
-    SandboxActivity,
     SandboxClaim,
     SandboxPolicy,
     SandboxTemplate,
@@ -125,37 +124,14 @@ class Executor:
         )
         return self.seen
 
-    async def _perform(self, action: plan.Action) -> None:
-        ctx, record = self.ctx, self.seen.record
+    async def _perform(self, action: plan.Action) -> None:  # noqa: C901 (one case for each action)
+        ctx, seen, job = self.ctx, self.seen, self.seen.record.job
+        sandbox, activity = seen.sandbox, seen.activity
         match action:
-            case plan.WriteRecord(new_record, ends_request):
-                await self.write_record(new_record, ends_request=ends_request)
-            case (
-                plan.StartJob()
-                | plan.CreateArchiverPod()
-                | plan.UngateArchiverPod()
-                | plan.EndJob()
-            ):
-                await self._perform_for_job(action)
-            case plan.DeleteVolumes():
-                await self._delete_volumes(action)
-            case plan.RestoreAgain():
-                await guards.refresh_volumes(self.seen.sandbox, ctx)
-                if self.observe().lost_restored_volumes:
-                    await self.write_record(record.replace(phase="Restoring"))
-            case plan.ReleaseArchive():
-                await self._release_archive()
-            case plan.DeletePods(pods):
-                for pod in pods:
-                    await ctx.delete(pod)
-            case _:
-                await self._perform_for_idleness(action)
-
-    async def _perform_for_idleness(self, action: plan.Action) -> None:
-        ctx, seen, sandbox, activity = self.ctx, self.seen, self.seen.sandbox, self.seen.activity
-        match action:
+            case plan.WriteRecord(record, ends_request):
+                await self.write_record(record, ends_request=ends_request)
             case plan.StartCountdown():
-                await ctx.fetch(SandboxActivity, activity.key)
+                await ctx.require_alive(activity)
                 countdown = ctx.state(activity, _Countdown)
                 countdown.generation, countdown.started = activity.metadata.generation, self._now
             case plan.RequestProbe():
@@ -180,10 +156,6 @@ class Executor:
                 await ctx.require_current(sandbox)
                 await guards.require_current_rules(seen, ctx)
                 await self._announce("Deleting")
-
-    async def _perform_for_job(self, action: plan.Action) -> None:
-        sandbox, job = self.seen.sandbox, self.seen.record.job
-        match action:
             case plan.StartJob(record):
                 self.slots.starting.append(sandbox.namespace)
                 try:
@@ -193,11 +165,24 @@ class Executor:
             case plan.CreateArchiverPod() if job:
                 await self._start_archiver(job)
             case plan.UngateArchiverPod(pod):
-                await self.ctx.require_current(sandbox)  # A second restore would wipe newer files.
+                await ctx.require_current(sandbox)  # A second restore would wipe newer files.
                 gates = [gate for gate in pod.spec.scheduling_gates if gate.name != names.ARCHIVER]
-                await self.ctx.patch(pod, {"spec": {"schedulingGates": gates or None}})
+                await ctx.patch(pod, {"spec": {"schedulingGates": gates or None}})
             case plan.EndJob(outcome) if job:
                 await self._end_job(job, outcome)
+            case plan.DeleteVolumes():
+                await self._delete_volumes(action)
+            case plan.RestoreAgain():
+                await guards.refresh_volumes(sandbox, ctx)
+                if self.observe().lost_restored_volumes:
+                    await self.write_record(seen.record.replace(phase="Restoring"))
+            case plan.ReleaseArchive():
+                await self._release_archive()
+            case plan.DeletePods(pods):
+                for pod in pods:
+                    await ctx.delete(pod)
+            case _:
+                raise AssertionError(f"the plan asks for {action}, which cannot be performed")
 
     @property
     def _now(self) -> datetime:

@@ -44,7 +44,7 @@ class NetworkPolicyReconciler:
             NetworkPolicy,
             self.reconcile,
             watches=watches,
-            finalizer=Finalizer(names.POLICY_FINALIZER, self.hand_over, when=self._is_unowned),
+            finalizer=Finalizer(names.POLICY_FINALIZER, self.hand_over, when=self._should_protect),
             permissions=[Permission(NetworkPolicy, "create", "patch", "delete")],
             workers=2,
         )
@@ -87,8 +87,8 @@ class NetworkPolicyReconciler:
         enabled = settings.policies if isinstance(rules, PolicyRules) else settings.extensions
         return rules if enabled else None
 
-    def _is_unowned(self, policy: NetworkPolicy, cache: Cache) -> bool:
-        """Such as a successor that an uninstall left. A template protects what it owns."""
+    def _should_protect(self, policy: NetworkPolicy, cache: Cache) -> bool:
+        """Even one that an uninstall has left. Only a template protects its own original."""
         rules = self._rules_of(policy)
         return rules is not None and not rules.is_original(policy)
 

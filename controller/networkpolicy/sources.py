@@ -1,4 +1,8 @@
-"""The two sources of our NetworkPolicies, as far as they differ: a template and a SandboxPolicy."""
+"""The two sources of our NetworkPolicies, as far as they differ: a template and a SandboxPolicy.
+
+A template's own NetworkPolicy is the *original*. One is *maintained* while its source keeps it up
+to date, and *protected* while it has our finalizer and is not terminating.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -138,7 +138,7 @@ class Context:
 
     def latest(self, obj: R) -> R:
         """`obj` as this reconcile's own patches have left it."""
-        while (successor := self._successors.get(object_version(obj))) is not None:
+        while (successor := self._successors.get(object_version(obj), obj)) is not obj:
             obj = cast(R, successor)
         return obj
 
@@ -229,8 +229,7 @@ class Context:
         if not patch:
             return obj
         patched = await self._writer.patch(obj, patch, subresource)
-        if object_version(patched) != object_version(obj):
-            self._successors[object_version(obj)] = patched
+        self._successors[object_version(obj)] = patched
         return patched
 
 

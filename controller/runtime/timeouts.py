@@ -63,9 +63,9 @@ class Timeouts:
         finally:
             warning.cancel()
             self._retries_running -= retrying
-            if deadline.expired() != retrying and (obj := self._objects.get(key)):
+            if (deadline.expired() or retrying) and (obj := self._objects.get(key)):
                 names = self._state.of(obj, _TimedOutIn)
-                (names.discard if retrying else names.add)(self._name)
+                (names.add if deadline.expired() else names.discard)(self._name)
 
     def hold_every_worker(self) -> bool:
         """Whether reconciles that have had as long again to clean up leave no worker free."""

@@ -13,6 +13,7 @@ from controller import (
     Manager,
     Permission,
     ReconcileError,
+    RetryError,
     TerminalError,
 )
 from controller.sandbox.events import record_changes, record_event
@@ -86,7 +87,7 @@ class SandboxReconciler:
             await replace_if_failed(sandbox, pod, ctx)
         # The status has them all, in one write. The framework reports one, and retries if it may.
         if errors := [*found.errors, *filter(None, [found.pods.label_error])]:
-            raise min(errors, key=lambda error: isinstance(error, TerminalError))
+            raise next((error for error in errors if isinstance(error, RetryError)), errors[0])
 
     async def _sync_children(self, sandbox: Sandbox, ctx: Context) -> Observed:
         """A failure of one kind of child does not stop the next."""

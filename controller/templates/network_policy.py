@@ -12,8 +12,9 @@ from controller.networkrules.addresses import WORLD, ip_block, router_peer
 from controller.settings import Settings
 from controller.templates.lookup import template_label
 
-# The original, a successor, or a successor under the name that it has in stored clusters.
+# The original, or a successor. That has no hash if it was stored so, or would be too long.
 _NAME = re.compile(r"(.+)-network-policy(-kept(-[0-9a-f]{8})?)?")
+_LONGEST_NAME = 253
 
 
 def network_policy_key(template: Key) -> Key:
@@ -22,7 +23,8 @@ def network_policy_key(template: Key) -> Key:
 
 def successor_name(template: Key, predecessor: NetworkPolicy) -> str:
     """Of the copy that applies to a template's pods while the original is gone."""
-    return f"{network_policy_key(template).name}-kept-{names.name_hash(predecessor.uid)}"
+    name = f"{network_policy_key(template).name}-kept-{names.name_hash(predecessor.uid)}"
+    return name if len(name) <= _LONGEST_NAME else name.rpartition("-")[0]
 
 
 def template_named_by(policy: NetworkPolicy) -> Key | None:

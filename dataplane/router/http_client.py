@@ -134,7 +134,7 @@ class StrictResponseHandler(ResponseHandler):
         super().feed_data(data, size)
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        body = self._unfinished_body()
+        body, self._body = self._unfinished_body(), None  # it points back here, and holds buffers
         super().connection_lost(exc)
         if body and not (body.is_eof() or body.exception()):  # as after a badly framed chunk
             body.set_exception(aiohttp.ClientPayloadError("the body broke off"))

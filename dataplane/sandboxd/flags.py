@@ -46,7 +46,8 @@ def _rules(text: str) -> Rules | None:
 
 def _digest(text: str) -> bytes | None:
     if text and not re.fullmatch("[0-9a-fA-F]{64}", text.strip()):
-        raise ValueError("expected 64 hexadecimal digits")
+        # Not a ValueError, whose report repeats the value: it may be the token itself.
+        raise UsageError("--auth-token-sha256 must be 64 hexadecimal digits")
     return bytes.fromhex(text) or None
 
 

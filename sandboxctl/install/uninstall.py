@@ -110,7 +110,7 @@ class Uninstaller:
                 )
             for policy in held:
                 with contextlib.suppress(Conflict, NotFound):
-                    await self._release(policy)
+                    await self._release(policy, held)
                     released += rounds == 1
             await asyncio.sleep(_POLL_SECONDS)
         self.say(f"removed the finalizer from {released} network policies")
@@ -161,14 +161,16 @@ class Uninstaller:
         if made := await self.client.find(Secret, Key(self.install.namespace, keyring.SECRET)):
             await self.client.delete(made)
 
-    async def _release(self, policy: NetworkPolicy) -> None:
-        # If only the finalizer keeps it, sandboxes may still depend on it.
+    async def _release(self, policy: NetworkPolicy, held: list[NetworkPolicy]) -> None:
         if policy.deleting and (rules := rules_of(policy)):
-            successor = rules.successor(policy, policy.spec)
-            with contextlib.suppress(AlreadyExists, NamespaceTerminating):
-                await self.client.create(
-                    successor.replace(metadata=successor.metadata.replace(finalizers=()))
-                )
+            siblings = [other for other in held if rules_of(other) == rules]
+            # If only finalizers keep them, sandboxes may still need one: that with the last rules.
+            latest = next(filter(rules.is_original, siblings), policy)
+            if latest is policy and all(other.deleting for other in siblings):
+                copy = rules.successor(policy, policy.spec)
+                metadata = copy.metadata.replace(finalizers=())
+                with contextlib.suppress(AlreadyExists, NamespaceTerminating):
+                    await self.client.create(copy.replace(metadata=metadata))
         await self._remove_finalizer(policy, names.POLICY_FINALIZER)
 
     async def _held_by(self, kind: type[R], finalizer: str) -> list[R]:

@@ -197,7 +197,7 @@ async def test_a_list_that_fails_halfway_publishes_nothing(env, inform, pauses, 
 async def test_a_request_that_is_never_answered_meets_its_deadline(env, method):
     env.proxy.inject(lambda _: True, no_answer)
     async with Client(env.proxy.kubeconfig, timeout=0.1) as client, asyncio.timeout(env.timeout):
-        with pytest.raises(Unavailable, match="did not answer in time"):
+        with pytest.raises(Unavailable, match="did not respond in time"):
             await client.request(method, f"/api/v1/namespaces/{env.namespace}/configmaps/a")
 
 

@@ -11,11 +11,13 @@ import yaml
 from api import (
     NetworkPolicy,
     NetworkRules,
+    ObjectMeta,
     PersistentVolumeClaim,
     Pod,
     Sandbox,
     SandboxClaim,
     SandboxTemplate,
+    unpack,
 )
 from api.client.apply import apply
 from api.mergepatch import merge
@@ -252,6 +254,19 @@ async def test_uninstall_keeps_sandboxes_confined_and_deletes_them_only_when_tol
     )
     for kind in (SandboxClaim, Sandbox, Pod, PersistentVolumeClaim, NetworkPolicy):
         assert await env.list(kind) == []
+
+
+async def test_uninstall_revives_no_outdated_successor(env):
+    manager = await env.start_sandbox_controllers()
+    await ready_pool(env)
+    await env.stop(manager)
+    [original] = await env.list(NetworkPolicy)
+    metadata = ObjectMeta(name=f"{original.name}-kept", finalizers=original.metadata.finalizers)
+    looser = unpack(original.spec) | {"egress": [{}]}
+    await env.delete(await env.create(NetworkPolicy(metadata=metadata, spec=looser)))
+
+    await ctl(env, "uninstall", "--namespaced", "--finalizers-only")
+    assert [each.spec for each in await env.list(NetworkPolicy)] == [original.spec]
 
 
 async def test_the_doctor_names_what_an_install_lacks(env):

@@ -492,6 +492,21 @@ async def test_a_finalizer_goes_only_on_chosen_objects_and_stays_until_cleanup_i
     await env.until_gone(chosen)
 
 
+async def test_a_cleanup_that_removes_its_own_finalizer_causes_no_second_write(env):
+    async def nothing(obj, ctx):
+        pass
+
+    async def cleanup(obj, ctx):
+        await ctx.patch(obj, {"metadata": {"finalizers": []}})
+
+    await env.start(Controller(Widget, nothing, finalizer=Finalizer("example.com/disk", cleanup)))
+    made = await env.until(await env.create(widget()), lambda w: w.metadata.finalizers)
+    await env.delete(made)
+    await env.until_gone(made)
+    await env.settled()
+    assert writes(env) == ["PATCH widgets"] * 2
+
+
 async def test_a_reconcile_that_cancels_itself_is_retried_and_costs_no_worker(env):
     seen = []
 

@@ -311,6 +311,15 @@ async def test_a_strangers_policy_with_a_successors_name_is_left_alone(sandboxes
     assert (await env.find(NetworkPolicy, successor_of(original))).spec == original.spec
 
 
+async def test_a_long_name_leaves_room_for_a_successor(sandboxes):
+    env, name = sandboxes, "t" * 233
+    await ready_pool(env, 1, template(name))
+    [original] = await env.list(NetworkPolicy)
+    await env.delete(await env.find(SandboxTemplate, name))
+    await env.until_gone(original)
+    assert [each.name for each in await env.list(NetworkPolicy)] == [f"{original.name}-kept"]
+
+
 async def test_a_stale_template_gets_no_new_policy(env):
     await env.start_sandbox_controllers()
     tpl = await env.create(template())

@@ -53,10 +53,11 @@ async def test_a_policy_that_cannot_be_decoded_cuts_only_its_own_streams(gateway
 
 
 async def test_a_stream_that_cannot_be_authorized_is_cut(gateway, stream, monkeypatch):
-    monkeypatch.setattr(Session, "is_still_allowed", lambda session: 1 / 0)
-    await gateway.edit(requestsPerSecond=50)
-    with pytest.raises(aiohttp.ClientPayloadError):
-        await stream.read()
+    with monkeypatch.context() as broken:  # or the edit's status could cut the next request too
+        broken.setattr(Session, "is_still_allowed", lambda session: 1 / 0)
+        await gateway.edit(requestsPerSecond=50)
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await stream.read()
     assert (await gateway.send()).status == 200
 
 
