@@ -7,10 +7,7 @@ from typing import Protocol
 
 from controller.runtime.scheduling.concurrency_limit import HIGHEST, ConcurrencyLimit
 from workqueue import Clock, Priority
-from workqueue.clock import Timer
 
-# After an urgent reconcile, its last write still has to reach whoever watches for it.
-_LINGER_SECONDS = 0.002
 # For how long NORMAL work gives way to HIGH, and IDLE work to LOW.
 NORMAL_WAIT_SECONDS = 0.25
 IDLE_WAIT_SECONDS = 5.0
@@ -57,12 +54,11 @@ class Scheduler:
         self._urgent: set[Permit] = set()
         self._background: set[Permit] = set()
         self._overdue_idle_next = False
-        self._lingers_until = 0.0
         self._held_back_seconds = 0.0
         self._holding_back = False
         self._dispatched_at = clock.monotonic()
         self._dispatch_due = False
-        self._recheck: Timer | None = None
+        self._recheck_due = False
 
     def request(self, queue: WaitQueue, priority: Priority) -> None:
         """Call whenever a queue may have become able to start something."""
@@ -73,7 +69,6 @@ class Scheduler:
         """Releasing a permit twice is harmless."""
         if permit in self._urgent:
             self._urgent.remove(permit)
-            self._lingers_until = self.clock.monotonic() + _LINGER_SECONDS
         elif write_seconds is not None and not self._holding_back:
             self._limit.observe(write_seconds, len(self._background))
         self._background.discard(permit)
@@ -88,17 +83,19 @@ class Scheduler:
         self._dispatch_due, now = False, self.clock.monotonic()
         self._account_for_time(now)
         # What is overdue gets the first chance, or under a flood it would never find a worker.
-        if self._is_urgent(now):
+        if self._urgent:
             self._grant_background(self._share(), now)
             self._grant_all(Priority.NORMAL, now - NORMAL_WAIT_SECONDS)
         elif self._waiting[Priority.NORMAL]:
             self._grant_background(self._limit.value, now, now - IDLE_WAIT_SECONDS)
         self._grant_all(Priority.HIGH)
-        self._holding_back = self._is_urgent(now)
+        self._holding_back = bool(self._urgent)
         if not self._holding_back:
             self._grant_all(Priority.NORMAL)
             self._grant_background(self._limit.value, now)
-        self._recheck_if_needed(now)
+        if any(self._waiting.values()) and not self._recheck_due:  # time alone makes work overdue
+            self._recheck_due = True
+            self.clock.call_later(_RECHECK_SECONDS, self._recheck)
 
     def _account_for_time(self, now: float) -> None:
         elapsed, self._dispatched_at = now - self._dispatched_at, now
@@ -110,23 +107,15 @@ class Scheduler:
         expired_before = now - _BACKGROUND_PERMIT_SECONDS
         self._background = {p for p in self._background if p.granted_at >= expired_before}
 
-    def _recheck_if_needed(self, now: float) -> None:
-        lingering = not self._urgent and now < self._lingers_until
-        if any(self._waiting.values()) and (lingering or self._recheck is None):
-            if self._recheck:
-                self._recheck.cancel()
-            delay = _LINGER_SECONDS if lingering else _RECHECK_SECONDS
-            self._recheck = self.clock.call_later(delay, self._recheck_now)
-
-    def _recheck_now(self) -> None:
-        self._recheck = None
+    def _recheck(self) -> None:
+        self._recheck_due = False
         self._dispatch_soon()
 
-    def _is_urgent(self, now: float) -> bool:
-        return bool(self._urgent) or now < self._lingers_until
-
     def _share(self) -> int:
-        """How many background permits may be out beside urgent work."""
+        """How many background permits may be out beside urgent work.
+
+        It grows, because one write at a time cannot refill a pool across a slow network.
+        """
         if self._held_back_seconds < NORMAL_WAIT_SECONDS:
             return 0
         return 1 << int(self._held_back_seconds / _SHARE_DOUBLES_SECONDS)

@@ -80,8 +80,6 @@ async def test_other_work_waits_for_an_urgent_reconcile_of_any_controller(pool, 
     await elapse(0.1)
     assert others.started == []
     await claims.finish("urgent")
-    assert others.started == []  # the urgent write has yet to reach its watcher
-    await elapse(0.025)
     assert others.started == ["other"]
 
 
