@@ -83,7 +83,7 @@ class Scheduler:
         self._dispatch_due, now = False, self.clock.monotonic()
         self._account_for_time(now)
         # What is overdue gets the first chance, or under a flood it would never find a worker.
-        if self._urgent:
+        if self._urgent or self._waiting[Priority.HIGH]:
             self._grant_background(self._share(), now)
             self._grant_all(Priority.NORMAL, now - NORMAL_WAIT_SECONDS)
         elif self._waiting[Priority.NORMAL]:
