@@ -64,7 +64,7 @@ async def measure_on(cluster: Cluster, results: Results, runs: int) -> None:
         found = json.loads(await commands.run(*command))
         own, whole = (median(times) * 1000 for times in zip(*found["wakes"], strict=True))
         added = median(whole - own for own, whole in found["wakes"]) * 1000
-        results.add("Wake: until the answer, p50", whole, "ms")
+        results.add("Wake: until the response, p50", whole, "ms")
         results.add("Wake: the pod's own start, p50", own, "ms")
         results.add("Wake: added to that, p50", added, "ms", most=100)
         for size, cycle in found["cycles"].items():
