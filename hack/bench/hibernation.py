@@ -74,7 +74,7 @@ async def measure_on(cluster: Cluster, results: Results, runs: int) -> None:
                 results.add(f"{size}: {verb}, one pod's start", took["pod"], "s")
                 ratio = (took["ours"] - took["pod"]) / took["restic"]
                 results.add(f"{size}: {verb} less that start, over restic's", ratio, "x", most=1.3)
-                results.add(f"{size}: {verb}, helper's peak RSS", took["memory"], "MiB")
+                results.add(f"{size}: {verb}, archiver's peak RSS", took["memory"], "MiB")
             response = cycle["restore"]["response"]
             results.add(f"{size}: a request to an archived sandbox", response, "s")
 
