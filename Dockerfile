@@ -1,21 +1,37 @@
-# Two images: the controller, the proxies and the archiver by default, and the sandbox's with `--target runtime`.
-FROM python:3.12-slim AS build
-COPY . /src
-# Neither needs what only sandboxctl and the local cluster depend on.
-RUN python -m venv /app \
- && /app/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[tracing]' \
- && /app/bin/pip uninstall --yes click k8s-agent-sandbox py-rattler rich ruamel-yaml wasmtime pip
-RUN python -m venv /opt/sandboxd \
- && /opt/sandboxd/bin/pip install --no-cache-dir --constraint /src/constraints.txt \
-      aiohttp asyncinotify grpclib lazy-loader msgspec protobuf setproctitle wasmtime \
- && /opt/sandboxd/bin/pip install --no-cache-dir --no-deps /src \
- && /opt/sandboxd/bin/pip uninstall --yes pip
+# Two images: `control`, the default, has the controller, the proxies and the archiver.
+# `--target runtime` is the sandbox's.
+FROM python:3.12-slim-trixie AS base
+# The base has no bytecode, so each start would compile the standard library again.
+RUN python -m compileall -q -j0 -x '/(site-packages|idlelib|lib2to3|tkinter|turtledemo|test)/' \
+      "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 
-FROM python:3.12-slim AS runtime
+FROM base AS build
+# From 25.1, pip reads dependency groups.
+RUN python -m venv /build && /build/bin/pip install --no-cache-dir 'pip>=25.1'
+ENV PATH=/build/bin:$PATH PIP_NO_CACHE_DIR=1
+WORKDIR /src
+COPY pyproject.toml constraints.txt ./
+# Of the official Kubernetes client we use only the kubeconfig loaders.
+RUN python -m venv --without-pip /app \
+ && pip --python /app/bin/python install --no-compile --constraint constraints.txt --group control --group tracing \
+ && cd /app/lib/python*/site-packages \
+ && rm --recursive kubernetes/aio \
+ && find kubernetes/client/api kubernetes/client/models -type f ! -name __init__.py -delete \
+ && find . -type f -regex '.*[.]\(c\|h\|pyx\|pxd\|pxi\)' -delete \
+ && /app/bin/python -m compileall -q -j0 .
+RUN python -m venv --without-pip /opt/sandboxd \
+ && pip --python /opt/sandboxd/bin/python install --constraint constraints.txt --group runtime
+COPY . .
+RUN pip wheel --no-deps --wheel-dir /wheels . \
+ && pip --python /app/bin/python install --no-deps /wheels/*.whl \
+ && pip --python /opt/sandboxd/bin/python install --no-deps /wheels/*.whl
+
+FROM base AS runtime
 # In an environment of its own, so that nothing an agent installs can break it.
 COPY --from=build /opt/sandboxd /opt/sandboxd
+# Group 0 may write too, because OpenShift runs a pod as any user of that group.
 RUN useradd --uid 1000 --home-dir /workspace --no-create-home agent \
- && install --directory --owner agent --group agent /workspace \
+ && install --directory --owner agent --group 0 --mode 775 /workspace \
  && ln --symbolic /workspace /app \
  && sed '1s|.*|#!/opt/sandboxd/bin/python -I|' /opt/sandboxd/bin/sandboxd > /usr/local/bin/sandboxd \
  && chmod 755 /usr/local/bin/sandboxd
@@ -25,10 +41,11 @@ WORKDIR /workspace
 EXPOSE 8888 8080 9090
 ENTRYPOINT ["/usr/local/bin/sandboxd"]
 
-FROM python:3.12-slim-trixie
+FROM base AS control
 # The archiver needs restic 0.18 or later.
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends restic \
+ && apt-get clean \
  && rm --recursive /var/lib/apt/lists
 COPY --from=build /app /app
 ARG REVISION=unknown

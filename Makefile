@@ -8,10 +8,10 @@ PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup --no-loadscope-re
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 export PYTHONDONTWRITEBYTECODE =
 
-.PHONY: demo test pytest test-unit test-slow faults faults-hibernation soak bench lint format generate constraints setup clean
+.PHONY: demo test pytest test-unit test-slow test-images faults faults-hibernation soak bench lint format generate constraints dist setup clean
 
-demo: .venv/.base  ## A sandbox's life on a local cluster
-	@$(BIN)/sandboxctl demo
+demo: .venv/.base  ## A sandbox's life on a local cluster, or on that of CONTEXT=kind-kind
+	@$(BIN)/sandboxctl demo $(if $(CONTEXT),--context='$(CONTEXT)') $(ARGS)
 
 # Memory for time: the cluster's programs collect their garbage less often.
 pytest test-slow faults faults-hibernation: export GOGC ?= 300
@@ -28,6 +28,9 @@ test-unit: .venv/.dev  ## The tests that need no cluster and no other process
 test-slow: JOBS = 2
 test-slow: .venv/.dev  ## The few tests that do not fit in `make test`
 	$(PYTEST) -m slow $(ARGS)
+
+test-images: .venv/.dev  ## Build the Dockerfile with Docker, and run both images on the real node
+	$(BIN)/pytest -m images --timeout 1200 tests/e2e/test_images.py $(ARGS)
 
 faults: .venv/.dev  ## Every fault schedule, or ARGS=<seed>
 	$(BIN)/python -m tests.faults.suite $(or $(ARGS),--at-least 500)
@@ -57,6 +60,17 @@ generate: .venv/.dev  ## config/ and the reference pages of docs/
 constraints: .venv/.dev  ## Pin what is installed now
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
 
+# It edits the tree, so that every default names the published images.
+dist: .venv/.dev  ## The wheel, the chart and the manifests of a release: REGISTRY=example.com/team TAG=v0.1.0
+	@test -n "$(REGISTRY)" || { echo "Name the images' registry in REGISTRY" >&2; exit 1; }
+	@test "$(TAG)" = "v$$($(BIN)/python -c 'from api.version import VERSION; print(VERSION)')" \
+		|| { echo "TAG must be v and the version in api/version.py" >&2; exit 1; }
+	sed -i 's|^REGISTRY = "[^"]*"|REGISTRY = "$(REGISTRY)"|' api/sandboxes/images.py
+	$(BIN)/python -m hack.generate
+	$(BIN)/python -m build
+	helm package --destination dist config/helm/agent-sandbox-py
+	$(BIN)/sandboxctl manifests > dist/install.yaml
+
 setup: .venv/.dev
 
 clean:
@@ -65,7 +79,11 @@ clean:
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
 		|| { echo "Python 3.11 or later is needed: make PYTHON=/path/to/python" >&2; exit 1; }
-	$(PYTHON) -m venv .venv
+	@# Debian and Ubuntu package ensurepip apart. A pip that is there can take its place.
+	@if $(PYTHON) -c 'import ensurepip' 2>/dev/null; then $(PYTHON) -m venv .venv; \
+	elif $(PYTHON) -m pip --version >/dev/null 2>&1; then $(PYTHON) -m venv --without-pip .venv \
+		&& $(PYTHON) -m pip --python $(BIN)/python install --quiet pip; \
+	else echo "$(PYTHON) has neither ensurepip nor pip: sudo apt install python3-venv" >&2; exit 1; fi
 
 .venv/.base: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) .

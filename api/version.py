@@ -3,6 +3,7 @@
 import os
 
 VERSION = "0.1.0"
+KUBERNETES_MINORS = range(30, 35)  # the tested releases of Kubernetes 1
 
 
 def revision() -> str:

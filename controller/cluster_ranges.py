@@ -87,6 +87,15 @@ class ClusterRanges:
         block = block_of(listed)
         return block in self._pods and any(holds(listed, p) for p in self._pods[block].values())
 
+    def may_hold(self, address: Network) -> bool:
+        """Whether one address may be the cluster's, for a cache that has only some of the pods.
+
+        Plugins that ignore podCIDRs give IPv6 pods addresses beside their nodes' own.
+        """
+        block = block_of(address) or address
+        beside_a_node = address.version == 6 and bool(self._overlapping(block))
+        return block in self._pods or beside_a_node or self.covers(address)
+
     def within(self, listed: Network) -> tuple[Network, ...]:
         """The parts that are the cluster's, of a range that it does not cover."""
         return () if (parts := self._overlapping(listed)) == (listed,) else parts

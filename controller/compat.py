@@ -67,13 +67,6 @@ def annotated_pod(sandbox: Sandbox, cache: Cache) -> Pod | None:
     return pod if pod and pod.controller_ref is None and not sandbox.suspended else None
 
 
-async def correct_pod_annotation(sandbox: Sandbox, pod: Pod | None, ctx: Context) -> None:
-    """Clients find the pod by it. We write it only for a pod of another name."""
-    if tracked_key(sandbox).name != (pod or sandbox).name:
-        name = pod.name if pod and pod.name != sandbox.name else None
-        await ctx.patch(sandbox, {"metadata": {"annotations": {names.POD_NAME: name}}})
-
-
 def sandboxes_naming(pod: Pod, cache: Cache) -> list[Key]:
     return [sandbox.key for sandbox in cache.lookup(Sandbox, _by_other_pod_name, pod.key)]
 

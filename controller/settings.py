@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from api.sandboxes.images import CONTROL_IMAGE, RUNTIME_IMAGE
 from controller.allowed_domains import MetadataDomains
 from controller.cluster_ranges import ClusterRanges, RangeSource
+from controller.platform import Platform
 from controller.tracing import Tracer
 
 # Nothing tells us when a quota is raised or an admission rule is relaxed.
 LONGEST_BACKOFF_SECONDS = 60.0
 
 _NO_RANGES = ClusterRanges()
+_PLAIN_KUBERNETES = Platform()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,11 +49,13 @@ class Settings:
     blocked_cidrs: tuple[str, ...] = ()
     cluster_dns_cidrs: tuple[str, ...] = ()
 
-    # What the controller finds out about the cluster's network.
+    # What the controller finds out about the cluster.
+    platform: Platform = _PLAIN_KUBERNETES
     range_sources: tuple[RangeSource, ...] = ()
     """The kinds that it may read to learn the cluster's own addresses, besides pods."""
     cluster_ranges: ClusterRanges = _NO_RANGES
-    sandbox_dns_namespace: str = "agent-sandbox-system"
+    home_namespace: str = "agent-sandbox-system"
+    """The controller's own, which also has `sandbox-dns`."""
     sandbox_dns_address: Callable[[], str] = str
     """Empty where that is not installed."""
     why_unenforced: Callable[[], str] = str
@@ -60,6 +64,10 @@ class Settings:
     runtime_image: str = RUNTIME_IMAGE
     runtime_classes: Mapping[str, str] = field(default_factory=dict)
     dedicated_namespaces: bool = False
+    image_pull_secrets: tuple[str, ...] = ()
+    """For pods that run our own images, by name in each pod's namespace."""
+    short_form_pull_secrets: tuple[str, ...] = ()
+    """The same, for a short form with any image."""
 
     hibernation: bool = False
     """With `policies`, also act on their `idle`. SandboxActivity's CRD must be installed."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import shutil
 import subprocess
@@ -18,7 +19,7 @@ from envtest.commands import run
 from envtest.control_plane import ControlPlane, install_crds
 from envtest.daemons import Daemons, Popen
 from envtest.node.host import NodeUnavailable, load_image, start_real_node
-from envtest.programs.conda import kubernetes_program
+from envtest.programs.kubernetes import DEFAULT_VERSION, NotBuilt, kubernetes_program
 from envtest.simulated import register_node
 from envtest.workspace import Workspace
 
@@ -35,6 +36,7 @@ class Cluster:
     crds: kinds, or CRD manifests, to install. By default, all the sandbox kinds.
     controller_manager: garbage collection and namespace deletion. A real node always has it.
     gvisor: give a real node the RuntimeClass "gvisor".
+    kubernetes: its version, from "1.30" to "1.34".
     """
 
     def __init__(
@@ -45,15 +47,17 @@ class Cluster:
         controller_manager: bool = False,
         directory: str | os.PathLike[str] | None = None,
         gvisor: bool = False,
+        kubernetes: str = DEFAULT_VERSION,
     ) -> None:
         if node not in ("real", "simulated", "auto"):
             raise ValueError(f'node must be "real", "simulated" or "auto", not {node!r}')
         self.real = node != "simulated"
         """Whether pods run code. Final once the cluster has started."""
         self._may_fall_back = node == "auto"
-        self._gvisor = gvisor
+        self._gvisor, self._version = gvisor, kubernetes
         self._crds = _manifests(crds)
-        self._controller_manager = controller_manager or self.real
+        self.collects_garbage = controller_manager or self.real
+        """Whether kube-controller-manager runs. Some machines have none to run."""
         self._directory = Path(directory) if directory else None
         self._control_plane: ControlPlane | None = None
 
@@ -94,7 +98,7 @@ class Cluster:
         """Run the real kubectl against this cluster, and return what it prints."""
         # A home of its own keeps its cache, and its search for preferences, out of the user's.
         env = {"HOME": str(self.scratch), "PATH": os.defpath}
-        kubectl = await kubernetes_program("kubectl")
+        kubectl = await kubernetes_program("kubectl", self._version)
         return await run(kubectl, "--kubeconfig", self.kubeconfig, *arguments, stdin=stdin, env=env)
 
     async def load_image(self, archive: str | os.PathLike[str]) -> list[str]:
@@ -166,7 +170,9 @@ class Cluster:
         self._daemons = Daemons(self._workspace.state / "logs", self._workspace.order)
         try:
             if self.real:
-                await start_real_node(self._workspace, self._daemons, self._crds, self._gvisor)
+                await start_real_node(
+                    self._workspace, self._daemons, self._crds, self._gvisor, self._version
+                )
             else:
                 await self._start_on_loopback()
         except BaseException:
@@ -174,10 +180,15 @@ class Cluster:
             raise
 
     async def _start_on_loopback(self) -> None:
-        names = [*control_plane.PROGRAMS]
-        if self._controller_manager:
-            names.append(control_plane.CONTROLLER_MANAGER)
-        programs = {name: await kubernetes_program(name) for name in names}
+        fetch = functools.partial(kubernetes_program, version=self._version)
+        programs = {name: await fetch(name) for name in control_plane.PROGRAMS}
+        try:
+            if self.collects_garbage:
+                name = control_plane.CONTROLLER_MANAGER
+                programs[name] = await fetch(name)
+        except NotBuilt as error:
+            self.collects_garbage = False
+            print(f"What a deleted object owns will stay, as {error.cause}.", file=sys.stderr)
         self._control_plane = plane = ControlPlane(self._workspace.state, programs, self._daemons)
         await plane.start(self._crds)
         async with Client(plane.kubeconfig) as client:

@@ -25,12 +25,13 @@ _EITHER_END = x509.ExtendedKeyUsage(
 class Authority:
     """Keeps `<name>.crt` and `<name>.key` files in one folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, parent: "Authority | None" = None) -> None:
+        """With a `parent`, it is an intermediate."""
         folder.mkdir(exist_ok=True)
         self._folder = folder
         self._key = self.new_key("ca")
-        self._subject = _subject("agent-sandbox-py local cluster")
-        self._sign("ca", self._subject, self._key, [x509.BasicConstraints(True, None)])
+        self._subject = _subject("intermediate" if parent else "agent-sandbox-py local cluster")
+        self._sign("ca", self._subject, self._key, [x509.BasicConstraints(True, None)], parent)
 
     def certificate(self, name: str) -> Path:
         return self._folder / f"{name}.crt"
@@ -78,9 +79,11 @@ class Authority:
         subject: x509.Name,
         key: ec.EllipticCurvePrivateKey,
         extensions: list[x509.ExtensionType],
+        issuer: "Authority | None" = None,
     ) -> None:
+        issuer = issuer or self
         builder = x509.CertificateBuilder(
-            issuer_name=self._subject,
+            issuer_name=issuer._subject,
             subject_name=subject,
             public_key=key.public_key(),
             serial_number=x509.random_serial_number(),
@@ -91,7 +94,7 @@ class Authority:
         usage = _key_usage(signs_certificates=name == "ca")
         for extension in (*extensions, identifier, usage):
             builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints))
-        signed = builder.sign(self._key, hashes.SHA256())
+        signed = builder.sign(issuer._key, hashes.SHA256())
         self.certificate(name).write_bytes(signed.public_bytes(serialization.Encoding.PEM))
 
 

@@ -38,6 +38,7 @@ def generated_files() -> dict[str, str]:
         **_folder("config/router", router | _kustomization(list(router))),
         **_folder("config/egress", egress | _kustomization(list(egress), images=[image])),
         "config/samples/python-pool.yaml": _yaml(*sample_pool()),
+        "config/samples/python-pool-openshift.yaml": _yaml(*sample_pool(openshift=True)),
         **_folder(
             "config", _kustomization(["crd", "dns", "manager", "rbac", "router"], images=[image])
         ),

@@ -74,6 +74,9 @@ _BY_TEXT = {
     (EXCEEDED, "WarmPoolPreempted"): (
         "Raise the namespace's ResourceQuota, or release sandboxes. It is retried each minute."
     ),
+    ("security context constraint",): (
+        "OpenShift chooses each pod's user. Take runAsUser and fsGroup out of the pod template."
+    ),
     ("PodSecurity", "denied"): "Admission refused it. Change the pod template to meet that policy.",
     ("PersistentVolumeClaim",): (
         "Its volume is not bound. Check the class: `kubectl -n {namespace} describe pvc`."

@@ -74,8 +74,8 @@ def cheap_handshakes(monkeypatch):
     """A test opens dozens of connections on loopback, and some systems prefer a costly curve."""
     make = kubeconfig._tls_context
 
-    def with_x25519(settings):
-        (tls := make(settings)).set_ecdh_curve("X25519")
+    def with_x25519(material):
+        (tls := make(material)).set_ecdh_curve("X25519")
         return tls
 
     monkeypatch.setattr(kubeconfig, "_tls_context", with_x25519)

@@ -16,6 +16,7 @@ from api.client.transport import Hooks, Request, Transport
 from api.client.watch import LineSplitter, WatchEvent, parse_event
 from api.errors import NotFound, Unavailable
 from api.mergepatch import merge
+from api.model import Json
 from api.resource import Key, KindInfo, R, Resource
 from api.selectors import EVERYTHING, Selector
 
@@ -143,6 +144,12 @@ class Client:
         params = _managed_by(field_manager) | ({"fieldValidation": "Strict"} if strict else {})
         request = Request("POST", path, params, body)
         return type(obj).decode(await self._transport.send(request))
+
+    async def dry_run(self, obj: Resource, *, extra: Mapping[str, Any] | None = None) -> Json:
+        """What `create` would store, once admission has changed it. Nothing is stored."""
+        path, body = collection_path(obj.info, obj.namespace), merge(obj.manifest(), extra or {})
+        admitted: Json = await self.request("POST", path, body, params={"dryRun": "All"})
+        return admitted
 
     async def patch(
         self,

@@ -1,24 +1,33 @@
-"""Find the cluster and our identity in it, through the official client's loaders."""
+"""Find the cluster and our identity in it, as kubectl would.
+
+The official client's loaders do the work. Where they differ from kubectl, this module follows
+kubectl, or refuses the file and says why.
+"""
 
 import base64
+import contextlib
+import json
 import os
 import ssl
 import tempfile
-import threading
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlsplit
 
 import yaml
 
 from api.errors import SetupError
+from api.model import Json
+from api.proxies import is_loopback, proxy_to, proxy_url
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-
-# The official loader keeps its temporary files in a global table.
-_loader_lock = threading.Lock()
+_PATH_FIELDS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+_STATIC_CREDENTIALS = ("token", "tokenFile", "username", "client-key", "client-key-data")
+_PROXY_SCHEMES = ("http", "https", "socks5")
 
 
 @dataclass(frozen=True)
@@ -29,12 +38,23 @@ class Login:
     context: str | None
     namespace: str
     tls: ssl.SSLContext
-    tls_material: bytes = field(repr=False)
+    tls_material: "TlsMaterial" = field(repr=False)
     authorization: str | None = field(repr=False)
+    impersonation: tuple[tuple[str, str], ...] = ()
+    """Headers, of which some repeat."""
     tls_server_name: str | None = None
-    proxy: str | None = None
+    proxy: str | None = field(default=None, repr=False)
     from_plugin: bool = False
     expires: datetime | None = None
+
+
+class TlsMaterial(NamedTuple):
+    """In PEM."""
+
+    verify: bool = True
+    authority: bytes = b""
+    certificate: bytes = b""
+    key: bytes = b""
 
 
 def own_namespace() -> str | None:
@@ -54,8 +74,7 @@ def load_login(kubeconfig: str | None, context: str | None) -> Login:
     in_cluster = not paths and "KUBERNETES_SERVICE_HOST" in os.environ
     paths = paths or "~/.kube/config"
     try:
-        with _loader_lock:
-            return _from_service_account() if in_cluster else _from_kubeconfig(paths, context)
+        return _from_service_account() if in_cluster else _from_kubeconfig(paths, context)
     except (ConfigException, yaml.YAMLError, OSError, ValueError) as error:
         cause = str(error).removeprefix("Invalid kube-config file. ")
     except (AttributeError, KeyError, TypeError):
@@ -76,93 +95,218 @@ def _from_service_account() -> Login:
     from kubernetes.config import incluster_config
 
     loaders: Any = incluster_config
-    settings = Configuration()
+    settings: Any = Configuration()
     loaders.load_incluster_config(settings, try_refresh_token=False)
-    return _login(settings, None, own_namespace() or "default")
+    material = TlsMaterial(authority=Path(settings.ssl_ca_cert).read_bytes())
+    return Login(
+        server=settings.host,
+        context=None,
+        namespace=own_namespace() or "default",
+        tls=_tls_context(material),
+        tls_material=material,
+        authorization=_authorization_in(settings),
+        proxy=_proxy_to(settings.host, {}),
+    )
 
 
 def _from_kubeconfig(paths: str, context_name: str | None) -> Login:
-    from kubernetes.client.configuration import Configuration
-    from kubernetes.config import kube_config
-
-    loaders: Any = kube_config
-    config = loaders.KubeConfigMerger(paths).config
-    if config is None:
-        raise FileNotFoundError("no such file")
-    if not (context_name := context_name or config.safe_get("current-context")):
+    current, entries = _merged(paths)
+    if not (context_name := context_name or current):
         raise ValueError("it sets no current-context")
-    context = config["contexts"].get_with_name(context_name)["context"]
-    issued = _run_plugin(config, context)
-    settings = Configuration()
-    settings.host = ""
-    # The loader puts inline keys in files. They are gone once the TLS context has read them.
-    with tempfile.TemporaryDirectory() as scratch:
-        loaders.KubeConfigLoader(
-            config, context_name, config_base_path=None, temp_file_path=scratch
-        ).load_and_set(settings)
-        return _login(settings, context_name, context.safe_get("namespace") or "default", issued)
-
-
-def _run_plugin(config: Any, context: Any) -> dict[str, str] | None:
-    """Swap the user's exec plugin for what it prints. The loader would swallow its errors."""
-    from kubernetes.config import exec_provider
-
-    entry = config["users"].get_with_name(context.safe_get("user"), safe=True)
-    if entry is None or not (entry.safe_get("user") or {}).get("exec"):
-        return None
-    user, cluster = entry["user"], config["clusters"].get_with_name(context["cluster"])["cluster"]
-    providers: Any = exec_provider
-    issued: dict[str, str] = providers.ExecProvider(
-        user["exec"], Path(user.path).resolve().parent, cluster
-    ).run()
-    del user.value["exec"]
-    if "token" in issued:
-        user.value["token"] = issued["token"]
-    elif "clientCertificateData" not in issued or "clientKeyData" not in issued:
-        raise ValueError("its exec plugin printed neither a token nor a certificate and key")
-    for ours, theirs in (("certificate", "clientCertificateData"), ("key", "clientKeyData")):
-        if theirs in issued:
-            user.value[f"client-{ours}-data"] = base64.b64encode(issued[theirs].encode())
-    return issued
-
-
-def _login(
-    settings: Any, context: str | None, namespace: str, issued: dict[str, str] | None = None
-) -> Login:
-    address = urlsplit(settings.host)
-    if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
-        raise ValueError(f"the server {settings.host!r} is not an http or https URL")
-    files = [settings.ssl_ca_cert, settings.cert_file, settings.key_file]
-    expiry = (issued or {}).get("expirationTimestamp")
+    context = _entry(entries, "context", context_name)
+    cluster = _entry(entries, "cluster", context.get("cluster", ""))
+    user = entries.get(("user", context.get("user", "")), {})
+    server, impersonation = _server_of(cluster), _impersonation_of(user)
+    if server.startswith("http:") and not is_loopback(urlsplit(server).hostname or ""):
+        user = {}  # kubectl sends no credential in the clear
+    issued = _run_plugin(user, cluster)
+    material = TlsMaterial(
+        verify=not cluster.get("insecure-skip-tls-verify"),
+        authority=_content(cluster, "certificate-authority"),
+        certificate=issued.get("clientCertificateData", "").encode()
+        or _content(user, "client-certificate"),
+        key=issued.get("clientKeyData", "").encode() or _content(user, "client-key"),
+    )
+    expiry = issued.get("expirationTimestamp")
     return Login(
-        server=settings.host,
-        context=context,
-        namespace=namespace,
-        tls=_tls_context(settings),
-        tls_material=b"%d" % settings.verify_ssl
-        + b"".join(Path(f).read_bytes() for f in files if f),
-        # Token files usually end in a newline, which no header may hold.
-        authorization=settings.api_key.get("BearerToken", "").strip() or None,
-        tls_server_name=settings.tls_server_name,
-        proxy=settings.proxy,
-        from_plugin=issued is not None,
+        server=server,
+        context=context_name,
+        namespace=context.get("namespace") or "default",
+        tls=_tls_context(material),
+        tls_material=material,
+        authorization=_authorization_of({"token": issued["token"]} if "token" in issued else user),
+        impersonation=impersonation,
+        tls_server_name=cluster.get("tls-server-name"),
+        proxy=_proxy_to(server, cluster),
+        from_plugin=bool(issued),
         expires=datetime.fromisoformat(expiry) if expiry else None,
     )
 
 
-def _tls_context(settings: Any) -> ssl.SSLContext:
+def _merged(paths: str) -> tuple[str, dict[tuple[str, str], Json]]:
+    """The current context, and each entry by its sort and name. The first file to set one wins.
+
+    The official merger lets the last file choose the context, and refuses an empty file.
+    """
+    listed = [paths] if Path(paths).is_file() else filter(None, paths.split(os.pathsep))
+    if not (files := [path for text in listed if (path := Path(text).expanduser()).exists()]):
+        raise FileNotFoundError("no such file")
+    current: str = ""
+    entries: dict[tuple[str, str], Json] = {}
+    for path in files:
+        # libyaml, of which Go's parser is a port, also reads UTF-16, and JSON with tabs.
+        config = yaml.load(path.read_bytes(), yaml.CSafeLoader) or {}
+        current = current or config.get("current-context") or ""
+        for sort in ("cluster", "context", "user"):
+            for item in config.get(f"{sort}s") or ():
+                fields = _anchored(item.get(sort) or {}, path.absolute().parent)
+                entries.setdefault((sort, item["name"]), fields)
+    return current, entries
+
+
+def _anchored(fields: Json, folder: Path) -> Json:
+    """Without its empty fields, and with paths that start at the kubeconfig's folder."""
+    kept = {name: value for name, value in fields.items() if value}
+    if "/" in kept.get("exec", {}).get("command", ""):
+        kept["exec"] = kept["exec"] | {"command": str(folder / kept["exec"]["command"])}
+    return kept | {name: str(folder / kept[name]) for name in _PATH_FIELDS if name in kept}
+
+
+def _entry(entries: dict[tuple[str, str], Json], sort: str, name: str) -> Json:
+    if (sort, name) not in entries:
+        raise ValueError(f"it has no {sort} with name {name}")
+    return entries[sort, name]
+
+
+def _server_of(cluster: Json) -> str:
+    written = cluster.get("server", "")
+    server = (written if "://" in written else f"http://{written}").rstrip("/")
+    address = urlsplit(server)
+    if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
+        raise ValueError(f"the server {written!r} is not an http or https URL")
+    return server
+
+
+def _proxy_to(server: str, cluster: Json) -> str | None:
+    if not (chosen := cluster.get("proxy-url") or proxy_to(server)):
+        return None
+    proxy = proxy_url(chosen, _PROXY_SCHEMES)
+    if proxy.startswith("socks5:") and "tls-server-name" in cluster:
+        raise ValueError("tls-server-name cannot be used through a socks5 proxy")
+    return proxy
+
+
+def _impersonation_of(user: Json) -> tuple[tuple[str, str], ...]:
+    headers = [
+        *([("Impersonate-Uid", str(user["as-uid"]))] if "as-uid" in user else []),
+        *(("Impersonate-Group", group) for group in user.get("as-groups", ())),
+        *(
+            (f"Impersonate-Extra-{quote(key, safe='')}", value)
+            for key, values in user.get("as-user-extra", {}).items()
+            for value in values
+        ),
+    ]
+    if "as" in user:
+        return (("Impersonate-User", user["as"]), *headers)
+    if headers:
+        raise ValueError("as-uid, as-groups and as-user-extra need a user in `as`")
+    return ()
+
+
+def _run_plugin(user: Json, cluster: Json) -> dict[str, str]:
+    """What the user's exec plugin prints. kubectl runs none beside another credential."""
+    from kubernetes.config import exec_provider, kube_config
+
+    if "exec" not in user or any(name in user for name in _STATIC_CREDENTIALS):
+        return {}
+    providers: Any = exec_provider
+    node: Any = kube_config.ConfigNode
+    plugin, described = user["exec"], dict(cluster)
+    if described.pop("certificate-authority", None):
+        authority = _content(cluster, "certificate-authority")
+        described["certificate-authority-data"] = base64.b64encode(authority).decode()
+    try:
+        provider = providers.ExecProvider(node("exec", plugin), None, node("cluster", described))
+        issued: dict[str, str] = provider.run()
+    except FileNotFoundError:
+        hint = f". {' '.join(plugin['installHint'].split())}" if plugin.get("installHint") else ""
+        raise ValueError(f"its exec plugin {plugin['command']} was not found{hint}") from None
+    if "token" not in issued and not {"clientCertificateData", "clientKeyData"} <= issued.keys():
+        raise ValueError("its exec plugin printed neither a token nor a certificate and key")
+    return issued
+
+
+def _authorization_of(user: Json) -> str | None:
+    from kubernetes.client.configuration import Configuration
+    from kubernetes.config import kube_config
+
+    given: Json = {name: user[name] for name in ("token", "username", "password") if name in user}
+    if "auth-provider" in user and not given:
+        given = {"token": _id_token(user["auth-provider"])}
+    if "tokenFile" in user:  # kubectl prefers it to `token`, and the loader does not
+        given = {"tokenFile": user["tokenFile"]}
+    config = {
+        "contexts": [{"name": "own", "context": {"cluster": "own", "user": "own"}}],
+        "clusters": [{"name": "own", "cluster": {}}],
+        "users": [{"name": "own", "user": given}],
+    }
+    loaders: Any = kube_config
+    loaders.KubeConfigLoader(config, "own").load_and_set(settings := Configuration())
+    return _authorization_in(settings)
+
+
+def _authorization_in(settings: Any) -> str | None:
+    """Token files usually end in a newline, which no header may hold."""
+    return settings.api_key.get("BearerToken", "").strip() or None
+
+
+def _id_token(provider: Json) -> str:
+    """We do not refresh it: that would spend the refresh token that kubectl has stored."""
+    if provider["name"] != "oidc":
+        raise ValueError(f"the auth-provider {provider['name']} is obsolete; use an exec plugin")
+    token: str = provider["config"].get("id-token", "")
+    with contextlib.suppress(IndexError, KeyError, ValueError):
+        if json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["exp"] > time.time():
+            return token
+    raise ValueError("its OIDC id-token has expired; any kubectl command will refresh it")
+
+
+def _content(entry: Json, name: str) -> bytes:
+    if f"{name}-data" in entry:
+        return base64.b64decode(entry[f"{name}-data"])
+    return Path(entry[name]).read_bytes() if name in entry else b""
+
+
+def _tls_context(material: TlsMaterial) -> ssl.SSLContext:
+    if material.authority and not material.verify:
+        raise ValueError("it has both a certificate-authority and insecure-skip-tls-verify")
     # Not create_default_context: from Python 3.13 it refuses many clusters' older CAs.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # a cluster's CA may be an intermediate
     try:
-        if not settings.verify_ssl:
+        if not material.verify:
             tls.check_hostname = False
             tls.verify_mode = ssl.CERT_NONE
-        elif settings.ssl_ca_cert:
-            tls.load_verify_locations(settings.ssl_ca_cert)
+        elif material.authority:
+            with _as_file(material.authority) as path:
+                tls.load_verify_locations(path)
         else:
             tls.load_default_certs()
-        if settings.cert_file:
-            tls.load_cert_chain(settings.cert_file, settings.key_file, password="")
+        if material.certificate:
+            with _as_file(material.certificate + b"\n" + material.key) as path:
+                tls.load_cert_chain(path, password="")
     except ssl.SSLError as error:
         raise ValueError(f"a certificate or key in it is not valid ({error.reason})") from None
     return tls
+
+
+@contextlib.contextmanager
+def _as_file(content: bytes) -> Iterator[str]:
+    """OpenSSL reads keys only from files, and our pods have no folder that they may write to."""
+    in_memory = hasattr(os, "memfd_create")
+    with (
+        os.fdopen(os.memfd_create("pem"), "w+b") if in_memory else tempfile.TemporaryFile() as file
+    ):
+        file.write(content)
+        file.seek(0)
+        yield f"/dev/fd/{file.fileno()}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import urlencode
 
 import aiohttp
+import aiohttp_socks
 from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
@@ -23,6 +24,12 @@ _CONNECT_SECONDS = 10.0
 _KEEPALIVE_SECONDS = 75.0
 # Bookmarks come once a minute; longer silence suggests a half-open socket.
 _WATCH_IDLE_SECONDS = 70.0
+_PROXY_ERRORS = (
+    aiohttp.ClientProxyConnectionError,
+    aiohttp_socks.ProxyError,
+    aiohttp_socks.ProxyConnectionError,
+    aiohttp_socks.ProxyTimeoutError,
+)
 
 
 @dataclass(frozen=True)
@@ -116,15 +123,14 @@ class Transport:
         login = await self._credentials.current()
         with _as_unavailable():
             try:
-                return await self._open_session().ws_connect(
+                return await self._open_session(login).ws_connect(
                     _url(request, login),
                     protocols=[protocol],
-                    headers={**_headers(request, login), "Accept": "*/*"},
+                    headers=[*_headers(request, login), ("Accept", "*/*")],
                     timeout=aiohttp.ClientWSTimeout(ws_close=1),
                     heartbeat=_WATCH_IDLE_SECONDS,
                     ssl=login.tls,
                     server_hostname=login.tls_server_name,
-                    proxy=login.proxy,
                 )
             except aiohttp.WSServerHandshakeError as error:
                 raise error_from(b"", error.status) from None
@@ -140,7 +146,7 @@ class Transport:
         url, code = _url(request, login), "<error>"
         try:
             with _as_unavailable():
-                response = await self._open_session().request(
+                response = await self._open_session(login).request(
                     request.method,
                     url,
                     data=body,
@@ -148,7 +154,6 @@ class Transport:
                     timeout=timeout,
                     ssl=login.tls,
                     server_hostname=login.tls_server_name,
-                    proxy=login.proxy,
                     allow_redirects=False,
                     middlewares=(_never_replay,) if request.method in ("DELETE", "PUT") else (),
                 )
@@ -162,10 +167,12 @@ class Transport:
             self._credentials.accepted()
         return response
 
-    def _open_session(self) -> aiohttp.ClientSession:
+    def _open_session(self, login: Login) -> aiohttp.ClientSession:
         if self._session is None:
+            socks = login.proxy if login.proxy and login.proxy.startswith("socks5:") else None
             self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
+                connector=_connector(socks),
+                proxy=None if socks else login.proxy,
                 headers={
                     "Accept": "application/json",
                     "Accept-Encoding": "identity",  # gzip costs more than it saves here
@@ -176,17 +183,25 @@ class Transport:
         return self._session
 
 
+def _connector(socks: str | None) -> aiohttp.BaseConnector:
+    if socks:
+        return aiohttp_socks.ProxyConnector.from_url(
+            socks, rdns=True, limit=0, keepalive_timeout=_KEEPALIVE_SECONDS
+        )
+    return aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS)
+
+
 def _url(request: Request, login: Login) -> URL:
     query = f"?{urlencode(request.params)}" if request.params else ""
     return URL(f"{login.server}{request.path}{query}", encoded=True)
 
 
-def _headers(request: Request, login: Login) -> dict[str, str]:
+def _headers(request: Request, login: Login) -> list[tuple[str, str]]:
     headers = {"Content-Type": request.content_type} if request.body is not None else {}
     headers.update(request.headers or {})
     if login.authorization:
         headers["Authorization"] = login.authorization
-    return headers
+    return [*headers.items(), *login.impersonation]
 
 
 def _retry_after(response: aiohttp.ClientResponse) -> float | None:
@@ -204,6 +219,10 @@ def _as_unavailable() -> Iterator[None]:
         raise Unavailable("the API server did not respond in time") from error
     except aiohttp.ClientConnectorCertificateError as error:
         raise Unavailable(f"its certificate is not trusted: {error.certificate_error}") from error
+    except aiohttp.ClientHttpProxyError as error:  # whose own text has the proxy's password
+        raise Unavailable(f"the proxy responded with {error.status} {error.message}") from None
+    except _PROXY_ERRORS as error:
+        raise Unavailable(f"cannot connect through the proxy: {error}") from error
     except aiohttp.ClientConnectorError as error:
         raise Unavailable(f"cannot connect: {error.os_error}") from error
     except (aiohttp.ClientError, OSError) as error:

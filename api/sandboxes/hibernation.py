@@ -19,6 +19,7 @@ from api.sandboxes.names import HIBERNATION
 from api.sandboxes.sandbox import Sandbox
 
 ARCHIVE_SECRET = "sandbox-archive"
+ARCHIVER_ACCOUNT = "sandbox-archiver"  # archiver pods use it where it exists, for workload identity
 ARCHIVE_ID = r"[a-z0-9][-a-z0-9.]{0,62}/[1-9][0-9]{0,8}"
 
 # The reasons of Ready.
@@ -32,6 +33,7 @@ LASTING_FAILURES = (
     "WrongPassword",
     "UnknownFormat",
     "VolumeInTheWay",
+    "OwnersNotRestorable",
 )
 
 Phase: TypeAlias = Literal["Running", "Suspended", "Archiving", "Archived", "Restoring"]
@@ -60,6 +62,9 @@ class Job(Model):
     number: int
     requested: bool = False
     """A user asked for it."""
+    user: int = 0
+    """If not 0, it runs as this user, because the job before found that the files are theirs."""
+    groups: tuple[int, ...] = ()
 
     @property
     def mounts_volumes(self) -> bool:

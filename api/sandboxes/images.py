@@ -1,9 +1,13 @@
 """What the controller and the install know of our two images."""
 
+from collections.abc import Iterable
+
 from api.version import VERSION
 
-CONTROL_IMAGE = f"localhost/agent-sandbox-py:{VERSION}"
-RUNTIME_IMAGE = f"localhost/agent-sandbox-py-runtime:{VERSION}"
+REGISTRY = "localhost"  # `make dist` rewrites this line
+CONTROL_IMAGE = f"{REGISTRY}/agent-sandbox-py:{VERSION}"
+CONTROL_USER = 65532
+RUNTIME_IMAGE = f"{REGISTRY}/agent-sandbox-py-runtime:{VERSION}"
 RUNTIME_USER = 1000
 WORKSPACE = "/workspace"
 SANDBOXD = "/usr/local/bin/sandboxd"
@@ -11,3 +15,9 @@ SANDBOXD_PORTS = (8080, 8888, 9090)
 SANDBOXD_LAST_PORT = 8888  # it opens once the others have
 FILESYSTEM_VARIABLE = "SANDBOX_FILESYSTEM"
 NO_LANDLOCK = "sandboxd: cannot enforce the filesystem rules: "
+
+
+def pull_secret_field(names: Iterable[str]) -> dict[str, list[dict[str, str]]]:
+    """For a pod spec. A pod that names none gets those of its ServiceAccount."""
+    references = [{"name": name} for name in dict.fromkeys(names)]
+    return {"imagePullSecrets": references} if references else {}

@@ -53,6 +53,7 @@ RESTORES = f"{OUR_GROUP}/restores"  # on a PVC that was made for an archive's fi
 RUNS_IN = f"{OUR_GROUP}/runs-in"
 SHORT_FORM = f"{OUR_GROUP}/short-form"
 SOURCE_CREATED_AT = f"{OUR_GROUP}/source-created-at"
+TRUSTED_POLICIES = f"{OUR_GROUP}/trusted-policies"  # on a credential's Secret
 USER = f"{OUR_GROUP}/user"
 
 ARCHIVE_FINALIZER = f"{OUR_GROUP}/archive"

@@ -1,5 +1,6 @@
 """The SandboxPolicy kind. Its spec is also the short form's `spec.policy`."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Literal, TypeAlias
 
@@ -7,6 +8,7 @@ from msgspec import Meta
 
 from api.conditions import Status
 from api.crd.markers import limits, validation
+from api.frozen import EMPTY
 from api.model import Model
 from api.resource import Column, Resource
 from api.sandboxes.egress import Egress, Port
@@ -34,18 +36,29 @@ ObjectName: TypeAlias = Annotated[
     str, limits(maxLength=63, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
 ]
 
+_OCTET = "(0|[1-9][0-9]{0,2})"
+_WELL_FORMED = rf"^({_OCTET}([.]{_OCTET}){{3}}|[0-9a-fA-F]*:[0-9a-fA-F:.]+)/{_OCTET}$"
+# CEL's own CIDR functions are closed to CRDs on Kubernetes 1.30, and too costly on 1.31.
+_NO_HOST_BITS = (
+    "[int(self.split('/')[1])].all(bits, [0, 1, 2, 3].all(i, bits >= 8 * i + 8"
+    " || int(self.split('/')[0].split('.')[i])"
+    " % [256, 128, 64, 32, 16, 8, 4, 2][bits > 8 * i ? bits - 8 * i : 0] == 0))"
+)
 _Cidr: TypeAlias = Annotated[
     str,
-    limits(maxLength=43),
+    limits(maxLength=43, format="cidr"),
     validation(
-        "isCIDR(self) && cidr(self) == cidr(self).masked()",
+        f"self.matches('{_WELL_FORMED}') && !self.matches('^(?i)::ffff:')"
+        f" && (self.contains(':') || {_NO_HOST_BITS})",
         "must be a range with no host bits, such as 203.0.113.0/24 or 203.0.113.7/32",
     ),
     validation(
-        "!isCIDR(self) || !(cidr('169.254.0.0/16').containsCIDR(self)"
-        " || cidr('fe80::/10').containsCIDR(self))",
+        "!self.matches('^(?i)(169[.]254[.].*/(1[6-9]|[23].)|fe[89ab].:.*/...?)$')",
         "link-local addresses, where clouds serve credentials, cannot be listed",
     ),
+]
+_Namespace: TypeAlias = Annotated[
+    str, limits(maxLength=63, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")
 ]
 _Path: TypeAlias = Annotated[
     str,
@@ -63,7 +76,7 @@ _Profile: TypeAlias = Annotated[str, limits(maxLength=256, pattern=r"^[-\w]+([./
 
 
 class Peer(Model):
-    """Give one of cidr, sandbox and policy."""
+    """Give one of cidr, sandbox, policy and namespace."""
 
     cidr: _Cidr = ""
     """A range of addresses. Private ranges inside a wider one stay closed, and the cluster's own always do."""
@@ -71,6 +84,10 @@ class Peer(Model):
     """The Sandbox of this name in the same namespace, if it has a policy."""
     policy: ObjectName = ""
     """Every sandbox in the same namespace that is under the policy of this name."""
+    namespace: _Namespace = ""
+    """The pods of this namespace, such as a database's. A short form's own policy cannot name one."""
+    labels: Annotated[Mapping[str, str], limits(minProperties=1, maxProperties=16)] = EMPTY
+    """With namespace, only the pods that have all of these labels."""
     ports: Annotated[tuple[Port, ...], limits(minItems=1, maxItems=64)] = ()
     """The ports that are connected to. By default all, but in allowFrom not sandboxd's: 8080, 8888 and 9090."""
     protocol: Literal["TCP", "UDP", "SCTP"] | None = None
@@ -78,8 +95,9 @@ class Peer(Model):
 
 
 _ONE_TARGET = validation(
-    "[has(self.cidr), has(self.sandbox), has(self.policy)].filter(given, given).size() == 1",
-    "give exactly one of cidr, sandbox and policy",
+    "[has(self.cidr), has(self.sandbox), has(self.policy), has(self.__namespace__)]"
+    ".filter(given, given).size() == 1 && (has(self.__namespace__) || !has(self.labels))",
+    "give exactly one of cidr, sandbox, policy and namespace, and labels only with namespace",
 )
 _Peers: TypeAlias = Annotated[tuple[Annotated[Peer, _ONE_TARGET], ...], limits(maxItems=64)]
 
@@ -139,7 +157,8 @@ class SandboxPolicySpec(Model):
 
     @property
     def calls_peers(self) -> bool:
-        return any(not peer.cidr for peer in self.allow_to)
+        """Whether it may call another sandbox, whose name `sandbox-dns` resolves."""
+        return any(peer.sandbox or peer.policy for peer in self.allow_to)
 
 
 CheckedPolicySpec: TypeAlias = Annotated[

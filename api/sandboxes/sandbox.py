@@ -188,5 +188,5 @@ def is_unclaimed(sandbox: Resource) -> bool:
 
 
 def tracked_key(sandbox: Resource) -> Key:
-    """Older controllers recorded the pod's name, which could differ from the Sandbox's."""
+    """Of its pod. An annotation gives the name where that is not the Sandbox's."""
     return Key(sandbox.namespace, sandbox.annotations.get(POD_NAME) or sandbox.name)

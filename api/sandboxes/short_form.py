@@ -16,6 +16,7 @@ from api.sandboxes.sandbox import (
     MESSAGE_COLUMN,
     READY_COLUMN,
     REASON_COLUMN,
+    PodMetadata,
     SandboxStatus,
 )
 
@@ -90,6 +91,8 @@ class ShortSandboxSpec(Model):
     """It is Ready once this TCP port is open. By default sandboxd's, unless `image` is set."""
     env: Annotated[tuple[Variable, ...], limits(maxItems=256)] = ()
     """Environment variables."""
+    additional_pod_metadata: PodMetadata = PodMetadata()
+    """Labels and annotations for its pod, in the domains that the operator allows."""
     storage: Annotated[SandboxStorage, validation("self == oldSelf", _FIXED)] | None = None
     """A volume at /workspace that outlives the pod. It cannot be changed."""
     operating_mode: Literal["Running", "Suspended"] = "Running"
@@ -121,6 +124,13 @@ _CheckedSpec: TypeAlias = Annotated[
         "!(has(self.policy) && has(self.policyRef))",
         "give policy or policyRef, not both",
         ".policyRef",
+    ),
+    validation(
+        "!has(self.policy)"
+        " || ((!has(self.policy.allowTo) || !self.policy.allowTo.exists(peer, has(peer.__namespace__)))"
+        " && (!has(self.policy.allowFrom) || !self.policy.allowFrom.exists(peer, has(peer.__namespace__))))",
+        "only a SandboxPolicy can name a namespace as a peer; refer to one with policyRef",
+        ".policy",
     ),
     validation(
         "!self.?dedicatedNamespace.orValue(false) || !has(self.policy)"

@@ -21,6 +21,11 @@ spec:
   matchConditions:
     - name: not-the-clusters-own
       expression: request.userInfo.username != 'system:apiserver'
+    # OpenShift gives each new project this binding, which lets its pods pull the project's images.
+    - name: not-openshifts-image-pullers
+      expression: >-
+        request.kind.kind != 'RoleBinding' || object.roleRef.kind != 'ClusterRole'
+        || object.roleRef.name != 'system:image-puller'
   validations:
     - expression: >-
         !variables.added.exists(s,

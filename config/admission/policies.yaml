@@ -9,13 +9,19 @@ spec:
     # Settings
     - {name: networks, expression: "['none', 'restricted', 'internet']"}
     - {name: allowBestEffort, expression: "false"}
+    - {name: peerNamespaces, expression: "[]"}  # that allowTo and allowFrom may name
+    # Patterns, because Kubernetes 1.30 has no CIDR functions. In order, they stand for 10.0.0.0/8,
+    # 172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10, 198.18.0.0/15 and fc00::/7.
     - name: unlistable
       expression: >-
-        ['10.0.0.0/8', '172.16.0.0/12', '192.168.0.0/16', '100.64.0.0/10', '198.18.0.0/15', 'fc00::/7']
+        ['^10[.]', '^172[.](1[6-9]|2.|3[01])[.]', '^192[.]168[.]',
+        '^100[.](6[4-9]|[7-9].|1[01].|12[0-7])[.]', '^198[.]1[89][.]', '^(?i)f[cd][^:]{2}:']
 
     - name: policy
       expression: >-
         request.kind.kind == 'Sandbox' ? dyn(object.spec).?policy.orValue({}) : dyn(object.spec)
+    - name: peers
+      expression: variables.policy.?allowTo.orValue([]) + variables.policy.?allowFrom.orValue([])
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
@@ -32,9 +38,12 @@ spec:
     - expression: variables.policy.?network.orValue('restricted') in variables.networks
       messageExpression: "'network must be one of ' + variables.networks.join(', ')"
     - expression: >-
-        !(variables.policy.?allowTo.orValue([]) + variables.policy.?allowFrom.orValue([])).exists(peer, has(peer.cidr)
-        && variables.unlistable.exists(closed, cidr(closed).containsCIDR(string(peer.cidr))))
+        !variables.peers.exists(peer, has(peer.cidr)
+        && variables.unlistable.exists(closed, string(peer.cidr).matches(closed)))
       message: allowTo and allowFrom cannot list private addresses; name a sandbox or a policy instead
+    - expression: >-
+        variables.peers.all(peer, !('namespace' in peer) || peer['namespace'] in variables.peerNamespaces)
+      message: allowTo and allowFrom cannot name that namespace
     - expression: variables.allowBestEffort || !variables.policy.?filesystem.?bestEffort.orValue(false)
       message: filesystem.bestEffort is not allowed
 ---

@@ -114,10 +114,14 @@ spec:
                         cidr:
                           type: string
                           maxLength: 43
+                          format: cidr
                           x-kubernetes-validations:
-                          - rule: isCIDR(self) && cidr(self) == cidr(self).masked()
+                          - rule: 'self.matches(''^((0|[1-9][0-9]{0,2})([.](0|[1-9][0-9]{0,2})){3}|[0-9a-fA-F]*:[0-9a-fA-F:.]+)/(0|[1-9][0-9]{0,2})$'')
+                              && !self.matches(''^(?i)::ffff:'') && (self.contains('':'') || [int(self.split(''/'')[1])].all(bits,
+                              [0, 1, 2, 3].all(i, bits >= 8 * i + 8 || int(self.split(''/'')[0].split(''.'')[i])
+                              % [256, 128, 64, 32, 16, 8, 4, 2][bits > 8 * i ? bits - 8 * i : 0] == 0)))'
                             message: must be a range with no host bits, such as 203.0.113.0/24 or 203.0.113.7/32
-                          - rule: '!isCIDR(self) || !(cidr(''169.254.0.0/16'').containsCIDR(self) || cidr(''fe80::/10'').containsCIDR(self))'
+                          - rule: '!self.matches(''^(?i)(169[.]254[.].*/(1[6-9]|[23].)|fe[89ab].:.*/...?)$'')'
                             message: link-local addresses, where clouds serve credentials, cannot be listed
                           description: A range of addresses. Private ranges inside a wider one stay closed,
                             and the cluster's own always do.
@@ -132,6 +136,19 @@ spec:
                           pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                           description: Every sandbox in the same namespace that is under the policy of
                             this name.
+                        namespace:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          description: The pods of this namespace, such as a database's. A short form's
+                            own policy cannot name one.
+                        labels:
+                          type: object
+                          additionalProperties:
+                            type: string
+                          minProperties: 1
+                          maxProperties: 16
+                          description: With namespace, only the pods that have all of these labels.
                         ports:
                           type: array
                           items:
@@ -150,11 +167,12 @@ spec:
                           - TCP
                           - UDP
                           description: By default TCP if ports are listed, and otherwise any.
-                      description: Give one of cidr, sandbox and policy.
+                      description: Give one of cidr, sandbox, policy and namespace.
                       x-kubernetes-validations:
-                      - rule: '[has(self.cidr), has(self.sandbox), has(self.policy)].filter(given, given).size()
-                          == 1'
-                        message: give exactly one of cidr, sandbox and policy
+                      - rule: '[has(self.cidr), has(self.sandbox), has(self.policy), has(self.__namespace__)].filter(given,
+                          given).size() == 1 && (has(self.__namespace__) || !has(self.labels))'
+                        message: give exactly one of cidr, sandbox, policy and namespace, and labels only
+                          with namespace
                     maxItems: 64
                     description: What the sandbox may connect to.
                   allowFrom:
@@ -165,10 +183,14 @@ spec:
                         cidr:
                           type: string
                           maxLength: 43
+                          format: cidr
                           x-kubernetes-validations:
-                          - rule: isCIDR(self) && cidr(self) == cidr(self).masked()
+                          - rule: 'self.matches(''^((0|[1-9][0-9]{0,2})([.](0|[1-9][0-9]{0,2})){3}|[0-9a-fA-F]*:[0-9a-fA-F:.]+)/(0|[1-9][0-9]{0,2})$'')
+                              && !self.matches(''^(?i)::ffff:'') && (self.contains('':'') || [int(self.split(''/'')[1])].all(bits,
+                              [0, 1, 2, 3].all(i, bits >= 8 * i + 8 || int(self.split(''/'')[0].split(''.'')[i])
+                              % [256, 128, 64, 32, 16, 8, 4, 2][bits > 8 * i ? bits - 8 * i : 0] == 0)))'
                             message: must be a range with no host bits, such as 203.0.113.0/24 or 203.0.113.7/32
-                          - rule: '!isCIDR(self) || !(cidr(''169.254.0.0/16'').containsCIDR(self) || cidr(''fe80::/10'').containsCIDR(self))'
+                          - rule: '!self.matches(''^(?i)(169[.]254[.].*/(1[6-9]|[23].)|fe[89ab].:.*/...?)$'')'
                             message: link-local addresses, where clouds serve credentials, cannot be listed
                           description: A range of addresses. Private ranges inside a wider one stay closed,
                             and the cluster's own always do.
@@ -183,6 +205,19 @@ spec:
                           pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                           description: Every sandbox in the same namespace that is under the policy of
                             this name.
+                        namespace:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          description: The pods of this namespace, such as a database's. A short form's
+                            own policy cannot name one.
+                        labels:
+                          type: object
+                          additionalProperties:
+                            type: string
+                          minProperties: 1
+                          maxProperties: 16
+                          description: With namespace, only the pods that have all of these labels.
                         ports:
                           type: array
                           items:
@@ -201,11 +236,12 @@ spec:
                           - TCP
                           - UDP
                           description: By default TCP if ports are listed, and otherwise any.
-                      description: Give one of cidr, sandbox and policy.
+                      description: Give one of cidr, sandbox, policy and namespace.
                       x-kubernetes-validations:
-                      - rule: '[has(self.cidr), has(self.sandbox), has(self.policy)].filter(given, given).size()
-                          == 1'
-                        message: give exactly one of cidr, sandbox and policy
+                      - rule: '[has(self.cidr), has(self.sandbox), has(self.policy), has(self.__namespace__)].filter(given,
+                          given).size() == 1 && (has(self.__namespace__) || !has(self.labels))'
+                        message: give exactly one of cidr, sandbox, policy and namespace, and labels only
+                          with namespace
                     maxItems: 64
                     description: What may connect to it, besides the router. A peer that lists sandboxd's
                       ports can run commands.
@@ -627,6 +663,20 @@ spec:
                   - name
                 maxItems: 256
                 description: Environment variables.
+              additionalPodMetadata:
+                type: object
+                properties:
+                  labels:
+                    type: object
+                    additionalProperties:
+                      type: string
+                    description: Labels for the pod.
+                  annotations:
+                    type: object
+                    additionalProperties:
+                      type: string
+                    description: Annotations for the pod.
+                description: Labels and annotations for its pod, in the domains that the operator allows.
               storage:
                 type: object
                 properties:
@@ -683,6 +733,11 @@ spec:
             - rule: '!(has(self.policy) && has(self.policyRef))'
               message: give policy or policyRef, not both
               fieldPath: .policyRef
+            - rule: '!has(self.policy) || ((!has(self.policy.allowTo) || !self.policy.allowTo.exists(peer,
+                has(peer.__namespace__))) && (!has(self.policy.allowFrom) || !self.policy.allowFrom.exists(peer,
+                has(peer.__namespace__))))'
+              message: only a SandboxPolicy can name a namespace as a peer; refer to one with policyRef
+              fieldPath: .policy
             - rule: '!self.?dedicatedNamespace.orValue(false) || !has(self.policy) || ((!has(self.policy.allowTo)
                 || self.policy.allowTo.all(peer, has(peer.cidr))) && (!has(self.policy.allowFrom) || self.policy.allowFrom.all(peer,
                 has(peer.cidr))))'

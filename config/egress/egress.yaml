@@ -5,6 +5,11 @@ metadata:
   name: sandbox-credentials
   labels:
     app: sandbox-egress
+  annotations:
+    argocd.argoproj.io/sync-wave: '-1'
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -147,6 +152,11 @@ metadata:
   name: sandbox-credentials
   labels:
     app: sandbox-egress
+  annotations:
+    argocd.argoproj.io/sync-wave: '-1'
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   policyName: sandbox-credentials
   validationActions:
@@ -181,6 +191,14 @@ rules:
   - ''
   resources:
   - pods
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - ''
+  resources:
+  - services
   verbs:
   - get
   - list
@@ -350,6 +368,45 @@ subjects:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
+  name: sandbox-egress-cluster-ranges
+  labels:
+    app: sandbox-egress
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - nodes
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - networking.k8s.io
+  resources:
+  - servicecidrs
+  verbs:
+  - get
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: sandbox-egress-cluster-ranges
+  labels:
+    app: sandbox-egress
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: sandbox-egress-cluster-ranges
+subjects:
+- kind: ServiceAccount
+  name: sandbox-egress
+  namespace: agent-sandbox-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
   name: agent-sandbox-controller-credentials
   labels:
     app: agent-sandbox-controller
@@ -445,8 +502,6 @@ spec:
       terminationGracePeriodSeconds: 86440
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile:
           type: RuntimeDefault
       topologySpreadConstraints:

@@ -19,13 +19,17 @@ spec:
     metadata:
       labels:
         app: agent-sandbox-controller
+        sidecar.istio.io/inject: 'false'
+        istio.io/dataplane-mode: none
+        kuma.io/sidecar-injection: disabled
+      annotations:
+        consul.hashicorp.com/connect-inject: 'false'
+        linkerd.io/inject: disabled
     spec:
       serviceAccountName: agent-sandbox-controller
       terminationGracePeriodSeconds: 40
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile:
           type: RuntimeDefault
       topologySpreadConstraints:

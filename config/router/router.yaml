@@ -123,8 +123,6 @@ spec:
       terminationGracePeriodSeconds: 86440
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile:
           type: RuntimeDefault
       topologySpreadConstraints:

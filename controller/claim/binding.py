@@ -29,6 +29,7 @@ from controller.claim.status import mirrored
 from controller.claim.warm_index import WarmIndex
 from controller.networkrules.dns import predates_sandbox_dns
 from controller.networkrules.network_policy import may_move_to
+from controller.podsecurity.pod_names import may_share_rules
 from controller.podsecurity.sandbox_policy import pending_policy_condition
 from controller.settings import Settings
 from controller.templates.lookup import active_template, template_key_of
@@ -89,6 +90,8 @@ class Binder:
     ) -> Sandbox | None:
         def acceptable(member: Sandbox) -> bool:
             if (pod := _sound_pod_of(member, ctx)) is None or predates_sandbox_dns(pod):
+                return False
+            if may_share_rules(pod.name, self._settings):
                 return False
             if template is None:  # each member keeps the policy that it has
                 return not pool.recreates

@@ -18,8 +18,8 @@ from controller.claim.expiry import deadline_of, expire
 from controller.claim.latency import annotations_patch
 from controller.claim.policy_selection import changed_policy
 from controller.claim.status import failed, mirrored, unbound, unready
-from controller.claim.validation import check_pod_metadata
 from controller.claim.watches import watches
+from controller.podsecurity.pod_metadata import check_pod_metadata
 from controller.podsecurity.sandbox_policy import pending_policy_condition
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from controller.templates.lookup import active_template, template_key_of

@@ -3,7 +3,7 @@
 import logging
 import socket
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import structlog
@@ -16,6 +16,14 @@ from controller import Manager, Permission, Settings, add_sandbox_controllers
 from controller.cluster_ranges import RANGE_SOURCES
 from controller.enforcement.monitor import MONITOR_PERMISSIONS
 from controller.hibernation.reconciler import ACTIVITY_PERMISSIONS
+from controller.platform import (
+    AWS_NETWORK_POLICY_GROUP,
+    OPENSHIFT_GROUP,
+    Platform,
+    api_groups,
+    lowered_limits,
+    own_name_servers,
+)
 from controller.process.preflight import check_connection, starting_up, why_unavailable
 
 
@@ -36,11 +44,14 @@ class Features:
         async with Client(self._options["kubeconfig"] or None) as client:
             await check_connection(client)
             await self._discover_policies(client)
+            await self._discover_platform(client)
             if self.settings.policies or self.settings.extensions:
                 await self._discover_ranges(client)
                 await self._discover_enforcement_check(client)
 
-    def log_missing(self) -> None:
+    def log_findings(self) -> None:
+        if self.settings.platform != Platform():
+            structlog.get_logger().info("found the platform", **asdict(self.settings.platform))
         for feature, (level, cause) in self._missing.items():
             structlog.get_logger().log(level, f"running without {feature}", cause=cause)
 
@@ -58,9 +69,24 @@ class Features:
             cause = await why_unavailable(client, kinds, ACTIVITY_PERMISSIONS, self._namespace)
             hibernation = self._has("hibernation", cause)
             needed = [Permission(Service, "list", "watch")]
-            cause = await why_unavailable(client, [], needed, self.settings.sandbox_dns_namespace)
+            cause = await why_unavailable(client, [], needed, self.settings.home_namespace)
             self.sandbox_dns = self._has("names for peers", cause)
         self.settings = replace(self.settings, policies=policies, hibernation=hibernation)
+
+    async def _discover_platform(self, client: Client) -> None:
+        groups, settings = await api_groups(client), self.settings
+        chosen, limits = self._options["unique-pod-prefixes"], tuple[str, ...]()
+        if settings.policies:  # only the short form has limits of our choosing
+            namespace = self._namespace or own_namespace() or "default"
+            limits = await lowered_limits(client, namespace, settings.runtime_image)
+        platform = Platform(
+            shares_rules_by_name=chosen == "true"
+            or (chosen == "auto" and AWS_NETWORK_POLICY_GROUP in groups),
+            openshift=OPENSHIFT_GROUP in groups,
+            lowered_limits=limits,
+            name_servers=own_name_servers(),
+        )
+        self.settings = replace(settings, platform=platform)
 
     async def _discover_ranges(self, client: Client) -> None:
         sources = []

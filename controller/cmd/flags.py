@@ -32,6 +32,7 @@ _LEVELS = {
     "error": logging.ERROR,
     "panic": logging.CRITICAL,
 }
+_NAME = "[a-z0-9][-.a-z0-9]*"
 _TLS_VERSIONS = {"VersionTLS12": ssl.TLSVersion.TLSv1_2, "VersionTLS13": ssl.TLSVersion.TLSv1_3}
 
 
@@ -53,10 +54,16 @@ def _addresses(text: str) -> tuple[str, ...]:
     return tuple(str(ipaddress.ip_address(item)) for item in items(text))
 
 
+def _names(text: str) -> tuple[str, ...]:
+    if not all(re.fullmatch(_NAME, item) for item in items(text)):
+        raise ValueError("expected names of Secrets, with no namespace")
+    return tuple(items(text))
+
+
 def _runtime_classes(text: str) -> dict[str, str]:
     renamed = {}
     for runtime, _, name in (item.partition("=") for item in items(text)):
-        if runtime not in get_args(Runtime) or not re.fullmatch("[a-z0-9][-.a-z0-9]*", name):
+        if runtime not in get_args(Runtime) or not re.fullmatch(_NAME, name):
             raise ValueError(f"expected RUNTIME=CLASS, for {', '.join(get_args(Runtime))}")
         renamed[runtime] = name
     return renamed
@@ -119,6 +126,9 @@ SANDBOXES = (
     Flag("sandbox-blocked-cidrs", networks, "",
          "More ranges to close, besides the cluster's own. No SandboxPolicy can open them",
          _NOT_EVERYTHING, "blocked_cidrs"),
+    Flag("unique-pod-prefixes", str, "auto",
+         "Make pods' names differ before their last dash; auto: if AWS's network policy agent is"
+         " there at start", one_of("auto", "true", "false")),
     Flag("allow-unenforced-network-policy", boolean, "false",
          "Do not test whether NetworkPolicy is enforced, and start sandboxes even if it is not"),
 )
@@ -128,6 +138,11 @@ POLICIES = (
          one_of("auto", "true", "false")),
     Flag("runtime-image", str, RUNTIME_IMAGE, "For a short form that names no image",
          _ONE_WORD, "runtime_image"),
+    Flag("image-pull-secrets", _names, "",
+         "Secrets, in each pod's own namespace, that pull the runtime's and the archiver's image",
+         setting="image_pull_secrets"),
+    Flag("short-form-pull-secrets", _names, "",
+         "The same, for any image that a short form names", setting="short_form_pull_secrets"),
     Flag("runtime-classes", _runtime_classes, "",
          "Other RuntimeClasses for the short form's runtimes, as in gvisor=runsc,kata=kata-qemu",
          setting="runtime_classes"),
@@ -135,7 +150,7 @@ POLICIES = (
          "Let a short form have a namespace of its own, outside its creator's quota",
          setting="dedicated_namespaces"),
     Flag("cluster-dns-cidrs", networks, "",
-         "Cluster DNS servers besides the kube-dns pods, such as a node-local cache",
+         "Cluster DNS servers besides those that the controller finds",
          _NOT_EVERYTHING, "cluster_dns_cidrs"),
 )
 HIBERNATION = (

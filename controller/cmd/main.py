@@ -69,7 +69,7 @@ class ControllerService(program.Service):
             return
         settings, background = features.settings, [self._after_start()]
         if features.sandbox_dns:
-            address = follow_sandbox_dns(manager, settings.sandbox_dns_namespace)
+            address = follow_sandbox_dns(manager, settings.home_namespace)
             settings = replace(settings, sandbox_dns_address=address)
         if features.own_pod:
             monitor = EnforcementMonitor(manager, features.own_pod)
@@ -92,7 +92,7 @@ class ControllerService(program.Service):
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         await self._manager.working.wait()
         gc.freeze()
-        self._features.log_missing()  # only now, so that a failed start says one thing
+        self._features.log_findings()  # only now, so that a failed start says one thing
 
 
 def read_options(given: Mapping[str, str]) -> Options:
@@ -103,14 +103,14 @@ def read_options(given: Mapping[str, str]) -> Options:
 
 
 def settings_from(options: Options) -> Settings:
-    folder = Path(options["config-dir"]) if options["extensions"] else None
+    folder = Path(options["config-dir"])
     return Settings(
         **{flag.setting: options[name] for name, flag in FLAGS.items() if flag.setting},
         template_workers=max(1, options["sandbox-template-concurrent-workers"]),
         sandbox_events=not options["disable-sandbox-events"],
         claim_events=not options["disable-claim-events"],
         claim_observability_annotations=not options["disable-claim-observability-annotations"],
-        sandbox_dns_namespace=own_namespace() or options["router-namespace"],
+        home_namespace=own_namespace() or options["router-namespace"],
         metadata_domains=MetadataDomains(folder),
         tracer=OtlpTracer(FLAGS.program) if options["enable-tracing"] else Tracer(),
     )

@@ -97,7 +97,8 @@ class EnforcementMonitor:
             for pod in await self._client.list(Pod, self._key.namespace, Selector.of(LABELS)):
                 if pod.name.startswith(_PREFIX):  # a leader was killed during its test
                     await self._client.delete(pod, grace_seconds=1)
-            return await self._canaries.run(_PREFIX)
+            async with self._canaries.started(_PREFIX) as pair:
+                return await self._canaries.judge(pair)
         except SetupError as error:
             return Result(None, error.cause)
         except ApiError as error:

@@ -8,17 +8,21 @@ from api import ObjectMeta, Pod, Resource, Sandbox, unpack
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVE_SECRET, Job, Record
+from api.sandboxes.images import pull_secret_field
+from api.sandboxes.mesh import NO_MESH_ANNOTATIONS, NO_MESH_LABELS
 from api.sandboxes.sandbox import volume_key
 from controller import controller_reference
 from controller.hibernation.records import Outcome, pod_failed
+from controller.settings import Settings
 
 OBJECTS = f"{names.OUR_GROUP}/objects"
 
+CONTAINER = "archiver"
 # The hash label keeps the pod in a narrowed cache. No Service selects this value.
-_LABELS = {names.ARCHIVER: "true", names.NAME_HASH: "archiver"}
+LABELS = {names.ARCHIVER: "true", names.NAME_HASH: "archiver", **NO_MESH_LABELS}
+
 _ROOT = "/archive"
 _LONGEST_JOB_SECONDS = 6 * 3600
-_NOBODY = 65532
 # To read any file, and make it again with its owner and mode. Pod Security's baseline allows them.
 _CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "MKNOD", "SETFCAP"]
 # Labels and annotations that would be wrong on a restored object.
@@ -45,17 +49,26 @@ def archiver_metadata(sandbox: Sandbox, record: Record, objects: Sequence[Resour
     return ObjectMeta(
         name=record.pod_name,
         namespace=sandbox.namespace,
-        labels=_LABELS,
-        annotations={OBJECTS: msgspec.json.encode(stored if objects else {}).decode()},
+        labels=LABELS,
+        annotations={
+            OBJECTS: msgspec.json.encode(stored if objects else {}).decode(),
+            **NO_MESH_ANNOTATIONS,
+        },
         owner_references=(owner,),
     )
 
 
-def job_spec(sandbox: Sandbox, record: Record, job: Job, image: str) -> Json:
+def job_spec(sandbox: Sandbox, record: Record, job: Job, settings: Settings) -> Json:
     """It has a scheduling gate, so that a create that arrives after its job is over never runs."""
-    spec = archiver_spec(image, sandbox.namespace, _arguments(record, job))
+    # On OpenShift the sandbox, too, runs as whatever user its namespace has.
+    flags = ["--adopt-files"] if settings.platform.openshift else []
+    arguments = [*flags, *_arguments(record, job)]
+    spec = archiver_spec(settings.archiver_image, sandbox.namespace, arguments)
     theirs = unpack(sandbox.spec.pod_template.spec)
-    spec |= {name: theirs[name] for name in ("tolerations", "imagePullSecrets") if name in theirs}
+    secrets = (each.get("name") for each in theirs.get("imagePullSecrets", ()))
+    spec |= pull_secret_field([*settings.image_pull_secrets, *filter(None, secrets)])
+    if "tolerations" in theirs:
+        spec["tolerations"] = theirs["tolerations"]
     if job.mounts_volumes:
         _mount_volumes(spec, sandbox, read_only=job.verb == "save")
         # A new volume is made where its first pod runs, and the sandbox must be able to follow.
@@ -80,7 +93,7 @@ def archiver_spec(image: str, namespace: str, arguments: Sequence[str]) -> Json:
         "secret": (f"{_ROOT}/secret", {"secret": {"secretName": ARCHIVE_SECRET, "optional": True}}),
     }
     container = {
-        "name": "archiver",
+        "name": CONTAINER,
         "image": image,
         "command": ["sandbox-archiver", f"--namespace={namespace}", *arguments],
         "env": [{"name": "GOMAXPROCS", "value": "2"}],  # restic's memory grows with its threads
@@ -103,11 +116,7 @@ def archiver_spec(image: str, namespace: str, arguments: Sequence[str]) -> Json:
         "terminationGracePeriodSeconds": 5,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": _NOBODY,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
     }
 
 
@@ -116,12 +125,15 @@ def run_as_root(spec: Json) -> None:
     spec["containers"][0]["securityContext"]["capabilities"]["add"] = _CAPABILITIES
 
 
-def run_as_owner(spec: Json, sandbox: Sandbox, policy_user: int | None) -> None:
+def run_as_owner(spec: Json, sandbox: Sandbox, job: Job, policy_user: int | None) -> None:
+    """If only the sandbox's image names its user, a first job finds that out from the files."""
     theirs = unpack(sandbox.spec.pod_template.spec)
     first: Json = next(iter(theirs.get("containers") or ()), {})
     context = theirs.get("securityContext", {}) | first.get("securityContext", {})
     if policy_user:
         context = {"runAsGroup": policy_user, **context, "runAsUser": policy_user}
+    if job.user:
+        context |= {"runAsUser": job.user, "supplementalGroups": job.groups}
     if context.get("runAsUser") == 0:  # beside runAsNonRoot, the kubelet would never start it
         del context["runAsUser"]
     fields = ("runAsUser", "runAsGroup", "fsGroup", "supplementalGroups")
@@ -131,7 +143,8 @@ def run_as_owner(spec: Json, sandbox: Sandbox, policy_user: int | None) -> None:
 
 def outcome_of(pod: Pod) -> Outcome | None:
     """By its container, which the kubelet reports a second or more before the pod's phase."""
-    ended = next((status.state.terminated for status in pod.status.container_statuses), None)
+    own = (status for status in pod.status.container_statuses if status.name == CONTAINER)
+    ended = next((status.state.terminated for status in own), None)
     if ended is None:
         return pod_failed("the archiver pod was evicted, or ran out of time") if pod.ended else None
     try:
@@ -156,7 +169,9 @@ def _mount_volumes(spec: Json, sandbox: Sandbox, *, read_only: bool) -> None:
         path = f"{_ROOT}/volumes/{template.metadata.name}"
         spec["volumes"].append({"name": name, "persistentVolumeClaim": claim})
         mount = {"name": name, "mountPath": path, "readOnly": read_only}
-        spec["containers"][0]["volumeMounts"].append(mount)
+        # A save also tries, with a file of its own, whether owners could be restored.
+        for_the_trial = {"name": name, "mountPath": f"{_ROOT}/writable/{template.metadata.name}"}
+        spec["containers"][0]["volumeMounts"] += [mount, for_the_trial] if read_only else [mount]
 
 
 def _arguments(record: Record, job: Job) -> list[str]:

@@ -1,6 +1,8 @@
 """The shell around `next_action`: observe, perform the action, and repeat."""
 
 import asyncio
+import copy
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -17,11 +19,13 @@ from api import (
     SandboxPolicy,
     SandboxTemplate,
     ShortSandbox,
+    unpack,
 )
 from api.clock import micro_time
+from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.activity import State
-from api.sandboxes.hibernation import Failure, Job, Record
+from api.sandboxes.hibernation import ARCHIVER_ACCOUNT, Failure, Job, Record
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import volume_key
 from api.sandboxes.short_form import short_form_of
@@ -39,6 +43,7 @@ _MOST_ACTIONS = 30
 # For the writes that start the pod. Nobody needs to hear of a wake until the pod is Ready.
 _HEAD_START_SECONDS = 0.1
 _VOLUME_IN_USE = "VolumeInUse"
+_SCHEDULING_FIELDS = ("nodeSelector", "tolerations", "affinity")
 _EVENTS = {
     "save": "Archived",
     "amend": "Archived",
@@ -53,6 +58,16 @@ class _Countdown:
 
     generation: int = 0
     started: datetime | None = None
+
+
+async def create_archiver(create: Callable[..., Awaitable[Pod]], pod: Pod, spec: Json) -> Pod:
+    """Under the archiver's own ServiceAccount, if the namespace has that."""
+    try:
+        return await create(pod, extra={"spec": spec | {"serviceAccountName": ARCHIVER_ACCOUNT}})
+    except Forbidden as error:
+        if f'serviceaccount "{ARCHIVER_ACCOUNT}" not found' not in error.message:
+            raise
+    return await create(pod, extra={"spec": spec})
 
 
 class JobSlots:
@@ -223,19 +238,31 @@ class Executor:
         sandbox, record, ctx = self.seen.sandbox, self.seen.record, self.ctx
         objects = await self._objects_to_archive() if job.verb in ("save", "amend") else []
         pod = Pod(metadata=desired.archiver_metadata(sandbox, record, objects))
-        image = self.settings.archiver_image
+        spec = desired.job_spec(sandbox, record, job, self.settings)
         if job.mounts_volumes:
-            desired.run_as_root(spec := desired.job_spec(sandbox, record, job, image))
+            spec |= await self._runtime_scheduling(pod, spec)
+        if job.mounts_volumes and not job.user:
+            desired.run_as_root(as_root := copy.deepcopy(spec))
             try:
-                return await ctx.create(pod, {"spec": spec})
+                return await create_archiver(ctx.create, pod, as_root)
             except NamespaceTerminating:
                 raise
             except (Forbidden, Invalid):
                 pass  # Pod Security, or the like, refused root. The archiver may do without.
         policy = policy_of(sandbox, ctx.cache)
-        spec = desired.job_spec(sandbox, record, job, image)
-        desired.run_as_owner(spec, sandbox, policy.spec.process.run_as_user if policy else None)
-        return await ctx.create(pod, {"spec": spec})
+        desired.run_as_owner(
+            spec, sandbox, job, policy.spec.process.run_as_user if policy else None
+        )
+        return await create_archiver(ctx.create, pod, spec)
+
+    async def _runtime_scheduling(self, pod: Pod, spec: Json) -> Json:
+        """What admission adds for the sandbox's RuntimeClass, which the archiver does not use."""
+        name = unpack(self.seen.sandbox.spec.pod_template.spec).get("runtimeClassName")
+        if not name:
+            return {}
+        trial = {"spec": spec | {"runtimeClassName": name}}
+        admitted = (await self.ctx.client.dry_run(pod, extra=trial))["spec"]
+        return {field: admitted[field] for field in _SCHEDULING_FIELDS if field in admitted}
 
     async def _end_job(self, job: Job, outcome: Outcome) -> None:
         sandbox, ctx = self.seen.sandbox, self.ctx
@@ -243,6 +270,9 @@ class Executor:
         if saved and (why := await guards.why_volumes_in_use(sandbox, ctx)):
             outcome = Outcome(reason=_VOLUME_IN_USE, message=why)
         after = records.ended(self.seen.record, outcome, self._now)
+        if after.job:  # It runs again, as another user.
+            await self.write_record(after)
+            return
         last_step = job.verb != "check" or after.failure is not None
         await self.write_record(after, ends_request=job.requested and last_step)
         if after.failure:

@@ -20,6 +20,9 @@ class Outcome(Model):
     """It failed before it stored anything."""
     snapshot: str = ""
     size: int = 0
+    user: int = 0
+    """With `groups`, who could do the job that this archiver could not."""
+    groups: tuple[int, ...] = ()
 
 
 def pod_failed(message: str, *, untouched: bool = False) -> Outcome:
@@ -108,6 +111,10 @@ def ended(record: Record, outcome: Outcome, now: datetime) -> Record:
     nothing_there = outcome.reason == "StorageNotConfigured" and record.last_sealed <= record.swept
     if job.verb == "remove" and (nothing_there or not outcome.reason):
         return over.replace(swept=record.last_written)
+    if outcome.user and not job.user:
+        number = record.last_job + 1
+        again = job.replace(number=number, user=outcome.user, groups=outcome.groups)
+        return record.replace(job=again, last_job=number)
     if outcome.reason:
         return _failed(record, job, outcome, now)
     if job.verb == "check":

@@ -7,32 +7,20 @@ from typing import Any
 
 from api.model import Json
 from controller.cluster_ranges import Network, holds
+from controller.networkrules.reserved import NEVER, PRIVATE, with_nat64
 from controller.settings import Settings
 
 WORLD = ("0.0.0.0/0", "::/0")
-# Clouds' metadata services outside the link-local range
-METADATA_SERVICES = (
-    *("100.100.100.200/32", "168.63.129.16/32", "192.0.0.192/32"),
-    *("fd00:ec2::/32", "fd20:ce::254/128"),
-)
-
-_LINK_LOCAL = ("169.254.0.0/16", "fe80::/10")
-_NOT_PUBLIC = (
-    "10.0.0.0/8",
-    "172.16.0.0/12",
-    "192.168.0.0/16",
-    "169.254.0.0/16",
-    "100.64.0.0/10",  # this and the next: cluster networks, and some clouds' metadata services
-    "198.18.0.0/15",
-    "fc00::/7",
-    "fe80::/10",
-)
+_IPV4_MAPPED = "::ffff:0:0/96"  # which a NetworkPolicy cannot name
 
 
 def is_closed(cidr: str, settings: Settings) -> bool:
     """Whether a SandboxPolicy cannot open any of it, even by listing it."""
-    listed = ipaddress.ip_network(cidr)
-    never = _networks(*_LINK_LOCAL, *METADATA_SERVICES, *settings.blocked_cidrs)
+    try:
+        listed = ipaddress.ip_network(cidr)
+    except ValueError:  # an IPv6 range with host bits, which the CRD has no way to refuse
+        return True
+    never = with_nat64(*NEVER, _IPV4_MAPPED, *settings.blocked_cidrs)
     return any(holds(each, listed) for each in never) or settings.cluster_ranges.covers(listed)
 
 
@@ -58,13 +46,13 @@ def router_peer(settings: Settings) -> Json:
 def pods_in(namespace: str, labels: dict[str, str]) -> Json:
     return {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
-        "podSelector": {"matchLabels": labels},
+        "podSelector": {"matchLabels": labels} if labels else {},
     }
 
 
 def _always_closed(settings: Settings) -> tuple[Network, ...]:
     """What "public addresses" leaves out on any cluster."""
-    return _networks(*_NOT_PUBLIC, *METADATA_SERVICES, *settings.blocked_cidrs)
+    return with_nat64(*PRIVATE, *NEVER, *settings.blocked_cidrs)
 
 
 @functools.lru_cache(maxsize=256)
@@ -88,8 +76,3 @@ def _with_holes(node: Any, kept: set[str]) -> Any:
     if isinstance(block := node.get("ipBlock"), dict):
         return block["cidr"], kept.intersection(block.get("except", ()))
     return {key: _with_holes(value, kept) for key, value in node.items()}
-
-
-@functools.lru_cache(maxsize=16)
-def _networks(*cidrs: str) -> tuple[Network, ...]:
-    return (*dict.fromkeys(map(ipaddress.ip_network, cidrs)),)

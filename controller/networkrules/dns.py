@@ -11,7 +11,7 @@ from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.policy import SANDBOX_DNS
 from controller import Manager, child_of
-from controller.networkrules.network_policy import cluster_dns_rule
+from controller.networkrules.network_policy import cluster_dns_rules
 from controller.settings import Settings
 from informers import Change, Scope
 
@@ -67,7 +67,7 @@ def older_pods_policy(policy: SandboxPolicy, settings: Settings) -> NetworkPolic
     spec = {
         "podSelector": selector,
         "policyTypes": ["Egress"],
-        "egress": [cluster_dns_rule(settings)],
+        "egress": cluster_dns_rules(settings),
     }
     metadata = child_of(policy, f"{policy.name}-older-pods-dns")
     owner = metadata.owner_references[0].replace(block_owner_deletion=False)  # needs no more rights

@@ -28,6 +28,9 @@ from controller.settings import Settings
 
 CLUSTER_DNS = pods_in("kube-system", {"k8s-app": "kube-dns"})
 
+_NODE_LOCAL_DNS = pods_in("kube-system", {"k8s-app": "node-local-dns"})
+_OPENSHIFT_DNS = pods_in("openshift-dns", {"dns.operator.openshift.io/daemonset-dns": "default"})
+_OPENSHIFT_DNS_PORT = 5353
 _NETWORKS = ("none", "restricted", "internet")  # each allows more than the last
 _TCP_WITHOUT_SANDBOXD = [
     {"protocol": "TCP", "port": below + 1, "endPort": above - 1}
@@ -101,12 +104,12 @@ def may_move_to(member: Sandbox, chosen: SandboxPolicy | None, cache: Cache) -> 
     if (current := policy_of(member, cache)) is None:
         return False
     old, new = current.spec, chosen.spec
-    outbound = {peer for peer in old.allow_to if not (new.network == "internet" and _public(peer))}
+    outbound = (peer for peer in old.allow_to if not (new.network == "internet" and _public(peer)))
     return (
         _NETWORKS.index(old.network) <= _NETWORKS.index(new.network)
         and old.may_use_dns <= new.may_use_dns
-        and outbound <= {*new.allow_to}
-        and {*old.allow_from} <= {*new.allow_from}
+        and all(peer in new.allow_to for peer in outbound)
+        and all(peer in new.allow_from for peer in old.allow_from)
     )
 
 
@@ -115,9 +118,14 @@ def is_blocked(peer: Peer, settings: Settings) -> bool:
     return bool(peer.cidr) and is_closed(peer.cidr, settings)
 
 
-def cluster_dns_rule(settings: Settings) -> Json:
-    caches = ({"ipBlock": {"cidr": cidr}} for cidr in settings.cluster_dns_cidrs)
-    return _dns_rule([CLUSTER_DNS, *caches], 53)
+def cluster_dns_rules(settings: Settings) -> list[Json]:
+    """By label and by address: some servers are not pods, and to Cilium no address is a pod's."""
+    addresses = dict.fromkeys((*settings.platform.name_servers, *settings.cluster_dns_cidrs))
+    blocks = ({"ipBlock": {"cidr": cidr}} for cidr in addresses)
+    rules = [_dns_rule([CLUSTER_DNS, _NODE_LOCAL_DNS, *blocks], 53)]
+    if settings.platform.openshift:
+        rules.append(_dns_rule([_OPENSHIFT_DNS], _OPENSHIFT_DNS_PORT))
+    return rules
 
 
 def _rules(policy: SandboxPolicy, settings: Settings) -> Json:
@@ -132,9 +140,9 @@ def _rules(policy: SandboxPolicy, settings: Settings) -> Json:
         gateway = pods_in(settings.router_namespace, {"app": GATEWAY})
         egress.append({"to": [gateway], "ports": [{"protocol": "TCP", "port": GATEWAY_PORT}]})
     if spec.may_use_dns:
-        egress.append(cluster_dns_rule(settings))
+        egress += cluster_dns_rules(settings)
     if spec.may_use_dns or spec.calls_peers:
-        ours = pods_in(settings.sandbox_dns_namespace, {"app": SANDBOX_DNS})
+        ours = pods_in(settings.home_namespace, {"app": SANDBOX_DNS})
         egress.append(_dns_rule([ours], SANDBOX_DNS_PORT))
     listed = [
         {"from": [_peer(peer, settings)], **_inbound_ports(peer)}
@@ -145,7 +153,7 @@ def _rules(policy: SandboxPolicy, settings: Settings) -> Json:
 
 
 def _public(peer: Peer) -> bool:
-    return bool(peer.cidr) and ipaddress.ip_network(peer.cidr).is_global
+    return bool(peer.cidr) and ipaddress.ip_network(peer.cidr, strict=False).is_global
 
 
 def _dns_rule(servers: list[Json], port: int) -> Json:
@@ -155,6 +163,8 @@ def _dns_rule(servers: list[Json], port: int) -> Json:
 def _peer(peer: Peer, settings: Settings) -> Json:
     if peer.cidr:
         return ip_block(peer.cidr, settings)
+    if peer.namespace:
+        return pods_in(peer.namespace, dict(peer.labels))
     label = {names.PEER_NAME: peer.sandbox} if peer.sandbox else {names.POLICY: peer.policy}
     return {"podSelector": {"matchLabels": label}}
 

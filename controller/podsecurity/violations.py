@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from api import SandboxPolicySpec
 from api.crd.schema import unknown_pod_fields
 from api.model import Json
-from api.sandboxes.hibernation import ARCHIVE_SECRET
+from api.sandboxes.hibernation import ARCHIVE_SECRET, ARCHIVER_ACCOUNT
 from api.sandboxes.images import FILESYSTEM_VARIABLE
 from controller.podsecurity.egress_proxy import is_for_gateway
 from controller.podsecurity.hardening import containers_of, required_context
@@ -41,6 +41,8 @@ def refusals(spec: Json, annotations: Mapping[str, str], policy: SandboxPolicySp
 
 
 def uses_of_archive_secret(spec: Json) -> Iterator[str]:
+    if ARCHIVER_ACCOUNT in (spec.get("serviceAccountName"), spec.get("serviceAccount")):
+        yield f'ServiceAccount "{ARCHIVER_ACCOUNT}" may reach every archive of the namespace'
     for volume in spec.get("volumes") or ():
         if ARCHIVE_SECRET in _secrets_in(volume):
             yield f'volume "{volume["name"]}" holds {_ARCHIVE_KEYS}'

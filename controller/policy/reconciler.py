@@ -92,7 +92,10 @@ class PolicyReconciler:
         message = f'NetworkPolicy "{network_policy.name}" has its network rules'
         peers = (*policy.spec.allow_to, *policy.spec.allow_from)
         if blocked := [p.cidr for p in peers if is_blocked(p, self._settings)]:
-            why = "which is the cluster's own, a metadata service's, or closed by the operator"
+            why = (
+                "which is the cluster's own, is reserved, is closed by the operator,"
+                " or has host bits"
+            )
             note = f"{message}, without {', '.join(blocked)}, {why}"
             return Condition.true("Ready", "RangesLeftClosed", note)
         needs_ours = policy.spec.calls_peers and not policy.spec.may_use_dns
@@ -122,7 +125,7 @@ def _its_policy(network_policy: NetworkPolicy, cache: Cache) -> Iterable[Key]:
 def _by_listed_block(policy: SandboxPolicy) -> Iterable[Hashable]:
     """Under each block of which it lists a part, and under None if it has any range at all."""
     cidrs = [peer.cidr for peer in (*policy.spec.allow_to, *policy.spec.allow_from) if peer.cidr]
-    blocks = {block_of(ipaddress.ip_network(cidr)) for cidr in cidrs}
+    blocks = {block_of(ipaddress.ip_network(cidr, strict=False)) for cidr in cidrs}
     return {*blocks, None} if cidrs or policy.spec.network == "internet" else ()
 
 

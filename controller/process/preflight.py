@@ -10,7 +10,7 @@ from typing import TypeVar
 import structlog
 
 from api.client.apply import discover
-from api.client.client import Client, collection_path
+from api.client.client import Client
 from api.core import Lease
 from api.errors import (
     ApiError,
@@ -152,10 +152,10 @@ async def why_unavailable(
 
 async def check_lease_namespace(client: Client, namespace: str) -> None:
     """By a dry run, because we may not be allowed to read namespaces."""
-    lease = Lease(metadata=ObjectMeta(generate_name="preflight-"))
     try:
-        path = collection_path(Lease.info, namespace)
-        await client.request("POST", path, lease.manifest(), params={"dryRun": "All"})
+        await client.dry_run(
+            Lease(metadata=ObjectMeta(generate_name="check-", namespace=namespace))
+        )
     except NotFound:
         raise SetupError(
             f"the namespace {namespace!r} for the leader's Lease does not exist",

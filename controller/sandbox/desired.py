@@ -6,6 +6,7 @@ from api import Pod, Sandbox, SandboxClaim, SandboxWarmPool, unpack
 from api.mergepatch import changes, pruned
 from api.model import Json
 from api.sandboxes import names
+from api.sandboxes.mesh import NO_MESH_ANNOTATIONS, NO_MESH_LABELS
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import volume_key
 from controller import child_of
@@ -23,12 +24,14 @@ _RESERVED_KEYS = (
 )
 
 
-def new_pod(sandbox: Sandbox) -> Pod:
+def new_pod(sandbox: Sandbox, name: str, *, in_mesh: bool) -> Pod:
     labels, annotations = _wanted_metadata(sandbox, None)
+    if not in_mesh:  # unless its template says otherwise
+        labels, annotations = {**NO_MESH_LABELS, **labels}, {**NO_MESH_ANNOTATIONS, **annotations}
     present = [
         {k: v for k, v in wanted.items() if v is not None} for wanted in (labels, annotations)
     ]
-    return Pod(metadata=child_of(sandbox, labels=present[0], annotations=present[1]))
+    return Pod(metadata=child_of(sandbox, name, labels=present[0], annotations=present[1]))
 
 
 def pod_spec(sandbox: Sandbox) -> Json:

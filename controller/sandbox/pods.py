@@ -7,6 +7,8 @@ from datetime import datetime, timedelta
 from api import Pod, Sandbox
 from api.clock import EARLIEST
 from api.mergepatch import merge
+from api.sandboxes import names
+from api.sandboxes.sandbox import is_service_name, tracked_key
 from controller import Context, ReconcileError, WaitingError, compat
 from controller.sandbox.children import (
     child_errors,
@@ -64,7 +66,7 @@ async def sync_pod(
         return PodState(undetermined=True, duplicates=len(owned))
     pod = owned[0] if owned else compat.annotated_pod(sandbox, ctx.cache)
     pod = pod or ctx.cache.get(Pod, sandbox.key)
-    await compat.correct_pod_annotation(sandbox, pod, ctx)
+    await _record_pod_name(sandbox, pod, ctx)
     if sandbox.suspended or hibernating:
         return await _suspend(sandbox, pod, ctx)
     if not owned:
@@ -78,6 +80,13 @@ async def sync_pod(
         return PodState(unmet_policy=error)
     require_ours_or_adoptable(pod, sandbox)
     return await _reviewed(sandbox, await _keep_in_step(sandbox, pod, ctx), gate, ctx)
+
+
+async def _record_pod_name(sandbox: Sandbox, pod: Pod | None, ctx: Context) -> None:
+    """Clients find the pod by it. We write it only for a pod of another name."""
+    if tracked_key(sandbox).name != (pod or sandbox).name:
+        name = pod.name if pod and pod.name != sandbox.name else None
+        await ctx.patch(sandbox, {"metadata": {"annotations": {names.POD_NAME: name}}})
 
 
 async def _reviewed(
@@ -103,6 +112,8 @@ async def _suspend(sandbox: Sandbox, pod: Pod | None, ctx: Context) -> PodState:
 
 async def _create(sandbox: Sandbox, gate: SchedulingGate, ctx: Context) -> Pod:
     pod, spec = gate.plan(sandbox, ctx)
+    if pod.name != sandbox.name and is_service_name(sandbox.name):
+        spec.setdefault("hostname", sandbox.name)
     with child_errors("SandboxPodCreateFailed"):
         pod = await create_or_find(pod, ctx, {"spec": spec})
     if pod.controlled_by(sandbox):

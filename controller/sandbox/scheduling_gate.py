@@ -31,6 +31,7 @@ from controller.networkrules.dns import use_sandbox_dns
 from controller.networkrules.network_policy import network_policy_in_force
 from controller.podsecurity.claim_variables import keep_from_sandboxd
 from controller.podsecurity.hardening import harden
+from controller.podsecurity.pod_names import pod_name_for
 from controller.podsecurity.sandbox_policy import (
     PENDING,
     fingerprint,
@@ -44,7 +45,7 @@ from controller.podsecurity.violations import alterations, refusals, violations
 from controller.sandbox.desired import new_pod, pod_spec
 from controller.sandbox.exposure import conflict_with, conflicts_of, require_unexposed
 from controller.settings import Settings
-from controller.templates.isolation import comes_from_template
+from controller.templates.isolation import comes_from_template, has_our_network_rules
 
 _WAITING = "DependenciesNotReady"
 
@@ -68,7 +69,8 @@ class SchedulingGate:
 
     def plan(self, sandbox: Sandbox, ctx: Context) -> tuple[Pod, Json]:
         """The pod to create, and its spec. Raises WaitingError if there must be none."""
-        pod = new_pod(sandbox)
+        pod_name = pod_name_for(sandbox, self._settings)
+        pod = new_pod(sandbox, pod_name, in_mesh=not has_our_network_rules(sandbox, ctx.cache))
         if (name := policy_named_by(sandbox)) is None:
             require_unexposed(sandbox, pod.labels, ctx.cache, self._settings)
             return pod, pod_spec(sandbox)

@@ -16,7 +16,13 @@ from api import (
 from api.model import Json
 from api.quantities import parse_quantity
 from api.sandboxes import names
-from api.sandboxes.images import RUNTIME_USER, SANDBOXD, SANDBOXD_LAST_PORT, WORKSPACE
+from api.sandboxes.images import (
+    RUNTIME_USER,
+    SANDBOXD,
+    SANDBOXD_LAST_PORT,
+    WORKSPACE,
+    pull_secret_field,
+)
 from api.sandboxes.policy import first_written, policy_named_by
 from controller import child_of
 from controller.podsecurity.hardening import literal
@@ -77,7 +83,9 @@ def new_sandbox(short: ShortSandbox, settings: Settings) -> Sandbox:
     return Sandbox(
         metadata=metadata_for(short, short.name).replace(labels={names.POLICY: policy_name(short)}),
         spec=SandboxSpec(
-            pod_template=PodTemplate(spec=_pod(spec, settings)),
+            pod_template=PodTemplate(
+                spec=_pod(spec, settings), metadata=spec.additional_pod_metadata
+            ),
             volume_claim_templates=_volumes(spec),
             service=True,
             failed_pod_policy="Recreate",
@@ -98,35 +106,39 @@ def new_placeholder(short: ShortSandbox) -> Sandbox:
     )
 
 
-def resources(spec: ShortSandboxSpec) -> Json:
+def resources(spec: ShortSandboxSpec, settings: Settings) -> Json:
     given = spec.resources
-    return {
-        "limits": {
-            "cpu": given.cpu,
-            "memory": given.memory,
-            "ephemeral-storage": given.ephemeral_storage,
-        },
-        "requests": {
-            "cpu": min(given.cpu, _MOST_CPU_RESERVED, key=parse_quantity),
-            "memory": given.memory,
-            "ephemeral-storage": _LEAST_DISK,
-        },
+    limits = {
+        "cpu": given.cpu,
+        "memory": given.memory,
+        "ephemeral-storage": given.ephemeral_storage,
     }
+    requests = {
+        "cpu": min(given.cpu, _MOST_CPU_RESERVED, key=parse_quantity),
+        "memory": given.memory,
+        "ephemeral-storage": _LEAST_DISK,
+    }
+    in_full = {name: limits[name] for name in settings.platform.lowered_limits}
+    return {"limits": limits, "requests": requests | in_full}
+
+
+def pull_secrets(spec: ShortSandboxSpec, settings: Settings) -> tuple[str, ...]:
+    """Those for our images must not pull whatever else their registry holds."""
+    ours = () if spec.image else settings.image_pull_secrets
+    return ours + settings.short_form_pull_secrets
 
 
 def _pod(spec: ShortSandboxSpec, settings: Settings) -> Json:
+    fields = () if settings.platform.openshift else ("runAsUser", "runAsGroup", "fsGroup")
+    identity = dict.fromkeys(fields, RUNTIME_USER)
     pod: Json = {
         "containers": [_container(spec, settings)],
         "restartPolicy": "OnFailure",
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "securityContext": {
-            "runAsUser": RUNTIME_USER,
-            "runAsGroup": RUNTIME_USER,
-            "fsGroup": RUNTIME_USER,
-            "fsGroupChangePolicy": "OnRootMismatch",
-        },
+        "securityContext": {**identity, "fsGroupChangePolicy": "OnRootMismatch"},
     }
+    pod |= pull_secret_field(pull_secrets(spec, settings))
     if spec.storage is None:
         pod["volumes"] = [{"name": _VOLUME, "emptyDir": {}}]
     if runtime_class := settings.runtime_class(spec.runtime):
@@ -141,7 +153,7 @@ def _container(spec: ShortSandboxSpec, settings: Settings) -> Json:
         "name": "sandbox",
         "image": spec.image or settings.runtime_image,
         "env": [{"name": name, "value": value} for name, value in variables.items()],
-        "resources": resources(spec),
+        "resources": resources(spec, settings),
         "volumeMounts": [{"name": _VOLUME, "mountPath": WORKSPACE}],
     }
     if spec.runtime == "wasm":

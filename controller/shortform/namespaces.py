@@ -1,12 +1,20 @@
-"""A namespace for one short form, with a quota, default limits and Pod Security."""
+"""A namespace for one short form, with a quota, default limits, Pod Security and pull secrets."""
 
-from api import Key, Namespace, ObjectMeta, Opaque, Resource, ShortSandbox
+import contextlib
+from dataclasses import dataclass, field
+
+from api import AlreadyExists, Key, Namespace, ObjectMeta, Opaque, Resource, Secret, ShortSandbox
 from api.model import ABSENT, Json
 from api.sandboxes import names
-from controller import Context, RetryError
-from controller.shortform.desired import metadata_for, resources
+from controller import Context, Permission, RetryError
+from controller.settings import Settings
+from controller.shortform.desired import metadata_for, pull_secrets, resources
+
+# In the controller's own namespace.
+PULL_SECRET_PERMISSION = Permission(Secret, "get")
 
 _NAME = "sandbox"
+_PULL_SECRET_TYPES = ("kubernetes.io/dockerconfigjson", "kubernetes.io/dockercfg")
 _POD_SECURITY = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
 
 
@@ -18,10 +26,19 @@ class LimitRange(Resource, group="", version="v1"):
     spec: Opaque = ABSENT
 
 
+class _TypedSecret(Secret, kind="Secret", group="", version="v1"):
+    type: str = ""
+
+
+@dataclass
+class _CopiedSecrets:
+    names: set[str] = field(default_factory=set)
+
+
 KINDS: tuple[type[Resource], ...] = (Namespace, ResourceQuota, LimitRange)
 
 
-async def ensure(short: ShortSandbox, ctx: Context) -> None:
+async def ensure(short: ShortSandbox, settings: Settings, ctx: Context) -> None:
     key = _key(short)
     if (existing := ctx.cache.get(Namespace, key)) and not _is_ours(existing, short):
         raise RetryError("NameTaken", f'namespace "{key.name}" exists, and is not this sandbox\'s')
@@ -34,13 +51,28 @@ async def ensure(short: ShortSandbox, ctx: Context) -> None:
     )
     await ctx.ensure(Namespace(metadata=metadata))
     await ctx.ensure(ResourceQuota(metadata=metadata_for(short, _NAME), spec=_quota(short)))
-    await ctx.ensure(LimitRange(metadata=metadata_for(short, _NAME), spec=_limits(short)))
+    await ctx.ensure(LimitRange(metadata=metadata_for(short, _NAME), spec=_limits(short, settings)))
+    for name in pull_secrets(short.spec, settings):
+        await _copy_pull_secret(short, Key(settings.home_namespace, name), ctx)
 
 
 async def delete(short: ShortSandbox, ctx: Context) -> bool:
     """Return whether it is gone."""
     namespace = await ctx.fetch(Namespace, _key(short))
     return namespace is None or not _is_ours(namespace, short) or not await ctx.delete(namespace)
+
+
+async def _copy_pull_secret(short: ShortSandbox, source: Key, ctx: Context) -> None:
+    """Once only: the right to patch Secrets in any namespace would also let us read them."""
+    copied = ctx.state(short, _CopiedSecrets).names
+    if source.name in copied:
+        return
+    secret = await ctx.client.find(_TypedSecret, source)
+    if secret is None or secret.type not in _PULL_SECRET_TYPES:
+        raise RetryError("PullSecretNotFound", f'there is no image pull Secret "{source}" to copy')
+    with contextlib.suppress(AlreadyExists):
+        await ctx.client.create(secret.replace(metadata=metadata_for(short, source.name)))
+    copied.add(source.name)
 
 
 def _key(short: ShortSandbox) -> Key:
@@ -64,8 +96,8 @@ def _quota(short: ShortSandbox) -> Json:
     }
 
 
-def _limits(short: ShortSandbox) -> Json:
-    amounts = resources(short.spec)
+def _limits(short: ShortSandbox, settings: Settings) -> Json:
+    amounts = resources(short.spec, settings)
     rule = {
         "type": "Container",
         "max": amounts["limits"],

@@ -11,6 +11,7 @@ from api import (
     Resource,
     Sandbox,
     SandboxPolicy,
+    Secret,
     ShortSandbox,
 )
 from api.sandboxes import names
@@ -29,6 +30,7 @@ from controller import (
     reported_as,
     same_key,
 )
+from controller.podsecurity.pod_metadata import check_pod_metadata
 from controller.podsecurity.sandbox_policy import (
     active_policy,
     came_under_policy,
@@ -55,6 +57,8 @@ class ShortFormReconciler:
 
     def controller(self) -> Controller[ShortSandbox]:
         namespace_kinds = namespaces.KINDS if self._settings.dedicated_namespaces else ()
+        pull_secrets = self._settings.image_pull_secrets + self._settings.short_form_pull_secrets
+        copies_secrets = bool(namespace_kinds and pull_secrets)
         elsewhere: list[type[Resource]] = [Sandbox, SandboxPolicy, *namespace_kinds]
         watches: list[Watch[Any]] = [
             *(Watch(kind, _short_form_of_child) for kind in elsewhere),
@@ -73,6 +77,7 @@ class ShortFormReconciler:
                 Permission(ShortSandbox, "patch", "delete"),
                 *(Permission(kind, "create", "patch") for kind in namespace_kinds),
                 *([Permission(Namespace, "delete")] if namespace_kinds else []),
+                *([Permission(Secret, "create")] if copies_secrets else []),
             ],
             finalizer=Finalizer(
                 names.NAMESPACE_FINALIZER, self._delete_namespace, when=self._has_a_namespace
@@ -102,11 +107,12 @@ class ShortFormReconciler:
 
     async def _expand(self, short: ShortSandbox, ctx: Context) -> Sandbox:
         _require_one_policy(short)
+        check_pod_metadata(short, self._settings.metadata_domains, _sandbox_of(short, ctx.cache))
         with reported_as("Refused"):
             if short.spec.dedicated_namespace:
                 self._require_namespaces()
                 await ctx.ensure(new_placeholder(short))
-                await namespaces.ensure(short, ctx)
+                await namespaces.ensure(short, self._settings, ctx)
             await _sync_policy(short, ctx)
             return await ctx.ensure(new_sandbox(short, self._settings))
 

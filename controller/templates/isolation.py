@@ -7,7 +7,7 @@ from controller import Cache
 from controller.networkrules.addresses import same_rules
 from controller.networkrules.network_policy import is_protected
 from controller.settings import Settings
-from controller.templates.desired import is_managed
+from controller.templates.desired import is_managed, uses_default_policy
 from controller.templates.lookup import (
     active_template,
     template_key_of,
@@ -37,6 +37,15 @@ def needs_network_policy(sandbox: Sandbox, cache: Cache) -> bool:
     if knowable and (template := active_template(cache, template_key_of(sandbox, cache))):
         return is_managed(template)
     return sandbox.annotations.get(names.NETWORK_POLICY) == "required"
+
+
+def has_our_network_rules(sandbox: Sandbox, cache: Cache) -> bool:
+    """A SandboxPolicy's or the default ones, under which no mesh reaches its control plane."""
+    if policy_named_by(sandbox) is not None:
+        return True
+    knowable = comes_from_template(sandbox) and cache.tracked(SandboxTemplate)
+    template = active_template(cache, template_key_of(sandbox, cache)) if knowable else None
+    return template is not None and uses_default_policy(template)
 
 
 def missing_isolation(sandbox: Sandbox, cache: Cache, settings: Settings) -> str:

@@ -32,6 +32,7 @@ from controller import (
     slow_start,
 )
 from controller.networkrules.dns import predates_sandbox_dns
+from controller.podsecurity.pod_names import may_share_rules
 from controller.podsecurity.sandbox_policy import (
     by_policy,
     fixed_rules_of,
@@ -168,14 +169,17 @@ class _Scaling:
         return Member(sandbox, stale, overdue, troubled)
 
     def _is_unfit(self, member: Sandbox, name: str | None) -> bool:
-        if policy_named_by(member) != name:
+        pods = self.ctx.cache.owned_by(member, Pod)
+        if policy_named_by(member) != name or any(
+            may_share_rules(pod.name, self.settings) for pod in pods
+        ):
             return True
         if (policy := policy_of(member, self.ctx.cache)) is None:
             return False
         return any(
             predates_sandbox_dns(pod)
             or verified_rules(pod) not in ("", fixed_rules_of(policy.spec))
-            for pod in self.ctx.cache.owned_by(member, Pod)
+            for pod in pods
         )
 
     def _refusals(self, members: list[Member]) -> list[Refusal]:

@@ -4,6 +4,6 @@
 class Failure(Exception):
     """Why a job failed. The reason and the text go into the sandbox's status."""
 
-    def __init__(self, reason: str, message: str) -> None:
+    def __init__(self, reason: str, message: str, **details: object) -> None:
         super().__init__(message)
-        self.reason = reason
+        self.reason, self.details = reason, details

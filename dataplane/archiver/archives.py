@@ -3,7 +3,9 @@
 Each step is logged as it begins.
 """
 
+import functools
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -11,14 +13,16 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from dataplane.archiver import Failure, volumes
+from dataplane.archiver.owners import owners_on_disk, require_restorable
 from dataplane.archiver.restic import Repository
-from dataplane.archiver.storage import Bucket, Storage, wait_for_network
+from dataplane.archiver.storage import Bucket, Storage, as_restic_reaches_it, wait_for_network
 
 FORMAT = 1
 
 _SEAL = "archive.json"
 _TRIAL = "write-test"
 _VOLUMES, _OBJECTS = "volumes", "objects.json"
+_WRITABLE_VOLUMES = "writable"  # a save reads them through a read-only mount
 _SEAL_FIELDS = {"created": str, "size": int, "snapshot": str, "objects": str}
 
 Seal: TypeAlias = dict[str, Any]
@@ -27,9 +31,11 @@ Seal: TypeAlias = dict[str, Any]
 class Archives:
     """An archive counts only once its seal is written, which follows a full read of its data."""
 
-    def __init__(self, storage: Storage, root: Path) -> None:
+    def __init__(self, storage: Storage, root: Path, *, adopt_files: bool = False) -> None:
         """`root` holds the volumes, and `given/objects.json`."""
-        self._storage, self._root = storage, root
+        self._storage, self._root, self._adopt_files = storage, root, adopt_files
+        if storage.proxy:  # where both S3 libraries look for it
+            os.environ["HTTPS_PROXY"] = storage.proxy
         self._bucket = Bucket(storage)
         wait_for_network(storage.endpoint)
         self.has_written = False
@@ -43,10 +49,13 @@ class Archives:
             self._bucket.read(path)
         finally:
             self._bucket.remove(path)
+        self._repository(f"{family}/{_TRIAL}").require_reachable()
 
     def save(self, archive: str, swept: int) -> Seal:
         family, _, number = archive.partition("/")
-        volumes.require_restorable(self._root / _VOLUMES)
+        on_disk = functools.partial(owners_on_disk, self._root / _VOLUMES)
+        writable = self._root / _WRITABLE_VOLUMES
+        require_restorable(writable, on_disk, "FilesUnreadable", adopt=self._adopt_files)
         self.sweep(family, swept, int(number) - 1)
         repository, self.has_written = self._repository(archive), True
         _step("create")
@@ -70,9 +79,12 @@ class Archives:
         return self._seal(archive, {**seal, "objects": snapshot})
 
     def restore(self, archive: str, snapshot: str) -> Seal:
-        seal = self._open(archive)
+        seal, repository = self._open(archive), self._repository(archive)
+        stored = functools.partial(repository.owners_in, snapshot, _VOLUMES)
+        target = self._root / _VOLUMES
+        require_restorable(target, stored, "OwnersNotRestorable", adopt=self._adopt_files)
         _step("restore")
-        self._repository(archive).restore(snapshot, _VOLUMES)
+        repository.restore(snapshot, _VOLUMES)
         _step("flush")
         volumes.flush(self._root / _VOLUMES)
         return seal
@@ -122,9 +134,12 @@ class Archives:
         return _read_seal(archive, content)
 
     def _repository(self, archive: str) -> Repository:
-        return Repository(
-            self._storage, f"{archive}/restic", self._root, lambda: self._bucket.folders(archive)
-        )
+        check_storage = functools.partial(self._bucket.folders, archive)
+        return Repository(self._for_restic, f"{archive}/restic", self._root, check_storage)
+
+    @functools.cached_property
+    def _for_restic(self) -> Storage:
+        return as_restic_reaches_it(self._storage)
 
     def _staged_objects(self) -> str:
         """The kubelet gives a link, which restic would store as a link."""

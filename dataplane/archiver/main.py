@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from controller.process.flags import CommandLine, Flag, FlagTable, UsageError
+from controller.process.flags import CommandLine, Flag, FlagTable, UsageError, boolean
 from controller.process.program import run_program
 from dataplane.archiver import Failure
 from dataplane.archiver.archives import Archives
@@ -41,6 +41,7 @@ FLAGS = FlagTable(
             Flag("namespace", str, "", "The namespace whose archives it works on; required"),
             Flag("root", Path, "/archive", "Where the Secret and the volumes are mounted"),
             Flag("outcome-file", Path, "/dev/termination-log", "Where to write the outcome"),
+            Flag("adopt-files", boolean, "false", "Let one other user's files become this user's"),
         )
     },
     operands="VERB [OPERAND ...]",
@@ -61,12 +62,13 @@ def _run_job(command_line: CommandLine) -> int:
     _check_operands(*command_line.operands)
     try:
         storage = read_storage(options["root"] / "secret", options["namespace"])
-        archives = Archives(storage, options["root"])
+        archives = Archives(storage, options["root"], adopt_files=options["adopt-files"])
         outcome = _run_verb(archives, command_line.operands)
     except Failure as failure:
         untouched = not (archives and archives.has_written)
         message = str(failure).encode("ascii", "backslashreplace").decode()[:_LONGEST_MESSAGE]
         outcome = {"reason": failure.reason, "message": message, "untouched": untouched}
+        outcome |= failure.details
     brief = {name: value for name, value in outcome.items() if name not in _ONLY_LOGGED}
     with contextlib.suppress(OSError):
         options["outcome-file"].write_text(json.dumps(brief))

@@ -1,18 +1,23 @@
 """One archive's restic repository. Nothing else uses it, so it needs no locks."""
 
+import collections
 import contextlib
 import json
+import math
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
 from dataplane.archiver import Failure
+from dataplane.archiver.owners import Owners
 from dataplane.archiver.storage import Storage
 
 _PROBE_SECONDS = 3
+_CHECK_SECONDS = 20
 _MOST_FAILED_PROBES = 3  # restic itself may be why storage is slow
 _NO_REPOSITORY, _WRONG_PASSWORD, _FILES_UNREAD = 10, 12, 3
 _SIGNS_OF_DAMAGE = (
@@ -39,13 +44,23 @@ class Repository:
         self._command += ["--option=s3.bucket-lookup=path"]
         if storage.certificate:
             self._command.append(f"--cacert={storage.certificate}")
-        self._environment = {
-            **os.environ,
+        keys = {
             "AWS_ACCESS_KEY_ID": storage.key_id,
             "AWS_SECRET_ACCESS_KEY": storage.key,
+            "AWS_SESSION_TOKEN": storage.session_token,
+        }
+        self._environment = {
+            **os.environ,
+            **(keys if storage.key_id else {}),
             "AWS_DEFAULT_REGION": storage.region,
+            "AWS_REGION": storage.region,  # which chooses the token service
             "RESTIC_PASSWORD": storage.password,
         }
+
+    def require_reachable(self) -> None:
+        """For one that does not exist. restic has its own ways to find a host and to log in."""
+        with self._output_of("cat", "config", expected=_NO_REPOSITORY, seconds=_CHECK_SECONDS):
+            pass
 
     def create(self) -> None:
         self._run("init", "--repository-version=2")
@@ -67,7 +82,26 @@ class Repository:
     def read(self, snapshot: str, file: str) -> bytes:
         return self._run("dump", snapshot, f"/{file}")
 
+    def owners_in(self, snapshot: str, folder: str) -> dict[str, Owners]:
+        """By the folders directly in this one."""
+        found: dict[str, Owners] = collections.defaultdict(Owners)
+        with self._output_of("ls", "--json", snapshot) as listing:
+            for node in map(json.loads, listing):
+                top, _, path = node.get("path", "").lstrip("/").partition("/")
+                if top == folder and "/" in path:
+                    is_device = node["type"] in ("dev", "chardev")
+                    owners = found[path.partition("/")[0]]
+                    owners.add(path, node["uid"], node["gid"], is_device=is_device)
+        return found
+
     def _run(self, *arguments: str) -> bytes:
+        with self._output_of(*arguments) as output:
+            return output.read()
+
+    @contextlib.contextmanager
+    def _output_of(
+        self, *arguments: str, expected: int = 0, seconds: float = math.inf
+    ) -> Iterator[IO[bytes]]:
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
             try:
                 process = subprocess.Popen(
@@ -80,16 +114,19 @@ class Repository:
                 )
             except FileNotFoundError:
                 raise Failure("HelperFailed", "the archiver's image has no restic") from None
-            if code := self._wait(process):
+            if (code := self._wait(process, seconds)) is None:
+                last = _ending(errors).strip().rpartition("\n")[2][-300:] or "no response"
+                raise Failure("StorageUnavailable", f"restic cannot reach the storage: {last}")
+            if code != expected:
                 self._check_storage()
                 raise _failure(arguments[0], code, _ending(errors))
             output.seek(0)
-            return output.read()
+            yield output
 
-    def _wait(self, process: subprocess.Popen[bytes]) -> int:
-        misses = 0
+    def _wait(self, process: subprocess.Popen[bytes], seconds: float) -> int | None:
+        misses, deadline = 0, time.monotonic() + seconds
         try:
-            while True:
+            while time.monotonic() < deadline:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     return process.wait(_PROBE_SECONDS)
                 try:
@@ -98,6 +135,7 @@ class Repository:
                 except Failure:
                     if (misses := misses + 1) == _MOST_FAILED_PROBES:
                         raise
+            return None
         finally:
             process.kill()
             process.wait()

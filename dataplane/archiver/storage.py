@@ -4,11 +4,12 @@
 """
 
 import contextlib
+import os
 import re
 import socket
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,13 +18,20 @@ from urllib.parse import urlsplit
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
+from api.proxies import proxy_to, proxy_url
 from dataplane.archiver import Failure
 
 if TYPE_CHECKING:
-    from obstore.store import ClientConfig
+    from obstore.store import ClientConfig, S3Config
 
 _SECRET = 'the Secret "sandbox-archive"'
-_REQUIRED = ("url", "accessKeyId", "secretAccessKey", "password")
+_KEYS = ("accessKeyId", "secretAccessKey")
+# EKS sets one of these for IRSA or Pod Identity. With neither, S3 libraries take the node's role.
+_WORKLOAD_IDENTITY = ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_FULL_URI")
+_AWS_ENDPOINT = re.compile(
+    r"https://s3(?:[.-](?!fips)([-a-z0-9]+))?(\.amazonaws\.com(?:\.cn)?)(:443)?"
+)
+_QUICK_TIMEOUT = timedelta(seconds=3)
 _SEGMENT = r"\w[-\w.]*"
 _TIMEOUT = timedelta(seconds=10)
 _MOST_ROUNDS = 5
@@ -40,28 +48,41 @@ class Storage:
     region: str
     certificate: Path | None
     key_id: str = field(repr=False)
+    """Empty with workload identity."""
     key: str = field(repr=False)
+    session_token: str = field(repr=False)
+    proxy: str = field(repr=False)
     password: str = field(repr=False)
 
 
 def read_storage(folder: Path, namespace: str) -> Storage:
-    given = {name: _read(folder / name) for name in _REQUIRED}
+    given = {name: _read(folder / name) for name in ("url", *_KEYS, "password")}
     if not any(given.values()):
         raise _unusable(f"{_SECRET} does not exist in namespace {namespace}")
-    if missing := [name for name, value in given.items() if not value]:
-        raise _unusable(f"{_SECRET} lacks {', '.join(missing)}")
+    keyless = not any(given[name] for name in _KEYS)
+    optional = _KEYS if keyless and any(map(os.environ.get, _WORKLOAD_IDENTITY)) else ()
+    if missing := [name for name, value in given.items() if not (value or name in optional)]:
+        hint = ", and the ServiceAccount sandbox-archiver gives no workload identity"
+        raise _unusable(f"{_SECRET} lacks {', '.join(missing)}{hint * (keyless and not optional)}")
+    try:
+        proxy = (written := _read(folder / "proxy")) and proxy_url(written, ("http", "https"))
+    except ValueError as error:
+        raise _unusable(f"in {_SECRET}, {error}") from None
     endpoint, bucket, prefix = _split(given["url"])
     tenant = _read(folder / "tenant") or namespace
     if not re.fullmatch(_SEGMENT, tenant, re.ASCII):
         raise _unusable(f"the tenant in {_SECRET} must be one word, such as a namespace's name")
+    on_aws = _AWS_ENDPOINT.fullmatch(endpoint)
     return Storage(
         endpoint=endpoint,
         bucket=bucket,
         prefix="/".join([*prefix, tenant]),
-        region=_read(folder / "region") or "us-east-1",
+        region=_read(folder / "region") or (on_aws and on_aws[1]) or "us-east-1",
         certificate=folder / "ca.crt" if _read(folder / "ca.crt") else None,
         key_id=given["accessKeyId"],
         key=given["secretAccessKey"],
+        session_token=_read(folder / "sessionToken"),
+        proxy=proxy,
         password=given["password"],
     )
 
@@ -99,24 +120,45 @@ def _unusable(message: str) -> Failure:
     return Failure("StorageNotConfigured", message)
 
 
+def as_restic_reaches_it(storage: Storage) -> Storage:
+    """restic swaps an AWS host for its dual-stack twin, which some networks do not lead to.
+
+    There we write the host with a capital, which keeps restic from knowing it for AWS's.
+    """
+    if not (on_aws := _AWS_ENDPOINT.fullmatch(storage.endpoint)):
+        return storage
+    twin = replace(storage, endpoint=f"https://s3.dualstack.{storage.region}{on_aws[2]}")
+    try:
+        Bucket(twin, _QUICK_TIMEOUT, retries=0).read("reachable")
+    except Failure:
+        return replace(storage, endpoint=storage.endpoint.replace("//s3", "//S3"))
+    return storage
+
+
 class Bucket:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, timeout: timedelta = _TIMEOUT, retries: int = 3) -> None:
         self._endpoint = storage.endpoint
-        options: ClientConfig = {"allow_http": True, "timeout": _TIMEOUT}
+        options: ClientConfig = {"allow_http": True, "timeout": timeout}
         if storage.certificate:
             options["root_certificate"] = storage.certificate.read_bytes()
+        config: S3Config = {
+            "endpoint": storage.endpoint,
+            "region": storage.region,
+            "disable_bulk_delete": True,  # some stores lack it, and an archive has few objects
+        }
+        if storage.key_id:
+            config["access_key_id"], config["secret_access_key"] = storage.key_id, storage.key
+        if storage.session_token:
+            config["session_token"] = storage.session_token
         with self._translating_errors():
             self._store = S3Store(
                 storage.bucket,
                 prefix=storage.prefix,
-                endpoint=storage.endpoint,
-                region=storage.region,
-                access_key_id=storage.key_id,
-                secret_access_key=storage.key,
+                config=config,
                 client_options=options,
                 retry_config={
-                    "max_retries": 3,
-                    "retry_timeout": _TIMEOUT,
+                    "max_retries": retries,
+                    "retry_timeout": timeout,
                     "backoff": {"init_backoff": _PAUSE, "max_backoff": 5 * _PAUSE, "base": 2},
                 },
             )
@@ -165,7 +207,7 @@ def wait_for_network(endpoint: str) -> None:
 
     A new pod's first packets are often dropped, and a resolver would wait 5 s to ask again.
     """
-    parts, answered = urlsplit(endpoint), threading.Event()
+    parts, answered = urlsplit(proxy_to(endpoint) or endpoint), threading.Event()
     address = (parts.hostname, parts.port or (443 if parts.scheme == "https" else 80))
 
     def attempt() -> None:

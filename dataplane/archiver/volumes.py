@@ -3,38 +3,9 @@
 import contextlib
 import ctypes
 import os
-import stat
 from pathlib import Path
 
 from dataplane.archiver import Failure
-
-
-def require_restorable(volumes: Path) -> None:
-    """Only root can make a device, or give a file away, so only root may archive such files."""
-    if (user := os.geteuid()) == 0:
-        return
-    groups, pending = {os.getegid(), *os.getgroups()}, [*map(str, volumes.glob("*"))]
-    while pending:
-        try:
-            with os.scandir(pending.pop()) as entries:
-                for entry in entries:
-                    found = entry.stat(follow_symlinks=False)
-                    device = stat.S_ISCHR(found.st_mode) or stat.S_ISBLK(found.st_mode)
-                    if device or found.st_uid != user or found.st_gid not in groups:
-                        _require_disposable(Path(entry.path), volumes, user)
-                    elif entry.is_dir(follow_symlinks=False):
-                        pending.append(entry.path)
-        except OSError as error:
-            raise Failure("FilesUnreadable", f"some files cannot be read: {error}") from None
-
-
-def _require_disposable(path: Path, volumes: Path, user: int) -> None:
-    if path.name != "lost+found" or path.parent.parent != volumes or any(path.iterdir()):
-        raise Failure(
-            "FilesUnreadable",
-            f"{str(path.relative_to(volumes))!r} is not a file of user {user}'s, and the"
-            " namespace's Pod Security does not let the archiver run as root",
-        )
 
 
 def fingerprint(volumes: Path) -> int:

@@ -20,6 +20,7 @@ from api.sandboxes.egress import PLACEHOLDER_PREFIX, SECRET_READER_ROLE
 from api.sandboxes.hibernation import ARCHIVE_SECRET
 from api.sandboxes.policy import first_written
 from controller import Cache, Permission
+from controller.process.flags import items
 from dataplane.egress.http1 import Headers
 from dataplane.proxy.http import ProxyError
 from informers import Change, Informer, Scope
@@ -148,9 +149,10 @@ class CredentialStore:
 
     def value(self, credential: Credential, policy: SandboxPolicy, claim: Resource | None) -> bytes:
         key = _secret_key(credential, policy, claim)
-        for source in (policy, claim if credential.from_claim else None):
-            if source and not self.was_guarded(source):
-                raise Unavailable(credential, self._why_unguarded(source))
+        if not (self.was_guarded(policy) or self._is_trusted(policy, credential, key)):
+            raise Unavailable(credential, self._why_unguarded(policy))
+        if claim and credential.from_claim and not self.was_guarded(claim):
+            raise Unavailable(credential, self._why_unguarded(claim))
         if key is None:
             cause = f"its claim names no Secret in {names.SECRET}"
         elif key.name == ARCHIVE_SECRET:
@@ -184,6 +186,14 @@ class CredentialStore:
             )
         return self._secrets.versions(key)
 
+    def _is_trusted(self, policy: SandboxPolicy, credential: Credential, key: Key | None) -> bool:
+        """Whoever writes the Secret can vouch for a policy that admission may not have checked."""
+        if key is None or self._guarded_since() is None:
+            return False
+        secret = self._versions(credential, key)[0]
+        listed = secret.annotations.get(names.TRUSTED_POLICIES, "") if secret else ""
+        return policy.name in items(listed)
+
     def _guarded_since(self) -> datetime | None:
         parts = [self._cache.get(kind, Key("", GUARD)) for kind in GUARD_KINDS]
         return max(part.created for part in parts if part) + _GUARD_WARM_UP if all(parts) else None
@@ -191,7 +201,10 @@ class CredentialStore:
     def _why_unguarded(self, obj: Resource) -> str:
         if self._guarded_since() is None:
             return f'the admission policy "{GUARD}", or its binding, is not installed'
-        return f'{obj.info.kind} "{obj.name}" predates the admission policy; create it again'
+        cause = f'{obj.info.kind} "{obj.name}" predates the admission policy; create it again'
+        if isinstance(obj, SandboxPolicy):
+            cause += f", or annotate the Secret with {names.TRUSTED_POLICIES}={obj.name}"
+        return cause
 
 
 def inject_credentials(

@@ -14,6 +14,12 @@ from controller.process.program import run_program
 from dataplane.activity import ACTIVITY_PERMISSIONS, ActivityReporter
 from dataplane.egress.authenticator import Authenticator, BoundClaim, OwnedSandbox
 from dataplane.egress.authorizer import Authorizer
+from dataplane.egress.cluster_addresses import (
+    SERVICE_PERMISSION,
+    SERVICE_SELECTOR,
+    AddressedService,
+    ClusterAddresses,
+)
 from dataplane.egress.credentials import GUARD_KINDS, CredentialSecrets, CredentialStore
 from dataplane.egress.decisions import DecisionLog, EgressMetrics
 from dataplane.egress.keyring import Keyring
@@ -44,6 +50,7 @@ class Gateway(Server[Settings]):
             namespace=settings.namespace or None,
             selectors={
                 Pod: Selector.parse(names.POLICY),
+                AddressedService: SERVICE_SELECTOR,
                 **dict.fromkeys((PublishedConfigMap, *GUARD_KINDS), Selector.of(OURS)),
             },
             drain_seconds=2,
@@ -55,13 +62,15 @@ class Gateway(Server[Settings]):
         self._publisher = Publisher(manager.client, self._home, self._keyring, credentials)
         manager.add(self._publisher.controller(also_cached=_CALLERS))
         self._activities = ActivityReporter(manager.client, settings.namespace or None)
+        self._cluster = ClusterAddresses(manager.cache)
         services = Services(
             settings,
             Authenticator(manager.cache),
             Authorizer(credentials, settings.max_requests_per_second),
             DecisionLog(self._metrics, credentials.was_guarded),
             self._keyring,
-            resolver or OriginResolver(settings.private_cidrs, settings.blocked_cidrs),
+            resolver
+            or OriginResolver(settings.private_cidrs, settings.blocked_cidrs, self._cluster.holds),
             self._activities,
         )
         self._listener = Listener(services)
@@ -71,8 +80,8 @@ class Gateway(Server[Settings]):
         self._metrics.authority_expiry.set_function(lambda: self._keyring.expires_at)
 
     def permissions(self) -> list[Permission]:
-        """Where it watches. It also needs its own Service and Secret, and SECRET_PERMISSION."""
-        return [*self._manager.permissions(), *ACTIVITY_PERMISSIONS]
+        """Where it watches. `egress_rules` of the install adds what it needs elsewhere."""
+        return [*self._manager.permissions(), *ACTIVITY_PERMISSIONS, SERVICE_PERMISSION]
 
     async def serve(self) -> None:
         async with self._manager.client:
@@ -96,6 +105,7 @@ class Gateway(Server[Settings]):
             )
         await check_connection(self._manager.client)
         await self._publisher.refresh()
+        await self._cluster.follow(self._manager.client, self._settings.namespace or None)
 
     async def _until_synced(self) -> None:
         """In a rolling update, the old replicas serve until this one has its Secrets too."""

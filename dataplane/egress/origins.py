@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 import ssl
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import NamedTuple
 
@@ -15,23 +15,15 @@ from dns.asyncresolver import Resolver
 from dns.exception import DNSException
 from dns.resolver import LRUCache
 
+from controller.networkrules.reserved import NAT64, NEVER, PRIVATE, with_nat64
 from dataplane.egress.http1 import HttpConnection
-from dataplane.egress.streams import BUFFER_BYTES, Stream, TlsStream
+from dataplane.egress.streams import Stream, TlsStream
 from dataplane.egress.targets import Target
+from dataplane.egress.upstream import Upstream, UpstreamError
 from dataplane.proxy.http import ProxyError
 
-_NEVER = (
-    *("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"),
-    *("::/96", "fe80::/10", "ff00::/8"),
-    # Clouds' metadata services outside the link-local range
-    *("100.100.100.200/32", "168.63.129.16/32", "192.0.0.192/32"),
-    *("fd00:ec2::/32", "fd20:ce::254/128"),
-)
-# Some releases of Python take these for public.
-_NOT_PUBLIC = tuple(map(ip_network, ("192.0.0.0/24", "64:ff9b:1::/48", "fec0::/10")))
 _RESOLVE_SECONDS = 5
 _CACHE_SIZE = 10_000
-_NAT64 = ip_network("64:ff9b::/96")
 _DIAL_SECONDS = 5
 _MAX_ADDRESSES_TRIED = 3
 _CERTIFICATE = re.compile(
@@ -42,15 +34,21 @@ _CERTIFICATE = re.compile(
 class OriginResolver:
     """Resolves an origin. The gateway dials exactly what it returns, so DNS rebinding fails."""
 
-    def __init__(self, private: Sequence[str], blocked: Sequence[str]) -> None:
+    def __init__(
+        self,
+        private: Sequence[str],
+        blocked: Sequence[str],
+        is_the_clusters: Callable[[str], bool] = lambda _: False,
+    ) -> None:
         self._private = [ip_network(cidr) for cidr in private]
-        self._blocked = [ip_network(cidr) for cidr in (*_NEVER, *blocked)]
+        self._blocked = with_nat64(*NEVER, *blocked)
+        self._is_the_clusters = is_the_clusters
 
     async def addresses_of(self, target: Target) -> list[str]:
         found = [target.host] if target.is_address else await self.resolve(target.host)
         if permitted := [address for address in found if self.permits(address)]:
             return permitted
-        detail = f"{target.host} has only private, loopback or link-local addresses"
+        detail = f"{target.host} has only addresses that are private, reserved or the cluster's own"
         raise ProxyError(403, "AddressRefused", f"{detail}; the operator can list a private range")
 
     async def resolve(self, name: str) -> list[str]:
@@ -78,15 +76,19 @@ class OriginResolver:
         address = _embedded(written) or written
         if any(each in closed for closed in self._blocked for each in (written, address)):
             return False
-        public = address.is_global and not any(address in each for each in _NOT_PUBLIC)
-        return public or any(address in listed for listed in self._private)
+        if any(address in listed for listed in self._private):
+            return True
+        private = any(
+            each in closed for closed in with_nat64(*PRIVATE) for each in (written, address)
+        )
+        return address.is_global and not private and not self._is_the_clusters(str(address))
 
 
 def _embedded(address: IPv4Address | IPv6Address) -> IPv4Address | None:
     """The IPv4 address that an IPv6 one leads to."""
     if isinstance(address, IPv4Address):
         return None
-    if address in _NAT64:
+    if address in NAT64:
         return IPv4Address(address.packed[-4:])
     return address.ipv4_mapped or address.sixtofour
 
@@ -127,24 +129,27 @@ class Origin(HttpConnection):
         self.socket.abort()
 
 
-async def dial(route: Route, resolver: OriginResolver) -> Origin:
+async def dial(route: Route, resolver: OriginResolver, upstream: Upstream) -> Origin:
     target, failure = route.target, "no response"
-    for address in _interleaved(await resolver.addresses_of(target))[:_MAX_ADDRESSES_TRIED]:
+    by_name = upstream.resolves_name_of(target)
+    hosts = [target.host] if by_name else await resolver.addresses_of(target)
+    for host in _interleaved(hosts)[:_MAX_ADDRESSES_TRIED]:
         try:
             async with asyncio.timeout(_DIAL_SECONDS):
-                return await _connect(address, route)
+                return await _secured(await upstream.connect(target, host), route)
         except ssl.SSLCertVerificationError as error:
             detail = f"the certificate of {target} is not trusted: {error.verify_message}"
             raise ProxyError(502, "UntrustedOrigin", detail) from None
         except ssl.SSLError:
             failure = "it does not speak TLS"
+        except UpstreamError as error:
+            failure = str(error)
         except OSError as error:
             failure = "connection refused" if isinstance(error, ConnectionRefusedError) else failure
     raise ProxyError(502, "Unreachable", f"cannot connect to {target}: {failure}")
 
 
-async def _connect(address: str, route: Route) -> Origin:
-    socket = Stream(*await asyncio.open_connection(address, route.target.port, limit=BUFFER_BYTES))
+async def _secured(socket: Stream, route: Route) -> Origin:
     if not route.secure:
         return Origin(route, socket, None)
     with contextlib.ExitStack() as unless_connected:
@@ -172,6 +177,7 @@ def _interleaved(addresses: list[str]) -> list[str]:
 @functools.lru_cache(maxsize=64)
 def _verifying(ca_bundle: str) -> ssl.SSLContext:
     context = ssl.create_default_context()
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # a caBundle may hold an intermediate
     context.set_alpn_protocols(["http/1.1"])
     if ca_bundle:
         with contextlib.suppress(ssl.SSLError, ValueError):  # the policy's status says so

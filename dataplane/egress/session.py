@@ -234,7 +234,7 @@ class Session:
     async def _origin_for(self, route: Route) -> Origin:
         if not (self._origin and self._origin.route == route and await self._origin.reuse()):
             self._drop_origin()
-            self._origin = await dial(route, self._services.resolver)
+            self._origin = await dial(route, self._services.resolver, self._settings.upstream)
         return self._origin
 
     def _drop_origin(self) -> None:

@@ -54,6 +54,7 @@ def server_tls(settings: Settings) -> ssl.SSLContext | None:
 def _load(settings: Settings) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = _VERIFICATION[settings.mtls_mode]
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the clients' CA may be an intermediate
     # A resumed session would outlive the removal of its CA.
     context.options |= ssl.OP_NO_TICKET
     context.num_tickets = 0

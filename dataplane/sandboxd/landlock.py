@@ -13,11 +13,12 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+OLDEST_LANDLOCK = 3  # before that version, a read-only file could still be truncated
+
 # The same on every architecture.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = _PATH_BENEATH = 1
 _SET_NO_NEW_PRIVILEGES = 38
-_OLDEST_VERSION = 3  # before it, a read-only file could still be truncated
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER = 1, 2, 4, 8
 _TRUNCATE = 1 << 14
@@ -83,9 +84,9 @@ def _require_landlock() -> None:
         version = _call(_CREATE_RULESET, None, 0, _ASK_VERSION)
     except OSError as error:
         raise NoLandlock(f"this kernel or runtime has no Landlock ({error.strerror})") from None
-    if version < _OLDEST_VERSION:
+    if version < OLDEST_LANDLOCK:
         raise NoLandlock(
-            f"Landlock is at version {version}, and {_OLDEST_VERSION} (Linux 6.2) is needed"
+            f"Landlock is at version {version}, and {OLDEST_LANDLOCK} (Linux 6.2) is needed"
         )
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from envtest.control_plane import ControlPlane
 from envtest.node import gvisor
 from envtest.node.plan import (
-    BRIDGE,
     CONTAINERD_SOCKET,
     NODE_ADDRESS,
     NODE_NAME,
@@ -44,10 +43,7 @@ _NETWORK = {
     "name": "pods",
     "plugins": [
         {
-            "type": "bridge",
-            "bridge": BRIDGE,
-            "isGateway": True,
-            "hairpinMode": True,
+            "type": "ptp",  # routed, because a bridge is filtered only if the host has br_netfilter
             "ipam": {"type": "host-local", "subnet": POD_RANGE, "routes": [{"dst": "0.0.0.0/0"}]},
         }
     ],
@@ -92,6 +88,8 @@ class Components:
             "conntrack-max-per-core": 0,  # a setting of the whole host
             "oom-score-adj": 0,
         }
+        if self._plan.kubernetes == "1.30":
+            proxy["feature-gates"] = "NFTablesProxyMode=true"
         self._start("kube-proxy", self._admin | proxy)
         corefile = _COREFILE.format(
             address=NODE_ADDRESS,

@@ -6,11 +6,14 @@ from pathlib import Path
 from api import Key, Namespace, NetworkPolicy, Resource
 from controller import Cache, Context, Controller, Watch
 from envtest.commands import run
-from envtest.node.firewall import Firewall, NetworkedPod, endpoints_of
+from envtest.node.firewall import Firewall, NetworkedPod, Plugin, endpoints_of
 from envtest.node.plan import NODE_NAME
 
 # "false" on the Node makes it a cluster whose network plugin ignores NetworkPolicy.
 ENFORCE_ANNOTATION = "sandbox.k8s.io/enforce-network-policy"
+# "aws" or "cilium" makes it behave as that network plugin does.
+PLUGIN_ANNOTATION = "sandbox.k8s.io/network-plugin"
+DNS_ANNOTATION = "sandbox.k8s.io/dns-app"
 
 
 class Node(Resource, group="", version="v1", namespaced=False):
@@ -35,7 +38,10 @@ class Enforcer:
         endpoints = endpoints_of(ctx.cache.list(NetworkedPod))
         enforcing = node.annotations.get(ENFORCE_ANNOTATION) != "false"
         policies = ctx.cache.list(NetworkPolicy) if enforcing else []
-        await self._load(Firewall(endpoints, policies, namespaces))
+        like = node.annotations.get(PLUGIN_ANNOTATION)
+        dns_app = node.annotations.get(DNS_ANNOTATION, Plugin().dns_app)
+        plugin = Plugin(like == "aws", like == "cilium", dns_app)
+        await self._load(Firewall(endpoints, policies, namespaces, plugin))
 
     async def _load(self, firewall: Firewall) -> None:
         if (ruleset := firewall.ruleset()) != self._loaded:

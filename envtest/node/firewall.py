@@ -8,7 +8,8 @@ from api import Model, NetworkPolicy, Opaque, Resource, unpack
 from api.core import PodStatus
 from api.model import Json
 from controller.networkrules.conflicts import selects
-from envtest.node.plan import BRIDGE, NODE_ADDRESS, POD_RANGE
+from controller.podsecurity.pod_names import prefix_of
+from envtest.node.plan import NODE_ADDRESS, POD_LINKS, POD_RANGE
 
 _TABLE = "inet network-policy"
 _DNS_PORT = 53
@@ -34,15 +35,23 @@ class Endpoint(NamedTuple):
     labels: Mapping[str, str]
     named_ports: Mapping[tuple[str, str], int] = {}
     """By name and protocol."""
+    name: str = ""
 
 
-# CoreDNS runs on the node here. Rules for the pods that other clusters run it in apply to it.
-_DNS = Endpoint(
-    NODE_ADDRESS,
-    "kube-system",
-    {"k8s-app": "kube-dns"},
-    {("dns", "UDP"): _DNS_PORT, ("dns-tcp", "TCP"): _DNS_PORT},
-)
+class Plugin(NamedTuple):
+    """How other clusters' network plugins differ. By default it follows Kubernetes' own rules."""
+
+    shares_rules_by_name: bool = False
+    """As AWS's agent does, give pods whose names agree up to the last dash each other's rules."""
+    blocks_skip_the_cluster: bool = False
+    """As Cilium does, let no ipBlock match a pod or the node."""
+    dns_app: str = "kube-dns"
+    """CoreDNS runs on the node here. Rules for pods with this `k8s-app` label apply to it."""
+
+    @property
+    def dns(self) -> Endpoint:
+        ports = {("dns", "UDP"): _DNS_PORT, ("dns-tcp", "TCP"): _DNS_PORT}
+        return Endpoint(NODE_ADDRESS, "kube-system", {"k8s-app": self.dns_app}, ports)
 
 
 def endpoints_of(pods: Sequence[NetworkedPod]) -> list[Endpoint]:
@@ -55,7 +64,9 @@ def endpoints_of(pods: Sequence[NetworkedPod]) -> list[Endpoint]:
         named = {(p["name"], p["protocol"]): p["containerPort"] for p in ports if "name" in p}
         for address in (ipaddress.ip_address(each.ip) for each in pod.status.pod_ips):
             if address in ipaddress.ip_network(POD_RANGE):
-                by_address[address] = Endpoint(str(address), pod.namespace, pod.labels, named)
+                by_address[address] = Endpoint(
+                    str(address), pod.namespace, pod.labels, named, pod.name
+                )
     return [by_address[address] for address in sorted(by_address)]
 
 
@@ -66,11 +77,12 @@ class Firewall(NamedTuple):
     policies: Sequence[NetworkPolicy]
     namespaces: Mapping[str, Mapping[str, str]]
     """Their labels."""
+    plugin: Plugin = Plugin()
 
     def ruleset(self) -> str:
         """Replaces the last one in a single step. Traffic from the node itself always passes."""
         opening = [
-            f'iifname != "{BRIDGE}" accept',
+            f'iifname != "{POD_LINKS}" accept',
             "meta nfproto ipv6 drop",  # pods have link-local addresses, which no policy names
             "ct state established,related accept",
             "jump leaving",
@@ -102,6 +114,9 @@ class Firewall(NamedTuple):
             selected = self._selected(
                 {"podSelector": spec.get("podSelector", {})}, policy.namespace, self.endpoints
             )
+            if self.plugin.shares_rules_by_name:
+                shared = {(each.namespace, prefix_of(each.name)) for each in selected}
+                selected = [e for e in self.endpoints if (e.namespace, prefix_of(e.name)) in shared]
             isolated |= {endpoint.address for endpoint in selected}
             for rule in spec.get(direction.lower(), ()) if selected else ():
                 matches = self._matches(direction, rule, policy.namespace, selected)
@@ -114,15 +129,16 @@ class Firewall(NamedTuple):
         self, direction: str, rule: Json, namespace: str, selected: list[Endpoint]
     ) -> Iterator[str]:
         """One for each pair of a peer and a port."""
+        dns = self.plugin.dns
         if direction == "Ingress":
             own, destinations = _among("daddr", selected), selected
             peers = [self._peer(peer, namespace, "saddr") for peer in rule.get("from") or [None]]
         else:
-            own, destinations, peers = _among("saddr", selected), [*self.endpoints, _DNS], []
+            own, destinations, peers = _among("saddr", selected), [*self.endpoints, dns], []
             for peer in rule.get("to") or [None]:
                 peers.append(self._peer(peer, namespace, "daddr"))
-                if peer and "ipBlock" not in peer and self._selected(peer, namespace, [_DNS]):
-                    peers.append(f"{_among('daddr', [_DNS])} th dport {_DNS_PORT}")
+                if peer and "ipBlock" not in peer and self._selected(peer, namespace, [dns]):
+                    peers.append(f"{_among('daddr', [dns])} th dport {_DNS_PORT}")
         ports = [p for port in rule.get("ports") or [None] for p in _ports(port, destinations)]
         return (f"{own} {peer} {port}" for peer in peers if peer is not None for port in ports)
 
@@ -135,6 +151,8 @@ class Firewall(NamedTuple):
                 ipaddress.ip_network(cidr, strict=False)
                 for cidr in (block["cidr"], *block.get("except", ()))
             )
+            if self.plugin.blocks_skip_the_cluster:
+                holes.append(ipaddress.ip_network(POD_RANGE))
             terms = [f"ip {side} {within}", *(f"ip {side} != {hole}" for hole in holes)]
             return " ".join(terms) if within.version == 4 else None
         selected = self._selected(peer, namespace, self.endpoints)

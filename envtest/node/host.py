@@ -17,8 +17,9 @@ from envtest.daemons import Daemons
 from envtest.node import cgroups, gvisor
 from envtest.node.images import base_images, import_image
 from envtest.node.plan import CONTAINERD_SOCKET, PID_FILE, PLAN_FILE, READY_FILE, Plan
-from envtest.programs.conda import kubernetes_program, node_prefix
+from envtest.programs.conda import node_prefix
 from envtest.programs.debian import system_programs
+from envtest.programs.kubernetes import NotBuilt, kubernetes_program
 from envtest.workspace import Workspace, is_running, state_of
 
 _KUBERNETES = (
@@ -40,14 +41,16 @@ class NodeUnavailable(SetupError):
 
 
 async def start_real_node(
-    workspace: Workspace, daemons: Daemons, crds: Sequence[Json], with_gvisor: bool
+    workspace: Workspace, daemons: Daemons, crds: Sequence[Json], with_gvisor: bool, version: str
 ) -> None:
     if sys.platform != "linux":
         raise NodeUnavailable("it needs Linux")
     if os.geteuid() != 0:
         raise NodeUnavailable("it needs root")
-    # Without these the simulated node cannot run either, so their errors pass through.
-    programs = {name: await kubernetes_program(name) for name in _KUBERNETES}
+    try:  # any other error would stop the simulated node too, so it passes through
+        programs = {name: await kubernetes_program(name, version) for name in _KUBERNETES}
+    except NotBuilt as error:
+        raise NodeUnavailable(error.cause) from None
 
     async def ready() -> bool:
         return (workspace.state / READY_FILE).exists()
@@ -61,6 +64,7 @@ async def start_real_node(
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             plan = Plan(
                 state=workspace.state,
+                kubernetes=version,
                 kubeconfig=workspace.kubeconfig,
                 listener=listener.fileno(),
                 programs=programs,

@@ -14,13 +14,14 @@ import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from api.errors import SetupError
 from api.model import Json
 from envtest.commands import CommandFailed, run
 from envtest.node.plan import PAUSE_IMAGE, PYTHON_IMAGE
 from envtest.programs.cache import cached
+from envtest.programs.kubernetes import ARCHITECTURES
 
 
 class Folder(NamedTuple):
@@ -35,7 +36,7 @@ PYTHON_LIBRARY = f"usr/local/{sys.platlibdir}/{PYTHON_NAME}"
 DEFAULT_PATH = "PATH=/usr/local/bin:/bin"
 
 _RECIPE_VERSION = 2
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_CONTAINERD_NAME, _OCI_NAME = "io.containerd.image.name", "org.opencontainers.image.ref.name"
 _NOT_NEEDED = re.compile(
     r"(site|dist)-packages|test|idlelib|tkinter|turtledemo|ensurepip|config-.*"
 )
@@ -54,14 +55,36 @@ async def base_images(busybox: Path) -> list[Path]:
 
 async def import_image(ctr: Path, socket: str, archive: Path) -> list[str]:
     """Load a Docker or OCI archive into the node, and return the names that it carried."""
-    command = (ctr, "--address", socket, "--namespace", "k8s.io", "images", "import", archive)
+    images = (ctr, "--address", socket, "--namespace", "k8s.io", "images")
     try:
-        output = await run(*command)
+        await run(*images, "import", archive)
     except CommandFailed as error:
         raise SetupError(
             f"cannot import {archive}: {error}", "It must be an archive as `docker save` writes."
         ) from None
-    return re.findall(r"^unpacking (\S+)", output, re.MULTILINE)
+    # Not from what the import prints, which differs between releases of containerd.
+    stored = (await run(*images, "list", "--quiet")).split()
+    spellings = (
+        [prefix + name for prefix in ("", "docker.io/", "docker.io/library/")]
+        for name in await asyncio.to_thread(_names_in, archive)
+    )
+    return [name for each in spellings for name in each if name in stored]
+
+
+def _names_in(archive: Path) -> list[str]:
+    """A recent `docker save` writes both files. containerd then goes by the OCI index."""
+    with tarfile.open(archive) as image:
+        files = {PurePosixPath(member.name): member for member in image if member.isfile()}
+
+        def read(name: str) -> Any:
+            content = image.extractfile(files[PurePosixPath(name)])
+            assert content
+            return json.load(content)
+
+        if PurePosixPath("index.json") not in files:
+            return [tag for each in read("manifest.json") for tag in each.get("RepoTags") or ()]
+        notes = (each.get("annotations", {}) for each in read("index.json")["manifests"])
+        return [each.get(_CONTAINERD_NAME) or each.get(_OCI_NAME, "") for each in notes]
 
 
 def _build_base_images(busybox: Path, folder: Path) -> None:
@@ -123,7 +146,7 @@ def write_image(archive: Path, tag: str, layers: Iterable[Files], config: Json) 
                 digests.append(hashlib.file_digest(content, "sha256").hexdigest())
             image.add(layer, f"{digests[-1]}.tar")
         description = {
-            "architecture": _ARCHITECTURES.get(platform.machine(), platform.machine()),
+            "architecture": ARCHITECTURES.get(platform.machine(), platform.machine()),
             "os": "linux",
             "config": config,
             "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest}" for digest in digests]},

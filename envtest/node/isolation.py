@@ -1,6 +1,5 @@
 """Prepare fresh namespaces so that kubelet runs in them, and changes nothing on the host."""
 
-import contextlib
 import os
 import socket
 import subprocess
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from envtest.control_plane import SERVICE_RANGE
 from envtest.node import cgroups, syscalls
-from envtest.node.plan import BRIDGE, NODE_ADDRESS, NODE_NAME, Plan
+from envtest.node.plan import NODE_ADDRESS, NODE_LINK, NODE_NAME, Plan
 
 # kubelet, containerd and CNI write here, at paths that cannot all be configured.
 _COVERED = (Path("/run"), Path("/var/lib"), Path("/var/log"))
@@ -78,18 +77,13 @@ def _cover_system_folders(plan: Plan) -> None:
 
 
 def _build_network(busybox: Path) -> None:
-    """One bridge, and no default route."""
+    """No default route. Each pod gets a link of its own, so the bridge only holds our address."""
     for command in (
         "link set lo up",
-        f"link add {BRIDGE} type bridge",
-        f"link set {BRIDGE} address 02:00:0a:f4:00:01",  # else it changes as pods come and go
-        f"addr add {NODE_ADDRESS}/24 dev {BRIDGE}",
-        f"link set {BRIDGE} up",
-        f"route add {SERVICE_RANGE} dev {BRIDGE}",
+        f"link add {NODE_LINK} type bridge",
+        f"addr add {NODE_ADDRESS}/24 dev {NODE_LINK}",
+        f"link set {NODE_LINK} up",
+        f"route add {SERVICE_RANGE} dev {NODE_LINK}",
     ):
         subprocess.run([busybox, "ip", *command.split()], check=True)
     Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
-    # Absent unless the host has loaded br_netfilter. Between pods, Services and policies need it.
-    with contextlib.suppress(FileNotFoundError):
-        for family in ("ip", "ip6"):
-            Path(f"/proc/sys/net/bridge/bridge-nf-call-{family}tables").write_text("1")

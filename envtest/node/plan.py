@@ -9,7 +9,8 @@ from api.model import Json
 NODE_NAME = "local"
 NODE_ADDRESS = "10.244.0.1"
 POD_RANGE = "10.244.0.0/24"
-BRIDGE = "cni0"
+NODE_LINK = "node0"
+POD_LINKS = "veth*"
 CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
 PAUSE_IMAGE = "localhost/pause:dev"
 PYTHON_IMAGE = "localhost/python:dev"
@@ -24,6 +25,7 @@ class Plan(msgspec.Struct):
     """The inside has no network, so the host fetches everything first and lists it here."""
 
     state: Path
+    kubernetes: str
     kubeconfig: Path
     listener: int
     """A socket that listens on the host's loopback, inherited across the namespace boundary."""

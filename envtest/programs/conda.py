@@ -1,35 +1,14 @@
-"""Kubernetes and its companions, from conda-forge. No conda is needed."""
+"""Programs from conda-forge. No conda is needed."""
 
 import functools
 import hashlib
-import os
 import tempfile
 from pathlib import Path
 
 from api.errors import SetupError
 from envtest.programs.cache import cached, progress_bar
 
-KUBERNETES_VERSION = "1.34.3"
-
-_CONTROL_PLANE = (
-    f"kubernetes-server=={KUBERNETES_VERSION}",  # brings kubelet and kube-proxy too
-    f"kubernetes-client=={KUBERNETES_VERSION}",
-    "etcd==3.4.16",
-)
 _NODE = ("runc==1.4.1", "cni-plugins==1.3.0", "coredns==1.8.4")
-
-
-async def kubernetes_program(name: str) -> Path:
-    """The path of etcd, kubectl or a Kubernetes server. One in $KUBEBUILDER_ASSETS wins."""
-    if assets := os.environ.get("KUBEBUILDER_ASSETS"):
-        if not (Path(assets) / "kube-apiserver").is_file():
-            raise SetupError(
-                f"KUBEBUILDER_ASSETS is {assets}, which holds no kube-apiserver",
-                "Correct it, or unset it to have the programs fetched.",
-            )
-        if (Path(assets) / name).is_file():
-            return Path(assets).resolve() / name
-    return await conda_prefix(f"Kubernetes {KUBERNETES_VERSION}", _CONTROL_PLANE) / "bin" / name
 
 
 async def node_prefix() -> Path:

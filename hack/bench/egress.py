@@ -123,4 +123,4 @@ async def _start_sandbox(client: Client, origin: LocalOrigin) -> None:
         policy=SandboxPolicySpec(accept_network_policies=(_NAME,), egress=egress),
         env=(Variable(name="ORIGIN_CA", value=origin.ca_bundle),),
     )
-    await start_sandbox(client, _NAME, spec)
+    await start_sandbox(client, Key("default", _NAME), spec)

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from api import NotFound, ObjectMeta, Pod, SetupError
 from api.client.client import object_path
 from api.model import Json
-from api.sandboxes import names
-from controller.hibernation.desired import archiver_spec, outcome_of
+from api.sandboxes.images import pull_secret_field
+from api.sandboxes.mesh import NO_MESH_ANNOTATIONS
+from controller.hibernation.desired import CONTAINER, LABELS, archiver_spec, outcome_of
+from controller.hibernation.executor import create_archiver
 from sandboxctl.connection import Session
-from sandboxctl.doctor import controller_image
+from sandboxctl.doctor.install import controller_image
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.output import printable
 from sandboxctl.wait import wait_for
@@ -34,11 +36,17 @@ class ArchiverPod:
 
     async def run(self, *arguments: str) -> Json:
         client, namespace = self.session
-        image = self.image or await controller_image(client, namespace, NAMESPACE)
-        spec = archiver_spec(image, namespace, arguments)
-        name, labels = f"sandbox-archiver-{secrets.token_hex(4)}", {names.ARCHIVER: "true"}
-        metadata = ObjectMeta(name=name, namespace=namespace, labels=labels)
-        pod = await client.create(Pod(metadata=metadata), extra={"spec": spec})
+        image, pull_secrets = self.image, list[str]()
+        if image is None:
+            image, pull_secrets = await controller_image(client, namespace, NAMESPACE)
+        spec = archiver_spec(image, namespace, arguments) | pull_secret_field(pull_secrets)
+        metadata = ObjectMeta(
+            name=f"sandbox-archiver-{secrets.token_hex(4)}",
+            namespace=namespace,
+            labels=LABELS,
+            annotations=NO_MESH_ANNOTATIONS,
+        )
+        pod = await create_archiver(client.create, Pod(metadata=metadata), spec)
         try:
             return await self._result(pod)
         finally:
@@ -59,6 +67,6 @@ class ArchiverPod:
         if outcome.reason:
             raise SetupError(printable(outcome.message), _REMEDIES.get(outcome.reason, _OTHERWISE))
         path = f"{object_path(Pod.info, pod.key)}/log"
-        log = await client.request("GET", path, raw=True)
+        log = await client.request("GET", path, params={"container": CONTAINER}, raw=True)
         result: Json = json.loads(log.splitlines()[-1])
         return result

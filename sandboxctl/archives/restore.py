@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -43,6 +43,12 @@ _KINDS: dict[tuple[str, str], type[Resource]] = {
 # No pool can have this name, so the claim takes no other sandbox while we make its own.
 _NO_POOL = "(restoring)"
 _EXPANSION_SECONDS = 60
+# By these, Argo CD, Flux, Helm and kubectl would take a copy for theirs, and prune it.
+_TRACKING_PREFIXES = (
+    *("app.kubernetes.io/instance", "app.kubernetes.io/managed-by", "argocd.argoproj.io/"),
+    *("kustomize.toolkit.fluxcd.io/", "helm.toolkit.fluxcd.io/", "meta.helm.sh/"),
+    *("applyset.kubernetes.io/", "config.k8s.io/owning-inventory"),
+)
 
 
 def read_objects(manifests: list[Json]) -> list[Resource]:
@@ -109,9 +115,13 @@ class Restore:
             self.say(f"{reference(await client.create(placed))} created")
 
     def _placed(self, obj: R, name: str) -> R:
-        return obj.replace(
-            metadata=obj.metadata.replace(name=name, namespace=self.session.namespace)
+        metadata = obj.metadata.replace(
+            name=name,
+            namespace=self.session.namespace,
+            labels=_untracked(obj.labels),
+            annotations=_untracked(obj.annotations),
         )
+        return obj.replace(metadata=metadata)
 
     def _sandbox(self, stored: Sandbox, name: str) -> Sandbox:
         annotations = {**stored.annotations, **self._record["metadata"]["annotations"]}
@@ -156,6 +166,10 @@ class Restore:
             with contextlib.suppress(NotFound):
                 await self.session.client.delete(made)
             raise
+
+
+def _untracked(entries: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in entries.items() if not key.startswith(_TRACKING_PREFIXES)}
 
 
 def _unexpired(spec: Expiring) -> Expiring:

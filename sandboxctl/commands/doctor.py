@@ -5,7 +5,10 @@ import dataclasses
 import click
 
 from sandboxctl.connection import Target, cluster_command, ending_on_signals
-from sandboxctl.doctor import Finding, run_checks
+from sandboxctl.doctor.findings import Finding, run_checks
+from sandboxctl.doctor.install import install_checks
+from sandboxctl.doctor.network import network_checks
+from sandboxctl.doctor.platform import platform_checks
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.options import duration_option
 from sandboxctl.output import emit, output_option, printable
@@ -23,7 +26,7 @@ _CHECK_WIDTH = 19
 @click.option(
     "--install-namespace", default=NAMESPACE, show_default=True, help="Where the controller runs."
 )
-@click.option("--canaries/--no-canaries", default=True, help="Test NetworkPolicy with two pods.")
+@click.option("--canaries/--no-canaries", default=True, help="Test the network with two pods.")
 @click.option("--image", help="Theirs, which needs python3; by default the controller's.")
 @duration_option("--timeout", "1m", "How long each may take to start.")
 @output_option
@@ -35,14 +38,19 @@ async def doctor(
     timeout: float,
     output: str | None,
 ) -> None:
-    """Check a cluster: CRDs, RBAC, the router, RuntimeClasses, and NetworkPolicy enforcement.
+    """Check a cluster: its platform, the install, NetworkPolicy enforcement, DNS and Landlock.
 
     It exits 1 if a check failed or could not be made. The canaries run in the namespace of -n.
     """
     findings = []
     with ending_on_signals():
         async with target.connect() as session:
-            async for finding in run_checks(session, install_namespace, canaries, image, timeout):
+            checks = {
+                **platform_checks(session.client),
+                **install_checks(session.client, install_namespace),
+                **(network_checks(session, install_namespace, image, timeout) if canaries else {}),
+            }
+            async for finding in run_checks(checks):
                 findings.append(finding)
                 if not output:
                     _show(finding)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import click
 
 from api.sandboxes.images import RUNTIME_IMAGE
+from controller.cmd import flags as controller_flags
 from controller.process.flags import UsageError
 from dataplane.egress import settings as gateway_settings
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE, FLAGS, read_settings
@@ -26,6 +27,9 @@ _namespaced_option = click.option(
 @click.option("--image", default=IMAGE, show_default=True, help="Of our own programs.")
 @click.option(
     "--runtime-image", default=RUNTIME_IMAGE, show_default=True, help="For the short form."
+)
+@click.option(
+    "--image-pull-secret", "pull_secrets", multiple=True, metavar="NAME", help="For both images."
 )
 @click.option(
     "--dedicated-namespaces", is_flag=True, help="Let a short form have its own namespace."
@@ -52,6 +56,7 @@ async def manifests(
     only_crds: bool,
     image: str,
     runtime_image: str,
+    pull_secrets: tuple[str, ...],
     dedicated_namespaces: bool,
     router_auth: str,
     router_flags: tuple[str, ...],
@@ -73,6 +78,8 @@ async def manifests(
         objects = crds()
     else:
         try:  # now, rather than in a pod that cannot start
+            program = "controller"
+            controller_flags.FLAGS["image-pull-secrets"].checked(",".join(pull_secrets))
             program = "router"
             read_settings(FLAGS.parse([*AUTH_FLAGS[router_auth], *router_flags]).given, {})
             program = "gateway"
@@ -83,6 +90,7 @@ async def manifests(
             _install(target, namespaced),
             image=image,
             runtime_image=runtime_image,
+            pull_secrets=pull_secrets,
             dedicated_namespaces=dedicated_namespaces,
             router_auth=None if no_router else router_auth,
             router_flags=router_flags,

@@ -1,4 +1,4 @@
-"""`demo`, `up` and `load`. They never read or change the user's own kubeconfig."""
+"""`demo`, `up` and `load`. Only `demo --context` reads the user's own kubeconfig."""
 
 import asyncio
 import contextlib
@@ -13,13 +13,14 @@ from envtest import Cluster
 from envtest.cluster import NodeChoice
 from envtest.node.host import load_image
 from envtest.programs.cache import cache_dir
-from envtest.programs.conda import kubernetes_program
-from sandboxctl.connection import asynchronous, ending_on_signals
+from envtest.programs.kubernetes import kubernetes_program
+from sandboxctl.connection import Target, asynchronous, cluster_command, ending_on_signals
 from sandboxctl.install.manifests import NAME, NAMESPACE
 from sandboxctl.install.sample import POOL
 from sandboxctl.local.demo import LifecycleDemo
 from sandboxctl.local.egress_demo import EgressDemo
 from sandboxctl.local.hibernation_demo import HibernationDemo
+from sandboxctl.local.named_cluster import Images, demo_namespace
 from sandboxctl.local.product import local_product
 
 _DEMOS: dict[str, type[EgressDemo | HibernationDemo]] = {
@@ -39,29 +40,56 @@ _dir_option = click.option(
 )
 
 
-@click.command()
+@cluster_command()
 @click.argument("topic", type=click.Choice(list(_DEMOS)), required=False)
 @_simulated_option
-@asynchronous
-async def demo(topic: str | None, simulated: bool) -> None:
+@click.option("--image", help="With --context, our programs' image; by default it is built.")
+@click.option("--runtime-image", help="With --context, the sandboxes' image.")
+async def demo(
+    target: Target, topic: str | None, simulated: bool, image: str | None, runtime_image: str | None
+) -> None:
     """Start a local cluster, show a sandbox's life on it, and clean up.
 
-    With `egress`, show a sandbox that calls an API without holding its key. With `hibernate`,
-    show one that idles down to an archive, and wakes with its files.
+    With --context, install into that cluster, such as kind-kind, and show it there. With `egress`,
+    show a sandbox that calls an API without holding its key. With `hibernate`, show one that idles
+    down to an archive, and wakes with its files.
     """
     if topic and simulated:
         raise click.UsageError(f"The {topic} demo needs real pods.")
-    started = time.monotonic()
-    click.echo("Starting a local Kubernetes cluster with the controller and the router")
+    if target.context and (topic or simulated):
+        raise click.UsageError(f"{topic or '--simulated'} is only for the local cluster.")
+    if (image or runtime_image) and not (image and runtime_image and target.context):
+        raise click.UsageError("--image and --runtime-image need each other, and --context.")
     with contextlib.suppress(click.exceptions.Exit), ending_on_signals():
-        node: NodeChoice = "simulated" if simulated else "auto"
-        product = local_product(node, None, egress=topic == "egress", storage=topic == "hibernate")
-        async with product as cluster, Client(cluster.kubeconfig) as client:
-            click.echo(f"The cluster is up after {time.monotonic() - started:.0f} s\n")
-            await (_DEMOS[topic] if topic else LifecycleDemo)(cluster, client).run()
-        click.echo("Cleaned up. For a cluster that stays, run `sandboxctl up`.")
+        if target.context:
+            await _demo_in(
+                target, Images(image, runtime_image) if image and runtime_image else Images()
+            )
+        else:
+            await _local_demo(topic, "simulated" if simulated else "auto")
         return
     raise click.Abort
+
+
+async def _demo_in(target: Target, images: Images) -> None:
+    async with target.connect() as (client, _), demo_namespace(client, images) as namespace:
+        click.echo()
+        await LifecycleDemo(client, namespace).run()
+    uninstall = shlex.join(["sandboxctl", "uninstall", f"--context={target.context}"])
+    click.echo(f"The demo's namespace is going. The install stays until you run `{uninstall}`.")
+
+
+async def _local_demo(topic: str | None, node: NodeChoice) -> None:
+    started = time.monotonic()
+    click.echo("Starting a local Kubernetes cluster with the controller and the router")
+    product = local_product(node, None, egress=topic == "egress", storage=topic == "hibernate")
+    async with product as cluster, Client(cluster.kubeconfig) as client:
+        click.echo(f"The cluster is up after {time.monotonic() - started:.0f} s\n")
+        lifecycle = LifecycleDemo(client, runs_code=cluster.real)
+        await (_DEMOS[topic](cluster, client) if topic else lifecycle).run()
+    click.echo("Cleaned up. For a cluster that stays, run `sandboxctl up`.")
+    if not cluster.real:
+        click.echo("To see code run, start kind or k3d, and add --context: kind-kind, for example.")
 
 
 @click.command()

@@ -6,30 +6,16 @@ from typing import NamedTuple
 
 from api.mergepatch import merge
 from api.model import Json
+from api.sandboxes.images import pull_secret_field
+from api.sandboxes.mesh import NO_MESH_ANNOTATIONS, NO_MESH_LABELS
 from dataplane import ports
 from dataplane.proxy.server import DRAIN_HOURS
 
-USER = 65532
 RBAC = "rbac.authorization.k8s.io"
 PART_OF = {"app.kubernetes.io/part-of": "agent-sandbox-py"}
 GRACE_SECONDS = 40  # 30 to finish the reconciles in progress, and time to hand over
 
-# The proxies judge a caller by its address, and behind a mesh every caller is the mesh's proxy.
-# Consul's even calls from 127.0.0.1, as a port-forward does.
-_PROXY_POD = {
-    "metadata": {
-        "labels": {
-            "sidecar.istio.io/inject": "false",
-            "istio.io/dataplane-mode": "none",
-            "kuma.io/sidecar-injection": "disabled",
-        },
-        "annotations": {
-            "consul.hashicorp.com/connect-inject": "false",
-            "linkerd.io/inject": "disabled",
-        },
-    },
-    "spec": {"terminationGracePeriodSeconds": DRAIN_HOURS * 3600 + GRACE_SECONDS},
-}
+_PROXY_POD = {"spec": {"terminationGracePeriodSeconds": DRAIN_HOURS * 3600 + GRACE_SECONDS}}
 _PROXY_RESOURCES = {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "1Gi"}}
 
 
@@ -52,6 +38,7 @@ class Component:
     namespace: str
     image: str
     namespaced: bool
+    pull_secrets: tuple[str, ...] = ()
     more_labels: Mapping[str, str] = field(default_factory=dict)
     """For its objects, but not for its pods."""
 
@@ -95,7 +82,12 @@ class Component:
             "selector": {"matchLabels": self.selector},
             "strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
             "template": {
-                "metadata": {"labels": self.selector},
+                # The proxies judge a caller by its address, which a mesh would hide. Consul's
+                # sidecar even calls from 127.0.0.1, as a port-forward does.
+                "metadata": {
+                    "labels": self.selector | NO_MESH_LABELS,
+                    "annotations": dict(NO_MESH_ANNOTATIONS),
+                },
                 "spec": self._pod(container, *volumes),
             },
         }
@@ -147,15 +139,12 @@ class Component:
         return {
             "serviceAccountName": self.name,
             "terminationGracePeriodSeconds": GRACE_SECONDS,
-            "securityContext": {
-                "runAsNonRoot": True,
-                "runAsUser": USER,
-                "runAsGroup": USER,
-                "seccompProfile": {"type": "RuntimeDefault"},
-            },
+            # No user: the image has one, and OpenShift refuses any that it has not chosen.
+            "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
             "topologySpreadConstraints": [spread],
             "containers": [hardened],
             **({"volumes": list(volumes)} if volumes else {}),
+            **pull_secret_field(self.pull_secrets),
         }
 
 

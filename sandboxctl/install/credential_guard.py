@@ -14,6 +14,14 @@ _API_VERSION = "admissionregistration.k8s.io/v1"
 _SECRETS = "authorizer.group('').resource('secrets').namespace(request.namespace)"
 _AGE = ("annotations", names.SOURCE_CREATED_AT)
 _UNMARKED = "['', '', '']"
+# The gateway trusts only what is younger than the guard. So Argo CD applies it a wave early, and
+# no tool takes it away in a reinstall.
+_FIRST_IN_AND_NEVER_OUT = {
+    "argocd.argoproj.io/sync-wave": "-1",
+    "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
+    "helm.sh/resource-policy": "keep",
+    "kustomize.toolkit.fluxcd.io/prune": "disabled",
+}
 _IS_CLAIM = "request.kind.kind == 'SandboxClaim'"
 
 
@@ -49,7 +57,7 @@ def credential_guard() -> list[Json]:
             _IS_THAT_USER,
         ],
     }
-    metadata = {"name": GUARD, "labels": OURS}
+    metadata = {"name": GUARD, "labels": OURS, "annotations": _FIRST_IN_AND_NEVER_OUT}
     binding = {"policyName": GUARD, "validationActions": ["Deny"]}
     return [
         manifest(_API_VERSION, "ValidatingAdmissionPolicy", metadata, spec=spec),

@@ -14,6 +14,7 @@ from controller import Manager, Settings, add_sandbox_controllers
 from controller.cluster_ranges import RANGE_SOURCES
 from controller.enforcement.monitor import MONITOR_PERMISSIONS
 from controller.runtime.manager import LEASE_PERMISSION
+from controller.shortform.namespaces import PULL_SECRET_PERMISSION
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.install.components import PART_OF, Component, Program, manifest
 from sandboxctl.install.credential_guard import credential_guard
@@ -27,6 +28,7 @@ CONFIG_MAP = "agent-sandbox-config"
 NAMESPACES_ROLE = "-namespaces"
 RANGES_ROLE = "-cluster-ranges"
 NETWORK_CHECK_ROLE = "-network-check"
+PULL_SECRETS_ROLE = "-pull-secrets"
 
 
 def crds() -> list[Json]:
@@ -36,11 +38,13 @@ def crds() -> list[Json]:
 def role_rules() -> dict[str, list[Json]]:
     """By role name suffix, from what the reconcilers declare."""
     core, policies = _rules(Settings(extensions=False)), Settings(extensions=False, policies=True)
+    dedicated = replace(policies, dedicated_namespaces=True, image_pull_secrets=("any",))
     return {
         "": core,
         "-extensions": _beyond(core, Settings()),
         "-policies": _beyond(core, replace(policies, hibernation=True)),
-        NAMESPACES_ROLE: _beyond(_rules(policies), replace(policies, dedicated_namespaces=True)),
+        NAMESPACES_ROLE: _beyond(_rules(policies), dedicated),
+        PULL_SECRETS_ROLE: rbac_rules([PULL_SECRET_PERMISSION]),
         RANGES_ROLE: _beyond(_rules(Settings()), Settings(range_sources=RANGE_SOURCES)),
         NETWORK_CHECK_ROLE: rbac_rules(MONITOR_PERMISSIONS),
         "-leader-election": rbac_rules([LEASE_PERMISSION]),
@@ -79,6 +83,8 @@ class Install:
     """Also control claims, pools and templates."""
     flags: tuple[str, ...] = ()
     """More flags for the controller."""
+    pull_secrets: tuple[str, ...] = ()
+    """For both images, by name in each namespace that runs one."""
 
     def everything(self) -> list[Json]:
         return [*([] if self.namespaced else crds()), *self.without_crds()]
@@ -98,12 +104,13 @@ class Install:
         needed = {
             "-extensions": self.extensions,
             NAMESPACES_ROLE: self.dedicated_namespaces,
+            PULL_SECRETS_ROLE: self.dedicated_namespaces,
             RANGES_ROLE: not self.namespaced,
         }
         for suffix, rules in role_rules().items():
             if not needed.get(suffix, True):
                 continue
-            at_home = suffix in ("-leader-election", NETWORK_CHECK_ROLE)
+            at_home = suffix in ("-leader-election", NETWORK_CHECK_ROLE, PULL_SECRETS_ROLE)
             kind = "Role" if at_home else self._component.role_kind
             objects += self._component.role(kind, suffix, rules)
         return objects
@@ -145,7 +152,7 @@ class Install:
 
     @property
     def _component(self) -> Component:
-        return Component(NAME, self.namespace, self.image, self.namespaced)
+        return Component(NAME, self.namespace, self.image, self.namespaced, self.pull_secrets)
 
     def _container(self) -> Json:
         flags = ["--leader-elect=true"]
@@ -160,6 +167,8 @@ class Install:
             flags.append(f"--archiver-image={self.image}")
         if self.dedicated_namespaces:
             flags.append("--dedicated-namespaces")
+        if self.pull_secrets:
+            flags.append(f"--image-pull-secrets={','.join(self.pull_secrets)}")
         return {
             "image": self.image,
             "args": [*flags, *self.flags],

@@ -13,6 +13,7 @@ from dataplane import ports
 from dataplane.activity import ACTIVITY_PERMISSIONS
 from dataplane.dns.main import PERMISSIONS as DNS_PERMISSIONS
 from dataplane.egress import keyring
+from dataplane.egress.cluster_addresses import RANGE_PERMISSIONS
 from dataplane.egress.credentials import GUARD_KINDS, SECRET_PERMISSION
 from dataplane.egress.main import Gateway
 from dataplane.egress.settings import read_settings
@@ -77,6 +78,7 @@ def egress_rules() -> dict[str, list[Json]]:
             _only(keyring.SECRET, Permission(Secret, "get", "patch")),
         ],
         "guard": guard,
+        "ranges": rbac_rules(RANGE_PERMISSIONS),
         "delegate": [DELEGATE_RULE],
         "binding": [
             *rbac_rules([Permission(RoleBinding, "get", "create", "delete"), _OWNING_POLICIES]),
@@ -103,6 +105,7 @@ def gateway_program(gateway: Component, controller: Component, flags: Sequence[s
         *secrets,
         *gateway.role("Role", "-home", rules["home"]),
         *gateway.role("ClusterRole", f"-guard-{gateway.namespace}", rules["guard"]),
+        *([] if gateway.namespaced else gateway.role(kind, "-cluster-ranges", rules["ranges"])),
         *controller.role(kind, "-credentials", delegated),
     ]
     container = gateway.proxy_container([*gateway.scope_flags, *flags], GATEWAY_PORT)

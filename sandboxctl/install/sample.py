@@ -10,12 +10,14 @@ POOL = "python"
 POOL_SIZE = 2
 
 
-def sample_pool() -> list[Json]:
+def sample_pool(image: str = RUNTIME_IMAGE, *, openshift: bool = False) -> list[Json]:
+    """OpenShift fills in the user and the group, and refuses a pod that names its own."""
+    identity = {} if openshift else {"runAsUser": RUNTIME_USER, "fsGroup": RUNTIME_USER}
     volume = {
         "metadata": {"name": "workspace"},
         "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}},
     }
-    template = {"podTemplate": {"spec": _pod()}, "volumeClaimTemplates": [volume]}
+    template = {"podTemplate": {"spec": _pod(image, identity)}, "volumeClaimTemplates": [volume]}
     pool = {"replicas": POOL_SIZE, "sandboxTemplateRef": {"name": POOL}}
     version = SandboxWarmPool.info.api_version
     return [
@@ -24,10 +26,10 @@ def sample_pool() -> list[Json]:
     ]
 
 
-def _pod() -> Json:
+def _pod(image: str, identity: Json) -> Json:
     container = {
         "name": "python",
-        "image": RUNTIME_IMAGE,
+        "image": image,
         "env": [{"name": "SANDBOX_EXEC_TIMEOUT_SECONDS", "value": "3600"}],
         "ports": [
             {"name": "http", "containerPort": ports.SANDBOXD_HTTP},
@@ -46,8 +48,7 @@ def _pod() -> Json:
     return {
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": RUNTIME_USER,
-            "fsGroup": RUNTIME_USER,
+            **identity,
             "fsGroupChangePolicy": "OnRootMismatch",  # or each resume would change the files' modes
             "seccompProfile": {"type": "RuntimeDefault"},
         },

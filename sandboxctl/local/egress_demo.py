@@ -22,7 +22,7 @@ from api.model import to_json
 from api.sandboxes import names
 from api.sandboxes.egress import GATEWAY
 from sandboxctl.install.manifests import NAMESPACE
-from sandboxctl.local.demo import HOME, Demo, shown, start_sandbox, step
+from sandboxctl.local.demo import HOME, LocalDemo, shown, start_sandbox, step
 from sandboxctl.local.origins import LocalOrigin, start_origin
 from sandboxctl.output import to_yaml
 
@@ -50,7 +50,7 @@ except OSError as error:
 """
 
 
-class EgressDemo(Demo):
+class EgressDemo(LocalDemo):
     async def run(self) -> None:
         self.require_real_node("sends real requests")
         token = f"tok_{secrets.token_hex(8)}"
@@ -69,7 +69,7 @@ class EgressDemo(Demo):
         rules = Egress(rules=(reading,), credentials=(credential,))
         with step("Declaring a sandbox that may read its issues, but create none"):
             policy = SandboxPolicySpec(egress=rules.replace(ca_bundle=tracker.ca_bundle))
-            await start_sandbox(self.client, "agent", ShortSandboxSpec(policy=policy))
+            await start_sandbox(self.client, Key(HOME, "agent"), ShortSandboxSpec(policy=policy))
         click.echo(textwrap.indent(to_yaml([{"egress": to_json(rules)}]), "    "))
         await self._try_things(tracker)
         await self._show_the_log()

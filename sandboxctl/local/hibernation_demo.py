@@ -25,7 +25,7 @@ from api.clock import utc_now
 from api.model import to_json
 from api.sandboxes import names
 from sandboxctl.install.sample import sample_pool
-from sandboxctl.local.demo import HOME, TIMEOUT_SECONDS, Demo, shown, step
+from sandboxctl.local.demo import HOME, TIMEOUT_SECONDS, LocalDemo, shown, step
 from sandboxctl.output import to_yaml
 from sandboxctl.overview import overview, wide_console
 
@@ -34,7 +34,7 @@ _POLICY = "thrifty"
 _FINGERPRINT = "sha256sum data | cut -c1-16"
 
 
-class HibernationDemo(Demo):
+class HibernationDemo(LocalDemo):
     async def run(self) -> None:
         self.require_real_node("moves real files")
         with contextlib.ExitStack() as stack:

@@ -10,7 +10,7 @@ from pathlib import Path
 import certifi
 
 from api.sandboxes.egress import GATEWAY
-from api.sandboxes.images import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
+from api.sandboxes.images import CONTROL_USER, RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
 from envtest.node.images import (
     DEFAULT_PATH,
     PYTHON_LIBRARY,
@@ -22,13 +22,13 @@ from envtest.node.images import (
     shell_files,
     write_image,
 )
-from sandboxctl.install.components import USER
 from sandboxctl.install.manifests import IMAGE
 from sandboxctl.install.proxies import ROUTER
 
 _CONTROL_PACKAGES = ("api", "controller", "dataplane", "informers", "workqueue")
 CONTROL_DEPENDENCIES = (
     "aiohttp",
+    "aiohttp-socks",
     "cachetools",
     "certifi",
     "cryptography",
@@ -40,6 +40,7 @@ CONTROL_DEPENDENCIES = (
     "msgspec",
     "obstore",
     "prometheus-client",
+    "python-socks",
     "pyyaml",
     "structlog",
     "uvloop",
@@ -75,7 +76,7 @@ def build_control_image(archive: Path, restic: Path | None = None) -> None:
     config = {
         "Entrypoint": ["python3", "-m", "controller.cmd.main"],
         "Env": [DEFAULT_PATH, f"PYTHONPATH=/{site}"],
-        "User": f"{USER}:{USER}",
+        "User": f"{CONTROL_USER}:{CONTROL_USER}",
     }
     ours = {
         **_our_files(_CONTROL_PACKAGES, site),

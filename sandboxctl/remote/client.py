@@ -116,6 +116,7 @@ def _towards(url: URL) -> tuple[aiohttp.BaseConnector, grpc.aio.Channel]:
     own = os.environ.get(_CERTIFICATE)
     try:
         tls = ssl.create_default_context(cafile=trusted)
+        tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # that may be an intermediate
         if own:
             tls.load_cert_chain(own, password="")
         files = [Path(path).read_bytes() if path else None for path in (trusted, own, own)]

@@ -11,11 +11,17 @@ from subprocess import PIPE
 
 import pytest
 
-from envtest import commands
+from envtest import Cluster, commands
+from envtest.node.enforcer import ENFORCE_ANNOTATION
+from envtest.node.host import NodeUnavailable
 from envtest.node.plan import READY_FILE
 from envtest.plugin import skip_unless_in_ci
-from envtest.programs.conda import kubernetes_program
+from envtest.programs.debian import system_programs
+from envtest.programs.kubernetes import kubernetes_program
+from sandboxctl.local.image import build_control_image, build_runtime_image
 from tests.support import BIN, ROOT, assert_one_line, is_alive, run
+from tests.support.kind import CONTEXT, as_kind
+from tests.support.platforms import node_annotated
 
 
 @contextlib.asynccontextmanager
@@ -150,3 +156,41 @@ async def test_without_the_right_to_make_namespaces_the_demo_says_why_and_simula
     ran = await run(sys.executable, "-c", drop_sys_admin, BIN / "sandboxctl", "demo")
     assert_one_line(ran, 0, "simulated node, so no code will run: cannot create namespaces")
     assert "skipped" in ran.out
+
+
+@pytest.mark.slow
+async def test_the_demo_installs_into_a_named_cluster_and_fails_if_that_does_not_isolate(tmp_path):
+    try:
+        cluster = await (stack := contextlib.AsyncExitStack()).enter_async_context(
+            Cluster("real", crds=())
+        )
+    except NodeUnavailable as error:
+        skip_unless_in_ci(error.cause)
+    async with stack:
+        build_control_image(tmp_path / "control.tar")
+        build_runtime_image(tmp_path / "runtime.tar", (await system_programs())["busybox"])
+        docker = f"""case "$1" in
+            build) test -f "$6/Dockerfile" && ln -f {tmp_path}/$3.tar {tmp_path}/built.tar;;
+            save) ln {tmp_path}/built.tar "$3";;
+        esac"""
+        demo = (BIN / "sandboxctl", "demo", "--context", CONTEXT)
+        env = as_kind(cluster, tmp_path, docker)
+        ran = await run(*demo, env=env)
+        assert ran.code == 0, ran
+        assert "> remember me" in ran.out
+        assert "> Blocked: no response" in ran.out
+
+        async with node_annotated(cluster, {ENFORCE_ANNOTATION: "false"}):
+            ran = await run(*demo, env=env)
+        assert "Using the install" in ran.out
+        assert "> Connected" in ran.out
+        assert_one_line(ran, 1, "the connection was not blocked")
+
+
+async def test_the_demo_changes_no_cluster_that_it_cannot_give_images():
+    async with Cluster(crds=()) as cluster:
+        where = (f"--kubeconfig={cluster.kubeconfig}", "--context=agent-sandbox")
+        assert_one_line(
+            await run("sandboxctl", "demo", *where), 1, "cannot load", "--runtime-image"
+        )
+        assert await cluster.kubectl("get", "crds", "-o", "name") == ""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ssl
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import aiohttp
 import yaml
+from aiohttp import web
 
 from api import (
     LocalReference,
@@ -227,3 +229,22 @@ async def helm(cluster, *arguments):
     program = await conda_prefix("Helm", ("kubernetes-helm==4.2.0",)) / "bin/helm"
     home = {"HOME": str(cluster.scratch)}
     return await commands.run(program, "--kubeconfig", cluster.kubeconfig, *arguments, env=home)
+
+
+def serving_tls(authority, *hosts):
+    authority.issue("server", "server", hosts=hosts)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(authority.certificate("server"), authority.key("server"))
+    return tls
+
+
+@contextlib.asynccontextmanager
+async def serving(handler, tls=None):
+    """An HTTP server on loopback. It yields the port."""
+    runner = web.ServerRunner(web.Server(handler), shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()

@@ -25,10 +25,14 @@ def objects_of(keys, tenant):
     )
 
 
-async def run_archiver(root, namespace, settings, *arguments, content="{}", at_step=None):
+async def run_archiver(
+    root, namespace, settings, *arguments, content="{}", at_step=None, prefix=(), **env
+):
     """Return its exit code, termination message and outcome. Each step waits for `at_step`."""
     for folder in ("secret", "given"):
         (root / folder).mkdir(parents=True, exist_ok=True)
+    if not (writable := root / "writable").is_symlink():
+        writable.symlink_to("volumes")
     for stale in (*(root / "secret").iterdir(), outcome := root / f"outcome-{arguments[0]}"):
         stale.unlink(missing_ok=True)
     for name, value in settings.items():
@@ -36,9 +40,10 @@ async def run_archiver(root, namespace, settings, *arguments, content="{}", at_s
     (root / "given/objects.json").write_text(content)
     module = "tests.support.stepping" if at_step else "dataplane.archiver.main"
     process = await asyncio.create_subprocess_exec(
+        *prefix,
         *(sys.executable, "-m", module, f"--namespace={namespace}"),
         *(f"--root={root}", f"--outcome-file={outcome}", *arguments),
-        env={"PATH": str((await restic_program()).parent), "PYTHONPATH": str(ROOT)},
+        env={"PATH": str((await restic_program()).parent), "PYTHONPATH": str(ROOT), **env},
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         start_new_session=True,

@@ -3,24 +3,26 @@
 import base64
 import contextlib
 import json
-import ssl
 
 from aiohttp import web
 
 from api import ApiError
 from api.client.apply import apply, delete_manifest
-from envtest.control_plane import free_ports
 from envtest.pki import Authority
+from tests.support import serving, serving_tls
 
 
 @contextlib.asynccontextmanager
-async def mutating_pods(env, folder, *operations):
-    """Applies these JSON Patch operations to each new pod."""
+async def mutating_pods(env, folder, *operations, mutate=None, **hook):
+    """Applies these JSON Patch operations to each new pod, or those that `mutate(pod)` gives."""
     called = []
 
     async def review(request):
         called.append(asked := await request.json())
-        patch = [] if asked["request"]["dryRun"] else operations
+        pod = asked["request"]["object"]
+        patch = (
+            [] if pod["metadata"].get("name") == "probe" else mutate(pod) if mutate else operations
+        )
         encoded = base64.b64encode(json.dumps(patch).encode()).decode()
         answer = {"uid": asked["request"]["uid"], "allowed": True}
         answer |= {"patchType": "JSONPatch", "patch": encoded}
@@ -35,24 +37,19 @@ async def mutating_pods(env, folder, *operations):
             await env.client.request("POST", path, pod, params={"dryRun": "All"})
         return called
 
-    authority, [port] = Authority(folder), free_ports(1)
-    authority.issue("webhook", "webhook", hosts=["127.0.0.1"])
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(authority.certificate("webhook"), authority.key("webhook"))
-    runner = web.ServerRunner(web.Server(review), shutdown_timeout=0.1)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", port, ssl_context=tls).start()
-    configuration = _configuration(env.namespace, port, authority.certificate("ca").read_bytes())
-    try:
-        await apply(env.client, configuration)
-        await env.eventually(is_called)
-        yield
-    finally:
-        await delete_manifest(env.client, configuration)
-        await runner.cleanup()
+    authority = Authority(folder)
+    async with serving(review, serving_tls(authority, "127.0.0.1")) as port:
+        trusted = authority.certificate("ca").read_bytes()
+        configuration = _configuration(env.namespace, port, trusted, hook)
+        try:
+            await apply(env.client, configuration)
+            await env.eventually(is_called)
+            yield
+        finally:
+            await delete_manifest(env.client, configuration)
 
 
-def _configuration(namespace, port, authority):
+def _configuration(namespace, port, authority, more):
     hook = {
         "name": "pods.test.example.com",
         "admissionReviewVersions": ["v1"],
@@ -76,5 +73,5 @@ def _configuration(namespace, port, authority):
         "apiVersion": "admissionregistration.k8s.io/v1",
         "kind": "MutatingWebhookConfiguration",
         "metadata": {"name": namespace},
-        "webhooks": [hook],
+        "webhooks": [hook | more],
     }

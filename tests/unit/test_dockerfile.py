@@ -1,33 +1,23 @@
-"""What can be checked of the Dockerfile without building it."""
+"""What can be checked of the Dockerfile without building it. `make test-images` builds it."""
 
-import re
-from importlib import metadata
+import tomllib
 
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from sandboxctl.local.image import CONTROL_DEPENDENCIES, RUNTIME_DEPENDENCIES
 from tests.support import ROOT
 
-DOCKERFILE = (ROOT / "Dockerfile").read_text()
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+GROUPS = PROJECT["dependency-groups"]
 
 
-def with_all_they_need(names):
-    needed = {canonicalize_name(name) for name in names}
-    for name in names:
-        requirements = map(Requirement, metadata.requires(name) or ())
-        applying = [
-            r.name for r in requirements if not r.marker or r.marker.evaluate({"extra": ""})
-        ]
-        needed |= with_all_they_need(applying)
-    return needed
+def test_each_image_has_what_its_local_twin_has():
+    assert tuple(GROUPS["control"]) == CONTROL_DEPENDENCIES
+    assert tuple(GROUPS["runtime"]) == RUNTIME_DEPENDENCIES
 
 
-def test_it_removes_nothing_that_the_controller_or_the_router_needs():
-    removed = set(re.search(r"/app/bin/pip uninstall --yes (.*)", DOCKERFILE)[1].split())
-    assert "click" in removed
-    assert removed & with_all_they_need(CONTROL_DEPENDENCIES) == set()
-
-
-def test_it_gives_sandboxd_what_the_local_image_does():
-    assert f" {' '.join(RUNTIME_DEPENDENCIES)} \\\n" in DOCKERFILE
+def test_the_groups_hold_only_what_the_project_depends_on():
+    project = PROJECT["project"]
+    declared = [*project["dependencies"], *project["optional-dependencies"]["tracing"]]
+    grouped = {name for group in GROUPS.values() for name in group}
+    assert grouped < {Requirement(each).name for each in declared}

@@ -1,6 +1,7 @@
 """Sandboxes on real pods, and the node that runs them."""
 
 import asyncio
+import ipaddress
 
 import pytest
 
@@ -85,7 +86,8 @@ async def test_the_node_has_no_route_out(env):
     host_network = pod_template(hostNetwork=True)
     await ready(env, sandbox(pod_template=host_network))
     routes = await env.exec("box", "ip", "route")
-    assert sorted(line.split()[0] for line in routes.splitlines()) == [
+    reached = [ipaddress.ip_network(line.split()[0]) for line in routes.splitlines()]
+    assert sorted(map(str, ipaddress.collapse_addresses(reached))) == [
         "10.244.0.0/24",
         "10.96.0.0/16",
     ]

@@ -40,8 +40,10 @@ func (withToken) RoundTrip(request *http.Request) (*http.Response, error) {
 func main() {
 	outcomes := map[string]string{}
 	for name, options := range ways {
+		options.RouterNamespace = "agent-sandbox-system"
 		outcomes[name] = drive(options, os.Args[1])
 	}
+	outcomes["no-router-namespace"] = drive(sandbox.Options{}, os.Args[1])
 	check(json.NewEncoder(os.Stdout).Encode(outcomes))
 }
 
@@ -54,7 +56,7 @@ func drive(options sandbox.Options, pool string) (outcome string) {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	options.RestConfig = must(clientcmd.BuildConfigFromFlags("", os.Getenv("KUBECONFIG")))
-	options.WarmPoolName, options.RouterNamespace, options.Quiet = pool, "agent-sandbox-system", true
+	options.WarmPoolName, options.Quiet = pool, true
 	client := must(sandbox.NewClient(ctx, options))
 	defer client.DeleteAll(ctx)
 	box := must(client.CreateSandbox(ctx, pool, "default"))

@@ -8,7 +8,7 @@ import pytest
 from api import Client
 from envtest import Cluster
 from envtest.plugin import running
-from envtest.programs.conda import kubernetes_program
+from envtest.programs.kubernetes import kubernetes_program
 from sandboxctl.local.product import deploy
 
 

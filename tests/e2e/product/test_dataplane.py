@@ -18,7 +18,7 @@ from api import Client, Key, Sandbox, SandboxClaim, SandboxWarmPool
 from api.client.apply import apply
 from envtest import commands
 from envtest.node.plan import NODE_ADDRESS
-from envtest.programs.conda import kubernetes_program
+from envtest.programs.kubernetes import kubernetes_program
 from hack.bench import dataplane as bench
 from hack.bench.accounts import account_token
 from hack.bench.results import Results
@@ -135,6 +135,7 @@ def test_the_official_sdk(outcomes, case):
 async def test_the_official_go_sdk(product, tmp_path):
     await commands.run("go", "build", "-C", ROOT / "tests/e2e/go_sdk", "-o", tmp_path / "driver")
     outcomes = await drive(product, tmp_path / "driver")
+    assert "no ready endpoints" in outcomes.pop("no-router-namespace"), "as docs/router.md warns"
     assert set(outcomes.values()) == {"ok"}, outcomes
 
 

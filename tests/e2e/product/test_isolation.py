@@ -15,6 +15,7 @@ from api import (
     Pod,
     PolicyReference,
     SandboxClaim,
+    SandboxPolicy,
     SandboxResources,
     SandboxStorage,
     SandboxWarmPool,
@@ -41,6 +42,7 @@ from tests.support import (
     until_reason,
 )
 from tests.support import wasm as modules
+from tests.support.hibernation import until_none
 
 # Set aside for documentation. Here it is on the node's loopback, in the node's own network.
 PUBLIC = "203.0.113.9"
@@ -291,8 +293,10 @@ async def test_the_doctor_finds_that_the_cluster_enforces_network_policy(env):
         "Runtime firecracker",
     }
     assert {"NetworkPolicy", "Controller's RBAC", "Gateway", "Runtime gvisor"} <= verdicts.keys()
-    assert await env.list(NetworkPolicy) == []
-    await env.eventually(lambda: env.list(Pod), lambda left: not left)
+    assert verdicts["Cluster DNS"] == verdicts["Landlock"] == verdicts["Kubernetes"] == "ok"
+    assert await env.list(SandboxPolicy) == []
+    for kind in (Pod, NetworkPolicy):
+        await until_none(env, kind)
 
     # To the canaries this looks like a cluster that ignores egress rules, and proves nothing.
     await env.apply(

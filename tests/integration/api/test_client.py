@@ -130,7 +130,7 @@ async def test_an_exec_plugin_runs_again_at_expiry_and_may_switch_to_a_certifica
         expirationTimestamp=in_seconds(1).isoformat(),
     )
     async with Client(
-        kubeconfig_with(env, tmp_path, plugin("print(open('credential').read())"))
+        kubeconfig_with(env, tmp_path, plugin(f"print(open('{tmp_path}/credential').read())"))
     ) as client:
         assert await who(client) == "first"
         pki = env.cluster.scratch / "pki"

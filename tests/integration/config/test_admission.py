@@ -196,3 +196,25 @@ async def test_the_controller_can_still_serve_a_short_form_that_passed(guarded, 
         add_sandbox_controllers(manager, Settings(policies=True))
         await env.run(manager)
         assert (await ready(env, short_form(runtime="kata"))).status.pod_ips
+
+
+async def test_openshift_can_still_let_a_projects_pods_pull_its_images(client):
+    group = {"kind": "Group", "name": "system:serviceaccounts:default"}
+    outcomes = []
+    for kind in ("RoleBinding", "ClusterRoleBinding"):
+        pullers = {"metadata": {"name": "pullers"}, "roleRef": {"name": "system:image-puller"}}
+        outcomes.append(await verdict(client, merge(binding(kind, **group), pullers), "default"))
+    assert outcomes[0] == "admitted"
+    assert "that group includes" in outcomes[1]
+
+
+@pytest.mark.parametrize(
+    ("peer", "outcome"),
+    [
+        ({"namespace": "data"}, "cannot name that namespace"),
+        *(({"cidr": c}, "private") for c in ("172.31.0.0/16", "100.127.0.0/16", "FD00:1::/32")),
+        *(({"cidr": c}, "admitted") for c in ("172.32.0.0/16", "100.128.0.0/16", "0.0.0.0/0")),
+    ],
+)
+async def test_peers(client, peer, outcome):
+    assert outcome in await verdict(client, ours("SandboxPolicy", "peers", allowTo=[peer]))

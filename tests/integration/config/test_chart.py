@@ -49,6 +49,8 @@ async def test_helm_equals_sandboxctl(cluster, namespace, namespaced, auth):
     install = Install(namespace, "example.com/c:7", namespaced, auth)
     if auth == "scoped-token":
         values += ",runtimeImage=example.com/r:7,dedicatedNamespaces=true"
+        values += ",image.pullSecrets[0].name=a,image.pullSecrets[1].name=b"
+        install = replace(install, pull_secrets=("a", "b"))
         install = replace(install, runtime_image="example.com/r:7", dedicated_namespaces=True)
     if namespace != NAMESPACE:
         flags = () if auth else ("--idle-timeout=1m",)
@@ -107,6 +109,8 @@ async def test_each_value_reaches_its_deployments_and_text_stays_text(cluster, t
         **placement,
         "router": section(1),
         "dns": section(2),
+        "podLabels": {"team": 7},
+        "podAnnotations": {"example.com/note": awkward[0]},
         "egress": section(3) | {"enabled": True},
         "priorityClassName": 123,
         "image": {"repository": "example.com/c", "tag": "1.10", "pullSecrets": [{"name": "no"}]},
@@ -118,7 +122,10 @@ async def test_each_value_reaches_its_deployments_and_text_stays_text(cluster, t
         assert objects["Deployment", name]["spec"]["replicas"] == number
         assert container["image"] == "example.com/c:1.10"
         assert container["resources"]["limits"] == given["resources"]["limits"]
-        assert container.get("env") == (given["env"] if number < 2 else None)
+        assert container.get("env") == given["env"]
+        metadata = objects["Deployment", name]["spec"]["template"]["metadata"]
+        assert {"team": "7", "app": name}.items() <= metadata["labels"].items()
+        assert metadata["annotations"]["example.com/note"] == awkward[0]
         extra = [] if name == "sandbox-dns" else [*map(str, given["extraArgs"])]
         assert container["args"][-5:] == extra
         assert pod["imagePullSecrets"] == [{"name": "no"}]

@@ -2,7 +2,7 @@ import pytest
 
 from api import SetupError
 from envtest.programs.cache import cached
-from envtest.programs.conda import kubernetes_program
+from envtest.programs.kubernetes import kubernetes_program
 
 
 async def test_kubebuilder_assets_win_and_a_wrong_folder_is_named(tmp_path, monkeypatch):

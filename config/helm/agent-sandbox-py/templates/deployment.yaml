@@ -2,9 +2,9 @@
 {{- $namespace := .Release.Namespace }}
 {{- $image := print .Values.image.repository ":" (.Values.image.tag | default .Chart.AppVersion) }}
 {{- $runtimeImage := .Values.runtimeImage }}
-{{- $checksum := dict }}
+{{- $annotations := .Values.podAnnotations | default dict }}
 {{- with .Values.config }}
-{{- $checksum = dict "checksum/config" (toJson . | sha256sum) }}
+{{- $annotations = merge (dict "checksum/config" (toJson . | sha256sum)) $annotations }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -36,16 +36,23 @@ spec:
     metadata:
       labels:
         app: agent-sandbox-controller
-{{- with $checksum }}
-      annotations: {{ toJson . }}
+        sidecar.istio.io/inject: 'false'
+        istio.io/dataplane-mode: none
+        kuma.io/sidecar-injection: disabled
+{{- range $k, $v := .Values.podLabels }}
+        {{ quote $k }}: {{ quote $v }}
+{{- end }}
+      annotations:
+        consul.hashicorp.com/connect-inject: 'false'
+        linkerd.io/inject: disabled
+{{- range $k, $v := $annotations }}
+        {{ quote $k }}: {{ quote $v }}
 {{- end }}
     spec:
       serviceAccountName: agent-sandbox-controller
       terminationGracePeriodSeconds: 40
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile:
           type: RuntimeDefault
       topologySpreadConstraints:
@@ -83,6 +90,11 @@ spec:
 {{- end }}
 {{- if .Values.dedicatedNamespaces }}
         - --dedicated-namespaces
+{{- end }}
+{{- with .Values.image.pullSecrets }}
+{{- $names := list }}
+{{- range . }}{{ $names = append $names .name }}{{ end }}
+        - {{ print "--image-pull-secrets=" (join "," $names) | quote }}
 {{- end }}
 {{- range .Values.extraArgs }}
         - {{ quote . }}

@@ -2,6 +2,7 @@
 {{- $namespace := .Release.Namespace }}
 {{- $image := print .Values.image.repository ":" (.Values.image.tag | default .Chart.AppVersion) }}
 {{- $runtimeImage := .Values.runtimeImage }}
+{{- $annotations := .Values.podAnnotations | default dict }}
 {{- if .Values.dns.enabled }}
 ---
 apiVersion: v1
@@ -111,16 +112,20 @@ spec:
         sidecar.istio.io/inject: 'false'
         istio.io/dataplane-mode: none
         kuma.io/sidecar-injection: disabled
+{{- range $k, $v := .Values.podLabels }}
+        {{ quote $k }}: {{ quote $v }}
+{{- end }}
       annotations:
         consul.hashicorp.com/connect-inject: 'false'
         linkerd.io/inject: disabled
+{{- range $k, $v := $annotations }}
+        {{ quote $k }}: {{ quote $v }}
+{{- end }}
     spec:
       serviceAccountName: sandbox-dns
       terminationGracePeriodSeconds: 86440
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile:
           type: RuntimeDefault
       topologySpreadConstraints:
@@ -179,6 +184,9 @@ spec:
           capabilities:
             drop:
             - ALL
+{{- with .Values.dns.env }}
+        env: {{ toJson . }}
+{{- end }}
 {{- with .Values.priorityClassName }}
       priorityClassName: {{ quote . }}
 {{- end }}

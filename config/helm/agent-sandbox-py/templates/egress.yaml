@@ -2,6 +2,7 @@
 {{- $namespace := .Release.Namespace }}
 {{- $image := print .Values.image.repository ":" (.Values.image.tag | default .Chart.AppVersion) }}
 {{- $runtimeImage := .Values.runtimeImage }}
+{{- $annotations := .Values.podAnnotations | default dict }}
 {{- if (.Values.egress).enabled }}
 {{- if .Values.egress.guard }}
 ---
@@ -11,6 +12,11 @@ metadata:
   name: sandbox-credentials
   labels:
     app: sandbox-egress
+  annotations:
+    argocd.argoproj.io/sync-wave: '-1'
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -153,6 +159,11 @@ metadata:
   name: sandbox-credentials
   labels:
     app: sandbox-egress
+  annotations:
+    argocd.argoproj.io/sync-wave: '-1'
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   policyName: sandbox-credentials
   validationActions:
@@ -195,6 +206,14 @@ rules:
   - ''
   resources:
   - pods
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - ''
+  resources:
+  - services
   verbs:
   - get
   - list
@@ -507,16 +526,20 @@ spec:
         sidecar.istio.io/inject: 'false'
         istio.io/dataplane-mode: none
         kuma.io/sidecar-injection: disabled
+{{- range $k, $v := .Values.podLabels }}
+        {{ quote $k }}: {{ quote $v }}
+{{- end }}
       annotations:
         consul.hashicorp.com/connect-inject: 'false'
         linkerd.io/inject: disabled
+{{- range $k, $v := $annotations }}
+        {{ quote $k }}: {{ quote $v }}
+{{- end }}
     spec:
       serviceAccountName: sandbox-egress
       terminationGracePeriodSeconds: 86440
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile:
           type: RuntimeDefault
       topologySpreadConstraints:
@@ -583,6 +606,9 @@ spec:
           capabilities:
             drop:
             - ALL
+{{- with .Values.egress.env }}
+        env: {{ toJson . }}
+{{- end }}
 {{- with .Values.priorityClassName }}
       priorityClassName: {{ quote . }}
 {{- end }}
@@ -608,4 +634,47 @@ spec:
     matchLabels:
       app: sandbox-egress
   maxUnavailable: 1
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sandbox-egress-cluster-ranges
+  labels:
+    app: sandbox-egress
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - nodes
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - networking.k8s.io
+  resources:
+  - servicecidrs
+  verbs:
+  - get
+  - list
+  - watch
+{{- end }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: sandbox-egress-cluster-ranges
+  labels:
+    app: sandbox-egress
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: sandbox-egress-cluster-ranges
+subjects:
+- kind: ServiceAccount
+  name: sandbox-egress
+  namespace: {{ quote $namespace }}
+{{- end }}
 {{- end }}

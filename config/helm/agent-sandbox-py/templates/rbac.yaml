@@ -2,6 +2,7 @@
 {{- $namespace := .Release.Namespace }}
 {{- $image := print .Values.image.repository ":" (.Values.image.tag | default .Chart.AppVersion) }}
 {{- $runtimeImage := .Values.runtimeImage }}
+{{- $annotations := .Values.podAnnotations | default dict }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -403,6 +404,12 @@ rules:
   - list
   - patch
   - watch
+- apiGroups:
+  - ''
+  resources:
+  - secrets
+  verbs:
+  - create
 {{- end }}
 {{- if .Values.dedicatedNamespaces }}
 ---
@@ -427,6 +434,41 @@ roleRef:
   kind: ClusterRole
 {{- end }}
   name: agent-sandbox-controller-namespaces
+subjects:
+- kind: ServiceAccount
+  name: agent-sandbox-controller
+  namespace: {{ quote $namespace }}
+{{- end }}
+{{- if .Values.dedicatedNamespaces }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: agent-sandbox-controller-pull-secrets
+  namespace: {{ quote $namespace }}
+  labels:
+    app: agent-sandbox-controller
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - secrets
+  verbs:
+  - get
+{{- end }}
+{{- if .Values.dedicatedNamespaces }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: agent-sandbox-controller-pull-secrets
+  namespace: {{ quote $namespace }}
+  labels:
+    app: agent-sandbox-controller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: agent-sandbox-controller-pull-secrets
 subjects:
 - kind: ServiceAccount
   name: agent-sandbox-controller

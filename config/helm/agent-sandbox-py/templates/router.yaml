@@ -2,6 +2,7 @@
 {{- $namespace := .Release.Namespace }}
 {{- $image := print .Values.image.repository ":" (.Values.image.tag | default .Chart.AppVersion) }}
 {{- $runtimeImage := .Values.runtimeImage }}
+{{- $annotations := .Values.podAnnotations | default dict }}
 {{- if (.Values.router).enabled }}
 {{- if not (has .Values.router.auth (list "allow-all" "port-forward-or-token" "scoped-token" "tokenreview")) }}
 {{- fail "router.auth must be one of: allow-all, port-forward-or-token, scoped-token, tokenreview" }}
@@ -166,16 +167,20 @@ spec:
         sidecar.istio.io/inject: 'false'
         istio.io/dataplane-mode: none
         kuma.io/sidecar-injection: disabled
+{{- range $k, $v := .Values.podLabels }}
+        {{ quote $k }}: {{ quote $v }}
+{{- end }}
       annotations:
         consul.hashicorp.com/connect-inject: 'false'
         linkerd.io/inject: disabled
+{{- range $k, $v := $annotations }}
+        {{ quote $k }}: {{ quote $v }}
+{{- end }}
     spec:
       serviceAccountName: sandbox-router
       terminationGracePeriodSeconds: 86440
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile:
           type: RuntimeDefault
       topologySpreadConstraints:

@@ -2,6 +2,7 @@
 {{- $namespace := .Release.Namespace }}
 {{- $image := print .Values.image.repository ":" (.Values.image.tag | default .Chart.AppVersion) }}
 {{- $runtimeImage := .Values.runtimeImage }}
+{{- $annotations := .Values.podAnnotations | default dict }}
 {{- if not .Values.namespaced }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -131,10 +131,10 @@ async def test_one_malformed_or_huge_object_stops_no_other(env, launch):
     ("content", "cause"),
     [
         (None, "no such file"),
-        (b"", "file is empty"),
+        (b"", "no current-context"),
         (b"a: [", "while parsing"),
         (b"just words", "layout of a kubeconfig"),
-        (b"\xff\xfe\x00", "codec"),
+        (b"\xff\xfe\x00", "incomplete UTF-16 character"),
         (b"{contexts: [], clusters: [], users: []}", "no current-context"),
         (b"{current-context: gone}", "gone"),
     ],

@@ -90,7 +90,7 @@ async def test_volumes_go_after_the_copy_and_the_copy_after_the_pod_is_ready(san
     await env.until(box, lambda s: s.ready and not s.metadata.finalizers)
 
 
-async def test_only_the_archiver_has_the_keys_and_it_cannot_change_what_it_saves(sandboxes):
+async def test_only_the_archiver_has_the_keys_and_it_saves_from_a_read_only_mount(sandboxes):
     env = sandboxes
     box = await sleeper(env, "1h", "1h")
     assert "sandbox-archive" not in json.dumps(await whole(env, await env.find(Pod, "box")))
@@ -100,7 +100,8 @@ async def test_only_the_archiver_has_the_keys_and_it_cannot_change_what_it_saves
 
     assert spec["automountServiceAccountToken"] is False
     assert "MKNOD" in spec["containers"][0]["securityContext"]["capabilities"]["add"]
-    assert spec["containers"][0]["volumeMounts"][-1]["readOnly"] is True
+    mounts = {each["mountPath"]: each for each in spec["containers"][0]["volumeMounts"]}
+    assert mounts["/archive/volumes/data"]["readOnly"] is True
     assert names.POLICY not in pod.labels
     assert not pod.controlled_by(box)
     stored = json.loads(pod.annotations[OBJECTS])["objects"]

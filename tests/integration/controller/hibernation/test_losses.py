@@ -263,7 +263,7 @@ async def test_the_archiver_that_removes_an_archive_can_start_whatever_the_templ
 
     spec = (await whole(env, await archiver(env, "remove")))["spec"]
     assert spec["securityContext"]["runAsNonRoot"]
-    assert spec["securityContext"]["runAsUser"] != 0
+    assert "runAsUser" not in spec["securityContext"]
     assert "nodeSelector" not in spec
 
 

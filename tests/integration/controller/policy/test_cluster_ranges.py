@@ -9,6 +9,9 @@ import pytest
 
 from api import NetworkPolicy, Peer, unpack
 from api.client.apply import delete_manifest
+from controller.networkrules.addresses import WORLD
+from controller.networkrules.reserved import NEVER, PRIVATE, with_nat64
+from dataplane.egress.origins import OriginResolver
 from envtest import faults
 from envtest.control_plane import SERVICE_RANGE
 from tests.support import (
@@ -119,3 +122,36 @@ async def test_no_metadata_service_opens(sandboxes, address):
     [carrier] = await sandboxes.list(NetworkPolicy)
     assert not lets_out(carrier, address)
     assert lets_out(carrier, "100.64.0.1")
+
+
+async def test_policies_and_the_gateway_close_the_same_addresses(sandboxes):
+    """Each range by its first and last address, and through NAT64."""
+    env = sandboxes
+    await env.create(template())
+    await ready_policy(env, policy(network="internet"))
+    everything = tuple(Peer(cidr=str(each)) for each in with_nat64(*PRIVATE))
+    await ready_policy(env, policy("listing", network="internet", allow_to=everything))
+    default, internet, listing = [
+        await env.until_exists(NetworkPolicy, name)
+        for name in ("tpl-network-policy", "tight-sandbox-policy", "listing-sandbox-policy")
+    ]
+    by_default, all_listed = OriginResolver((), ()), OriginResolver(WORLD, ())
+    for network in with_nat64(*PRIVATE, *NEVER):
+        for address in map(str, (network[0], network[-1])):
+            assert not lets_out(default, address), address
+            assert not lets_out(internet, address), address
+            assert not by_default.permits(address), address
+            if network in with_nat64(*NEVER):
+                assert not lets_out(listing, address), address
+                assert not all_listed.permits(address), address
+    assert {"168.63.129.16/32", "64:ff9b::a9fe:0/112"} <= {*map(str, with_nat64(*NEVER))}
+    for address in ("93.184.216.34", "64:ff9b::5db8:d822"):
+        assert lets_out(internet, address)
+        assert by_default.permits(address)
+
+
+async def test_an_ipv6_range_with_host_bits_opens_nothing_and_says_so(sandboxes):
+    made = await ready_policy(sandboxes, policy(allow_to=(Peer(cidr="2001:db8::5/64"),)))
+    assert says(made)[1] == "RangesLeftClosed"
+    assert "host bits" in says(made)[2]
+    assert not lets_out(*await sandboxes.list(NetworkPolicy), "2001:db8::5")

@@ -57,6 +57,15 @@ def egress_of(carrier):
         ("{allowTo: [{cidr: 10.0.0.1/8}]}", "spec.allowTo[0].cidr"),
         ("{allowTo: [{cidr: '::ffff:10.0.0.0/104'}]}", "spec.allowTo[0].cidr"),
         ("{allowTo: [{cidr: 169.254.169.254/32}]}", "spec.allowTo[0].cidr"),
+        *(
+            (f"{{allowTo: [{{cidr: '{cidr}'}}]}}", "spec.allowTo[0].cidr")
+            for cidr in (
+                *("10.64.0.0/9", "1.2.3.5/31", "1.0.0.0/0", "1.2.3.4/33", "256.0.0.0/8"),
+                *("010.0.0.0/8", "example.com/8", "2001:db8::/129", "1::2::/64", "FE80::/10"),
+            )
+        ),
+        ("{allowTo: [{namespace: a, sandbox: b}]}", "spec.allowTo[0]"),
+        ("{allowTo: [{policy: a, labels: {b: c}}]}", "spec.allowTo[0]"),
         ("{allowTo: [{ports: [443]}]}", "spec.allowTo[0]"),
         ("{allowFrom: [{sandbox: a, policy: b}]}", "spec.allowFrom[0]"),
         ("{allowTo: [{sandbox: ''}]}", "spec.allowTo[0].sandbox"),

@@ -1,6 +1,7 @@
 """The short form, as far as the objects that it becomes."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -27,7 +28,7 @@ from controller import Manager, Settings, add_sandbox_controllers
 from controller.shortform.namespaces import LimitRange, ResourceQuota
 from envtest import Cluster, Env, SimulatedNode, faults
 from sandboxctl.install.credential_guard import credential_guard
-from sandboxctl.install.manifests import Install
+from sandboxctl.install.manifests import NAME, NAMESPACE, Install
 from tests.support import (
     ROOT,
     in_seconds,
@@ -35,6 +36,7 @@ from tests.support import (
     policy,
     ready,
     ready_policy,
+    restricted_kubeconfig,
     run,
     said,
     sandbox,
@@ -240,6 +242,31 @@ async def start_everywhere(env):
     add_sandbox_controllers(manager, Settings(policies=True, dedicated_namespaces=True))
     manager.add(SimulatedNode(manager.client).controller())
     return await env.run(manager)
+
+
+async def test_a_dedicated_namespace_gets_a_copy_of_each_pull_secret_and_of_no_other_secret(
+    tmp_path,
+):
+    async with Cluster() as cluster, Env(cluster) as env:
+        install = Install(dedicated_namespaces=True)
+        for manifest in (install.own_namespace(), *install.rbac()):
+            await apply(env.client, manifest)
+        create = ("create", "secret", "-n", NAMESPACE)
+        login = ("--docker-server=example.com", "--docker-username=a", "--docker-password=b")
+        await cluster.kubectl(*create, "docker-registry", "registry", *login)
+        await cluster.kubectl(*create, "generic", "keys", "--from-literal=a=b")
+        manager = Manager(await restricted_kubeconfig(env, tmp_path, NAME, NAMESPACE))
+        settings = Settings(policies=True, dedicated_namespaces=True)
+        add_sandbox_controllers(manager, replace(settings, image_pull_secrets=("registry", "keys")))
+        await env.run(manager)
+        short = await env.create(short_form(dedicated_namespace=True))
+        assert "keys" in says(await until_reason(env, short, "PullSecretNotFound"))[2]
+        listed = ("get", "secrets", "-n", short.sandbox_key.namespace, "--no-headers")
+        assert (await cluster.kubectl(*listed)).split()[:-1] == [
+            "registry",
+            "kubernetes.io/dockerconfigjson",
+            "1",
+        ]
 
 
 async def test_dedicated_namespaces(everywhere):

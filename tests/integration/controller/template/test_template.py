@@ -1,6 +1,7 @@
 """Templates and their NetworkPolicies. Isolation fails closed."""
 
 import math
+from ipaddress import ip_address
 
 import pytest
 
@@ -49,12 +50,18 @@ async def test_the_default_policy_admits_the_router_and_closes_private_ranges(en
         },
         "podSelector": {"matchLabels": {"app": "sandbox-router"}},
     }
-    private = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "169.254.0.0/16"]
-    metadata_services = ["168.63.129.16/32", "192.0.0.192/32"]
-    closed = [*private, "100.64.0.0/10", "198.18.0.0/15", *metadata_services, "203.0.113.0/24"]
+    private = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "198.18.0.0/15"]
+    metadata_services = ["192.0.0.0/24", "169.254.0.0/16", "168.63.129.16/32"]
+    reserved = ["0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3"]
+    closed = [*private, *metadata_services, *reserved, "203.0.113.0/24"]
+    closed_v6 = ["fc00::/7", "fec0::/10", "64:ff9b:1::/48", "2002::/16", "fe80::/10", "::/96"]
+    through_nat64 = [
+        f"{ip_address('64:ff9b::' + address)}/{96 + int(length)}"
+        for address, length in (cidr.split("/") for cidr in closed)
+    ]
     public = [
         {"ipBlock": {"cidr": "0.0.0.0/0", "except": closed}},
-        {"ipBlock": {"cidr": "::/0", "except": ["fc00::/7", "fe80::/10"]}},
+        {"ipBlock": {"cidr": "::/0", "except": [*closed_v6, "ff00::/8", *through_nat64]}},
     ]
     assert unpack(policy.spec) == {
         "podSelector": SELECTOR,

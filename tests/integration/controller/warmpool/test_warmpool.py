@@ -4,6 +4,7 @@ import math
 
 from api import Pod, Sandbox, SandboxTemplate, UpdateStrategy, unpack
 from api.sandboxes import names
+from api.sandboxes.mesh import NO_MESH_LABELS
 from controller import Settings
 from envtest import faults
 from tests.support import (
@@ -57,7 +58,8 @@ async def test_a_pool_fills_with_labelled_members(sandboxes):
     )
     assert member.spec.pod_template.metadata.labels.keys() == {*shared, *hashes}
     pod = await pod_of(env, member)
-    assert pod.labels.keys() == {*shared, names.CREATED_BY, names.NAME_HASH, names.SANDBOX_UID}
+    own = {names.CREATED_BY, names.NAME_HASH, names.SANDBOX_UID}
+    assert pod.labels.keys() == {*shared, *own, *NO_MESH_LABELS}
     assert await env.events(member) == []
 
     await env.patch(member, {"metadata": {"labels": {names.LAUNCH_TYPE: "cold"}}})

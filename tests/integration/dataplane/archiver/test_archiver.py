@@ -3,8 +3,8 @@
 import asyncio
 import json
 import os
+import shutil
 import socket
-import ssl
 import stat
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from envtest.pki import Authority
 from envtest.programs.conda import restic_program
 from envtest.storage import BUCKET, LoopbackStorage
 from sandboxctl.archives.restore import read_objects
-from tests.support import sandbox
+from tests.support import sandbox, serving_tls
 from tests.support.archiver import objects_of, run_archiver
 from tests.support.hibernation import fill, survey
 
@@ -46,10 +46,12 @@ class Tenant:
         self.volume = root / "volumes/data"
         self.volume.mkdir(parents=True)
         self.objects = objects_of(keys, self.name)
+        self.process = {}
+        """The `prefix` of the archiver's command, and variables for it."""
 
     async def run(self, *arguments, **changes):
         _, _, outcome = await run_archiver(
-            self.root, self.name, self.settings | changes, *arguments
+            self.root, self.name, self.settings | changes, *arguments, **self.process
         )
         return outcome
 
@@ -144,10 +146,83 @@ async def test_a_device_node_comes_back(tenant):
     assert survey(tenant.volume) == before
 
 
+def as_user(user, *groups):
+    """It may still read everything, or it could not start this Python."""
+    reading = ("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search")
+    others = f"--groups={','.join(map(str, groups))}" if groups else "--clear-groups"
+    return {"prefix": (shutil.which("setpriv"), f"--reuid={user}", "--regid=0", others, *reading)}
+
+
+ROOT_THAT_CANNOT_CHOWN = {"prefix": (shutil.which("setpriv"), "--bounding-set=-chown")}
+
+
+async def saved_by_root(tenant, *owners):
+    """Returns the snapshot and the files, and empties the volume."""
+    for number, owner in enumerate(owners):
+        (folder := tenant.volume / f"folder-{number}").mkdir(mode=0o700)
+        (folder / "file").write_text("text")
+        for path in (folder, folder / "file"):
+            os.chown(path, *owner)
+    (tenant.volume / "lost+found").mkdir()
+    for folder in (tenant.root, tenant.volume):
+        folder.chmod(0o777)
+    before, saved = survey(tenant.volume), await tenant.run("save", "box/1", "0")
+    for number in range(len(owners)):
+        shutil.rmtree(tenant.volume / f"folder-{number}")
+    (tenant.root / "objects.json").unlink()
+    return saved["snapshot"], before
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
+@pytest.mark.parametrize("limited", [as_user(1000), ROOT_THAT_CANNOT_CHOWN], ids=["user", "root"])
+async def test_two_owners_are_neither_saved_nor_restored_by_who_cannot_keep_them(tenant, limited):
+    snapshot, before = await saved_by_root(tenant, (1000, 1000), (1234, 1234))
+    tenant.process = limited
+    refused = await tenant.run("--adopt-files", "restore", "box/1", snapshot)
+    assert (refused["reason"], "user" in refused) == ("OwnersNotRestorable", False)
+    assert "is user 1234's" in refused["message"]
+    assert [path.name for path in tenant.volume.iterdir()] == ["lost+found"]
+
+    tenant.process = {}
+    await tenant.run("restore", "box/1", snapshot)
+    assert survey(tenant.volume) == before
+    tenant.process = limited
+    refused = await tenant.run("save", "box/2", "1")
+    assert (refused["reason"], refused["untouched"], "user" in refused) == (
+        "FilesUnreadable",
+        True,
+        False,
+    )
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
+@pytest.mark.parametrize("limited", [as_user(65532), ROOT_THAT_CANNOT_CHOWN], ids=["user", "root"])
+async def test_it_names_the_one_owner_who_could_do_what_it_cannot(tenant, limited):
+    snapshot, before = await saved_by_root(tenant, (1000, 1000), (1000, 50))
+    for job in (("restore", "box/1", snapshot), ("save", "box/2", "1")):
+        tenant.process = limited
+        refused = await tenant.run(*job)
+        assert (refused["user"], refused["groups"], refused["untouched"]) == (
+            1000,
+            [50, 1000],
+            True,
+        )
+        tenant.process = as_user(refused["user"], *refused["groups"])
+        assert "reason" not in await tenant.run(*job)
+        assert survey(tenant.volume) == before
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
+async def test_where_the_platform_chooses_the_user_one_owners_files_become_that_users(tenant):
+    snapshot, _ = await saved_by_root(tenant, (1000, 1000))
+    tenant.process = as_user(1000680000)
+    assert "reason" not in await tenant.run("--adopt-files", "restore", "box/1", snapshot)
+    assert (tenant.volume / "folder-0/file").stat().st_uid == 1000680000
+
+
 async def test_over_tls_it_trusts_only_the_authority_that_it_is_given(tenant, keys):
-    authority, tls = Authority(tenant.root / "pki"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue("server", "storage", hosts=["127.0.0.1"])
-    tls.load_cert_chain(authority.certificate("server"), authority.key("server"))
+    authority = Authority(tenant.root / "pki", Authority(tenant.root / "root"))
+    tls = serving_tls(authority, "127.0.0.1")
     listener, port = socket.create_server(("127.0.0.1", 0)), int(keys.endpoint.rpartition(":")[2])
     tenant.settings["url"] = f"https://127.0.0.1:{listener.getsockname()[1]}/{BUCKET}"
     fill(tenant.volume)

@@ -221,7 +221,7 @@ async def test_a_name_yields_only_its_permitted_addresses():
     addresses = Fixed((), ("93.184.217.0/24",))
     assert await addresses.addresses_of(Target("mixed.test", 443)) == ["93.184.216.34"]
     for host in ("inner.test", "169.254.169.254"):
-        with pytest.raises(ProxyError, match="only private"):
+        with pytest.raises(ProxyError, match="only addresses that are private"):
             await addresses.addresses_of(Target(host, 443))
 
 

@@ -7,7 +7,7 @@ from controller import WaitingError
 from controller.allowed_domains import MetadataDomains
 from controller.claim.desired import pod_metadata_for
 from controller.claim.injection import inject_env, merge_volumes
-from controller.claim.validation import check_pod_metadata
+from controller.podsecurity.pod_metadata import check_pod_metadata
 from tests.support import claim, volume
 
 

@@ -1,8 +1,8 @@
-"""Check the labels and annotations that a claim asks for. No I/O."""
+"""Check the labels and annotations that a claim or a short form asks for. No I/O."""
 
 from collections.abc import Iterable
 
-from api import Sandbox, SandboxClaim
+from api import Sandbox, SandboxClaim, ShortSandbox
 from api.sandboxes import names
 from api.selectors import label_key_fault, label_value_fault
 from controller import WaitingError
@@ -15,10 +15,10 @@ _ALWAYS_ALLOWED_ANNOTATIONS = (names.SAFE_TO_EVICT, "podsnapshot.gke.io/ps-name"
 
 
 def check_pod_metadata(
-    claim: SandboxClaim, domains: MetadataDomains, sandbox: Sandbox | None = None
+    asking: SandboxClaim | ShortSandbox, domains: MetadataDomains, sandbox: Sandbox | None = None
 ) -> None:
     """An annotation that its Sandbox has already passes: refusing it would not take it off."""
-    requested = claim.spec.additional_pod_metadata
+    requested = asking.spec.additional_pod_metadata
     present = sandbox.spec.pod_template.metadata.annotations if sandbox else {}
     faults = [
         *(("label", k, _label_fault(k, v, domains.labels)) for k, v in requested.labels.items()),

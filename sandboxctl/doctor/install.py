@@ -1,10 +1,9 @@
-"""The checks of `sandboxctl doctor`. All but `_check_enforcement` only read."""
+"""Checks of the install: its CRDs, its programs and their RBAC, and the runtimes."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import get_args
 
 from api import (
     ApiError,
@@ -14,18 +13,18 @@ from api import (
     Model,
     Opaque,
     Resource,
+    SandboxPolicy,
     Service,
     SetupError,
     Unauthorized,
     unpack,
 )
 from api.model import Json
-from api.sandboxes import ALL_KINDS, KINDS
+from api.sandboxes import ALL_KINDS, KINDS, names
 from api.sandboxes.egress import GATEWAY
 from api.sandboxes.policy import SANDBOX_DNS
 from api.sandboxes.short_form import Runtime
 from controller.cmd.flags import FLAGS
-from controller.enforcement.canaries import Canaries
 from controller.process.flags import UsageError
 from controller.process.preflight import MISSING_CRD_REMEDY, check_kinds
 from controller.settings import Settings
@@ -35,12 +34,13 @@ from dataplane.egress import settings as egress_settings
 from dataplane.egress.credentials import GUARD, GUARD_KINDS
 from dataplane.router import settings as router_settings
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
-from sandboxctl.connection import Session
+from sandboxctl.doctor.findings import Checks, Finding
 from sandboxctl.install.manifests import (
     IMAGE,
     NAME,
     NAMESPACES_ROLE,
     NETWORK_CHECK_ROLE,
+    PULL_SECRETS_ROLE,
     RANGES_ROLE,
     role_rules,
 )
@@ -48,7 +48,6 @@ from sandboxctl.install.proxies import DNS_RULES, ROUTER, ROUTER_RULES, SERVICE,
 
 _PROGRAMS = {NAME: "Controller", ROUTER: "Router", GATEWAY: "Gateway", SANDBOX_DNS: "DNS"}
 _ROUTER_ACCESS = "Router's access"
-_ENFORCEMENT = "NetworkPolicy"
 
 _FLAGS = {
     ROUTER: router_settings.FLAGS,
@@ -60,19 +59,6 @@ _MOST_NAMED = 4
 _REVIEWS_AT_ONCE = 4
 _OPEN = "any pod can run code in every claimed sandbox"
 _NO_SUCH_SANDBOX = {"X-Sandbox-ID": "sandboxctl-doctor", "X-Sandbox-Namespace": "kube-public"}
-
-Verdict: TypeAlias = Literal["ok", "note", "failed", "unknown"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    """The outcome of one check."""
-
-    check: str
-    verdict: Verdict
-    """A note is about something optional."""
-    detail: str
-    remedy: str = ""
 
 
 class _DeploymentStatus(Model):
@@ -101,35 +87,23 @@ class RuntimeClass(Resource, group="node.k8s.io", version="v1", namespaced=False
     pass
 
 
-async def run_checks(
-    session: Session, namespace: str, canaries: bool, image: str | None, seconds: float
-) -> AsyncIterator[Finding]:
-    """`namespace` is the install's. A check that cannot be made does not stop the others."""
-    client = session.client
+def install_checks(client: Client, namespace: str) -> Checks:
     checks = {"CRDs": _check_crds(client)}
     for name, title in _PROGRAMS.items():
         checks[title] = _check_program(client, Key(namespace, name))
     checks[_ROUTER_ACCESS] = _check_router_access(client, namespace)
     checks["Runtimes"] = _check_runtimes(client, Key(namespace, NAME))
-    if canaries:
-        checks[_ENFORCEMENT] = _check_enforcement(session, namespace, image, seconds)
-    for title, check in checks.items():
-        try:
-            async for finding in check:
-                yield finding
-        except SetupError as error:
-            yield Finding(title, "unknown", error.cause, error.remedy)
-        except ApiError as error:
-            yield Finding(title, "unknown", f"could not be checked: {error}")
+    return checks
 
 
-async def controller_image(client: Client, *namespaces: str) -> str:
-    """That of the first controller that we may read in `namespaces`, or else this release's."""
+async def controller_image(client: Client, *namespaces: str) -> tuple[str, list[str]]:
+    """With its pull secrets: of the first controller that we may read, or else this release's."""
     for namespace in namespaces:
         with contextlib.suppress(Forbidden):
             if found := await client.find(Deployment, Key(namespace, NAME)):
-                return str(found.pod["containers"][0]["image"])
-    return IMAGE
+                secrets = [each["name"] for each in found.pod.get("imagePullSecrets", ())]
+                return found.pod["containers"][0]["image"], secrets
+    return IMAGE, []
 
 
 async def _check_crds(client: Client) -> AsyncIterator[Finding]:
@@ -165,6 +139,10 @@ async def _check_program(client: Client, key: Key) -> AsyncIterator[Finding]:
         yield Finding(f"{title}'s RBAC", "ok", "it has every permission that it needs")
     if key.name == GATEWAY:
         yield await _check_guard(client)
+        for policy in await client.list(SandboxPolicy, deployment.flags.get("namespace")):
+            said = policy.status.condition("Credentials")
+            if said and names.TRUSTED_POLICIES in said.message:
+                yield Finding("Credentials", "failed", f"in {policy.namespace}, {said.message}")
 
 
 async def _check_guard(client: Client) -> Finding:
@@ -202,6 +180,7 @@ def _needs(deployment: Deployment) -> list[tuple[str, Json]]:
         return [(scope, rule) for rule in DNS_RULES]
     if deployment.name == GATEWAY:
         homes = {"watching": scope, "home": deployment.namespace, "guard": ""}
+        homes |= {} if scope else {"ranges": ""}
         return [
             (homes[part], rule)
             for part, rules in egress_rules().items()
@@ -218,6 +197,7 @@ def _needs(deployment: Deployment) -> list[tuple[str, Json]]:
         "-extensions": scope if is_on("extensions") else None,
         "-policies": scope if flags.get("policies") != "false" else None,
         NAMESPACES_ROLE: "" if is_on("dedicated-namespaces") else None,
+        PULL_SECRETS_ROLE: deployment.namespace if is_on("dedicated-namespaces") else None,
         RANGES_ROLE: None if scope else "",
         NETWORK_CHECK_ROLE: None
         if is_on("allow-unenforced-network-policy")
@@ -294,13 +274,3 @@ async def _call(client: Client, service: Service, scheme: str) -> Finding:
     return Finding(
         _ROUTER_ACCESS, "failed", f"its Service admits a call with no token: {_OPEN}", remedy
     )
-
-
-async def _check_enforcement(
-    session: Session, namespace: str, image: str | None, seconds: float
-) -> AsyncIterator[Finding]:
-    """Start two canary pods, by default from the controller's image, to test NetworkPolicy."""
-    image = image or await controller_image(session.client, namespace)
-    result = await Canaries(session.client, session.namespace, image, seconds).run("doctor")
-    verdicts: dict[bool | None, Verdict] = {True: "ok", False: "failed", None: "unknown"}
-    yield Finding(_ENFORCEMENT, verdicts[result.enforced], result.detail, result.remedy)

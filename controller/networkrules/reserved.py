@@ -1,0 +1,34 @@
+"""The addresses that sandboxes must not reach, for NetworkPolicies and the gateway alike."""
+
+import functools
+import ipaddress
+
+from controller.cluster_ranges import Network
+
+# No setting opens these.
+NEVER = (
+    *("169.254.0.0/16", "fe80::/10"),  # link-local, where most clouds serve credentials
+    *("100.100.100.200/32", "168.63.129.16/32", "192.0.0.192/32"),  # Alibaba, Azure and Oracle
+    *("fd00:ec2::/32", "fd20:ce::254/128"),  # AWS and Google
+    *("0.0.0.0/8", "127.0.0.0/8", "::/96"),
+    *("224.0.0.0/3", "ff00::/8"),  # multicast, and the range that some clusters take for pods
+)
+# These open only where they are listed.
+PRIVATE = (
+    *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7", "fec0::/10"),
+    *("100.64.0.0/10", "198.18.0.0/15", "192.0.0.0/24"),
+    *("64:ff9b:1::/48", "2002::/16"),  # each address here leads to an IPv4 one
+)
+NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
+
+
+@functools.lru_cache(maxsize=16)
+def with_nat64(*cidrs: str) -> tuple[Network, ...]:
+    """These ranges, and the IPv6 ones through which NAT64 leads to them."""
+    networks = [*dict.fromkeys(map(ipaddress.ip_network, cidrs))]
+    translated = (
+        ipaddress.IPv6Network((NAT64[int(each.network_address)], NAT64.prefixlen + each.prefixlen))
+        for each in networks
+        if each.version == 4
+    )
+    return (*networks, *translated)

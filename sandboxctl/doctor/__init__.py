@@ -1,0 +1,1 @@
+"""The checks of `sandboxctl doctor`. Only those of `network` write anything."""
