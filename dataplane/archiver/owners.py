@@ -18,6 +18,7 @@ from typing import NamedTuple
 from dataplane.archiver import Failure
 
 _MOST_GROUPS = 32
+_NOBODY = 65532
 _LOST_AND_FOUND = "lost+found"  # root's, on every new ext4 volume
 
 
@@ -28,12 +29,16 @@ class Owners:
     users: dict[int, str] = field(default_factory=dict)
     """Each with the path of one of its files."""
     groups: set[int] = field(default_factory=set)
+    folder_user: int = 0
+    """Who owns the volume's own folder."""
     device: str = ""
     unreadable: str = ""
 
     def add(self, path: str, user: int, group: int, *, is_device: bool = False) -> None:
         """`path` starts with the volume's name."""
-        if path.partition("/")[2] != _LOST_AND_FOUND:
+        if not (inside := path.partition("/")[2]):
+            self.folder_user = user
+        elif inside != _LOST_AND_FOUND:
             self.users.setdefault(user, path)
             self.groups.add(group)
             self.device = path if is_device else self.device
@@ -54,15 +59,21 @@ def require_restorable(
     made = {volume.name: _new_file_in(volume) for volume in volumes.glob("*")}
     if all(each.can_be_given_away for each in made.values()):
         return
-    for name, found in owners().items():
-        if name in made and not made[name].can_be_given_away:
-            _require_own(found, made[name], reason, adopt)
+    limited = {
+        name: found
+        for name, found in owners().items()
+        if name in made and not made[name].can_be_given_away
+    }
+    for name, found in limited.items():
+        _require_own(found, made[name], reason, adopt)
+    for name, found in limited.items():
+        _require_own_folder(name, found, reason)
 
 
 def owners_on_disk(volumes: Path) -> dict[str, Owners]:
     found = {volume.name: Owners() for volume in volumes.glob("*")}
     for name, owners in found.items():
-        pending = [name]
+        owners.folder_user, pending = (volumes / name).stat().st_uid, [name]
         while pending:
             folder = pending.pop()
             try:
@@ -74,9 +85,9 @@ def owners_on_disk(volumes: Path) -> dict[str, Owners]:
                         pending += [path] if stat.S_ISDIR(it.st_mode) else []
             except OSError as error:
                 owners.unreadable = str(error)
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError):  # its owner could read it
                     it = (volumes / folder).stat()
-                    owners.add(folder, it.st_uid, it.st_gid)
+                    owners.add(folder if "/" in folder else f"{folder}/.", it.st_uid, it.st_gid)
     return found
 
 
@@ -98,6 +109,14 @@ def _require_own(found: Owners, made: _NewFile, reason: str, adopt: bool) -> Non
             raise Failure(reason, cause, **identity)
     if found.unreadable:
         raise Failure(reason, f"some files cannot be read: {found.unreadable}")
+
+
+def _require_own_folder(name: str, found: Owners, reason: str) -> None:
+    """restic sets the owner of the volume's own folder too, and forgives only others than root."""
+    if os.geteuid() == 0 and (found.folder_user or not found.users):
+        cause = f"the storage of volume {name!r} does not let root set its folder's owner"
+        identity = {} if found.users else {"user": found.folder_user or _NOBODY, "groups": []}
+        raise Failure(reason, cause, **identity)
 
 
 def _new_file_in(volume: Path) -> _NewFile:

@@ -88,7 +88,7 @@ class Repository:
         with self._output_of("ls", "--json", snapshot) as listing:
             for node in map(json.loads, listing):
                 top, _, path = node.get("path", "").lstrip("/").partition("/")
-                if top == folder and "/" in path:
+                if top == folder and path:
                     is_device = node["type"] in ("dev", "chardev")
                     owners = found[path.partition("/")[0]]
                     owners.add(path, node["uid"], node["gid"], is_device=is_device)

@@ -213,6 +213,17 @@ async def test_it_names_the_one_owner_who_could_do_what_it_cannot(tenant, limite
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
+async def test_an_empty_volume_comes_back_where_root_cannot_set_owners(tenant):
+    os.chown(tenant.volume, 1000, 1000)
+    snapshot, _ = await saved_by_root(tenant)
+    for job in (("restore", "box/1", snapshot), ("save", "box/2", "1")):
+        tenant.process = ROOT_THAT_CANNOT_CHOWN
+        assert (await tenant.run(*job))["user"] == 1000
+        tenant.process = as_user(1000)
+        assert "reason" not in await tenant.run(*job)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
 async def test_where_the_platform_chooses_the_user_one_owners_files_become_that_users(tenant):
     snapshot, _ = await saved_by_root(tenant, (1000, 1000))
     tenant.process = as_user(1000680000)
