@@ -19,10 +19,13 @@ def prefix_of(pod_name: str) -> str:
 
 def pod_name_for(sandbox: Sandbox, settings: Settings) -> str:
     """The same for each of its pods, because SDKs remember it, but not for a later Sandbox."""
-    generated = sandbox.metadata.generate_name and sandbox.name.endswith(ENDING)
-    if generated or not settings.platform.shares_rules_by_name:
+    if not settings.platform.shares_rules_by_name:
         return sandbox.name
-    return f"{sandbox.name[:_LONGEST_STEM].rstrip('-.')}-{sandbox.uid[:8]}{ENDING}"
+    return f"{stem_of(sandbox)}-{sandbox.uid[:8]}{ENDING}"  # no user can choose a UID
+
+
+def stem_of(sandbox: Sandbox) -> str:
+    return sandbox.name[:_LONGEST_STEM].rstrip("-.")
 
 
 def may_share_rules(pod_name: str, settings: Settings) -> bool:

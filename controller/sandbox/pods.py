@@ -1,6 +1,6 @@
 """Find, create, adopt, replace or delete a Sandbox's one pod."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
@@ -10,6 +10,7 @@ from api.mergepatch import merge
 from api.sandboxes import names
 from api.sandboxes.sandbox import is_service_name, tracked_key
 from controller import Context, ReconcileError, WaitingError, compat
+from controller.podsecurity.pod_names import stem_of
 from controller.sandbox.children import (
     child_errors,
     create_or_find,
@@ -65,8 +66,13 @@ async def sync_pod(
     if len(owned) > 1:
         return PodState(undetermined=True, duplicates=len(owned))
     pod = owned[0] if owned else compat.annotated_pod(sandbox, ctx.cache)
+    name = gate.pod_name(sandbox)
     pod = pod or ctx.cache.get(Pod, sandbox.key)
-    await _record_pod_name(sandbox, pod, ctx)
+    if pod is None and name != sandbox.name:
+        pod = _pod_of_a_namesake(sandbox, ctx)
+    if pod and (owned or pod.controller_ref is None):
+        name = pod.name
+    await _record_pod_name(sandbox, name, ctx)
     if sandbox.suspended or hibernating:
         return await _suspend(sandbox, pod, ctx)
     if not owned:
@@ -82,11 +88,21 @@ async def sync_pod(
     return await _reviewed(sandbox, await _keep_in_step(sandbox, pod, ctx), gate, ctx)
 
 
-async def _record_pod_name(sandbox: Sandbox, pod: Pod | None, ctx: Context) -> None:
+def _pod_of_a_namesake(sandbox: Sandbox, ctx: Context) -> Pod | None:
+    """An earlier Sandbox of this name had the same volumes. Its pod's name has its own UID."""
+    wanted = (sandbox.namespace, stem_of(sandbox), names.name_hash(sandbox.name))
+    return next(iter(ctx.cache.lookup(Pod, _by_stem, wanted)), None)
+
+
+def _by_stem(pod: Pod) -> list[Hashable]:
+    return [(pod.namespace, pod.name.rsplit("-", 2)[0], pod.labels.get(names.NAME_HASH))]
+
+
+async def _record_pod_name(sandbox: Sandbox, name: str, ctx: Context) -> None:
     """Clients find the pod by it. We write it only for a pod of another name."""
-    if tracked_key(sandbox).name != (pod or sandbox).name:
-        name = pod.name if pod and pod.name != sandbox.name else None
-        await ctx.patch(sandbox, {"metadata": {"annotations": {names.POD_NAME: name}}})
+    if tracked_key(sandbox).name != name:
+        recorded = name if name != sandbox.name else None
+        await ctx.patch(sandbox, {"metadata": {"annotations": {names.POD_NAME: recorded}}})
 
 
 async def _reviewed(

@@ -67,9 +67,12 @@ class SchedulingGate:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
+    def pod_name(self, sandbox: Sandbox) -> str:
+        return pod_name_for(sandbox, self._settings)
+
     def plan(self, sandbox: Sandbox, ctx: Context) -> tuple[Pod, Json]:
         """The pod to create, and its spec. Raises WaitingError if there must be none."""
-        pod_name = pod_name_for(sandbox, self._settings)
+        pod_name = self.pod_name(sandbox)
         pod = new_pod(sandbox, pod_name, in_mesh=not has_our_network_rules(sandbox, ctx.cache))
         if (name := policy_named_by(sandbox)) is None:
             require_unexposed(sandbox, pod.labels, ctx.cache, self._settings)

@@ -6,7 +6,6 @@ from datetime import datetime, timedelta
 
 from api import SandboxWarmPool
 from api.sandboxes.sandbox import service_name
-from controller.podsecurity.pod_names import ENDING
 from controller.settings import Settings
 from controller.warmpool.plan import Member
 from workqueue import Backoff, Clock, TokenBucket
@@ -86,7 +85,6 @@ class PoolState:
     def __init__(self, settings: Settings, clock: Clock) -> None:
         self.refill_limit = RefillLimit(settings, clock)
         self.backoff = ReplacementBackoff()
-        self._ending = ENDING if settings.platform.shares_rules_by_name else ""
         self.counted_live = False
         self.warnings: set[str] = set()
         self.unconfirmed_names: set[str] = set()
@@ -96,4 +94,4 @@ class PoolState:
         if self.unconfirmed_names:
             return self.unconfirmed_names.pop()
         suffix = "".join(secrets.choice(_NAME_ALPHABET) for _ in range(5))
-        return service_name(pool.name, suffix + self._ending)
+        return service_name(pool.name, suffix)

@@ -38,11 +38,12 @@ from tests.support import (
     ready_policy,
     ready_pool,
     sandbox,
+    sandbox_of,
     says,
     short_form,
     template,
     under,
-    until_reason,
+    until_message,
     whole,
 )
 from tests.support.hibernation import archiver, arguments_of, request_archive
@@ -82,10 +83,13 @@ async def test_under_aws_agent_no_two_pods_share_a_firewall(env, launch):
     async with serving_group(env, AWS_NETWORK_POLICY_GROUP):
         await launch()
         await members(
-            env, warm, lambda found: [m.name[-2:] for m in found if m.ready] == ["-0"] * 2
+            env,
+            warm,
+            lambda found: sum(m.ready and names.POD_NAME in m.annotations for m in found) == 2,
         )
-        taken = (await ready(env, claim())).status.sandbox.name
-        assert (await env.find(Pod, taken)).labels[names.NAME_HASH] == names.name_hash(taken)
+        taken = await sandbox_of(env, await ready(env, claim()))
+        assert taken.launch_type == "warm"
+        assert (await env.find(Pod, f"{taken.name}-{taken.uid[:8]}-0")).controlled_by(taken)
 
         named = [await ready(env, sandbox(name)) for name in ("agent", "agent-1", "agent-0")]
         pods = [await env.find(Pod, box.annotations[names.POD_NAME]) for box in named]
@@ -96,10 +100,11 @@ async def test_under_aws_agent_no_two_pods_share_a_firewall(env, launch):
 
         for box in (*in_use, named[0]):
             await env.patch(box, {"spec": {"operatingMode": "Suspended"}})
-            await env.until(box, lambda b: b.status.holds("Suspended"))
+            asleep = await env.until(box, lambda b: b.status.holds("Suspended"))
             await env.patch(box, {"spec": {"operatingMode": "Running"}})
             resumed = await env.until(box, lambda b: b.ready)
-        assert resumed.annotations[names.POD_NAME] == pods[0].name, "SDKs remember it"
+        for seen in (asleep, resumed):
+            assert seen.annotations[names.POD_NAME] == pods[0].name, "SDKs remember it"
         await env.eventually(  # the pods of the pool's older members are collected
             lambda: env.list(Pod), lambda pods: len(set(map(firewall_of, pods))) == len(pods) >= 7
         )
@@ -109,6 +114,28 @@ async def test_under_aws_agent_no_two_pods_share_a_firewall(env, launch):
         await env.until_gone(pods[0])
         successor = await ready(env, sandbox("agent"))
         assert successor.annotations[names.POD_NAME].rpartition("-")[0] != firewall_of(pods[0])
+
+
+@pytest.mark.parametrize("name", ["agent", "a" * 51 + "-long"])
+async def test_under_aws_agent_a_namesake_runs_no_second_pod_on_the_volumes(env, name):
+    await env.start_sandbox_controllers(Settings(platform=Platform(shares_rules_by_name=True)))
+    first = await ready(env, sandbox(name))
+    [pod] = await env.list(Pod)
+    await env.client.delete(first, propagation="Orphan")
+    await env.until_gone(first)
+    second = await ready(env, sandbox(name))
+    assert [(each.uid, each.controlled_by(second)) for each in await env.list(Pod)] == [
+        (pod.uid, True)
+    ]
+
+    await env.patch(pod, {"metadata": {"finalizers": ["example.com/slow-to-stop"]}})
+    await env.delete(second)
+    await env.until(pod, lambda p: p.deleting)
+    third = await until_message(env, await env.create(sandbox(name)), "is owned by Sandbox")
+    assert len(await env.list(Pod)) == 1
+    await env.patch(pod, {"metadata": {"finalizers": None}})
+    third = await env.until(third, lambda b: b.ready)
+    assert third.annotations[names.POD_NAME].endswith(f"{third.uid[:8]}-0")
 
 
 @contextlib.asynccontextmanager
