@@ -7,7 +7,7 @@ from typing import Any
 
 from api.model import Json
 from controller.cluster_ranges import Network, holds
-from controller.networkrules.reserved import NEVER, PRIVATE, with_nat64
+from controller.networkrules.reserved import NEVER, PRIVATE, behind_nat64, through_nat64, with_nat64
 from controller.settings import Settings
 
 WORLD = ("0.0.0.0/0", "::/0")
@@ -21,13 +21,18 @@ def is_closed(cidr: str, settings: Settings) -> bool:
     except ValueError:  # an IPv6 range with host bits, which the CRD has no way to refuse
         return True
     never = with_nat64(*NEVER, _IPV4_MAPPED, *settings.blocked_cidrs)
-    return any(holds(each, listed) for each in never) or settings.cluster_ranges.covers(listed)
+    if any(holds(each, listed) for each in never):
+        return True
+    return any(map(settings.cluster_ranges.covers, filter(None, (listed, behind_nat64(listed)))))
 
 
 def ip_block(cidr: str, settings: Settings) -> Json:
     """A peer for this range, without the private ranges and the cluster's own that it holds."""
     listed = ipaddress.ip_network(cidr)
-    holes = _holes(listed, _always_closed(settings), settings.cluster_ranges.within(listed))
+    learnt = settings.cluster_ranges.within(listed)
+    if ipv4 := behind_nat64(listed):
+        learnt += tuple(map(through_nat64, settings.cluster_ranges.within(ipv4)))
+    holes = _holes(listed, _always_closed(settings), learnt)
     return {"ipBlock": {"cidr": str(listed), **({"except": [*holes]} if holes else {})}}
 
 

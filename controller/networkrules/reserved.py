@@ -3,7 +3,7 @@
 import functools
 import ipaddress
 
-from controller.cluster_ranges import Network
+from controller.cluster_ranges import Network, holds
 
 # No setting opens these.
 NEVER = (
@@ -26,9 +26,19 @@ NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
 def with_nat64(*cidrs: str) -> tuple[Network, ...]:
     """These ranges, and the IPv6 ones through which NAT64 leads to them."""
     networks = [*dict.fromkeys(map(ipaddress.ip_network, cidrs))]
-    translated = (
-        ipaddress.IPv6Network((NAT64[int(each.network_address)], NAT64.prefixlen + each.prefixlen))
-        for each in networks
-        if each.version == 4
-    )
-    return (*networks, *translated)
+    return (*networks, *(through_nat64(each) for each in networks if each.version == 4))
+
+
+def through_nat64(ipv4: Network) -> Network:
+    first = NAT64[int(ipv4.network_address)]
+    return ipaddress.IPv6Network((first, NAT64.prefixlen + ipv4.prefixlen))
+
+
+def behind_nat64(listed: Network) -> Network | None:
+    """The IPv4 addresses that this range leads to, if any."""
+    if holds(listed, NAT64):
+        return ipaddress.IPv4Network("0.0.0.0/0")
+    if not holds(NAT64, listed):
+        return None
+    first = int(listed.network_address) - int(NAT64.network_address)
+    return ipaddress.IPv4Network((first, listed.prefixlen - NAT64.prefixlen))

@@ -67,13 +67,14 @@ async def pod_at(env, name, address):
 async def test_the_ranges_of_nodes_and_services_stay_closed(env, launch):
     await launch()
     await env.create(template())
-    listed = (Peer(cidr="10.0.0.0/8"), Peer(cidr="10.7.1.0/24"))
+    listed = (Peer(cidr="10.0.0.0/8"), Peer(cidr="10.7.1.0/24"), Peer(cidr="64:ff9b::a07:100/120"))
     made = await ready_policy(env, policy(network="internet", allow_to=listed))
     carrier = await env.find(NetworkPolicy, "tight-sandbox-policy")
     default = await env.until_exists(NetworkPolicy, "tpl-network-policy")
     assert not lets_out(carrier, str(ipaddress.ip_network(SERVICE_RANGE)[1]))
 
-    public, private = ["203.0.113.7", "2001:db8:7::5"], ["10.7.1.1", "10.7.3.9", "10.8.0.2"]
+    public = ["203.0.113.7", "64:ff9b::203.0.113.7", "2001:db8:7::5"]
+    private = ["10.7.1.1", "64:ff9b::10.7.1.1", "10.7.3.9", "10.8.0.2"]
     assert all(lets_out(carrier, address) for address in (*public, *private))
     async with public_node(env):
         for each in (carrier, default):
