@@ -25,6 +25,7 @@ from api.model import Json
 from api.proxies import is_loopback, proxy_to, proxy_url
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_DEFAULT_PATH = "~/.kube/config"
 _PATH_FIELDS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 _STATIC_CREDENTIALS = ("token", "tokenFile", "username", "client-key", "client-key-data")
 _PROXY_SCHEMES = ("http", "https", "socks5")
@@ -66,13 +67,14 @@ def own_namespace() -> str | None:
 
 
 def load_login(kubeconfig: str | None, context: str | None) -> Login:
-    """Use the given file, else $KUBECONFIG, else the pod's account, else ~/.kube/config."""
+    """Use the given file, else $KUBECONFIG, else ~/.kube/config, else the pod's account."""
     # Imported here: it takes 0.4 s, which a command that talks to no cluster should not pay.
     from kubernetes.config.config_exception import ConfigException
 
     paths = kubeconfig or os.environ.get("KUBECONFIG")
-    in_cluster = not paths and "KUBERNETES_SERVICE_HOST" in os.environ
-    paths = paths or "~/.kube/config"
+    chosen = paths or context or os.path.exists(_expanded(_DEFAULT_PATH))  # noqa: PTH110
+    in_cluster = not chosen and "KUBERNETES_SERVICE_HOST" in os.environ
+    paths = paths or _DEFAULT_PATH
     try:
         return _from_service_account() if in_cluster else _from_kubeconfig(paths, context)
     except (ConfigException, yaml.YAMLError, OSError, ValueError) as error:
@@ -119,6 +121,8 @@ def _from_kubeconfig(paths: str, context_name: str | None) -> Login:
     server, impersonation = _server_of(cluster), _impersonation_of(user)
     if server.startswith("http:") and not is_loopback(urlsplit(server).hostname or ""):
         user = {}  # kubectl sends no credential in the clear
+    if cluster.get("insecure-skip-tls-verify", True) is not True:  # as "false" in quotes is
+        raise ValueError("insecure-skip-tls-verify must be true or false, without quotes")
     issued = _run_plugin(user, cluster)
     material = TlsMaterial(
         verify=not cluster.get("insecure-skip-tls-verify"),
@@ -149,7 +153,7 @@ def _merged(paths: str) -> tuple[str, dict[tuple[str, str], Json]]:
     The official merger lets the last file choose the context, and refuses an empty file.
     """
     listed = [paths] if Path(paths).is_file() else filter(None, paths.split(os.pathsep))
-    if not (files := [path for text in listed if (path := Path(text).expanduser()).exists()]):
+    if not (files := [path for text in listed if (path := _expanded(text)).exists()]):
         raise FileNotFoundError("no such file")
     current: str = ""
     entries: dict[tuple[str, str], Json] = {}
@@ -164,6 +168,10 @@ def _merged(paths: str) -> tuple[str, dict[tuple[str, str], Json]]:
     return current, entries
 
 
+def _expanded(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 - Path's own raises for a user with no home
+
+
 def _anchored(fields: Json, folder: Path) -> Json:
     """Without its empty fields, and with paths that start at the kubeconfig's folder."""
     kept = {name: value for name, value in fields.items() if value}
@@ -174,7 +182,8 @@ def _anchored(fields: Json, folder: Path) -> Json:
 
 def _entry(entries: dict[tuple[str, str], Json], sort: str, name: str) -> Json:
     if (sort, name) not in entries:
-        raise ValueError(f"it has no {sort} with name {name}")
+        others = ", ".join(str(other) for each, other in entries if each == sort) or "none"
+        raise ValueError(f"it has no {sort} with name {name} (it has {others[:300]})")
     return entries[sort, name]
 
 

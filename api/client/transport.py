@@ -221,6 +221,8 @@ def _as_unavailable() -> Iterator[None]:
         raise Unavailable(f"its certificate is not trusted: {error.certificate_error}") from error
     except aiohttp.ClientHttpProxyError as error:  # whose own text has the proxy's password
         raise Unavailable(f"the proxy responded with {error.status} {error.message}") from None
+    except aiohttp.ClientResponseError as error:  # likewise, if it was the proxy's
+        raise Unavailable(f"the response is malformed: {' '.join(error.message.split())}") from None
     except _PROXY_ERRORS as error:
         raise Unavailable(f"cannot connect through the proxy: {error}") from error
     except aiohttp.ClientConnectorError as error:

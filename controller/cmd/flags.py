@@ -79,7 +79,7 @@ _POOL = "sandbox-warm-pool-"
 
 # fmt: off
 PROCESS = (
-    Flag("kubeconfig", str, "", "Else $KUBECONFIG, the pod's service account, or ~/.kube/config"),
+    Flag("kubeconfig", str, "", "Else $KUBECONFIG, ~/.kube/config, or the pod's service account"),
     Flag("extensions", boolean, "false", "Also control claims, pools and templates",
          setting="extensions"),
     Flag("namespace", str, "", "Watch only this namespace; Roles are then enough", NAMESPACE),

@@ -6,6 +6,7 @@ import itertools
 import random
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 import structlog
 
@@ -70,7 +71,8 @@ def starting_up() -> Iterator[None]:
 
 
 async def check_connection(client: Client) -> None:
-    server = (await client.credentials.current()).server
+    login = await client.credentials.current()
+    server = login.server
     throttled: ApiError | None = None
     try:
         async with asyncio.timeout(_TIMEOUT_SECONDS):
@@ -89,10 +91,11 @@ async def check_connection(client: Client) -> None:
         if busy := throttled or failing:
             raise ServerBusy(busy) from None
         cause = str(error) or f"no response in {_TIMEOUT_SECONDS} s"
-        raise SetupError(
-            f"cannot reach the cluster at {server}: {cause}",
-            "Check that it is running, and that the kubeconfig is the one for it.",
-        ) from None
+        remedy = "Check that it is running, and that the kubeconfig is the one for it."
+        if login.proxy:
+            proxy = urlsplit(login.proxy).netloc.rpartition("@")[2]
+            remedy = f"Check the proxy {proxy}, from proxy-url or HTTPS_PROXY, and NO_PROXY."
+        raise SetupError(f"cannot reach the cluster at {server}: {cause}", remedy) from None
 
 
 async def check_kinds(client: Client, kinds: Iterable[type[Resource]], remedy: str) -> None:

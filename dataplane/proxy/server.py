@@ -27,7 +27,7 @@ _RESTART_SECONDS = 1
 def server_flags(port: int) -> tuple[Flag, ...]:
     # fmt: off
     return (
-        Flag("kubeconfig", str, "", "Else $KUBECONFIG, the pod's account, or ~/.kube/config"),
+        Flag("kubeconfig", str, "", "Else $KUBECONFIG, ~/.kube/config, or the pod's account"),
         Flag("namespace", str, "", "Serve only this namespace; a Role is then enough", NAMESPACE),
         Flag("bind-address", str, f":{port}", "Where to serve sandboxes"),
         Flag("health-probe-bind-address", str, f":{ports.PROBES}",

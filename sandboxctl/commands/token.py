@@ -67,6 +67,11 @@ async def token(
 async def _own_token(target: Target) -> str:
     async with target.connect() as session:
         login = await session.client.credentials.current()
+    if login.impersonation:
+        raise SetupError(
+            "your kubeconfig acts `as` another user, but its token has all of your own rights",
+            "Use a context without `as`, or `kubectl create token`.",
+        )
     if not (found := bearer_token(login.authorization or "")):
         raise SetupError(
             "your kubeconfig has no token, as when it logs in by certificate",

@@ -160,6 +160,7 @@ async def test_in_a_pod_the_service_account_is_used(env, tmp_path, monkeypatch):
         env.cluster.scratch / "pki/ca.crt",
     )
     monkeypatch.delenv("KUBECONFIG")
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv(
         "KUBERNETES_SERVICE_PORT", (await env.client.credentials.current()).server.split(":")[-1]
@@ -167,6 +168,12 @@ async def test_in_a_pod_the_service_account_is_used(env, tmp_path, monkeypatch):
     async with Client() as client:
         assert await who(client) == "pod"
         assert (await client.credentials.current()).namespace == "home"
+    with pytest.raises(SetupError, match="no such file"):
+        loading.load_login(None, "another-cluster")
+    (tmp_path / ".kube").mkdir()
+    (tmp_path / ".kube/config").write_text(env.cluster.kubeconfig.read_text())
+    async with Client() as client:
+        assert await who(client) == "admin"
 
 
 async def test_a_write_whose_check_lapses_while_it_connects_is_not_sent(env):

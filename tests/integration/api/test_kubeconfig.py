@@ -1,5 +1,6 @@
 """A kubeconfig gives us the identity, the route and the trust that it gives the real kubectl."""
 
+import asyncio
 import base64
 import json
 import os
@@ -13,6 +14,7 @@ from aiohttp import web
 
 from api import Client, SetupError, Unavailable
 from api.client.kubeconfig import load_login
+from controller.process.preflight import check_connection
 from envtest import CommandFailed, commands
 from envtest.pki import Authority
 from envtest.programs.kubernetes import kubernetes_program
@@ -187,6 +189,24 @@ async def test_through_a_proxy(config, use, monkeypatch, where, scheme):
         assert "hidden" not in str(refused.value)
 
 
+async def test_a_proxy_that_speaks_no_http_does_not_give_its_password_away(config, use):
+    async def greet(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"SSH-2.0\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(greet, "127.0.0.1", 0) as server:
+        address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        cluster_of(config)["proxy-url"] = f"http://me:hidden@{address}"
+        use(config)
+        async with Client() as client:
+            with pytest.raises(
+                SetupError, match=f"malformed.*Check the proxy {address}"
+            ) as refused:
+                await check_connection(client)
+    assert "hidden" not in str(refused.value)
+
+
 async def test_loopback_and_no_proxy_go_direct(config, use, monkeypatch):
     async with forward_proxy({}) as proxy:
         monkeypatch.setenv("HTTPS_PROXY", proxy.address)
@@ -232,6 +252,7 @@ MISSING = {"apiVersion": "v1", "command": "no-such-login", "installHint": "Get i
         (oidc(-60), {}, "id-token has expired"),
         ({"auth-provider": {"name": "gcp"}}, {}, "gcp is obsolete"),
         ({}, {"insecure-skip-tls-verify": True}, "both a certificate-authority and insecure"),
+        ({}, {"insecure-skip-tls-verify": "false"}, "without quotes"),
         ({}, {"proxy-url": "ftp://proxy"}, "the proxy must be"),
         ({}, {"proxy-url": "socks5://proxy", "tls-server-name": "a"}, "through a socks5 proxy"),
     ],

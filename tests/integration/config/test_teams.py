@@ -1,6 +1,7 @@
 """What someone can do who has a built-in role in one namespace, and nothing else."""
 
 import pytest
+import yaml
 
 from api import Pod, PodMetadata, Sandbox
 from api.client.apply import apply
@@ -161,5 +162,21 @@ async def test_a_member_can_show_the_router_their_own_token(env, member):
     kubeconfig = await member("view")
     printed = await run("sandboxctl", f"--kubeconfig={kubeconfig}", "token", "--own")
     assert f"token: {printed.out}" in kubeconfig.read_text()
+    config = yaml.safe_load(kubeconfig.read_text())
+    config["users"][0]["user"]["as"] = "someone"
+    await env.cluster.kubectl(
+        "create", "clusterrole", env.namespace, "--verb=impersonate", "--resource=users"
+    )
+    await env.cluster.kubectl(
+        "create",
+        "clusterrolebinding",
+        env.namespace,
+        f"--clusterrole={env.namespace}",
+        f"--group=system:serviceaccounts:{env.namespace}",
+    )
+    kubeconfig.write_text(yaml.dump(config))
+    acting = await run("sandboxctl", f"--kubeconfig={kubeconfig}", "token", "--own")
+    assert (acting.code, acting.out) == (1, "")
+    assert "acts `as` another user" in acting.err
     assert_one_line(await ctl(env, "token", "--own"), 1, "by certificate")
     assert_one_line(await ctl(env, "token"), 2, "NAME, or --own")
