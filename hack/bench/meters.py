@@ -16,6 +16,7 @@ from sandboxctl.install.manifests import NAME, NAMESPACE
 _DISPATCHED = re.compile(
     rb'^apiserver_flowcontrol_dispatched_requests_total\{flow_schema="([^"]+)".*\} (\S+)$', re.M
 )
+_DRY_RUNS = re.compile(rb'^apiserver_request_total\{.*dry_run="All".*\} (\S+)$', re.M)
 
 
 class Requests(NamedTuple):
@@ -35,16 +36,23 @@ def counting_schemas() -> list[Json]:
 
 
 async def requests(client: Client, since: Requests | None = None) -> Requests:
-    counts = await dispatched(client)
-    writes = counts["agent-sandbox-claims"] + counts["agent-sandbox-bulk"]
+    metrics = await client.request("GET", "/metrics", raw=True)
+    counts = _by_schema(metrics)
+    # The controller's first create is a dry run. It stores nothing, but no FlowSchema can tell.
+    dry_runs = sum(int(float(count)) for count in _DRY_RUNS.findall(metrics))
+    writes = counts["agent-sandbox-claims"] + counts["agent-sandbox-bulk"] - dry_runs
     since = since or Requests()
     return Requests(writes - since.writes, counts["bench-reads"] - since.reads)
 
 
 async def dispatched(client: Client) -> Counter[str]:
     """The API server's count of requests, by FlowSchema."""
+    return _by_schema(await client.request("GET", "/metrics", raw=True))
+
+
+def _by_schema(metrics: bytes) -> Counter[str]:
     counts: Counter[str] = Counter()
-    for schema, count in _DISPATCHED.findall(await client.request("GET", "/metrics", raw=True)):
+    for schema, count in _DISPATCHED.findall(metrics):
         counts[schema.decode()] += int(float(count))
     return counts
 
