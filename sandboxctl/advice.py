@@ -34,7 +34,7 @@ _BY_REASON = {
     "NameTaken": "Another object holds the name. Delete that, or use another name.",
     "EnvVarsInjectionRejected": "Drop spec.env, or change the template's envVarsInjectionPolicy.",
     "InvalidConfiguration": "Correct the field that is named, in the template if there is one.",
-    "InvalidMetadata": "Correct spec.additionalPodMetadata. Labels go under sandbox.users.io/.",
+    "InvalidMetadata": "Use sandbox.users.io/, or allow the key's domain in agent-sandbox-config.",
     "MultiplePods": "Delete all but one of the pods that the Sandbox controls.",
     "PodFailed": "Read the pod's log. To run it again, suspend and resume it.",
     "PodSucceeded": "Its command has ended. To run it again, suspend and resume it.",

@@ -203,7 +203,8 @@ class CredentialStore:
             return f'the admission policy "{GUARD}", or its binding, is not installed'
         cause = f'{obj.info.kind} "{obj.name}" predates the admission policy; create it again'
         if isinstance(obj, SandboxPolicy):
-            cause += f", or annotate the Secret with {names.TRUSTED_POLICIES}={obj.name}"
+            trust = f"{names.TRUSTED_POLICIES}={obj.name}"
+            cause += f". Until then it can use only Secrets that are annotated {trust}"
         return cause
 
 

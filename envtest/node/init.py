@@ -16,7 +16,7 @@ from typing import NoReturn
 import msgspec
 import uvloop
 
-from api import Client, ObjectMeta, Pod
+from api import ApiError, Client, ObjectMeta, Pod
 from api.client.apply import apply
 from api.core import Event
 from api.errors import SetupError
@@ -135,5 +135,5 @@ if __name__ == "__main__":
         main(Path(sys.argv[1]))
     except SetupError as error:
         sys.exit(error.cause)
-    except (OSError, subprocess.CalledProcessError) as error:
+    except (ApiError, OSError, subprocess.CalledProcessError) as error:
         sys.exit(str(error))

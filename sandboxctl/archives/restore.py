@@ -30,6 +30,7 @@ from api.resource import R
 from api.sandboxes.hibernation import Archive, Record
 from controller import controller_reference
 from sandboxctl.connection import Session
+from sandboxctl.output import printable
 from sandboxctl.resolve import reference
 from sandboxctl.wait import wait_for
 
@@ -159,13 +160,21 @@ class Restore:
             )
 
     @contextlib.asynccontextmanager
-    async def _undone_on_failure(self, made: Resource) -> AsyncIterator[None]:
+    async def _undone_on_failure(self, made: SandboxClaim | ShortSandbox) -> AsyncIterator[None]:
+        client = self.session.client
         try:
             yield
-        except (Exception, asyncio.CancelledError):
+        except (Exception, asyncio.CancelledError) as error:
+            ready = None
             with contextlib.suppress(NotFound):
-                await self.session.client.delete(made)
-            raise
+                try:  # its status, which says why, goes with it
+                    ready = (await client.get(type(made), made.key)).status.condition("Ready")
+                finally:
+                    await client.delete(made)
+            if not isinstance(error, SetupError):
+                raise
+            why = f"{ready.reason}: {printable(ready.message)}" if ready else "it has no status"
+            raise SetupError(f"{error.cause} ({why})", "Correct that, and restore again.") from None
 
 
 def _untracked(entries: Mapping[str, str]) -> dict[str, str]:

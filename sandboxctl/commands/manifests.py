@@ -29,7 +29,11 @@ _namespaced_option = click.option(
     "--runtime-image", default=RUNTIME_IMAGE, show_default=True, help="For the short form."
 )
 @click.option(
-    "--image-pull-secret", "pull_secrets", multiple=True, metavar="NAME", help="For both images."
+    "--image-pull-secret",
+    "pull_secrets",
+    multiple=True,
+    metavar="NAME",
+    help="For both images. Repeat it for more.",
 )
 @click.option(
     "--dedicated-namespaces", is_flag=True, help="Let a short form have its own namespace."

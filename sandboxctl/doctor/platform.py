@@ -58,7 +58,7 @@ def _pod_names_finding(pods: list[Pod]) -> Finding:
         "failed",
         f"on one node, AWS's agent would give {', '.join(sharing[:_MOST_NAMED])}{more} the rules of"
         " other pods whose names agree up to the last dash",
-        "Restart the controller without --unique-pod-prefixes=false; suspend and resume each.",
+        "Suspend and resume each. If its name stays, set --unique-pod-prefixes and restart first.",
     )
 
 

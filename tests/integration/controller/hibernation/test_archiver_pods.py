@@ -1,6 +1,17 @@
 """Where an archiver pod runs, and as whom."""
 
-from api import Pod, Sandbox, SandboxClaim, SandboxPolicy, SandboxTemplate, ShortSandbox
+import pytest
+
+from api import (
+    Pod,
+    PodMetadata,
+    Sandbox,
+    SandboxClaim,
+    SandboxPolicy,
+    SandboxTemplate,
+    SetupError,
+    ShortSandbox,
+)
 from api.client.apply import apply
 from api.sandboxes.hibernation import ARCHIVER_ACCOUNT, Archive, record_of
 from sandboxctl.archives.restore import Restore
@@ -103,3 +114,14 @@ async def test_a_restored_copy_is_not_left_for_a_gitops_tool_to_prune(sandboxes)
         found = await env.find(kind, name)
         assert marks["labels"].keys() & found.labels.keys() == {"team"}
         assert not marks["annotations"].keys() & found.annotations.keys()
+
+
+async def test_a_restore_that_is_undone_says_why_first(sandboxes, monkeypatch):
+    env, archive = sandboxes, Archive(id="a/1", snapshot=SNAPSHOT)
+    monkeypatch.setattr("sandboxctl.archives.restore._EXPANSION_SECONDS", 3)
+    refused = short_form(additional_pod_metadata=PodMetadata(labels={"example.com/team": "red"}))
+    with pytest.raises(SetupError, match=r"InvalidMetadata.*example\.com/team"):
+        await Restore(Session(env.client, env.namespace), archive, {}, print).create(
+            [refused], "twin"
+        )
+    assert await env.list(ShortSandbox) == []
