@@ -44,6 +44,7 @@ from tests.support import (
     template,
     under,
     until_message,
+    until_reason,
     whole,
 )
 from tests.support.hibernation import archiver, arguments_of, request_archive
