@@ -4,11 +4,7 @@ This is the only module that touches aiohttp's private members, where aiohttp ha
 tests/unit/dataplane/test_aiohttp_patches.py fails if a release of aiohttp changes them.
 """
 
-import asyncio
-import functools
-
-from aiohttp import BaseConnector, hdrs, web
-from aiohttp.client_proto import ResponseHandler
+from aiohttp import hdrs, web
 from aiohttp.http import RawRequestMessage
 
 
@@ -30,11 +26,6 @@ class RequestHandler(web.RequestHandler):
                     body.set_exception(web.RequestPayloadError("its chunks are badly framed"))
                     body.feed_eof()
                     self.close()  # after the response
-
-
-def use_response_handler(connector: BaseConnector, handler: type[ResponseHandler]) -> None:
-    """Have a connector make its connections with this protocol class."""
-    connector._factory = functools.partial(handler, loop=asyncio.get_running_loop())
 
 
 def send_continue(request: web.BaseRequest) -> None:

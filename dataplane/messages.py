@@ -12,6 +12,7 @@ Message: TypeAlias = Any
 
 PROCESS_SERVICE = "/process.v1.ProcessService"
 WATCHER_SERVICE = "/watcher.v1.FileWatcherService"
+JOB_SERVICE = "/sandboxd.v1.JobService"  # ours
 SIGNAL_TRAILER = "x-sandboxd-signal"  # ours: an exit code of -1 does not say which signal it was
 
 _POOL = descriptor_pool.DescriptorPool()
@@ -85,6 +86,12 @@ StartResponse = _message(
     stdout=_Field(2, "bytes", oneof="event"),
     stderr=_Field(3, "bytes", oneof="event"),
     exit=_Field(4, Exited, oneof="event"),
+)
+AttachRequest = _message(
+    "AttachRequest",
+    job_id=_Field(1, "string"),
+    offset=_Field(2, "uint64"),
+    follow=_Field(3, "bool"),
 )
 StdinRequest = _message(
     "StdinRequest",

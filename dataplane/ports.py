@@ -9,3 +9,6 @@ ROUTER = 8080
 # Of the router and of the egress gateway
 PROBES = 8081
 METRICS = 9090
+
+# What sandboxd responds to a CONNECT. It is fixed, so that the router reads no byte past it.
+TUNNEL_OPENED = b"HTTP/1.1 200 Connected\r\n\r\n"

@@ -1,6 +1,7 @@
 """Unpack a tar archive. Each member goes through `Files`, and so stays in the root."""
 
 import bz2
+import contextlib
 import gzip
 import io
 import lzma
@@ -16,6 +17,7 @@ from dataplane.sandboxd.errors import CallError, Code, invalid
 from dataplane.sandboxd.files import Files
 
 _CHUNK_BYTES = 512 * 1024
+_MODE_BITS = 0o1777  # no set-ID bits
 _MOST_MEMBERS = 200_000
 _LONGEST_NAME = 4096
 _MOST_HEADER_BYTES = 2**20
@@ -30,8 +32,15 @@ def unpack(archive: BinaryIO, files: Files, folder: str) -> None:
         cause = str(error).partition(":")[0]
         raise invalid(f"not a whole tar archive: {cause}") from None
     files.make_folder(folder, parents=True, mode=None)
+    folders = []
     for tar, member in _Reader(archive).members():
+        path = posixpath.join(folder, member.name)
         _unpack(tar, member, files, folder)
+        if member.isdir():
+            folders.append((path, member.mode, member.mtime))
+    for path, mode, modified in reversed(folders):  # last, as either would be in its files' way
+        with contextlib.suppress(CallError):  # it may be a volume's top folder, which is root's
+            files.set_attributes(path, mode & _MODE_BITS, modified)
 
 
 class _Reader:
@@ -123,8 +132,8 @@ def _check(reader: _Reader) -> None:
         if path.is_absolute() or ".." in path.parts or behind_link:
             raise CallError(Code.PERMISSION_DENIED, f"{path}: outside the folder, or behind a link")
         stray = member.islnk() and hash(PurePosixPath(member.linkname)) not in regular
-        if member.isdev() or stray:
-            raise invalid(f"{path}: a device, a pipe or a stray hard link")
+        if member.ischr() or member.isblk() or stray:
+            raise invalid(f"{path}: a device, or a stray hard link")
         if member.issym():
             links.add(hash(path))
             regular.discard(hash(path))
@@ -138,14 +147,18 @@ def _check(reader: _Reader) -> None:
 
 
 def _unpack(tar: tarfile.TarFile, member: tarfile.TarInfo, files: Files, folder: str) -> None:
-    path, mode = posixpath.join(folder, member.name), member.mode & 0o777
+    path, mode = posixpath.join(folder, member.name), member.mode & _MODE_BITS
     if member.isdir():
-        files.make_folder(path, parents=True, mode=mode | 0o700)  # its files are still to come
+        files.make_folder(path, parents=True, mode=0o700)
     elif member.issym():
         files.make_link(path, member.linkname)
     elif member.islnk():
-        files.copy(posixpath.join(folder, member.linkname), path, overwrite=True)
+        files.make_hard_link(path, posixpath.join(folder, member.linkname))
+    elif member.isfifo():
+        files.make_pipe(path)
+        files.set_attributes(path, mode, member.mtime)
     elif content := tar.extractfile(member):
         with files.writing(path, mode) as write:
             while chunk := content.read(_CHUNK_BYTES):
                 write(chunk)
+        files.set_attributes(path, None, member.mtime)

@@ -10,26 +10,29 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
+from api.sandboxd import TIMEOUT_HEADER
 from dataplane.sandboxd.budget import FREE_BYTES
+from dataplane.sandboxd.commands import SHELL, Command
 from dataplane.sandboxd.errors import CallError, Code, as_text, concerning, invalid
-from dataplane.sandboxd.files import Entry, in_thread, is_folder
-from dataplane.sandboxd.processes import SHELL, Command
+from dataplane.sandboxd.files import Entry, Files, in_thread, is_folder
+from dataplane.sandboxd.loopback import tunnel
 from dataplane.sandboxd.root import Escape
 from dataplane.sandboxd.services import Services
 from dataplane.sandboxd.transfers import (
     decode_path,
     download,
     file_part,
+    json_body,
     json_response,
-    small_body,
     streamed_json,
     upload,
 )
 
 TIMEOUT_VARIABLE = "SANDBOX_EXEC_TIMEOUT_SECONDS"
 
-_LARGEST_REQUEST_BYTES = 1024 * 1024
 _PIECE_BYTES = 48 * 1024  # a multiple of 3, so that pieces of base64 join up
+_ALSO_A_COMMON_FOLDER = "app"  # under the root /app, app/main.py is meant as it is
+_RESPONSE_SECONDS = 1
 _TIMED_OUT = 124  # as timeout(1) reports it, and the SDKs over gRPC
 _FAILED = "Failed to execute command"
 
@@ -60,6 +63,9 @@ class DefaultApi:
             return json_response({"message": message}, error)
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.method == "CONNECT":
+            with self.services.admitted(request.headers):
+                return await tunnel(request, self.services.usage)
         action, _, encoded = request.rel_url.raw_path.lstrip("/").partition("/")
         method = "GET" if request.method == "HEAD" else request.method
         match method, action:  # for the kubelet and the router, which have no token
@@ -77,12 +83,14 @@ class DefaultApi:
     async def _serve(
         self, request: web.BaseRequest, method: str, action: str, asked: str
     ) -> web.StreamResponse:
-        files, path = self.services.files, asked.lstrip("/")
+        files = self.services.files
+        path = await _meant(files, asked)
         match method, action:
             case "POST", "execute":
-                execution = await self._read_execution(request)
+                execution = await json_body(request, self.services.transfers, _Execution)
                 with contextlib.ExitStack() as responding:
-                    return await _respond(request, await self._execute(execution, responding))
+                    result = await self._execute(request, execution, responding)
+                    return await _respond(request, result)
             case "POST", "upload":
                 return await self._upload(request)
             case "GET", "download":
@@ -99,27 +107,21 @@ class DefaultApi:
                 return json_response({"path": as_text(asked), "exists": exists})
         raise CallError(Code.NOT_FOUND, f"there is no {request.method} /{action} in this API")
 
-    async def _read_execution(self, request: web.BaseRequest) -> _Execution:
-        body = await small_body(request, self.services.transfers, _LARGEST_REQUEST_BYTES)
-        if body is None:
-            raise invalid("the request is over 1 MiB; upload a script instead")
-        try:
-            return msgspec.json.decode(body, type=_Execution)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise invalid(f"cannot read the request: {error}") from None
-
-    async def _execute(self, execution: _Execution, responding: contextlib.ExitStack) -> _Result:
+    async def _execute(
+        self, request: web.BaseRequest, execution: _Execution, responding: contextlib.ExitStack
+    ) -> _Result:
         stdout, stderr = self.services.capture(responding), self.services.capture(responding)
-        seconds = min(execution.timeout_seconds or self.longest_seconds, self.longest_seconds)
         command = Command([SHELL, "-c", execution.command])
+        asked = execution.timeout_seconds or _before_caller_leaves(request, command)
+        seconds = min(asked or self.longest_seconds, self.longest_seconds)
         try:
-            outcome = await self.services.processes.run(command, seconds, stdout, stderr)
+            outcome = await self.services.run(command, seconds, (stdout, stderr), request.headers)
         except CallError as error:
             if error.code in (Code.TOO_MANY_REQUESTS, Code.UNAVAILABLE, Code.ABORTED):
                 raise
             return _Result(b"", f"{_FAILED}: {error.message}".encode(), 1)
         exit_code, errors = outcome.exit_code, stderr.take()
-        if outcome.timed_out and seconds == execution.timeout_seconds:
+        if outcome.timed_out and seconds == asked:
             exit_code = _TIMED_OUT
         elif outcome.timed_out:
             cause = f"{_FAILED}: it ran for longer than {TIMEOUT_VARIABLE}, {seconds:g}\n"
@@ -130,9 +132,47 @@ class DefaultApi:
         filename, content = await file_part(request)
         if not filename:
             raise invalid("the part called file has no filename")
-        into = self.services.files.writing(filename.lstrip("/"), mode=None)
+        files = self.services.files
+        into = files.writing(await _meant(files, filename, creating=True), mode=None)
         await upload(request, content, into, self.services.transfers)
         return json_response({"message": f"Stored {as_text(filename)}"})
+
+
+def _before_caller_leaves(request: web.BaseRequest, command: Command) -> float | None:
+    """langchain-k8s, which wraps its commands, gives their timeout only as that of the request.
+
+    If that passes, it deletes the sandbox and runs the command again in a new one.
+    """
+    with contextlib.suppress(ValueError):
+        seconds = float(request.headers.get(TIMEOUT_HEADER, ""))
+        if seconds > 0 and command.inner_script is not None:
+            return seconds - min(seconds / 4, _RESPONSE_SECONDS)
+    return None
+
+
+async def _meant(files: Files, asked: str, *, creating: bool = False) -> str:
+    """From the root on. The Python SDK sends /workspace/a as workspace/a, so those are one file.
+
+    If the root has a folder of its own name, the file that exists decides.
+    """
+    literal, own_name = asked.lstrip("/"), files.root.path.lstrip("/")
+    if own_name == _ALSO_A_COMMON_FOLDER or not f"{literal}/".startswith(f"{own_name}/"):
+        return literal
+    inner = literal.removeprefix(own_name).lstrip("/")
+    named_twice = f"{inner}/".startswith(f"{own_name}/")
+    if named_twice or not is_folder(await in_thread(files.stat, own_name)):
+        return inner
+    is_absolute = asked.startswith("/")
+    found = [path for path in (inner, literal) if await in_thread(files.stat, path)]
+    if len(found) == 1:
+        return found[0]
+    if is_absolute or not (found or creating):
+        return inner
+    if not inner:
+        return literal
+    remedy = f"write {inner} for the first, or {own_name}/{literal} for the second"
+    both = f"{files.root.absolute(inner)} or {files.root.absolute(literal)}"
+    raise CallError(Code.CONFLICT, f"{asked} could be {both}: {remedy}")
 
 
 def _described(entry: Entry) -> dict[str, object]:

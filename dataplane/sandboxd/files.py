@@ -116,9 +116,41 @@ class Files:
                     raise
 
     def make_link(self, path: str, target: str) -> None:
-        with self.root.locate(path, follow=False, make_parents=True) as link, staged(link) as draft:
+        with self._replacing(path) as draft:
             os.symlink(target, draft.name, dir_fd=draft.folder)
-            rename(draft, link, replace=True)
+
+    def make_hard_link(self, path: str, existing: str) -> None:
+        with self.root.locate(existing) as old, self._replacing(path) as draft:
+            os.link(
+                old.name,
+                draft.name,
+                src_dir_fd=old.folder,
+                dst_dir_fd=draft.folder,
+                follow_symlinks=False,
+            )
+
+    def make_pipe(self, path: str) -> None:
+        with self._replacing(path) as draft:
+            os.mkfifo(draft.name, 0o600, dir_fd=draft.folder)
+
+    def set_attributes(self, path: str, mode: int | None, modified: float) -> None:
+        with self.root.locate(path) as place, contextlib.ExitStack() as opened:
+            with contextlib.suppress(OverflowError, ValueError):  # a time that no disk can hold
+                os.utime(
+                    place.name, (modified, modified), dir_fd=place.folder, follow_symlinks=False
+                )
+            if mode is not None:  # by descriptor, since chmod(2) would follow a link
+                opened.callback(os.close, descriptor := place.open(os.O_RDONLY))
+                os.fchmod(descriptor, mode)
+
+    @contextlib.contextmanager
+    def _replacing(self, path: str) -> Iterator[Place]:
+        with (
+            self.root.locate(path, follow=False, make_parents=True) as place,
+            staged(place) as draft,
+        ):
+            yield draft
+            rename(draft, place, replace=True)
 
     def delete(self, path: str, recursive: bool) -> None:
         """A link is deleted, never its target. The root is only emptied."""

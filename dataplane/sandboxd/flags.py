@@ -6,7 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from controller.process.flags import Flag, FlagTable, UsageError
+from api.sandboxd import TRANSPARENT_PROXY_VARIABLE
+from controller.process.flags import Flag, FlagTable, UsageError, boolean
 from dataplane import ports
 from dataplane.sandboxd.default_api import TIMEOUT_VARIABLE
 from dataplane.sandboxd.landlock import Rules
@@ -69,6 +70,9 @@ _FLAGS = (
     Flag("filesystem", _rules, "", "A policy's filesystem rules as JSON, for Landlock",
          variable="SANDBOX_FILESYSTEM", once=True),
     Flag("command-env-prefix", str, "", "Commands get a variable PREFIXNAME as NAME"),
+    Flag("injected", boolean, "false", "In another's image: keep its working folder and variables"),
+    Flag("transparent-proxy", boolean, "false", "Take programs that ignore $HTTPS_PROXY there too",
+         variable=TRANSPARENT_PROXY_VARIABLE),
     Flag("runtime", _runtime, "native", "With wasm, each command is a WASI module"),
     Flag("wasm-memory-bytes", _count, "268435456", "The most memory of each module"),
     Flag("auth-token-file", str, "", "A file with a token that callers must send"),

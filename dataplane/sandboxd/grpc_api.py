@@ -1,4 +1,4 @@
-"""The gRPC API: processes, and watching files."""
+"""The gRPC API: processes, attaching to jobs, and watching files."""
 
 import contextlib
 import signal
@@ -14,10 +14,11 @@ from grpclib.const import Cardinality, Handler
 from grpclib.server import Stream
 
 from dataplane import messages
-from dataplane.messages import PROCESS_SERVICE, WATCHER_SERVICE, Message
+from dataplane.messages import JOB_SERVICE, PROCESS_SERVICE, WATCHER_SERVICE, Message
+from dataplane.sandboxd.commands import Command
 from dataplane.sandboxd.errors import CallError, Code, as_text, invalid
 from dataplane.sandboxd.files import in_thread
-from dataplane.sandboxd.processes import Command, Size
+from dataplane.sandboxd.processes import Process, Size
 from dataplane.sandboxd.services import Services
 from dataplane.sandboxd.watcher import Watcher
 
@@ -55,7 +56,10 @@ class GrpcApi:
         }
         paths = {f"{PROCESS_SERVICE}/{name}": self._handler(*row) for name, row in methods.items()}
         watch = self._handler(streaming, self._watch, messages.WatchRequest, messages.FileEvent)
-        return {**paths, f"{WATCHER_SERVICE}/WatchDir": watch}
+        attach = self._handler(
+            streaming, self._attach, messages.AttachRequest, messages.StartResponse
+        )
+        return {**paths, f"{WATCHER_SERVICE}/WatchDir": watch, f"{JOB_SERVICE}/Attach": attach}
 
     def _handler(self, shape: Cardinality, method: Method, takes: type, gives: type) -> Handler:
         async def serve(call: Call) -> None:
@@ -91,7 +95,9 @@ class GrpcApi:
 
     async def _execute(self, request: Message, call: Call, held: ExitStack) -> Message:
         stdout, stderr = self.services.capture(held), self.services.capture(held)
-        outcome = await self.services.processes.run(_command(request.config), None, stdout, stderr)
+        outcome = await self.services.run(
+            _command(request.config), None, (stdout, stderr), call.metadata or {}
+        )
         return messages.ExecuteResponse(
             exit_code=max(-1, outcome.exit_code), stdout=stdout.take(), stderr=stderr.take()
         )
@@ -107,8 +113,8 @@ class GrpcApi:
             seconds = request.time_limit.seconds + request.time_limit.nanos / _NANOSECONDS
             if seconds <= 0:
                 raise invalid("the time limit must be above 0")
-        outcome = await self.services.processes.run(
-            _command(request.config), seconds, stdout, stderr
+        outcome = await self.services.run(
+            _command(request.config), seconds, (stdout, stderr), call.metadata or {}
         )
         whole, nanos = divmod(int(outcome.seconds * _NANOSECONDS), _NANOSECONDS)
         return messages.ExecuteResponse(
@@ -128,12 +134,21 @@ class GrpcApi:
             command, interactive=True, terminal=terminal
         ) as process:
             await call.send_message(event(init=messages.Started(process_id=process.pid)))
+            if restart := self.services.restart_notice(call.metadata or {}):
+                await call.send_message(event(stderr=restart))
             async for channel, chunk in process.output():
                 await call.send_message(event(**{channel: chunk}))
-        code = process.result()
-        await call.send_message(event(exit=messages.Exited(exit_code=max(-1, code))))
-        if code < 0:
-            await call.send_trailing_metadata(metadata={messages.SIGNAL_TRAILER: str(-code)})
+        await _send_exit(call, process)
+
+    async def _attach(self, request: Message, call: Call, held: ExitStack) -> None:
+        """As Start, but hanging up leaves the job running."""
+        job, event = self.services.jobs.find(request.job_id), messages.StartResponse
+        if job.process.exit_code is None:  # or its number may be another's
+            await call.send_message(event(init=messages.Started(process_id=job.process.pid)))
+        async for channel, chunk in job.output(request.offset, request.follow):
+            await call.send_message(event(**{channel: chunk}))
+        if request.follow:
+            await _send_exit(call, job.process)
 
     async def _write_stdin(self, request: Message, call: Call, held: ExitStack) -> Message:
         process = self.services.processes.find(request.process_id)
@@ -159,6 +174,13 @@ class GrpcApi:
                 await call.send_message(
                     messages.FileEvent(type=kind, path=as_text(path) or ".", error=error)
                 )
+
+
+async def _send_exit(call: Call, process: Process) -> None:
+    code = process.result()
+    await call.send_message(messages.StartResponse(exit=messages.Exited(exit_code=max(-1, code))))
+    if code < 0:
+        await call.send_trailing_metadata(metadata={messages.SIGNAL_TRAILER: str(-code)})
 
 
 async def _read(call: Call, size: int) -> bytes:

@@ -5,9 +5,8 @@ import contextlib
 import importlib.util
 import os
 import sys
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from aiohttp import web
 from grpclib.config import Configuration
@@ -19,23 +18,28 @@ from setproctitle import setproctitle
 from controller.process.flags import CommandLine
 from controller.process.program import FatalError, Service, run_program
 from dataplane.aiohttp_patches import RequestHandler
+from dataplane.sandboxd import pid1
+from dataplane.sandboxd.cgroup import Memory
+from dataplane.sandboxd.commands import (
+    Command,
+    Launcher,
+    NativeLauncher,
+    environment_at_start,
+    take_prefixed_variables,
+    usable_cpus,
+)
 from dataplane.sandboxd.default_api import DefaultApi
 from dataplane.sandboxd.errors import CallError
 from dataplane.sandboxd.files import Files
 from dataplane.sandboxd.flags import FLAGS, token_digest
 from dataplane.sandboxd.grpc_api import GrpcApi
 from dataplane.sandboxd.landlock import NoLandlock, Rules, Unenforceable, confine
-from dataplane.sandboxd.processes import (
-    SHELL,
-    Command,
-    Launcher,
-    Processes,
-    natively,
-    take_prefixed_variables,
-)
+from dataplane.sandboxd.oom import guard_memory
+from dataplane.sandboxd.processes import Processes
 from dataplane.sandboxd.rest_api import RestApi
 from dataplane.sandboxd.root import Root
 from dataplane.sandboxd.services import Services
+from dataplane.sandboxd.transparent_proxy import transparent_proxy
 from dataplane.sandboxd.usage import Usage
 from dataplane.sandboxd.wasi.launcher import WasiLauncher
 
@@ -85,16 +89,34 @@ class Sandboxd(Service):
         options = self._options = FLAGS.read(command_line.given)
         self._command = list(command_line.operands)
         self._digest = token_digest(options["auth-token-file"], options["auth-token-sha256"])
+        with _starting("read /proc"):
+            self._environment = environment_at_start() if options["injected"] else dict(os.environ)
         setproctitle("sandboxd")  # or an agent's `pkill -f python` would end its sandbox
         self._root = _checked_root(options["root-dir"])
+        own_folder = (
+            os.getcwd() if options["injected"] else "/"
+        )  # the runtime's, if an image has none
+        self._start_folder = "" if own_folder == "/" else own_folder
+        self._cpus, self._oom_score = usable_cpus(), pid1.OomScore()
+        self._memory = Memory.open() if os.getpid() == 1 else None
+        pid1.protect()
         if options["filesystem"]:
             _confine(options["filesystem"])
 
     async def run(self) -> int:
         options, root, host = self._options, self._root, self._options["listen-host"] or None
         http, rest, grpc = (options[f"{api}-port"] for api in ("http", "rest", "grpc"))
+        pid1.stop_only_from_outside(self.stop)
         files, variables = Files(root), take_prefixed_variables(options["command-env-prefix"])
-        processes = Processes(root, options["max-processes"], _launcher(options, root), variables)
+        processes = Processes(
+            root,
+            options["max-processes"],
+            self._launcher(),
+            variables,
+            self._start_folder,
+            self._oom_score,
+            self._memory,
+        )
         with _starting("read /proc"):
             usage = Usage({http, rest, grpc})
         services = Services(files, processes, self._digest, usage, options["max-output-bytes"])
@@ -105,16 +127,32 @@ class Sandboxd(Service):
             (http, _http(DefaultApi(services, options["exec-timeout-seconds"]), host, http)),
         ]
         async with contextlib.AsyncExitStack() as stack:
+            if options["transparent-proxy"] and (proxy := os.environ.get("HTTPS_PROXY")):
+                await stack.enter_async_context(transparent_proxy(proxy))
             for port, server in servers:
                 if port:
                     with _starting(f"listen on {host or ''}:{port}"):
                         await stack.enter_async_context(server)
             print(f"sandboxd: serving {root.path}", file=sys.stderr, flush=True)
             stack.callback(asyncio.create_task(usage.keep_sampling()).cancel)
+            if self._memory:
+                stack.callback(asyncio.create_task(guard_memory(self._memory, processes)).cancel)
             own = asyncio.create_task(_run_own(self._command, processes, self.stopping))
             await self.stopping.wait()
             await processes.stop(_STOP_TIMEOUT_SECONDS)
             return await own
+
+    def _launcher(self) -> Launcher:
+        options = self._options
+        if options["runtime"] == "native":
+            ours = {flag.variable for flag in FLAGS.values()} if options["injected"] else set()
+            theirs = self._environment.keys() & os.environ.keys() - ours
+            variables = {name: value for name, value in self._environment.items() if name in theirs}
+            return NativeLauncher(self._root, variables, self._cpus)
+        if importlib.util.find_spec("wasmtime") is None:
+            raise FatalError("the wasm runtime needs the package wasmtime, which this image lacks")
+        memory_bytes, seconds = options["wasm-memory-bytes"], options["exec-timeout-seconds"]
+        return WasiLauncher(self._root, memory_bytes, seconds)
 
 
 async def _run_own(arguments: list[str], processes: Processes, stop: asyncio.Event) -> int:
@@ -146,21 +184,13 @@ def _confine(rules: Rules) -> None:
         print(f"sandboxd: running without the filesystem rules: {error}", file=sys.stderr)
 
 
-def _launcher(options: Mapping[str, Any], root: Root) -> Launcher:
-    if options["runtime"] == "native":
-        if not os.access(SHELL, os.X_OK):
-            raise FatalError(f"commands run in {SHELL}, which this image lacks")
-        return natively
-    if importlib.util.find_spec("wasmtime") is None:
-        raise FatalError("the wasm runtime needs the package wasmtime, which this image lacks")
-    return WasiLauncher(root, options["wasm-memory-bytes"], options["exec-timeout-seconds"])
-
-
 def _checked_root(path: str) -> Root:
     with _starting(f"use {path} as the root"):
         Path(path).mkdir(parents=True, exist_ok=True)
-        os.chdir(path := str(Path(path).absolute()))
-    return Root(path, aliases=[_OLDER_ROOT])
+        root = Root(str(Path(path).absolute()), aliases=[_OLDER_ROOT])
+        os.close(root.open())
+        os.scandir(path).close()
+    return root
 
 
 @contextlib.contextmanager
@@ -195,7 +225,3 @@ async def _grpc(api: GrpcApi, host: str | None, port: int) -> AsyncIterator[None
         yield
     finally:
         server.close()
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,52 +1,37 @@
-"""Commands as callers give them, the processes that they become, and the limits on those."""
+"""The processes that commands become, and the limits on those."""
 
 import asyncio
 import contextlib
-import fcntl
+import copy
+import errno
 import os
+import shutil
 import signal
-import subprocess
 import termios
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 from dataplane.sandboxd.budget import Capture
+from dataplane.sandboxd.cgroup import Memory
+from dataplane.sandboxd.commands import Command, Launcher
 from dataplane.sandboxd.errors import CallError, Code, concerning, invalid
+from dataplane.sandboxd.pid1 import OomScore
 from dataplane.sandboxd.root import Escape, Root
 
 Channel: TypeAlias = Literal["stdout", "stderr"]
-
-SHELL = "/bin/sh"
 
 _READ_BYTES = 64 * 1024
 _LARGEST_PIPE_BYTES = 1024 * 1024
 _END_OF_INPUT = b"\x04"
 _POLL_SECONDS = 0.01
 _LAST_RESPONSES_SECONDS = 1  # for callers to be told why their commands ended
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second as a shell reports it
 
 
-@dataclass(frozen=True)
-class Command:
-    arguments: Sequence[str]
-    env: Mapping[str, str] = field(default_factory=dict)
-    cwd: str = ""
-
-
-# Takes a command whose folder is absolute and checked, and gives one with all its variables.
-Launcher: TypeAlias = Callable[[Command], Command]
-
-
-def take_prefixed_variables(prefix: str) -> dict[str, str]:
-    """Remove them from our own environment, and return them without the prefix."""
-    names = [name for name in os.environ if prefix and name.startswith(prefix) and name != prefix]
-    return {name.removeprefix(prefix): os.environ.pop(name) for name in names}
-
-
-def natively(command: Command) -> Command:
-    return Command(command.arguments, {**os.environ, **command.env}, command.cwd)
+def out_of_memory(limit: int) -> str:
+    return f"out of memory: the command was killed at the sandbox's limit of {limit >> 20} MiB"
 
 
 class Size(NamedTuple):
@@ -64,6 +49,11 @@ class Process:
         self._loop = asyncio.get_running_loop()
         self.interrupted = False
         """The sandbox began to stop while it ran, so its exit code is no result."""
+        self.exit_code: int | None = None
+        """Minus the signal's number, if one ended it."""
+        self.why_killed = ""
+        self.is_background = False
+        """It stands for what a command left running, and ends with the last of that."""
         self._has_terminal = terminal is not None
         self._input: int | None = None
         self._outputs: dict[int, Channel] = {}
@@ -74,23 +64,8 @@ class Process:
             ends = self._open_terminal(terminal) if terminal else self._open_pipes(interactive)
             for end in set(ends):
                 theirs.callback(os.close, end)
-            self._child = subprocess.Popen(
-                command.arguments,
-                stdin=ends[0],
-                stdout=ends[1],
-                stderr=ends[2],
-                cwd=command.cwd,
-                env=command.env,
-                start_new_session=True,
-                preexec_fn=_take_terminal if terminal else None,
-            )
+            self.pid = _spawn(command, ends, self._has_terminal)
             unless_started.pop_all()
-        self.pid = self._child.pid
-
-    @property
-    def exit_code(self) -> int | None:
-        """Minus the signal's number, if one ended it."""
-        return self._child.returncode
 
     def result(self) -> int:
         """Its exit code, which is no result if the sandbox's stop may have caused it."""
@@ -101,7 +76,7 @@ class Process:
         return self.exit_code
 
     def reaped(self, exit_code: int) -> None:
-        self._child.returncode = exit_code
+        self.exit_code = exit_code
         for waiter in self._waiters:
             _wake(waiter)
 
@@ -126,6 +101,15 @@ class Process:
             while remaining > 0 and (chunk := self._read(descriptor)):
                 remaining -= len(chunk)
                 yield channel, chunk
+        if self.why_killed:
+            yield "stdout" if self._has_terminal else "stderr", notice(self.why_killed)
+
+    def in_background(self) -> Self:
+        """Once it has ended: hands its output over to one that stands for the rest of its group."""
+        rest = copy.copy(self)
+        rest.exit_code, rest.why_killed, rest.is_background = None, "", True
+        rest._input, rest._waiters, self._outputs = None, set(), {}
+        return rest
 
     async def write(self, data: bytes) -> None:
         """Waits for as long as the command does not read."""
@@ -163,9 +147,10 @@ class Process:
         """Its whole session, because shells and `timeout` put children in groups of their own."""
         if self.exit_code is None:
             self.signal(signal.SIGKILL)
-            for group in _groups_in_session(self.pid):
+            for pid, session in sessions():
                 with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(group, signal.SIGKILL)
+                    if session == self.pid:
+                        os.killpg(os.getpgid(pid), signal.SIGKILL)
 
     def close(self) -> None:
         self._close_input()
@@ -243,17 +228,52 @@ def _input_closed() -> CallError:
     return CallError(Code.FAILED_PRECONDITION, "the process's input is closed")
 
 
-def _take_terminal() -> None:
-    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+def notice(text: str) -> bytes:
+    """A line of ours among a command's output."""
+    return f"sandboxd: {text}\n".encode(errors="replace")
 
 
-def _groups_in_session(session: int) -> set[int]:
-    groups = set()
-    for entry in Path("/proc").glob("[0-9]*"):
+def _spawn(command: Command, ends: Sequence[int], has_terminal: bool) -> int:
+    """Not `subprocess`, whose children would inherit the signals that we block."""
+    actions: list[tuple[int | str, ...]] = [
+        (os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate(ends)
+    ]
+    if has_terminal:  # the leader of a session takes the first terminal that it opens
+        actions[0] = (os.POSIX_SPAWN_OPEN, 0, os.ttyname(ends[0]), os.O_RDWR, 0)
+    os.chdir(command.cwd)  # nothing of ours uses the working folder
+    return os.posix_spawn(
+        _program(command),
+        [*command.arguments],
+        command.env,
+        file_actions=actions,
+        setsid=True,
+        setsigmask=(),
+        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores them
+    )
+
+
+def _program(command: Command) -> str:
+    name, path = command.arguments[0], command.env.get("PATH", os.defpath)
+    if "/" in name:
+        return name
+    if found := shutil.which(name, path=path) or shutil.which(name, os.F_OK, path):
+        return found
+    raise FileNotFoundError(errno.ENOENT, "")
+
+
+def sessions() -> Iterator[tuple[int, int]]:
+    """Every process in sight, with its session."""
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
         with contextlib.suppress(OSError):
-            if os.getsid(int(entry.name)) == session:
-                groups.add(os.getpgid(int(entry.name)))
-    return groups
+            yield pid, os.getsid(pid)
+
+
+def _has_members(group: int) -> bool:
+    try:
+        os.killpg(group, 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -267,14 +287,26 @@ class Processes:
     """Starts, limits and stops commands. It reaps every child of this process, orphans too."""
 
     def __init__(
-        self, root: Root, most_at_once: int, launcher: Launcher, variables: Mapping[str, str]
+        self,
+        root: Root,
+        most_at_once: int,
+        launcher: Launcher,
+        variables: Mapping[str, str],
+        start_folder: str,
+        oom_score: OomScore,
+        memory: Memory | None,
     ) -> None:
         self.variables = variables
         """What commands get on top of our own environment."""
+        self.keep_in_background: Callable[[Command, Process], None] | None = None
+        """Takes over what a command leaves running, and must close it."""
         self._root, self._most_at_once, self._launcher = root, most_at_once, launcher
+        self._start_folder, self._oom_score, self._memory = start_folder, oom_score, memory
         self._running: dict[int, Process] = {}
+        self._kernel_kills = memory.kernel_kills() if memory else 0
         self._attended = 0
         self._stopping = False
+        self._has_children = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self.reap)
 
     @contextlib.contextmanager
@@ -285,9 +317,10 @@ class Processes:
         self._admit(command)
         env = {**({"TERM": "xterm"} if terminal else {}), **self.variables, **command.env}
         launch = self._launcher(Command(command.arguments, env, self._folder(command.cwd)))
-        with concerning(command.arguments[0]):
+        with concerning(command.arguments[0]), self._oom_score.raised():
             process = Process(launch, interactive=interactive, terminal=terminal)
         self._running[process.pid] = process
+        self._has_children.set()
         self._attended += 1
         try:
             yield process
@@ -295,7 +328,22 @@ class Processes:
             self._attended -= 1
             if not process.interrupted:  # or it has its grace period, and `stop` kills it
                 process.kill()
+            self._keep_the_rest(command, process)
             process.close()
+
+    def _keep_the_rest(self, command: Command, process: Process) -> None:
+        ended_by_itself = process.exit_code is not None and process.exit_code >= 0
+        is_free = ended_by_itself and process.pid not in self._running
+        if is_free and self.keep_in_background and _has_members(process.pid):
+            rest = self._running[process.pid] = process.in_background()
+            self.keep_in_background(command, rest)
+
+    async def until_busy(self) -> None:
+        await self._has_children.wait()
+
+    def note_killed(self, session: int, why: str) -> None:
+        if process := self._running.get(session):
+            process.why_killed = why
 
     async def run(
         self, command: Command, seconds: float | None, stdout: Capture, stderr: Capture
@@ -346,7 +394,7 @@ class Processes:
 
     def _admit(self, command: Command) -> None:
         self.refuse_if_stopping()
-        if len(self._running) >= self._most_at_once:
+        if sum(not each.is_background for each in self._running.values()) >= self._most_at_once:
             raise CallError(
                 Code.TOO_MANY_REQUESTS, f"{self._most_at_once} commands are running already"
             )
@@ -358,6 +406,8 @@ class Processes:
             raise invalid("a variable's name cannot be empty or hold a =")
 
     def _folder(self, cwd: str) -> str:
+        if not cwd and self._start_folder and os.access(self._start_folder, os.X_OK):
+            return self._start_folder
         try:
             with self._root.locate(self._root.interpret(cwd)) as place, place.entered():
                 return self._root.absolute(place.path)
@@ -370,10 +420,29 @@ class Processes:
         """Return whether any child is left: a command, or what one left in the background."""
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             except ChildProcessError:
+                self._has_children.clear()
                 return False
-            if pid == 0:
+            if ended is None:
                 return True
-            if process := self._running.pop(pid, None):
-                process.reaped(os.waitstatus_to_exitcode(status))
+            group = os.getpgid(ended.si_pid)  # while it can still be asked
+            code = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
+            if ended.si_pid in self._running:
+                self._end(ended.si_pid, code)
+            elif group in self._running and not _has_members(group):
+                self._end(group, code)
+
+    def end_deserted(self) -> None:
+        """A background job whose last process called `setsid` ends with no signal to us."""
+        for group, process in list(self._running.items()):
+            if process.is_background and not _has_members(group):
+                self._end(group, 0)
+
+    def _end(self, pid: int, exit_code: int) -> None:
+        process = self._running.pop(pid)
+        if self._memory and exit_code in _KILLED:
+            before, self._kernel_kills = self._kernel_kills, self._memory.kernel_kills()
+            if self._kernel_kills > before:  # it was quicker than our own guard
+                process.why_killed = out_of_memory(self._memory.limit())
+        process.reaped(exit_code)

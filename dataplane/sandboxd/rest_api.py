@@ -1,4 +1,4 @@
-"""The REST API: files, health and metadata, under /v1."""
+"""The REST API: files, jobs, ports, health and metadata, under /v1."""
 
 import asyncio
 import contextlib
@@ -24,12 +24,15 @@ from dataplane.sandboxd.files import (
     in_thread,
     is_folder,
 )
+from dataplane.sandboxd.jobs_api import JobsApi
+from dataplane.sandboxd.loopback import over_websocket
 from dataplane.sandboxd.services import Services
 from dataplane.sandboxd.transfers import (
     decode_path,
     download,
     file_headers,
     file_part,
+    flag,
     json_response,
     upload,
     whole_body,
@@ -83,6 +86,10 @@ class RestApi:
             return json_response(
                 {"env": _public({**os.environ, **self.services.processes.variables})}
             )
+        if route == "/v1/jobs" or route.startswith("/v1/jobs/"):
+            return await JobsApi(self.services).serve(request, route.removeprefix("/v1/jobs"))
+        if route.startswith("/v1/ports/"):
+            return await over_websocket(request, route.removeprefix("/v1/ports/"))
         if not (matched := _FILES.fullmatch(route)):
             raise CallError(Code.NOT_FOUND, f"there is no {request.method} {route} in this API")
         encoded = matched[1] or ""
@@ -94,7 +101,7 @@ class RestApi:
             case "PUT":
                 await self._put(request, self._path(encoded))
             case "DELETE":
-                path, recursive = self._path(encoded), _flag(request, "recursive")
+                path, recursive = self._path(encoded), flag(request, "recursive")
                 async with await self._turn_for(path):
                     await in_thread(self.files.delete, path, recursive)
             case "POST":
@@ -115,7 +122,7 @@ class RestApi:
     async def _get(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
         if (status := await in_thread(self.files.stat, path)) is None:
             raise CallError(Code.NOT_FOUND, f"{path}: No such file or directory")
-        if _flag(request, "stat"):
+        if flag(request, "stat"):
             name = os.path.basename(os.path.normpath(self.files.root.absolute(path)))
             return json_response(_described(Entry(name, status, is_link=False)))
         if is_folder(status):
@@ -141,7 +148,7 @@ class RestApi:
         ):
             raise invalid("extract goes with no other option")
         if kind == "directory":
-            await in_thread(self.files.make_folder, path, _flag(request, "parents"), mode)
+            await in_thread(self.files.make_folder, path, flag(request, "parents"), mode)
             return
         if kind != "file":
             raise invalid(f"type must be file or directory, not {kind!r}")
@@ -169,7 +176,7 @@ class RestApi:
                 self.files.move if action == "move" else self.files.copy,
                 self._path(source),
                 self.files.root.interpret(destination),
-                _flag(request, "overwrite"),
+                flag(request, "overwrite"),
             )
 
 
@@ -178,18 +185,11 @@ async def _body_of(request: web.BaseRequest) -> AsyncIterator[bytes]:
     return (await file_part(request))[1] if in_a_form else whole_body(request)
 
 
-def _flag(request: web.BaseRequest, name: str) -> bool:
-    text = request.query.get(name, "false").lower()
-    if text not in ("true", "1", "false", "0"):
-        raise invalid(f"{name} must be true or false, not {text!r}")
-    return text in ("true", "1")
-
-
 def _depth(request: web.BaseRequest) -> int:
     text = request.query.get("max_depth", "0")
     if not re.fullmatch("[0-9]{1,9}", text):
         raise invalid(f"max_depth must be a whole number, not {text!r}")
-    return min(int(text) or _DEEPEST, _DEEPEST) if _flag(request, "recursive") else 1
+    return min(int(text) or _DEEPEST, _DEEPEST) if flag(request, "recursive") else 1
 
 
 def _mode(request: web.BaseRequest) -> int | None:
@@ -201,7 +201,7 @@ def _mode(request: web.BaseRequest) -> int | None:
 
 
 def _disposition(request: web.BaseRequest) -> Disposition:
-    only_new, append = request.headers.get(hdrs.IF_NONE_MATCH), _flag(request, "append")
+    only_new, append = request.headers.get(hdrs.IF_NONE_MATCH), flag(request, "append")
     if only_new is None:
         return "append" if append else "replace"
     if only_new != "*" or append:

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import os
 import posixpath
+import stat
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -67,6 +68,14 @@ class Root:
         same = [name for name in (self.path, path, *aliases) if os.path.realpath(name) == self.path]
         self._spellings = [_names(posixpath.abspath(name)) for name in same]
 
+    def open(self) -> int:
+        """Undoes a `chmod` or an `rmdir` of the root that would shut out every later request."""
+        if not os.access(self.path, os.R_OK | os.X_OK):
+            with contextlib.suppress(OSError):
+                os.makedirs(self.path, exist_ok=True)
+                os.chmod(self.path, os.stat(self.path).st_mode | stat.S_IRUSR | stat.S_IXUSR)
+        return os.open(self.path, _WALK_FLAGS)
+
     def absolute(self, path: str) -> str:
         return posixpath.join(self.path, path) if path else self.path
 
@@ -99,7 +108,7 @@ class Root:
 class _Walk:
     def __init__(self, root: Root, path: str, make_parents: bool) -> None:
         self._root, self._asked, self._make_parents = root, path, make_parents
-        self._folders = [os.open(root.path, _WALK_FLAGS)]
+        self._folders = [root.open()]
         self._behind: list[str] = []
         self._ahead = _names(path)
         self._links = 0

@@ -5,11 +5,15 @@ import hashlib
 import hmac
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from urllib.parse import unquote
 
+from api.sandboxd import RESTART_HEADER
 from dataplane.sandboxd.budget import Budget, Capture
+from dataplane.sandboxd.commands import Command
 from dataplane.sandboxd.errors import CallError, Code
 from dataplane.sandboxd.files import Files
-from dataplane.sandboxd.processes import Processes
+from dataplane.sandboxd.jobs import Jobs
+from dataplane.sandboxd.processes import Outcome, Processes, notice
 from dataplane.sandboxd.transfers import Listings
 from dataplane.sandboxd.usage import Usage
 
@@ -38,6 +42,8 @@ class Services:
     """Apart, because input waits for as long as its command does not read it."""
 
     def __post_init__(self) -> None:
+        self.jobs = Jobs(self.processes)
+        self._reported_restart = ""
         self.listings = Listings(self.files, self.transfers)
         # Apart, because a command holds its share for as long as it runs.
         self._outputs = Budget(_FULL_OUTPUTS * self.output_limit)
@@ -53,6 +59,27 @@ class Services:
                 raise CallError(Code.UNAUTHENTICATED, "the sandbox's token is missing or wrong")
         with self.usage.request():
             yield
+
+    def restart_notice(self, headers: Mapping[str, object]) -> bytes:
+        """For the stderr of the first command after a restart. Only the router can know why."""
+        said = str(headers.get(RESTART_HEADER, ""))
+        if said in ("", self._reported_restart):
+            return b""
+        self._reported_restart = said
+        return notice(unquote(said))
+
+    async def run(
+        self,
+        command: Command,
+        seconds: float | None,
+        outputs: tuple[Capture, Capture],
+        headers: Mapping[str, object],
+    ) -> Outcome:
+        outcome = await self.processes.run(command, seconds, *outputs)
+        # The frameworks that wrap commands also join stderr to stdout, and read files that way.
+        if outcome.exit_code or command.inner_script is None:
+            outputs[1].add(self.restart_notice(headers))
+        return outcome
 
     def capture(self, until: contextlib.ExitStack, asked: int | None = None) -> Capture:
         """For a command's stdout or stderr. A caller that asks for a limit gets the start."""

@@ -9,7 +9,7 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from email.utils import formatdate
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 from urllib.parse import unquote
 
 import msgspec
@@ -22,7 +22,10 @@ from dataplane.sandboxd.budget import FREE_BYTES, Budget
 from dataplane.sandboxd.errors import CallError, Code, invalid
 from dataplane.sandboxd.files import Entry, Files, entered_in_thread, in_thread, is_folder
 
+T = TypeVar("T")
+
 _CHUNK_BYTES = 512 * 1024
+_LARGEST_JSON_BYTES = 2**20
 _TRANSFER_BYTES = 3 * _CHUNK_BYTES  # a chunk in hand, and the connection's buffer
 _FILENAME = re.compile(r';\s*filename="(.*?)"\s*(?:;\s*[\w*-]+=|;?$)', re.DOTALL | re.IGNORECASE)
 # How aiohttp reports a body that is cut short or badly framed.
@@ -54,6 +57,13 @@ async def streamed_json(request: web.BaseRequest, pieces: Iterable[bytes]) -> we
         for piece in pieces if request.method != "HEAD" else ():
             await response.write(piece)
     return response
+
+
+def flag(request: web.BaseRequest, name: str) -> bool:
+    text = request.query.get(name, "false").lower()
+    if text not in ("true", "1", "false", "0"):
+        raise invalid(f"{name} must be true or false, not {text!r}")
+    return text in ("true", "1")
 
 
 def decode_path(encoded: str) -> str:
@@ -118,6 +128,15 @@ async def small_body(request: web.BaseRequest, budget: Budget, most: int) -> byt
             if len(body) > most:
                 return None
     return body
+
+
+async def json_body(request: web.BaseRequest, budget: Budget, shape: type[T]) -> T:
+    if (body := await small_body(request, budget, _LARGEST_JSON_BYTES)) is None:
+        raise invalid("the request is over 1 MiB; upload a script instead")
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise invalid(f"cannot read the request: {error}") from None
 
 
 async def whole_body(request: web.BaseRequest) -> AsyncIterator[bytes]:

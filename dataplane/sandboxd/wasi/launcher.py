@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from dataplane.sandboxd.commands import SHELL, Command
 from dataplane.sandboxd.errors import invalid
-from dataplane.sandboxd.processes import SHELL, Command
 from dataplane.sandboxd.root import Root
 
 _START = (

@@ -2,12 +2,10 @@
 
 import asyncio
 
-import aiohttp
 import pytest
 from aiohttp import web
-from aiohttp.client_proto import ResponseHandler
 
-from dataplane.aiohttp_patches import RequestHandler, use_response_handler
+from dataplane.aiohttp_patches import RequestHandler
 
 HEAD = b"POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nok\r\n"
 
@@ -38,23 +36,3 @@ async def test_only_our_handler_fails_a_body_with_a_bad_chunk(kind, fails, handl
         finally:
             client.abort()
             protocol.force_close()
-
-
-async def test_a_connector_uses_the_response_handler_that_it_is_given():
-    received = []
-
-    class Recording(ResponseHandler):
-        def feed_data(self, data, size=0):
-            received.append(data[0].code)
-            super().feed_data(data, size)
-
-    async def respond(request):
-        return web.Response(status=204)
-
-    use_response_handler(connector := aiohttp.TCPConnector(), Recording)
-    async with (
-        await asyncio.get_running_loop().create_server(web.Server(respond), "127.0.0.1") as tcp,
-        aiohttp.ClientSession(connector=connector) as session,
-        session.get(f"http://127.0.0.1:{tcp.sockets[0].getsockname()[1]}"),
-    ):
-        assert received == [204]

@@ -275,7 +275,7 @@ async def test_a_bad_archive_writes_no_file(daemon, outside):
         (lzma.compress(plain)[:-30] + bytes(30), 400),
         (archive(good, ("l", tarfile.SYMTYPE, "."), ("l/x", tarfile.REGTYPE, b"x")), 403),
         (archive(good, ("x", tarfile.LNKTYPE, "/etc/passwd")), 400),
-        (archive(good, ("x", tarfile.FIFOTYPE, "")), 400),
+        (archive(good, ("x", tarfile.CHRTYPE, "")), 400),
         (archive(("door/x", tarfile.REGTYPE, b"x")), 403),
     ]:
         assert (await rest(daemon, "PUT", "?extract=tar", data=body)).status == status

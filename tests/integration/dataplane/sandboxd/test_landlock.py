@@ -104,7 +104,7 @@ async def test_it_refuses_to_start_if_commands_could_leave_code_for_its_next_sta
     ports = ("--http-port=0", "--rest-port=0", "--grpc-port=0")
     ran = await run(
         sys._base_executable,
-        *("-m", "dataplane.sandboxd.main", f"--root-dir={tmp_path}", *ports, rules([tmp_path])),
+        *("-m", "dataplane.sandboxd", f"--root-dir={tmp_path}", *ports, rules([tmp_path])),
         "true",
         env={"HOME": str(tmp_path), "PYTHONPATH": search_path},
     )

@@ -57,7 +57,7 @@ async def test_a_command_runs_in_a_shell_at_the_root(daemon):
         "timed_out": False,
     }
     assert (await execute(daemon, "kill -TERM $$"))["exit_code"] == -15
-    failed = await execute(daemon, "#" * 200_000)
+    failed = await execute(daemon, "echo \0")
     assert (failed["exit_code"], failed["stderr"][:26]) == (1, "Failed to execute command:")
 
 

@@ -1,0 +1,155 @@
+"""Background jobs: commands that no caller waits for. Each has an ID, a log and an exit code."""
+
+import asyncio
+import collections
+import contextlib
+import secrets
+import shlex
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from dataplane.sandboxd.commands import Command
+from dataplane.sandboxd.errors import CallError, Code, as_text
+from dataplane.sandboxd.processes import Channel, Process, Processes
+
+_LOG_BYTES = 2**20
+_ALL_LOGS_BYTES = 16 * 2**20
+_PIECE_BYTES = 16 * 1024
+_PIECE_OVERHEAD_BYTES = 200
+_ENDED_KEPT = 100
+_LONGEST_TITLE = 1000
+
+
+@dataclass
+class _Piece:
+    offset: int
+    channel: Channel
+    data: bytearray
+
+
+class Log:
+    """The end of a job's output. An offset counts the bytes of both channels, from the start."""
+
+    def __init__(self) -> None:
+        self._pieces = collections.deque[_Piece]()
+        self.end = 0
+
+    @property
+    def start(self) -> int:
+        return self._pieces[0].offset if self._pieces else self.end
+
+    @property
+    def cost(self) -> int:
+        return self.end - self.start + _PIECE_OVERHEAD_BYTES * len(self._pieces)
+
+    def add(self, channel: Channel, chunk: bytes) -> None:
+        last = self._pieces[-1] if self._pieces else None
+        if last and last.channel == channel and len(last.data) < _PIECE_BYTES:
+            last.data += chunk
+        else:
+            self._pieces.append(_Piece(self.end, channel, bytearray(chunk)))
+        self.end += len(chunk)
+
+    def shrink_to(self, cost: int) -> None:
+        while self.cost > cost:
+            self._pieces.popleft()
+
+    def since(self, offset: int) -> list[tuple[Channel, bytes]]:
+        pieces = []
+        for piece in reversed(self._pieces):
+            if piece.offset + len(piece.data) <= offset:
+                break
+            pieces.append((piece.channel, bytes(piece.data[max(0, offset - piece.offset) :])))
+        return pieces[::-1]
+
+
+class Job:
+    def __init__(self, command: Command, process: Process) -> None:
+        self.id = secrets.token_hex(4)  # not a count, which would start again with the container
+        self.title = as_text((command.script or shlex.join(command.arguments))[:_LONGEST_TITLE])
+        self.process, self.log = process, Log()
+        self.started_at = datetime.now(UTC)
+        self.ended_at: datetime | None = None
+        self._changed = asyncio.Event()
+
+    async def output(self, offset: int, follow: bool) -> AsyncIterator[tuple[Channel, bytes]]:
+        """A reader that falls behind skips what the log has dropped, and never slows the job."""
+        while True:
+            changed, ended = self._changed, self.ended_at
+            dropped, pieces = self.log.start - offset, self.log.since(offset)
+            offset = max(offset, self.log.end)
+            if dropped > 0:
+                yield "stderr", f"[output truncated: {dropped} bytes left out]\n".encode()
+            for piece in pieces:
+                yield piece
+            if ended or not follow:
+                return
+            await changed.wait()
+
+    def note_change(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+class Jobs:
+    """Every running job, and the latest that have ended. All their logs share one bound."""
+
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes
+        self._jobs: dict[str, Job] = {}
+        self._ended = collections.deque[str]()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._cost = 0
+        processes.keep_in_background = self._adopt
+
+    def start(self, command: Command) -> Job:
+        running = contextlib.ExitStack()
+        process = running.enter_context(self._processes.started(command, interactive=True))
+        return self._add(Job(command, process), running)
+
+    def all(self) -> list[Job]:
+        self._processes.end_deserted()
+        return list(self._jobs.values())
+
+    def find(self, job_id: str) -> Job:
+        self._processes.end_deserted()
+        if job_id not in self._jobs:
+            cause = (
+                f"only the last {_ENDED_KEPT} that ended are kept, and none outlives its container"
+            )
+            raise CallError(Code.NOT_FOUND, f"there is no job {job_id[:64]}: {cause}")
+        return self._jobs[job_id]
+
+    def _adopt(self, command: Command, process: Process) -> None:
+        running = contextlib.ExitStack()
+        running.callback(process.close)
+        self._add(Job(command, process), running)
+
+    def _add(self, job: Job, running: contextlib.ExitStack) -> Job:
+        self._jobs[job.id] = job
+        self._tasks.add(task := asyncio.create_task(self._record(job, running)))
+        task.add_done_callback(self._tasks.discard)
+        return job
+
+    async def _record(self, job: Job, running: contextlib.ExitStack) -> None:
+        with running:
+            async for channel, chunk in job.process.output():
+                self._append(job.log, channel, chunk)
+                job.note_change()
+        job.ended_at = datetime.now(UTC)
+        job.note_change()
+        self._ended.append(job.id)
+        if len(self._ended) > _ENDED_KEPT:
+            self._cost -= self._jobs.pop(self._ended.popleft()).log.cost
+
+    def _append(self, log: Log, channel: Channel, chunk: bytes) -> None:
+        before = log.cost
+        log.add(channel, chunk)
+        log.shrink_to(_LOG_BYTES)
+        self._cost += log.cost - before
+        while self._cost > _ALL_LOGS_BYTES:
+            largest = max((job.log for job in self._jobs.values()), key=lambda each: each.cost)
+            before = largest.cost
+            largest.shrink_to(before - 1)
+            self._cost += largest.cost - before

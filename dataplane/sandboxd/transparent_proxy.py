@@ -1,0 +1,113 @@
+"""Takes programs that ignore HTTPS_PROXY to the egress gateway.
+
+It is the pod's name server. It gives each name an address of its own on loopback, and turns a
+connection to port 443 there into a CONNECT for that name. The gateway decides as for any other,
+so this grants nothing, and no question ever leaves the pod.
+"""
+
+import asyncio
+import base64
+import contextlib
+import functools
+import ipaddress
+import re
+import socket
+import struct
+import sys
+from collections.abc import AsyncIterator
+from typing import Any, cast
+from urllib.parse import urlsplit
+
+from api.sandboxd import LOCAL_NAME_SERVER
+from dataplane.sandboxd.loopback import splice
+
+_DNS_PORT, _HTTPS_PORT = 53, 443
+_ADDRESSES = ipaddress.IPv4Network("127.128.0.0/9")
+_MOST_NAMES = 256  # each holds a descriptor
+_TTL_SECONDS = 5
+_TYPE_A = b"\0\x01"
+_NO_SUCH_NAME = 3
+_RESPONSE = 0x8580  # authoritative, and recursion is available
+_HOST = re.compile(rb"([-\w]{1,63}\.)+[-\w]{1,63}")
+
+
+class _NameServer(asyncio.DatagramProtocol):
+    def __init__(self, proxy_url: str, https_port: int) -> None:
+        self._proxy, self._https_port = urlsplit(proxy_url), https_port
+        self._login = base64.b64encode(self._proxy.netloc.rpartition("@")[0].encode())
+        self._addresses = _ADDRESSES.hosts()  # never reused, since a program may remember one
+        self._listeners: dict[bytes, socket.socket] = {}  # the last asked for comes last
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.DatagramTransport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        while self._listeners:
+            self._drop_oldest()
+
+    def datagram_received(self, query: bytes, asker: tuple[Any, ...]) -> None:
+        labels, at = [], 12
+        while at < len(query) and query[at]:
+            labels.append(query[at + 1 : at + 1 + query[at]])
+            at += 1 + query[at]
+        if len(question := query[12 : at + 5]) != at - 7:
+            return
+        host, records = b".".join(labels).lower(), []
+        code = 0 if _HOST.fullmatch(host) else _NO_SUCH_NAME
+        if not code and question[-4:-2] == _TYPE_A:
+            with contextlib.suppress(OSError, StopIteration):
+                # For the question's name, at offset 12: its type and class, a lifetime, an address.
+                fixed = struct.pack(">H4sIH", 0xC00C, question[-4:], _TTL_SECONDS, 4)
+                records.append(fixed + self._address_of(host))
+        head = query[:2] + struct.pack(">5H", _RESPONSE | code, 1, len(records), 0, 0)
+        self._transport.sendto(b"".join([head, question, *records]), asker)
+
+    def _address_of(self, host: bytes) -> bytes:
+        if (listener := self._listeners.pop(host, None)) is None:
+            if len(self._listeners) >= _MOST_NAMES:
+                self._drop_oldest()
+            listener = socket.create_server((str(next(self._addresses)), self._https_port))
+            listener.setblocking(False)
+            accept = functools.partial(self._accept, listener, host)
+            asyncio.get_running_loop().add_reader(listener, accept)
+        self._listeners[host] = listener
+        return socket.inet_aton(listener.getsockname()[0])
+
+    def _drop_oldest(self) -> None:
+        with self._listeners.pop(next(iter(self._listeners))) as listener:
+            asyncio.get_running_loop().remove_reader(listener)
+
+    def _accept(self, listener: socket.socket, host: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self._tasks.add(task := asyncio.create_task(self._relay(listener.accept()[0], host)))
+            task.add_done_callback(self._tasks.discard)
+
+    async def _relay(self, accepted: socket.socket, host: bytes) -> None:
+        broken = (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
+        with contextlib.suppress(*broken), contextlib.ExitStack() as connections:
+            program = await asyncio.open_connection(sock=accepted)
+            connections.callback(program[1].close)
+            gateway = await asyncio.open_connection(self._proxy.hostname, self._proxy.port)
+            connections.callback(gateway[1].close)
+            target = b"%s:%d" % (host, _HTTPS_PORT)
+            request = b"CONNECT %s HTTP/1.1\r\nHost: %s\r\nProxy-Authorization: Basic %s\r\n\r\n"
+            gateway[1].write(request % (target, target, self._login))
+            if (await gateway[0].readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200 "):
+                await splice(program, gateway)
+
+
+@contextlib.asynccontextmanager
+async def transparent_proxy(
+    proxy_url: str, dns_port: int = _DNS_PORT, https_port: int = _HTTPS_PORT
+) -> AsyncIterator[None]:
+    """Where the low ports are closed to us, programs that heed HTTPS_PROXY still work."""
+    with contextlib.ExitStack() as serving:
+        try:
+            transport, _ = await asyncio.get_running_loop().create_datagram_endpoint(
+                lambda: _NameServer(proxy_url, https_port), (LOCAL_NAME_SERVER, dns_port)
+            )
+            serving.callback(transport.close)
+        except OSError as error:
+            print(f"sandboxd: cannot serve names: {error.strerror}", file=sys.stderr)
+        yield
