@@ -81,6 +81,8 @@ class Credential(Model):
         "Authorization"
     )
     """The one header in which the placeholder is replaced."""
+    query: Annotated[str, limits(maxLength=63, pattern=r"^[-\w.]+$")] = ""
+    """A query parameter whose value it may also be, as `key` for `?key=$KEY`. By default none."""
 
 
 _ONE_SOURCE = validation(

@@ -8,13 +8,18 @@ from urllib.parse import parse_qs
 import h11
 
 from dataplane.egress.authenticator import Caller
-from dataplane.egress.credentials import CredentialStore, inject_credentials
+from dataplane.egress.credentials import (
+    CredentialStore,
+    Place,
+    inject_credentials,
+    inject_into_query,
+)
 from dataplane.egress.decisions import Decision
 from dataplane.egress.errors import Denied, ambiguous, mismatch
 from dataplane.egress.http1 import OVERRIDES, UPGRADING, Headers, end_to_end, value_of
 from dataplane.egress.masking import Mask
 from dataplane.egress.rules import DEFAULT_DENY, WEBSOCKET, HostRules, Verdict, is_bound_to
-from dataplane.egress.targets import Target, plain_path, target_of
+from dataplane.egress.targets import Target, readings_of, target_of
 from dataplane.proxy.connections import RateLimit
 from dataplane.proxy.http import ProxyError, bad_request, too_many_requests
 
@@ -66,24 +71,27 @@ class Authorizer:
         _check_form(asked)
         if rules.is_fine_grained:
             _check_method(asked)
-        path = plain_path(asked.path) if rules.looks_at_paths else asked.path.partition("?")[0]
+        paths = readings_of(asked.path) if rules.looks_at_paths else [asked.path.partition("?")[0]]
+        verdicts = {path: rules.request_verdict(method, path) for path in paths}
+        path = min(paths, key=lambda each: verdicts[each].allowed)
         what = f"{method} {path[:200]} on {asked.target}"
-        _enforce(rules.request_verdict(method, path), rules, caller, what, decision)
+        _enforce(verdicts[path], rules, caller, what, decision)
 
-        def value_for(variable: str, header: bytes) -> bytes:
-            value = self._value(caller, variable, header, asked, path)
+        def value_for(variable: str, place: Place) -> bytes:
+            value = self._value(caller, variable, place, asked, paths)
             decision.credentials.add(variable)
             return value
 
         headers, encoded = inject_credentials(
             _headers_for(asked, to_be_masked=bool(rules.echoable)), value_for
         )
+        target = inject_into_query(asked.path, value_for)
         hidden = (self._store.to_hide(each, caller.policy, caller.claim) for each in rules.echoable)
-        outgoing = h11.Request(method=asked.request.method, target=asked.path, headers=headers)
+        outgoing = h11.Request(method=asked.request.method, target=target, headers=headers)
         return outgoing, Mask(itertools.chain(*hidden), exactly=encoded)
 
     def _value(
-        self, caller: Caller, variable: str, header: bytes, asked: ProxyRequest, path: str
+        self, caller: Caller, variable: str, place: Place, asked: ProxyRequest, paths: list[str]
     ) -> bytes:
         credential = next(
             (each for each in caller.egress.credentials if each.variable == variable), None
@@ -92,11 +100,18 @@ class Authorizer:
             fault = "is not a credential of this sandbox's policy"
         elif not asked.secure:
             fault = "is sent only over https"
-        elif not is_bound_to(credential, asked.target, path):
+        elif not all(is_bound_to(credential, asked.target, path) for path in paths):
             where = f"{' '.join(credential.hosts)}, port {credential.port}"
             fault = f"is sent only to {where}, {' '.join(credential.paths) or 'any path'}"
-        elif header.decode().lower() != credential.header.lower():
+        elif place not in (
+            ("header", credential.header.lower()),
+            ("query", credential.query or None),
+        ):
             fault = f"is sent only in the header {credential.header}"
+            if credential.query:
+                fault += f", or as the query parameter {credential.query}"
+            elif place[0] == "query":
+                fault += "; the credential's `query` can name a parameter"
         else:
             return self._store.value(credential, caller.policy, caller.claim)
         raise ProxyError(403, "CredentialRefused", f"{variable[:63]} {fault}")

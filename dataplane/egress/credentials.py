@@ -11,6 +11,8 @@ import contextlib
 import re
 from collections.abc import Callable, Hashable, Iterable
 from datetime import datetime, timedelta
+from typing import Literal, TypeAlias
+from urllib.parse import quote, unquote_to_bytes
 
 from cachetools import TTLCache
 
@@ -24,6 +26,9 @@ from controller.process.flags import items
 from dataplane.egress.http1 import Headers
 from dataplane.proxy.http import ProxyError
 from informers import Change, Informer, Scope
+
+# Where a placeholder stands, with the name of that header, in lower case, or of that parameter.
+Place: TypeAlias = tuple[Literal["header", "query", "elsewhere"], str]
 
 SECRET_PERMISSION = Permission(Secret, "list", "watch")
 
@@ -209,9 +214,9 @@ class CredentialStore:
 
 
 def inject_credentials(
-    headers: Headers, value_for: Callable[[str, bytes], bytes]
+    headers: Headers, value_for: Callable[[str, Place], bytes]
 ) -> tuple[Headers, list[bytes]]:
-    """`value_for(variable, header)` gives a value or refuses. Also returns the new base64."""
+    """`value_for(variable, place)` gives a value or refuses. Also returns the new base64."""
     encoded = []
 
     def swap(name: bytes, text: bytes) -> bytes:
@@ -223,9 +228,31 @@ def inject_credentials(
     def replaced(name: bytes, text: bytes) -> bytes:
         if len(found := _PLACEHOLDER.findall(text)) > len(set(found)):
             raise ProxyError(403, "CredentialRefused", "a header can hold each placeholder once")
-        return _PLACEHOLDER.sub(lambda match: value_for(match[1].decode(), name), text)
+        return _PLACEHOLDER.sub(
+            lambda match: value_for(match[1].decode(), ("header", name.decode().lower())), text
+        )
 
     return [(name, swap(name, text)) for name, text in headers], encoded
+
+
+def inject_into_query(target: str, value_for: Callable[[str, Place], bytes]) -> str:
+    """A placeholder must be a parameter's whole value. One elsewhere in the URL is refused."""
+    if not (found := _PLACEHOLDER.findall(unquote_to_bytes(target))):
+        return target
+    if len(found) > len(set(found)):
+        raise ProxyError(403, "CredentialRefused", "a URL can hold each placeholder once")
+    path, mark, query = target.partition("?")
+
+    def filled(pair: str) -> str:
+        name, _, value = pair.partition("=")
+        if whole := _PLACEHOLDER.fullmatch(unquote_to_bytes(value)):
+            return f"{name}={quote(value_for(whole[1].decode(), ('query', name)), safe='')}"
+        return pair
+
+    target = path + mark + "&".join(map(filled, query.split("&")))
+    if stray := _PLACEHOLDER.search(unquote_to_bytes(target)):
+        value_for(stray[1].decode(), ("elsewhere", ""))
+    return target
 
 
 def secret_named_by(claim: Resource) -> str:

@@ -26,6 +26,8 @@ from dataplane.egress.origins import Origin
 from dataplane.egress.streams import Stream, TlsStream, copy_stream
 from dataplane.proxy.http import MAX_INTERIM_RESPONSES, ProxyError
 
+_PAUSE_SECONDS = 0.005
+
 
 @dataclass
 class Exchange:
@@ -113,10 +115,11 @@ class Exchange:
             h11.Response(status_code=head.status_code, reason=reason, headers=self._masked(headers))
         ]
         self._on_response(head.status_code)
+        is_stream = not value_of(head, b"content-length")
         while True:
             if (event := self._poll()) is None:
                 await self._sandbox.send(events)
-                events, event = [], await self._next()
+                events, event = [], await (self._next_of_stream() if is_stream else self._next())
             if not isinstance(event, h11.Data):
                 break
             if inflater is None:
@@ -129,6 +132,19 @@ class Exchange:
         if inflater:
             inflater.finish()
         await self._sandbox.send([*events, *_data(self._mask.finish()), h11.EndOfMessage()])
+
+    async def _next_of_stream(self) -> h11.Event:
+        """If the origin pauses, a frame has ended, and its reader must not wait for the next."""
+        if not self._mask.is_holding:
+            return await self._next()
+        coming = asyncio.ensure_future(self._next())
+        try:
+            if not (await asyncio.wait([coming], timeout=_PAUSE_SECONDS))[0]:
+                await self._sandbox.send(_data(self._mask.release()))
+            return await coming
+        finally:
+            coming.cancel()
+            await asyncio.gather(coming, return_exceptions=True)
 
     async def _relay_websocket(self) -> None:
         sandbox, origin = self._sandbox.stream, self._origin.stream

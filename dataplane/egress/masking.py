@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 
 _SHORTEST_FORM = 8
+_LONGEST_START = 4
 _PRINTABLE = bytes(range(0x20, 0x7F))
 _PUNCTUATION = b' "<>[]{},'
 _ENTITIES = {b"amp": b"&", b"lt": b"<", b"gt": b">", b"quot": b'"', b"apos": b"'"}
@@ -28,7 +29,9 @@ class Mask:
         self._escapable = [(form, run) for form in self._forms if (run := _plain_run(form)) != form]
         ends = set(_PUNCTUATION) - set(b"".join(forms))
         self._could_be_part = bytes(set(_PRINTABLE) - ends)
+        self._starts = {form[: min(_LONGEST_START, len(form) // 4)] for form in forms}
         self._held = b""
+        self._released = 0  # how much of that has been passed on, and is kept only to match
 
     def __bool__(self) -> bool:
         return bool(self._forms)
@@ -49,12 +52,28 @@ class Mask:
         data = self.whole(self._held + chunk)
         tail = data[-_MAX_ESCAPE * len(self._forms[0]) :]
         cut = len(data) - len(tail) + len(tail.rstrip(self._could_be_part))
-        self._held = data[cut:]
-        return data[:cut]
+        self._held, released = data[cut:], self._released
+        self._released = max(0, released - cut)
+        return data[released:cut]
+
+    @property
+    def is_holding(self) -> bool:
+        return len(self._held) > self._released
+
+    def release(self) -> bytes:
+        """When a stream pauses: what was kept back, unless a secret's first characters are in it.
+
+        What follows those does not count, so a delay can confirm a guess at no more than them.
+        """
+        held = self._held + b" " + _ESCAPE.sub(_unescaped, self._held)
+        if any(start in held for start in self._starts):
+            return b""
+        released, self._released = self._released, len(self._held)
+        return self._held[released:]
 
     def finish(self) -> bytes:
-        held, self._held = self._held, b""
-        return held
+        rest, self._held, self._released = self._held[self._released :], b"", 0
+        return rest
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,6 +93,14 @@ def _plain_run(form: bytes) -> bytes:
     return max(re.split(rb"[^A-Za-z0-9]", form), key=len)
 
 
+def _unescaped(escape: re.Match[bytes]) -> bytes:
+    if digits := escape["hex"] or escape["entity_hex"]:
+        return bytes([int(digits, 16)])
+    if escape["decimal"]:
+        return bytes([int(escape["decimal"])])
+    return escape["itself"] or _ENTITIES[escape["name"].lower()]
+
+
 def _without_escaped(forms: list[bytes], data: bytes) -> bytes:
     """Search with the escapes undone, and mask the same places in what came."""
     places: list[int] = []  # of each escape, once undone
@@ -82,11 +109,7 @@ def _without_escaped(forms: list[bytes], data: bytes) -> bytes:
     def undo(escape: re.Match[bytes]) -> bytes:
         places.append(escape.start() - saved[-1])
         saved.append(saved[-1] + len(escape[0]) - 1)
-        if digits := escape["hex"] or escape["entity_hex"]:
-            return bytes([int(digits, 16)])
-        if escape["decimal"]:
-            return bytes([int(escape["decimal"])])
-        return escape["itself"] or _ENTITIES[escape["name"].lower()]
+        return _unescaped(escape)
 
     plain, masked = _ESCAPE.sub(undo, data), bytearray(data)
     for form in forms:

@@ -3,12 +3,17 @@ namespace, and reports in its status whether its credentials can be served.
 """
 
 import asyncio
+import base64
+import functools
 import ssl
+import warnings
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import certifi
 import structlog
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import NoEncryption, pkcs12
 
 from api import (
     AlreadyExists,
@@ -26,6 +31,7 @@ from api import (
     Service,
     SetupError,
 )
+from api.sandboxd import JAVA_TRUST_STORE
 from api.sandboxes import names
 from api.sandboxes.egress import ADDRESS_KEY, BUNDLE_KEY, GATEWAY
 from controller import Cache, Context, Controller, Permission, RequeueAfter, Watch
@@ -107,10 +113,14 @@ class Publisher:
         current = ctx.cache.get(PublishedConfigMap, key)
         if current and current.annotations.get(names.PUBLISHED) != self._mark():
             await self.refresh()  # another replica may know better
-        if current is None or current.annotations.get(names.PUBLISHED) != self._mark():
-            mark, ours = {names.PUBLISHED: self._mark()}, self._keyring.bundle
+        mark = dict.fromkeys((names.PUBLISHED, names.TRUST_STORE), self._mark())
+        if current is None or not mark.items() <= current.annotations.items():
             roots = Path(certifi.where()).read_text(encoding="utf-8")
-            data = {"data": {ADDRESS_KEY: self._address, BUNDLE_KEY: ours + certificates_in(roots)}}
+            bundle = self._keyring.bundle + certificates_in(roots)
+            data = {
+                "data": {ADDRESS_KEY: self._address, BUNDLE_KEY: bundle},
+                "binaryData": {PurePosixPath(JAVA_TRUST_STORE).name: _for_java(bundle)},
+            }
             metadata = ObjectMeta(name=GATEWAY, namespace=namespace, labels=OURS, annotations=mark)
             try:
                 if current:
@@ -152,6 +162,15 @@ class Publisher:
         if faults:
             return Condition.false("Credentials", "Unavailable", "; ".join(faults))
         return Condition.true("Credentials", "Available", "every Secret that it names can be used")
+
+
+@functools.lru_cache(maxsize=1)
+def _for_java(bundle: str) -> str:
+    """As PKCS #12 with no password, in base64."""
+    with warnings.catch_warnings(action="ignore"):  # of old roots whose serial number is 0
+        certificates = x509.load_pem_x509_certificates(bundle.encode())
+    named = [pkcs12.PKCS12Certificate(each, b"%d" % n) for n, each in enumerate(certificates)]
+    return base64.b64encode(pkcs12.serialize_java_truststore(named, NoEncryption())).decode()
 
 
 def _misconfigurations(credential: Credential, egress: Egress) -> Iterator[str]:

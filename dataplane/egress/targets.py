@@ -16,12 +16,13 @@ _NAME = re.compile(r"([-\w]{1,63}\.)*[-\w]{1,63}", re.ASCII)
 # Resolvers take 2130706433 and 0x7f.1 for addresses.
 _NUMBER = re.compile(r"\d+|0x[0-9a-f]*")
 _URL = re.compile(r"(?P<scheme>https?)://(?P<authority>[^/?]*)(?P<rest>.*)", re.IGNORECASE)
+_NPM_SCOPE = re.compile(r"(/@[-\w.~]+)%2[fF]", re.ASCII)
 _UNCLEAR = {
     r"%(?![0-9a-fA-F]{2})": "a broken % escape",
-    r"%(2[fF]|5[cC]|25)": "an escaped /, \\ or %",
-    r"//": "an empty part",
+    r"%(5[cC]|25)": "an escaped \\ or %",
 }
 _UNCLEAR_DECODED = {
+    r"//": "an empty part",
     r"[\x00-\x1f\x7f\\;?#\ufffd]": "a control character, bad UTF-8, or one of \\ ; ? #",
     r"[. ](/|$)": "a part that ends in a dot or a space",
 }
@@ -63,15 +64,22 @@ def split_url(url: str) -> tuple[bool, Target, str]:
     return secure, target, rest if rest[:1] == "/" else f"/{rest}"
 
 
-def plain_path(asked: str) -> str:
-    """Decoded, and without the query. Raises ProxyError if servers would read it differently."""
+def readings_of(asked: str) -> list[str]:
+    """The path, decoded and without the query, in each way that a server may read it.
+
+    Some take %2F for a slash, and others for part of a name. Raises ProxyError if they may differ
+    in any other way.
+    """
     raw = asked.partition("?")[0]
     decoded = unquote(raw)
     for text, faults in ((raw, _UNCLEAR), (decoded, _UNCLEAR_DECODED)):
         for pattern, fault in faults.items():
             if re.search(pattern, text):
                 raise ambiguous(f"the path has {fault}")
-    return decoded
+    # To a registry, npm's /@scope%2fname is /@scope/name.
+    parts = _NPM_SCOPE.sub(r"\1/", raw).split("/")
+    whole_names = "/".join(unquote(part).replace("/", "%2F") for part in parts)
+    return [*dict.fromkeys([decoded, whole_names])]
 
 
 def _canonical(host: str) -> str | None:

@@ -70,7 +70,7 @@ async def test_the_placeholder_is_swapped_in_its_header_and_nowhere_else(gateway
             await sent(
                 gateway,
                 method="POST",
-                url=gateway.url(f"/{PLACEHOLDER}?a={PLACEHOLDER}"),
+                url=gateway.url("/a?b=c"),
                 data=PLACEHOLDER,
             )
             == f"Bearer {TOKEN}"
@@ -323,3 +323,60 @@ async def test_no_credential_is_served_unless_admission_has_always_checked_the_p
     [again] = await gateway.env.eventually(lambda: gateway.env.owned_by(short, SandboxPolicy))
     reported = await gateway.env.until(again, lambda p: says(p, "Credentials"))
     assert "predates" in says(reported, "Credentials")[2]
+
+
+async def test_a_placeholder_in_a_url_is_filled_in_or_refused(gateway):
+    with capture_logs() as log:
+        await gateway.start_with_a_credential(query="key")
+        assert (await gateway.send(url=gateway.url(f"/a?x=%2F&key={PLACEHOLDER}"))).status == 200
+        assert dict(gateway.requests[-1].query) == {"x": "/", "key": TOKEN}
+        for url in (
+            gateway.url(f"/?other={PLACEHOLDER}"),
+            gateway.url(f"/?key=a{PLACEHOLDER}"),
+            gateway.url(f"/?key={PLACEHOLDER}&key={PLACEHOLDER}"),
+            gateway.url(f"/{PLACEHOLDER.replace('-', '%2d')}"),
+            gateway.url(f"/?key={PLACEHOLDER}", scheme="http"),
+        ):
+            assert refused_as(await gateway.send(url=url)) == (403, "CredentialRefused"), url
+    assert len(gateway.requests) == 1
+    assert "t0ken" not in str(log)
+
+
+async def test_an_escaped_slash_passes_only_if_each_reading_may(gateway):
+    deny = gateway.rule("no", action="deny", paths=("/open/secret/**",))
+    await gateway.start(gateway.rule(paths=("/@scope/*", "/open/**", "/projects/*")), deny)
+    for path, status in {
+        "/@scope%2fname": 200,
+        "/open/group%2Fproject": 200,
+        "/@other%2fname": 403,
+        "/open%2Fx": 403,
+        "/projects/a%2Fadmin": 403,
+        "/open/secret%2Fx": 403,
+    }.items():
+        assert (await gateway.send(url=gateway.url(path))).status == status, path
+    assert [each.raw_path for each in gateway.requests] == [
+        "/@scope%2fname",
+        "/open/group%2Fproject",
+    ]
+
+
+async def test_each_frame_of_a_stream_passes_at_once_and_a_split_secret_stays_hidden(gateway):
+    frames, taken = [b"\0\0\0\5hello", b"0008done0000", b"id=7"], asyncio.Queue()
+
+    async def stream(request):
+        await (response := web.StreamResponse()).prepare(request)
+        for frame in frames:
+            await response.write(frame)
+            await taken.get()
+        for part in (TOKEN[:10], TOKEN[10:]):
+            await response.write(part.encode())
+            await asyncio.sleep(0.1)
+        return response
+
+    await gateway.start_with_a_credential()
+    gateway.handler = stream
+    async with gateway.session() as session, session.get(gateway.url(), headers=BEARER) as got:
+        for frame in frames:
+            assert await got.content.readexactly(len(frame)) == frame
+            taken.put_nowait(None)
+        assert await got.content.read() == STARS.encode()

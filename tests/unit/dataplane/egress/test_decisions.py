@@ -22,7 +22,7 @@ from dataplane.egress.keyring import renewed, signer_among
 from dataplane.egress.masking import Mask
 from dataplane.egress.origins import OriginResolver
 from dataplane.egress.rules import HostRules
-from dataplane.egress.targets import Target, plain_path, target_of
+from dataplane.egress.targets import Target, readings_of, target_of
 from dataplane.proxy.http import ProxyError
 
 SECRET = b's3cret/"token"+~~>>??'
@@ -95,7 +95,9 @@ def test_tls_is_opened_only_where_a_rule_or_a_credential_needs_it():
         "/a/%2e%2E/b",
         "/a/.",
         "/a//b",
-        "/a%2Fb",
+        "/a%2F..%2Fb",
+        "/a%2F/b",
+        "/@a%2f..",
         "/a%5cb",
         "/a\\b",
         "/a%252e",
@@ -111,11 +113,16 @@ def test_tls_is_opened_only_where_a_rule_or_a_credential_needs_it():
 )
 def test_an_ambiguous_path_is_refused(path):
     with pytest.raises(ProxyError, match="the path has"):
-        plain_path(path)
+        readings_of(path)
 
 
 def test_a_plain_path_is_decoded_and_loses_its_query():
-    assert plain_path("/.well-known/%61%20b/c%2Bd/?x=//../%2F") == "/.well-known/a b/c+d/"
+    assert readings_of("/.well-known/%61%20b/c%2Bd/?x=//../%2F") == ["/.well-known/a b/c+d/"]
+
+
+def test_an_escaped_slash_is_read_both_ways_except_in_an_npm_name():
+    assert readings_of("/projects/a%2Fb/x") == ["/projects/a/b/x", "/projects/a%2Fb/x"]
+    assert readings_of("/@scope%2fname") == ["/@scope/name"]
 
 
 @pytest.mark.parametrize(
@@ -287,3 +294,23 @@ def test_an_authority_is_published_for_a_third_of_its_life_before_it_signs():
         assert len(authorities) <= 3
     [fresh] = renewed(authorities, later := now + 2 * lifetime, lifetime)
     assert signer_among([fresh], later) == fresh
+
+
+@pytest.mark.parametrize("spelling", [b"%s", b"x=%s;", b"\0\0%s\0"])
+@pytest.mark.parametrize("escaped", [False, True])
+def test_pauses_in_a_stream_give_away_at_most_three_characters(spelling, escaped):
+    value = b"a/cd-secret-value-0123456789"
+    shown = value.replace(b"/", b"%2F") if escaped else value
+    mask, passed = Mask([value]), b""
+    for byte in spelling % shown:
+        passed += mask.feed(bytes([byte])) + mask.release()
+    known = shown[: shown.index(b"d")]
+    assert passed + mask.finish() == spelling % known.ljust(len(shown), b"*")
+
+
+def test_a_pause_does_not_confirm_a_guess_past_the_first_characters():
+    def is_held(guess):
+        mask = Mask([b"ghp_0123456789abcdef"])
+        return mask.feed(guess) + mask.release() == b""
+
+    assert [is_held(guess) for guess in (b"ghp_01", b"ghp_0x", b"0123456")] == [True, True, False]
