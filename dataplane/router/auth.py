@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from cachetools import TTLCache
@@ -11,10 +12,12 @@ from cachetools import TTLCache
 from api import ApiError, Client, Forbidden, Key, Resource, Sandbox, SetupError
 from api.client.client import collection_path
 from api.model import Json
+from api.sandboxes.images import SANDBOXD_PORTS
 from controller import Permission
 from dataplane.proxy.connections import RateLimit
 from dataplane.proxy.http import ProxyError, unverified
 from dataplane.router.errors import forbidden, unauthenticated
+from dataplane.router.headers import OWN_AUTHORIZATION
 from dataplane.router.reloading import Reloading
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE, Settings
 from dataplane.router.targets import Target
@@ -64,6 +67,24 @@ class Peer(NamedTuple):
         return cls(theirs, theirs == ours and theirs in _OWN_LOOPBACK)
 
 
+class Credentials(NamedTuple):
+    """What a request brings. Authorization is the router's, unless the caller got in otherwise."""
+
+    authorization: str
+    own_token: str = ""
+    """From the router's own header, or from its cookie."""
+
+    @classmethod
+    def of(cls, headers: Mapping[str, str]) -> "Credentials":
+        """`headers` must be readable by lower-case names."""
+        own = bearer_token(headers.get(OWN_AUTHORIZATION, ""))
+        return cls(headers.get("authorization", ""), own)
+
+    @property
+    def token(self) -> str:
+        return self.own_token or bearer_token(self.authorization)
+
+
 class Caller(NamedTuple):
     user: str = ""
     """Only if it was verified."""
@@ -94,6 +115,24 @@ class Authorizer:
             return Caller()
         return await self._reviews.authorize(token, target, peer)
 
+    async def for_sandbox(self, credentials: Credentials, target: Target, peer: Peer) -> str:
+        """The Authorization of an admitted request, if it is meant for a server in the sandbox."""
+        header, token = credentials.authorization, bearer_token(credentials.authorization)
+        by_forwarding = self._mode == DEFAULT_AUTHZ_MODE and peer.is_port_forward
+        is_free = credentials.own_token or (by_forwarding and not self._static_digest)
+        if not (header and is_free) or target.port in SANDBOXD_PORTS:
+            return ""
+        is_ours = token and (token == credentials.own_token or await self._is_ours(token, peer))
+        return "" if is_ours else header
+
+    async def _is_ours(self, token: str, peer: Peer) -> bool:
+        if self._static_digest:
+            return hmac.compare_digest(_digest(token), self._static_digest)
+        if self._mode == "scoped-token":
+            keys = self._keys.current()
+            return keys is None or keys.verify(token, 0) is not None
+        return self._mode != "allow-all" and await self._reviews.is_the_clusters(token, peer)
+
     def _check_scoped_token(self, token: str, target: Target, method: str) -> Caller:
         if (keys := self._keys.current()) is None:
             raise unverified(_CANNOT_CHECK)
@@ -115,6 +154,7 @@ class _Reviews:
         # Apart, so that a flood of bad tokens pushes out no good one.
         self._users: TTLCache[bytes, Json] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
         self._rejected: TTLCache[bytes, bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
+        self._accepted: TTLCache[bytes, bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
         self._verdicts: TTLCache[tuple[bytes, Key], bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
         self._rate_limit = RateLimit(burst_seconds=5)
 
@@ -130,6 +170,18 @@ class _Reviews:
             right = f"{ACCESS_VERB} sandboxes/{ACCESS_SUBRESOURCE}"
             raise forbidden(f"forbidden: {name} may not {right} for {target.key}")
         return Caller(user=name)
+
+    async def is_the_clusters(self, token: str, peer: Peer) -> bool:
+        """Whether it opens the router, or the API server."""
+        if not token.isascii():
+            return False
+        if (known := self._accepted.get(digest := _digest(token))) is None:
+            self._spend(f"address {peer.address}", _REVIEWS_OF_AN_ADDRESS)
+            for audiences in {(), tuple(self._audiences)}:
+                status = await self._review(TokenReview, {"token": token, "audiences": audiences})
+                known = known or bool(status.get("authenticated"))
+            self._accepted[digest] = bool(known)
+        return bool(known)
 
     async def _identify(self, token: str, digest: bytes, peer: Peer) -> Json:
         if digest in self._rejected:

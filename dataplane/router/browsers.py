@@ -1,4 +1,4 @@
-"""What browsers need when the path names the sandbox: redirects, cookies and a session. No I/O."""
+"""What browsers need of a server behind the router: redirects, cookies and a session. No I/O."""
 
 import re
 from collections.abc import Mapping
@@ -11,15 +11,24 @@ from dataplane.router.settings import Settings
 from dataplane.router.targets import Target
 
 
-def under_mount(headers: Headers, mount: str, authority: str) -> Headers:
+def for_public_address(headers: Headers, mount: str, authority: str) -> Headers:
     """Move the paths in a response to where the client sees them. `authority` is the pod's."""
 
     def moved(name: str, value: str) -> str:
         if name.lower() == "location":
             return _location(value, mount, authority)
-        return _cookie(value, mount) if name.lower() == "set-cookie" else value
+        return _cookie(value, mount) if mount and name.lower() == "set-cookie" else value
 
     return [(name, moved(name, value)) for name, value in headers]
+
+
+def with_origin_as_host(headers: Headers, host: str, authority: str) -> Headers:
+    """A request from the server's own page must still look so, now that its Host is `authority`."""
+    own = (f"http://{host}", f"https://{host}")
+    return [
+        (name, f"http://{authority}" if name.lower() == "origin" and value in own else value)
+        for name, value in headers
+    ]
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,7 @@ class Sessions:
 
 def _location(value: str, mount: str, authority: str) -> str:
     if own := re.match(rf"(?:https?:)?//{re.escape(authority)}(?:/|$|(?=[?#]))", value):
-        return _path(f"/{value[own.end() :]}", mount)
+        return _path("/" + value[own.end() :].lstrip("/\\"), mount)  # or it would name a host
     return _path(value, mount) if re.match(r"/(?![/\\])", value) else value
 
 

@@ -8,25 +8,36 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import structlog
+from cachetools import TTLCache
 
 from api import Key, Pod, Sandbox
+from api.clock import utc_now
+from api.sandboxd import RESTART_HEADER
 from api.sandboxes.hibernation import LASTING_FAILURES, readable_record_of
+from api.sandboxes.images import SANDBOXD_PORTS
+from api.sandboxes.restarts import last_restart
 from dataplane.activity import ActivityReporter
 from dataplane.proxy.connections import ConnectionLimit, count_down
 from dataplane.proxy.http import ProxyError, too_many_requests
-from dataplane.router.auth import Authorizer, Caller, Peer
-from dataplane.router.errors import Moved, NotDelivered, forbidden, missing
+from dataplane.router.auth import Authorizer, Caller, Credentials, Peer
+from dataplane.router.errors import Moved, NotDelivered, NotListening, forbidden, missing
+from dataplane.router.headers import Headers
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.resolver import Backend, BackendResolver, RoutedSandbox, stays_down
 from dataplane.router.settings import Settings
 from dataplane.router.targets import Target
+from dataplane.router.timeouts import KEEPALIVE_SECONDS
 from informers import Change
 
 T = TypeVar("T")
 
 _REDIAL_PAUSES = (0.2, 0.4, 0.8, 0)
+# A pod with no probe is Ready before sandboxd listens.
+_START_SECONDS, _START_POLL_SECONDS = 15, 0.1
+_PORTS_KEPT = 10_000
 _CLIENT_LEFT = 499
 # A wake gives up at this share of the client's timeout, so that the client still gets the error.
 _SHARE_OF_TIMEOUT = 0.9
@@ -128,6 +139,8 @@ class RequestState:
     target: Target | None = None
     caller: Caller | None = None
     """Set once it is admitted."""
+    authorization: str = ""
+    """The header, if it is for the sandbox."""
     wake_deadline: float = 0
     backend: Backend | None = None
     in_use: Key | None = None
@@ -140,8 +153,25 @@ class RequestState:
         assert self.caller is not None
         return not {self.target.uid, self.caller.only_uid} - {"", sandbox_uid}
 
+    def added_headers(self) -> Headers:
+        assert self.backend
+        assert self.target
+        restart = self.target.port in SANDBOXD_PORTS and quote(last_restart(self.backend.pod))
+        added = {"Authorization": self.authorization, RESTART_HEADER: restart}
+        return [(name, value) for name, value in added.items() if value]
+
     def fail(self, error: ProxyError) -> None:
         self.status, self.reason = error.status, error.reason
+
+
+def _is_starting_sandboxd(pod: Pod, port: int) -> bool:
+    ready = pod.status.condition("Ready")
+    since = ready.last_transition_time if ready else None
+    return (
+        port in SANDBOXD_PORTS
+        and since is not None
+        and (utc_now() - since).total_seconds() < _START_SECONDS
+    )
 
 
 class Dispatcher:
@@ -164,6 +194,9 @@ class Dispatcher:
         self._settings, self._authorizer = settings, authorizer
         self._resolver, self._metrics = resolver, metrics
         self._admitted = ConnectionLimit[Key](settings.max_requests_per_sandbox)
+        self._on_loopback: TTLCache[tuple[str, int], bool] = TTLCache(
+            _PORTS_KEPT, KEEPALIVE_SECONDS
+        )
         self._log = structlog.get_logger().bind()
         metrics.in_flight.set_function(lambda: self._admitted.open)
 
@@ -180,10 +213,13 @@ class Dispatcher:
                 self._admitted.remove(state.target.key)
             self._record(state, time.monotonic() - began)
 
-    async def admit(self, state: RequestState, target: Target, token: str) -> None:
+    async def admit(self, state: RequestState, target: Target, credentials: Credentials) -> None:
         """Authorize before any lookup, so that an outsider cannot learn which sandboxes exist."""
         state.target = target
-        caller = await self._authorizer.authorize(token, target, state.method, state.peer)
+        caller = await self._authorizer.authorize(
+            credentials.token, target, state.method, state.peer
+        )
+        state.authorization = await self._authorizer.for_sandbox(credentials, target, state.peer)
         if self._admitted.is_full_for(target.key):
             busy = self._settings.max_requests_per_sandbox
             detail = f"The sandbox has {busy} requests in flight already: {target.key.name}"
@@ -202,18 +238,46 @@ class Dispatcher:
         """`send` runs again only after it raised NotDelivered."""
         assert state.target
         assert state.caller is not None
-        for pause in _REDIAL_PAUSES:
-            backend = state.backend = await self._route(state, state.target, state.caller)
+        pauses, began = list(_REDIAL_PAUSES), time.monotonic()
+        while pauses:
+            backend = await self._route(state, state.target, state.caller)
             try:
-                return await send(backend)
+                return await self._send(state, backend, send)
             except Moved:
+                pauses.pop(0)
                 await self.wake(state)
-            except NotDelivered:
+            except NotDelivered as error:
+                is_early = (
+                    isinstance(error, NotListening) and time.monotonic() - began < _START_SECONDS
+                )
+                if is_early and _is_starting_sandboxd(backend.pod, state.target.port):
+                    await asyncio.sleep(_START_POLL_SECONDS)
+                    continue
                 self._metrics.dial_failures.inc()
                 self._resolver.pod_check.forget(backend.pod_uid)
-                await asyncio.sleep(pause)
+                await asyncio.sleep(pauses.pop(0))
         detail = f"Could not connect to the backend sandbox: {state.target.key.name}"
         raise ProxyError(502, "Unreachable", detail)
+
+    async def _send(
+        self, state: RequestState, backend: Backend, send: Callable[[Backend], Awaitable[T]]
+    ) -> T:
+        """To the pod's address, or else to its loopback: first to the one that worked last."""
+        assert state.target
+        if state.target.port in SANDBOXD_PORTS:
+            state.backend = backend
+            return await send(backend)
+        place = (backend.pod_uid, state.target.port)
+        on_loopback = place in self._on_loopback
+        with contextlib.suppress(NotListening):
+            state.backend = backend._replace(on_loopback=on_loopback)
+            return await send(state.backend)
+        self._on_loopback.pop(place, None)
+        state.backend = backend._replace(on_loopback=not on_loopback)
+        sent = await send(state.backend)
+        if not on_loopback:
+            self._on_loopback[place] = True
+        return sent
 
     async def _route(self, state: RequestState, target: Target, caller: Caller) -> Backend:
         backend = await self._resolver.find(target.key)

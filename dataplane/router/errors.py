@@ -11,6 +11,10 @@ class NotDelivered(Exception):
     """No byte of the request was sent, so it may be tried again."""
 
 
+class NotListening(NotDelivered):
+    """The pod is there, but refused the connection."""
+
+
 class Moved(NotDelivered):
     """The pod is no longer the one to dial."""
 

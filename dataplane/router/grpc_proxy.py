@@ -10,11 +10,10 @@ from urllib.parse import quote
 from h2.errors import ErrorCodes
 
 from dataplane.proxy.http import ProxyError
-from dataplane.router.auth import Peer, bearer_token
+from dataplane.router.auth import Credentials, Peer
 from dataplane.router.dispatcher import Dispatcher, RequestState
 from dataplane.router.errors import (
     REASON_HEADER,
-    NotDelivered,
     error_body,
     error_headers,
     interrupted,
@@ -25,7 +24,7 @@ from dataplane.router.http2 import Fields, Http2Connection, Stream, StreamBroke
 from dataplane.router.resolver import Backend, BackendResolver
 from dataplane.router.settings import Settings
 from dataplane.router.targets import Target, target_of
-from dataplane.router.timeouts import DIAL_SECONDS, KEEPALIVE_SECONDS, IdleTimeout, grpc_timeout
+from dataplane.router.timeouts import KEEPALIVE_SECONDS, IdleTimeout, grpc_timeout
 
 _UNAVAILABLE = 14
 _GRPC_CODES = {400: 3, 401: 16, 403: 7, 404: 5, 409: 9, 410: 9, 429: 8, 504: 4}
@@ -40,18 +39,14 @@ class Http2Pool:
         self._resolver = resolver
         self._idle: dict[tuple[str, int], dict[Http2Connection, asyncio.TimerHandle]] = {}
 
-    async def take(self, pod_uid: str, port: int) -> Http2Connection:
+    async def take(self, pod_uid: str, port: int, on_loopback: bool = False) -> Http2Connection:
         while idle := self._idle.get((pod_uid, port)):
             connection = self._remove((pod_uid, port), next(reversed(idle)))
             if connection.takes_calls:
                 return connection
             connection.close()
         address = await self._resolver.address_to_dial(pod_uid)
-        try:
-            async with asyncio.timeout(DIAL_SECONDS):
-                return await Http2Connection.dial(address, port)
-        except OSError:
-            raise NotDelivered from None
+        return await Http2Connection.dial(address, port, on_loopback)
 
     def release(self, pod_uid: str, port: int, connection: Http2Connection) -> None:
         key = (pod_uid, port)
@@ -86,11 +81,10 @@ class GrpcProxy:
             call = _Call(self, client, state, grpc_timeout(fields))
             try:
                 target = target_of(fields, fields.get(":path", ""), self.settings)
-                token = bearer_token(fields.get("authorization", ""))
                 plain = [(name, value) for name, value in received if not name.startswith(":")]
                 host = fields.get(":authority", "")
                 headers = for_sandbox(plain, peer.address, host, scheme, target.mount)
-                await call.run(target, token, headers)
+                await call.run(target, Credentials.of(fields), headers)
             except ProxyError as error:
                 state.fail(error)
                 with contextlib.suppress(StreamBroke):
@@ -112,7 +106,7 @@ class _Call:
         self._arrived_at = time.monotonic()
         self._delay: float | None = None  # until the sandbox got it
 
-    async def run(self, target: Target, token: str, headers: Headers) -> None:
+    async def run(self, target: Target, credentials: Credentials, headers: Headers) -> None:
         """The SDKs report a passed deadline as "the command ran that long", with exit code 124.
 
         So if we have used up part of it, as a wake does, the call ends in an error just before.
@@ -121,7 +115,7 @@ class _Call:
             async with asyncio.timeout(
                 self._timeout if self._timeout < math.inf else None
             ) as timer:
-                await self._proxy.dispatcher.admit(self._state, target, token)
+                await self._proxy.dispatcher.admit(self._state, target, credentials)
                 await self._proxy.dispatcher.wake(self._state, self._timeout)
                 await self._deliver(target, headers, timer)
         except TimeoutError:
@@ -143,8 +137,10 @@ class _Call:
                 ":path": target.path,
                 "te": "trailers",
             }
-            head = _as_bytes([*control.items(), *headers])
-            connection = await self._proxy.pool.take(backend.pod_uid, target.port)
+            head = _as_bytes([*control.items(), *headers, *self._state.added_headers()])
+            connection = await self._proxy.pool.take(
+                backend.pod_uid, target.port, backend.on_loopback
+            )
             self._delay = time.monotonic() - self._arrived_at
             if self._delay < _MARGIN_SECONDS and not timer.expired():
                 timer.reschedule(None)

@@ -16,6 +16,7 @@ from hyperframe.exceptions import HyperframeError, InvalidFrameError
 from hyperframe.frame import FRAME_MAX_LEN, Frame, GoAwayFrame, HeadersFrame
 
 from dataplane.proxy.http import MAX_INTERIM_RESPONSES
+from dataplane.router.dialer import dial
 
 Fields: TypeAlias = list[tuple[bytes, bytes]]
 
@@ -170,10 +171,10 @@ class Http2Connection(asyncio.Protocol):
         self._heads_allowed = 0
 
     @classmethod
-    async def dial(cls, address: str, port: int) -> Self:
+    async def dial(cls, address: str, port: int, on_loopback: bool) -> Self:
         connection = cls()
         try:
-            await asyncio.get_running_loop().create_connection(lambda: connection, address, port)
+            await dial(connection, address, port, on_loopback=on_loopback)
         except BaseException:
             connection.connection_lost(None)  # uvloop drops a cancelled dial's transport silently
             raise

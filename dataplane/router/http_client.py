@@ -1,24 +1,22 @@
 """HTTP/1.1 to pods. Their servers are untrusted, so each request gets one well-formed response."""
 
+import asyncio
 import re
-import socket
 from typing import Any
 
 import aiohttp
 from aiohttp import StreamReader, hdrs
-from aiohttp.abc import AbstractResolver, ResolveResult
 from aiohttp.client_proto import ResponseHandler
 from aiohttp.http import RawResponseMessage, StreamWriter
 from multidict import CIMultiDict
 from yarl import URL
 
-from dataplane.aiohttp_patches import use_response_handler
 from dataplane.proxy.http import MAX_INTERIM_RESPONSES
-from dataplane.router.errors import NotDelivered
+from dataplane.router.dialer import dial
 from dataplane.router.headers import Headers
 from dataplane.router.resolver import Backend, BackendResolver
 from dataplane.router.targets import Target
-from dataplane.router.timeouts import DIAL_SECONDS, KEEPALIVE_SECONDS
+from dataplane.router.timeouts import KEEPALIVE_SECONDS
 
 BUFFER_BYTES = 128 * 1024
 MAX_LINE_BYTES = 16 * 1024
@@ -39,14 +37,9 @@ class NotUpgraded(Exception):
 
 
 def new_session(resolver: BackendResolver) -> aiohttp.ClientSession:
-    pods = _PodResolver(resolver)
-    connector = aiohttp.TCPConnector(
-        limit=0, resolver=pods, use_dns_cache=False, keepalive_timeout=KEEPALIVE_SECONDS
-    )
-    use_response_handler(connector, StrictResponseHandler)
     return aiohttp.ClientSession(
-        connector=connector,
-        timeout=aiohttp.ClientTimeout(sock_connect=DIAL_SECONDS),
+        connector=_PodConnector(resolver),
+        timeout=aiohttp.ClientTimeout(),
         middlewares=(_once_and_nowhere_else,),
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=(hdrs.ACCEPT, hdrs.ACCEPT_ENCODING, hdrs.CONTENT_TYPE, hdrs.USER_AGENT),
@@ -62,30 +55,26 @@ def url_of(backend: Backend, target: Target) -> URL:
 
     The query goes in as part of the path, where nothing normalises it.
     """
-    host = f"{backend.pod_uid}.pod"
+    host = f"{backend.pod_uid}.{'loopback' if backend.on_loopback else 'pod'}"
     return URL.build(scheme="http", host=host, port=target.port, path=target.path, encoded=True)
 
 
-class _PodResolver(AbstractResolver):
-    """aiohttp calls it for each new connection, so each one gets the live pod check."""
+class _PodConnector(aiohttp.BaseConnector):
+    """Each new connection gets the live pod check."""
 
     def __init__(self, resolver: BackendResolver) -> None:
-        self._resolver = resolver
+        super().__init__(limit=0, keepalive_timeout=KEEPALIVE_SECONDS)
+        self._backends = resolver
 
-    async def resolve(
-        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
-    ) -> list[ResolveResult]:
-        address = await self._resolver.address_to_dial(host.removesuffix(".pod"))
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
-        return [
-            ResolveResult(
-                hostname=host, host=address, port=port, family=family, proto=0, flags=flags
-            )
-        ]
-
-    async def close(self) -> None:
-        pass
+    async def _create_connection(
+        self, req: aiohttp.ClientRequest, *_: Any, **__: Any
+    ) -> ResponseHandler:
+        """The method that aiohttp documents for a connector to override."""
+        pod_uid, _dot, where = str(req.url.raw_host).rpartition(".")
+        address = await self._backends.address_to_dial(pod_uid)
+        handler = StrictResponseHandler(asyncio.get_running_loop())
+        await dial(handler, address, req.url.port or 0, on_loopback=where == "loopback")
+        return handler
 
 
 async def _once_and_nowhere_else(
@@ -94,8 +83,6 @@ async def _once_and_nowhere_else(
     """Left alone, aiohttp resends on a broken connection, and follows a WebSocket's redirect."""
     try:
         response = await send(request)
-    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-        raise NotDelivered from None
     except (aiohttp.ClientError, OSError):
         raise Interrupted from None
     upgrading = hdrs.UPGRADE in request.headers

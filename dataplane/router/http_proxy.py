@@ -1,6 +1,7 @@
 """Forwards one HTTP/1.1 request to its sandbox, and the response back."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import cast
@@ -9,10 +10,11 @@ import aiohttp
 from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 
+from api.sandboxd import TIMEOUT_HEADER
 from dataplane.aiohttp_patches import send_continue
 from dataplane.proxy.http import ProxyError, bad_request
-from dataplane.router.auth import Peer, bearer_token
-from dataplane.router.browsers import Sessions, under_mount
+from dataplane.router.auth import Credentials, Peer
+from dataplane.router.browsers import Sessions, for_public_address, with_origin_as_host
 from dataplane.router.dispatcher import Dispatcher, RequestState
 from dataplane.router.errors import error_body, error_headers, interrupted, timed_out
 from dataplane.router.headers import Headers, for_client, for_sandbox
@@ -87,17 +89,18 @@ class _Exchange:
         self._timeout = request_timeout(request.headers, self._settings.proxy_timeout)
         self._idle_timeout = IdleTimeout(self._timeout)
         self._client_error: ProxyError | None = None
+        self._began = time.monotonic()
 
     async def run(self) -> web.StreamResponse:
         request, target = self._request, self._target
-        token = bearer_token(request.headers.get(hdrs.AUTHORIZATION, ""))
-        if self._sessions and target.mount and not token:
+        credentials = Credentials.of(request.headers)
+        if self._sessions and target.mount and not credentials.own_token:
             token, location = self._sessions.offered_token(target)
             if token:
-                await self._proxy.dispatcher.admit(self._state, target, token)
+                await self._proxy.dispatcher.admit(self._state, target, Credentials("", token))
                 return await self._redirect(self._sessions.opening_headers(token, target, location))
-            token = self._sessions.token(request.headers)
-        await self._proxy.dispatcher.admit(self._state, target, token)
+            credentials = credentials._replace(own_token=self._sessions.token(request.headers))
+        await self._proxy.dispatcher.admit(self._state, target, credentials)
         self._check_size(request.content_length or 0)
         if request.raw_path == target.mount and self._state.protocol == "http":
             # A page's relative links need the slash.
@@ -150,7 +153,16 @@ class _Exchange:
         headers = for_sandbox(list(request.headers.items()), peer, host, request.scheme, mount)
         if self._sessions:
             headers = self._sessions.hidden(headers)
-        return [(hdrs.HOST, backend.authority(self._target.port)), *headers]
+        if TIMEOUT_HEADER in request.headers:  # less what a wake has taken of it
+            left = f"{self._timeout - (time.monotonic() - self._began):.3f}"
+            headers = [(n, left if n.lower() == TIMEOUT_HEADER else v) for n, v in headers]
+        if backend.on_loopback:
+            headers = with_origin_as_host(headers, host, backend.authority(self._target.port))
+        return [
+            (hdrs.HOST, backend.authority(self._target.port)),
+            *headers,
+            *self._state.added_headers(),
+        ]
 
     async def _body(self) -> AsyncIterator[bytes]:
         """It starts only once there is a connection, so a failed dial consumes none of it."""
@@ -216,6 +228,6 @@ class _Exchange:
         headers = for_client(headers)
         if self._sessions:
             headers = self._sessions.hidden(headers)
-        if target.mount and backend and self._settings.path_routing_rewrite_responses:
-            headers = under_mount(headers, target.mount, backend.authority(target.port))
+        if backend and (self._settings.path_routing_rewrite_responses or not target.mount):
+            headers = for_public_address(headers, target.mount, backend.authority(target.port))
         return headers

@@ -52,8 +52,13 @@ class Backend(NamedTuple):
     pod_uid: str
     address: str
     sandbox: Key
+    pod: Pod
+    on_loopback: bool = False
+    """The server that is wanted listens only there, so sandboxd relays to it."""
 
     def authority(self, port: int) -> str:
+        if self.on_loopback:  # such a server often refuses any other Host
+            return f"localhost:{port}"
         return f"[{self.address}]:{port}" if ":" in self.address else f"{self.address}:{port}"
 
 
@@ -69,7 +74,9 @@ def backend_of(name: str, sandbox: RoutedSandbox | None, owned: Sequence[Pod]) -
     pods = [pod for pod in owned if not pod.deleting]
     if len(pods) == 1 and (address := address_of(pods[0])):
         claim = sandbox.controller_key(SandboxClaim)
-        return Backend(sandbox.uid, claim.name if claim else "", pods[0].uid, address, sandbox.key)
+        return Backend(
+            sandbox.uid, claim.name if claim else "", pods[0].uid, address, sandbox.key, pods[0]
+        )
     if reason in _BROKEN_REASONS or len(pods) > 1 or any(p.ended or p.trouble for p in pods):
         raise ProxyError(502, "Broken", f"The sandbox's pod has ended or cannot run: {name}")
     if reason in (NETWORK_POLICY_CONFLICT, NETWORK_POLICY_NOT_ENFORCED):

@@ -16,6 +16,7 @@ from dataplane.router.timeouts import IdleTimeout
 Socket: TypeAlias = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 _CLOSE_SECONDS = 2
+_RELAYED = (WSMsgType.TEXT, WSMsgType.BINARY, WSMsgType.PING, WSMsgType.PONG)
 
 
 class _Ending(NamedTuple):
@@ -49,6 +50,7 @@ class WebSocketRelay:
             headers=[(name, value) for name, value in headers if not name.lower().startswith(own)],
             protocols=self._protocols,
             autoclose=False,
+            autoping=False,
             max_msg_size=self._size_limit,
         )
 
@@ -66,7 +68,11 @@ class WebSocketRelay:
 
     def _clients_end(self, protocols: list[str]) -> web.WebSocketResponse:
         return web.WebSocketResponse(
-            protocols=protocols, autoclose=False, compress=False, max_msg_size=self._size_limit
+            protocols=protocols,
+            autoclose=False,
+            autoping=False,
+            compress=False,
+            max_msg_size=self._size_limit,
         )
 
     async def _until_ended(
@@ -98,11 +104,13 @@ class WebSocketRelay:
                 return _Ending(message.data or WSCloseCode.OK, message.extra or "")
             if isinstance(message.data, aiohttp.WebSocketError):
                 return _Ending(message.data.code)
-            if message.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
+            if message.type not in _RELAYED:
                 return source_left
             try:
                 is_text = message.type is WSMsgType.TEXT
-                await (sink.send_str(message.data) if is_text else sink.send_bytes(message.data))
+                await sink.send_frame(
+                    message.data.encode() if is_text else message.data, message.type
+                )
             except ConnectionError:
                 return sink_left
 
