@@ -24,13 +24,21 @@ RUN python -m venv --without-pip /opt/sandboxd \
 COPY . .
 RUN pip wheel --no-deps --wheel-dir /wheels . \
  && pip --python /app/bin/python install --no-deps /wheels/*.whl \
- && pip --python /opt/sandboxd/bin/python install --no-deps /wheels/*.whl
+ && pip --python /opt/sandboxd/bin/python install --no-deps /wheels/*.whl \
+ && /opt/sandboxd/bin/python -I -m dataplane.sandboxd.portable /opt/sandboxd-portable
 
 FROM base AS runtime
+# Models write for bash, also where a framework sends their commands to sh.
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends ca-certificates curl git patch procps unzip xz-utils \
+ && apt-get clean \
+ && rm --recursive /var/lib/apt/lists \
+ && ln --symbolic --force bash /bin/sh
 # In an environment of its own, so that nothing an agent installs can break it.
 COPY --from=build /opt/sandboxd /opt/sandboxd
+COPY --from=build /opt/sandboxd-portable /opt/sandboxd-portable
 # Group 0 may write too, because OpenShift runs a pod as any user of that group.
-RUN useradd --uid 1000 --home-dir /workspace --no-create-home agent \
+RUN useradd --uid 1000 --home-dir /workspace --no-create-home --shell /bin/bash agent \
  && install --directory --owner agent --group 0 --mode 775 /workspace \
  && ln --symbolic /workspace /app \
  && sed '1s|.*|#!/opt/sandboxd/bin/python -I|' /opt/sandboxd/bin/sandboxd > /usr/local/bin/sandboxd \

@@ -43,6 +43,7 @@ class StateDetail(Model):
     reason: str = ""
     message: str = ""
     exit_code: int | None = None
+    finished_at: str | None = None
 
 
 class ContainerState(Model):
@@ -58,6 +59,8 @@ class ContainerStatus(Model):
 
 class PodStatus(Status):
     phase: str = ""
+    reason_for_phase: str = field(name="reason", default="")
+    message: str = ""
     pod_ips: tuple[PodIP, ...] = field(name="podIPs", default=())
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()

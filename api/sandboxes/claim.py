@@ -1,5 +1,6 @@
 """The SandboxClaim kind."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -26,6 +27,15 @@ FATAL_REASONS = frozenset(
     | {"InvalidMetadata", "EnvVarsInjectionRejected", "VolumeClaimTemplatesError"}
     | {"InvalidConfiguration", "PodFailed", "PodSucceeded"}
 )
+_PULL_FAILED = re.compile(
+    r"waiting: (InvalidImageName|ErrImageNeverPull|ErrImagePull|ImagePullBackOff)"
+)
+_REGISTRY_IS_BUSY = re.compile(r"QPS|[Tt]oo ?[Mm]any ?[Rr]equests|time ?out|deadline|: 5\d\d ")
+
+
+def is_bad_image(message: str) -> bool:
+    """Whether a Ready condition tells of an image that another pull will not bring."""
+    return bool(_PULL_FAILED.search(message)) and not _REGISTRY_IS_BUSY.search(message)
 
 
 class Lifecycle(Model):

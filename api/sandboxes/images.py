@@ -14,6 +14,8 @@ SANDBOXD = "/usr/local/bin/sandboxd"
 SANDBOXD_PORTS = (8080, 8888, 9090)
 SANDBOXD_LAST_PORT = 8888  # it opens once the others have
 FILESYSTEM_VARIABLE = "SANDBOX_FILESYSTEM"
+# In the runtime image: sandboxd with its own Python and C library, which runs in any image.
+PORTABLE_RUNTIME = "/opt/sandboxd-portable"
 NO_LANDLOCK = "sandboxd: cannot enforce the filesystem rules: "
 
 

@@ -214,12 +214,17 @@ class SandboxPolicy(
 
 def policy_named_by(obj: Resource) -> str | None:
     """Wherever it was written: to overlook it would run the pod unconfined."""
+    return marked_with(obj, POLICY)
+
+
+def marked_with(obj: Resource, key: str) -> str | None:
+    """The value of a label or annotation, on the object or on its pod template."""
     places = [obj.labels, obj.annotations]
     if pod := getattr(getattr(obj, "spec", None), "pod_template", None):
         places += [pod.metadata.labels, pod.metadata.annotations]
     for place in places:
-        if POLICY in place:
-            return place[POLICY]
+        if key in place:
+            return place[key]
     return None
 
 

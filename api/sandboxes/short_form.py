@@ -85,10 +85,12 @@ class ShortSandboxSpec(Model):
     """A SandboxPolicy to use instead."""
     image: Annotated[str, limits(maxLength=512, pattern=r"^\S+$")] = ""
     """By default the runtime image that the operator chose."""
+    inject_runtime: bool = False
+    """Start sandboxd in `image`, which need not have it. It takes the place of the image's entry point, and runs `command`."""
     command: _Command = ()
     """Passed to the image's entry point, as by `docker run`. sandboxd runs it, and ends when it does."""
     ready_port: Port | None = None
-    """It is Ready once this TCP port is open. By default sandboxd's, unless `image` is set."""
+    """It is Ready once this TCP port is open. By default sandboxd's, unless `image` is set without `injectRuntime`."""
     env: Annotated[tuple[Variable, ...], limits(maxItems=256)] = ()
     """Environment variables."""
     additional_pod_metadata: PodMetadata = PodMetadata()
@@ -120,6 +122,11 @@ _CheckedSpec: TypeAlias = Annotated[
     _fixed("runtime", "{}.runtime"),
     _fixed("storage", "has({}.storage)"),
     _fixed("dedicatedNamespace", "{}.?dedicatedNamespace.orValue(false)"),
+    validation(
+        "!self.?injectRuntime.orValue(false) || self.runtime != 'wasm'",
+        "a wasm sandbox runs no program of its image; build that from the runtime image",
+        ".injectRuntime",
+    ),
     validation(
         "!(has(self.policy) && has(self.policyRef))",
         "give policy or policyRef, not both",

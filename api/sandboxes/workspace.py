@@ -9,7 +9,7 @@ from api.sandboxes.images import WORKSPACE
 from api.sandboxes.sandbox import Sandbox
 
 _ALIAS = "/app"  # the runtime image links it to the workspace
-_ROOT_FLAG, _ROOT_VARIABLE = "--root-dir", "SANDBOX_BASE_DIR"
+_ROOT_FLAG, ROOT_VARIABLE = "--root-dir", "SANDBOX_BASE_DIR"
 # Any other type goes with the pod, is tied to one node, or may be either.
 _LASTING_VOLUMES = {"persistentVolumeClaim", "nfs", "iscsi", "fc", "cephfs", "rbd", "azureFile"}
 
@@ -39,7 +39,7 @@ def workspace_outlives_pod(sandbox: Sandbox, pod_spec: Json | None = None) -> bo
 def _root_of(container: Json) -> str:
     """As sandboxd finds it: by its flag, else its variable, else the default."""
     variables = {each["name"]: each.get("value") for each in container.get("env") or ()}
-    root = variables.get(_ROOT_VARIABLE) or WORKSPACE
+    root = variables.get(ROOT_VARIABLE) or WORKSPACE
     words = [*(container.get("command") or ()), *(container.get("args") or ())]
     for word, following in itertools.pairwise([*words, ""]):
         flag, _, value = word.partition("=")

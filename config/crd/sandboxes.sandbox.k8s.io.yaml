@@ -493,6 +493,12 @@ spec:
                               pattern: ^[A-Za-z][-A-Za-z0-9_]*$
                               description: The one header in which the placeholder is replaced.
                               default: Authorization
+                            query:
+                              type: string
+                              maxLength: 63
+                              pattern: ^[-\w.]+$
+                              description: A query parameter whose value it may also be, as `key` for
+                                `?key=$KEY`. By default none.
                           description: Give one of secret and fromClaim.
                           required:
                           - variable
@@ -627,6 +633,10 @@ spec:
                 maxLength: 512
                 pattern: ^\S+$
                 description: By default the runtime image that the operator chose.
+              injectRuntime:
+                type: boolean
+                description: Start sandboxd in `image`, which need not have it. It takes the place of
+                  the image's entry point, and runs `command`.
               command:
                 type: array
                 items:
@@ -644,7 +654,7 @@ spec:
                 minimum: 1
                 maximum: 65535
                 description: It is Ready once this TCP port is open. By default sandboxd's, unless `image`
-                  is set.
+                  is set without `injectRuntime`.
               env:
                 type: array
                 items:
@@ -730,6 +740,9 @@ spec:
             - rule: self.?dedicatedNamespace.orValue(false) == oldSelf.?dedicatedNamespace.orValue(false)
               message: cannot be changed; create another sandbox
               fieldPath: .dedicatedNamespace
+            - rule: '!self.?injectRuntime.orValue(false) || self.runtime != ''wasm'''
+              message: a wasm sandbox runs no program of its image; build that from the runtime image
+              fieldPath: .injectRuntime
             - rule: '!(has(self.policy) && has(self.policyRef))'
               message: give policy or policyRef, not both
               fieldPath: .policyRef

@@ -15,9 +15,10 @@ from controller import (
 from controller.claim.binding import Binder, delete_surplus
 from controller.claim.desired import bound_patch
 from controller.claim.expiry import deadline_of, expire
+from controller.claim.giving_up import as_its_caller_needs
 from controller.claim.latency import annotations_patch
 from controller.claim.policy_selection import changed_policy
-from controller.claim.status import failed, mirrored, unbound, unready
+from controller.claim.status import failed, mirrored, ready_condition_of, unbound, unready
 from controller.claim.watches import watches
 from controller.podsecurity.pod_metadata import check_pod_metadata
 from controller.podsecurity.sandbox_policy import pending_policy_condition
@@ -101,6 +102,7 @@ class ClaimReconciler:
             await ctx.patch(sandbox, patch)
         finally:
             ready = pending_policy_condition(ctx.latest(sandbox), ctx.cache)
+            ready = as_its_caller_needs(claim, ready or ready_condition_of(sandbox), ctx)
             claim = await ctx.set_status(claim, mirrored(claim, sandbox, ctx.now, ready))
         annotations = claim.ready and annotations_patch(claim, sandbox, ctx.cache, self._settings)
         if annotations and not ctx.defer():
@@ -110,7 +112,11 @@ class ClaimReconciler:
 
 
 async def _report(claim: SandboxClaim, error: ReconcileError, ctx: Context) -> None:
-    await ctx.set_status(claim, failed(claim, error, ctx.cache, ctx.now))
+    status = failed(claim, error, ctx.cache, ctx.now)
+    if not claim.sandbox_key and (ready := status.condition("Ready")):
+        told = as_its_caller_needs(claim, ready, ctx)
+        status = unready(claim, told.reason, told.message, ctx.now)
+    await ctx.set_status(claim, status)
 
 
 def _priority(claim: SandboxClaim, cache: Cache) -> Priority:

@@ -13,7 +13,10 @@ def mirrored(
 ) -> SandboxClaimStatus:
     """Name, addresses and Ready arrive together, so that a client can act on one event."""
     status = sandbox.status
-    conditions = [*filter(None, [status.condition("Finished")]), ready or _ready(sandbox)]
+    conditions = [
+        *filter(None, [status.condition("Finished")]),
+        ready or ready_condition_of(sandbox),
+    ]
     kept = [c for c in claim.status.conditions if c.type in {new.type for new in conditions}]
     binding = BoundSandbox(
         name=sandbox.name, pod_ips=status.pod_ips, service_fqdn=status.service_fqdn
@@ -43,7 +46,7 @@ def unbound(status: SandboxClaimStatus) -> SandboxClaimStatus:
     return status.replace(sandbox=BoundSandbox())
 
 
-def _ready(sandbox: Sandbox) -> Condition:
+def ready_condition_of(sandbox: Sandbox) -> Condition:
     ready = sandbox.status.condition("Ready")
     if sandbox.deleting:
         return Condition.false("Ready", "SandboxNotReady", "Sandbox is being deleted")

@@ -4,16 +4,15 @@ A variable such as LD_PRELOAD would run code in sandboxd before it has confined 
 gets each under a prefix that means nothing to any program, and sandboxd takes that off again.
 """
 
-import posixpath
 from collections.abc import Mapping
 
 import msgspec
 
 from api import Sandbox, SandboxPolicySpec
 from api.model import Json
-from api.sandboxes.images import SANDBOXD
 from api.sandboxes.names import OUR_GROUP
 from controller.podsecurity.egress_proxy import OWN_VARIABLES
+from controller.podsecurity.hardening import start_with_sandboxd
 
 # On a Sandbox, as JSON: the names that its claim set in the first container, each with the
 # template's entry that it replaced, or null. Its policy may gain filesystem rules at any time.
@@ -45,9 +44,7 @@ def keep_from_sandboxd(spec: Json, sandbox: Sandbox, policy: SandboxPolicySpec) 
         *({**entry, "name": _PREFIX + entry["name"]} for entry in claims),
     ]
     # By a flag, so that an image which would drop the variables fails instead.
-    command = container.get("command") or [SANDBOXD]
-    rest = command[1:] if posixpath.basename(command[0]) == "sandboxd" else ["--", *command]
-    container["command"] = [SANDBOXD, f"--command-env-prefix={_PREFIX}", *rest]
+    start_with_sandboxd(container, f"--command-env-prefix={_PREFIX}")
 
 
 def _set_for_gateway(policy: SandboxPolicySpec) -> set[str]:

@@ -51,6 +51,13 @@ def containers_of(spec: Json) -> list[Json]:
     return [container for kind in kinds for container in spec.get(kind) or ()]
 
 
+def start_with_sandboxd(container: Json, flag: str) -> None:
+    """Makes sandboxd its first process, with this flag. A command of its own runs under that."""
+    command = container.get("command") or [SANDBOXD]
+    rest = command[1:] if posixpath.basename(command[0]) == "sandboxd" else ["--", *command]
+    container["command"] = [SANDBOXD, flag, *rest]
+
+
 def literal(text: str) -> str:
     """The kubelet expands $(NAME) in commands and variables, and reads $$ as $."""
     return text.replace("$", "$$")
@@ -74,7 +81,5 @@ def _pass_to_sandboxd(container: Json, rules: FilesystemRules) -> None:
         container["env"] = [*others, {"name": FILESYSTEM_VARIABLE, "value": text}]
         return
     # As the entry point, so that nothing runs in an image that lacks it.
-    command = container.get("command") or [SANDBOXD]
-    rest = command[1:] if posixpath.basename(command[0]) == "sandboxd" else ["--", *command]
-    container["command"] = [SANDBOXD, f"--filesystem={text}", *rest]
+    start_with_sandboxd(container, f"--filesystem={text}")
     container["terminationMessagePolicy"] = "FallbackToLogsOnError"

@@ -21,6 +21,7 @@ _RESERVED_KEYS = (
     names.DNS_RULES,
     names.CONFINEMENT,
     names.ARCHIVER,
+    names.REPLACES,
 )
 
 

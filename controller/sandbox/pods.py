@@ -8,7 +8,8 @@ from api import Pod, Sandbox
 from api.clock import EARLIEST
 from api.mergepatch import merge
 from api.sandboxes import names
-from api.sandboxes.sandbox import is_service_name, tracked_key
+from api.sandboxes.restarts import why_it_went
+from api.sandboxes.sandbox import is_service_name, is_unclaimed, tracked_key
 from controller import Context, ReconcileError, WaitingError, compat
 from controller.podsecurity.pod_names import stem_of
 from controller.sandbox.children import (
@@ -74,7 +75,9 @@ async def sync_pod(
         name = pod.name
     await _record_pod_name(sandbox, name, ctx)
     if sandbox.suspended or hibernating:
+        ctx.state(sandbox, _LastPod).why_gone = ""
         return await _suspend(sandbox, pod, ctx)
+    _note_loss(sandbox, owned[0] if owned else None, ctx)
     if not owned:
         if has_finished(sandbox):
             return PodState()
@@ -86,6 +89,23 @@ async def sync_pod(
         return PodState(unmet_policy=error)
     require_ours_or_adoptable(pod, sandbox)
     return await _reviewed(sandbox, await _keep_in_step(sandbox, pod, ctx), gate, ctx)
+
+
+@dataclass
+class _LastPod:
+    """A Sandbox's state, from when a pod that had run begins to go until the next is created."""
+
+    why_gone: str | None = None
+    """Empty if it was suspended, which is no news to anyone."""
+
+
+def _note_loss(sandbox: Sandbox, pod: Pod | None, ctx: Context) -> None:
+    if pod and not (pod.deleting or pod.ended):
+        ctx.cache.state.pop(sandbox, _LastPod)
+    elif sandbox.status.pod_ips and not is_unclaimed(sandbox):
+        last = ctx.state(sandbox, _LastPod)
+        if last.why_gone is None and sandbox.status.reason("Suspended") != "PodTerminating":
+            last.why_gone = why_it_went(pod) if pod else "was deleted"
 
 
 def _pod_of_a_namesake(sandbox: Sandbox, ctx: Context) -> Pod | None:
@@ -128,6 +148,9 @@ async def _suspend(sandbox: Sandbox, pod: Pod | None, ctx: Context) -> PodState:
 
 async def _create(sandbox: Sandbox, gate: SchedulingGate, ctx: Context) -> Pod:
     pod, spec = gate.plan(sandbox, ctx)
+    if (last := ctx.cache.state.find(sandbox, _LastPod)) and last.why_gone:
+        annotations = {**pod.annotations, names.REPLACES: last.why_gone}
+        pod = pod.replace(metadata=pod.metadata.replace(annotations=annotations))
     if pod.name != sandbox.name and is_service_name(sandbox.name):
         spec.setdefault("hostname", sandbox.name)
     with child_errors("SandboxPodCreateFailed"):

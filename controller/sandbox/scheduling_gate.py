@@ -32,6 +32,7 @@ from controller.networkrules.network_policy import network_policy_in_force
 from controller.podsecurity.claim_variables import keep_from_sandboxd
 from controller.podsecurity.hardening import harden
 from controller.podsecurity.pod_names import pod_name_for
+from controller.podsecurity.runtime import add_runtime, start_injected_runtime
 from controller.podsecurity.sandbox_policy import (
     PENDING,
     fingerprint,
@@ -76,7 +77,7 @@ class SchedulingGate:
         pod = new_pod(sandbox, pod_name, in_mesh=not has_our_network_rules(sandbox, ctx.cache))
         if (name := policy_named_by(sandbox)) is None:
             require_unexposed(sandbox, pod.labels, ctx.cache, self._settings)
-            return pod, pod_spec(sandbox)
+            return pod, self._wanted_spec(sandbox, None)
         if (earlier := ctx.cache.state.find(sandbox, _Bypassed)) and ctx.now < earlier.retry_at:
             raise WaitingError(earlier.reason, earlier.message)
         ctx.cache.state.pop(sandbox, _Bypassed)
@@ -155,11 +156,14 @@ class SchedulingGate:
                 "the running pod", policy, [*faults, "suspend and resume to replace it"]
             )
 
-    def _wanted_spec(self, sandbox: Sandbox, policy: SandboxPolicy) -> Json:
+    def _wanted_spec(self, sandbox: Sandbox, policy: SandboxPolicy | None) -> Json:
         spec = pod_spec(sandbox)
-        keep_from_sandboxd(spec, sandbox, policy.spec)
-        harden(spec, policy.spec)
-        use_sandbox_dns(spec, policy, self._settings)
+        start_injected_runtime(spec, sandbox)
+        if policy:
+            keep_from_sandboxd(spec, sandbox, policy.spec)
+            harden(spec, policy.spec)
+            use_sandbox_dns(spec, policy, self._settings)
+        add_runtime(spec, sandbox, self._settings.runtime_image)
         return spec
 
     async def _require_network_rules(self, policy: SandboxPolicy, ctx: Context) -> None:

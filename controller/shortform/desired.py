@@ -26,6 +26,7 @@ from api.sandboxes.images import (
 from api.sandboxes.policy import first_written, policy_named_by
 from controller import child_of
 from controller.podsecurity.hardening import literal
+from controller.podsecurity.runtime import STARTUP_PROBE
 from controller.settings import Settings
 
 _VOLUME = "workspace"
@@ -79,9 +80,11 @@ def _without_archive(idle: IdleRules) -> IdleRules:
 
 
 def new_sandbox(short: ShortSandbox, settings: Settings) -> Sandbox:
-    spec = short.spec
+    spec, labels = short.spec, {names.POLICY: policy_name(short)}
+    if spec.image or spec.inject_runtime:  # also when false, since a label is never taken off
+        labels[names.INJECT_RUNTIME] = str(spec.inject_runtime).lower()
     return Sandbox(
-        metadata=metadata_for(short, short.name).replace(labels={names.POLICY: policy_name(short)}),
+        metadata=metadata_for(short, short.name).replace(labels=labels),
         spec=SandboxSpec(
             pod_template=PodTemplate(
                 spec=_pod(spec, settings), metadata=spec.additional_pod_metadata
@@ -160,11 +163,9 @@ def _container(spec: ShortSandboxSpec, settings: Settings) -> Json:
         container["command"] = _wasm_command(spec)
     if spec.command:
         container["args"] = [literal(argument) for argument in spec.command]
-    has_sandboxd = spec.runtime == "wasm" or not spec.image
+    has_sandboxd = spec.runtime == "wasm" or spec.inject_runtime or not spec.image
     if port := spec.ready_port or (has_sandboxd and SANDBOXD_LAST_PORT):
-        # The only probe: a sandbox that its own code has slowed must stay reachable.
-        probe = {"tcpSocket": {"port": port}, "periodSeconds": 1, "failureThreshold": 600}
-        container["startupProbe"] = probe
+        container["startupProbe"] = {"tcpSocket": {"port": port}, **STARTUP_PROBE}
     return container
 
 

@@ -7,6 +7,7 @@ from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from controller import child_of
+from controller.podsecurity.runtime import injection_of
 from controller.settings import Settings
 
 
@@ -66,6 +67,8 @@ def sandbox_from(
         # So that the Sandbox still knows that it needs a policy if the template is deleted.
         names.NETWORK_POLICY: "required" if is_managed(template) else "unmanaged",
     }
+    if injection := injection_of(template):
+        recorded[names.INJECT_RUNTIME] = injection
     labels = {**labels, names.TEMPLATE_HASH: names.name_hash(template.name)}
     if (policy := policy_named_by(template)) is not None:
         labels[names.POLICY] = policy

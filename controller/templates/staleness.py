@@ -11,6 +11,7 @@ from api.quantities import parse_quantity
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from controller import Cache, compat
+from controller.podsecurity.runtime import injection_of
 from controller.settings import Settings
 from controller.templates.desired import sandbox_spec_of
 
@@ -39,10 +40,13 @@ class Revision:
         self.content_hash = _content_hash(self.spec)
         self.pod_template_hash = _content_hash(template.spec.pod_template)
         self._name_hash = names.name_hash(template.name)
+        self._injection = injection_of(template)
         self._meaning = _meaning_of(self.spec)
 
     def outdates(self, member: Sandbox) -> bool:
         if member.labels.get(names.TEMPLATE_HASH) != self._name_hash:
+            return True
+        if injection_of(member) != self._injection:
             return True
         if member.labels.get(names.TEMPLATE_CONTENT_HASH) == self.content_hash:
             return False
@@ -64,7 +68,7 @@ def revision_of(template: SandboxTemplate, cache: Cache, settings: Settings) -> 
 
 def _content(template: SandboxTemplate) -> object:
     # Not its generation: after a restore of etcd, one can come a second time with other content.
-    return template.spec, policy_named_by(template)
+    return template.spec, policy_named_by(template), injection_of(template)
 
 
 def _content_hash(content: object) -> str:

@@ -454,6 +454,12 @@ spec:
                           pattern: ^[A-Za-z][-A-Za-z0-9_]*$
                           description: The one header in which the placeholder is replaced.
                           default: Authorization
+                        query:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[-\w.]+$
+                          description: A query parameter whose value it may also be, as `key` for `?key=$KEY`.
+                            By default none.
                       description: Give one of secret and fromClaim.
                       required:
                       - variable
