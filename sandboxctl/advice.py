@@ -4,6 +4,7 @@ from api import Resource, Sandbox, SandboxClaim, SandboxWarmPool
 from api.quantities import EXCEEDED, shortage_in
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
+from api.sandboxes.policy import POLICY_FAULTS
 from api.sandboxes.short_form import short_form_of
 
 NO_CONTROLLER = (
@@ -29,7 +30,7 @@ _BY_REASON = {
     "PolicyNotFound": "Create that SandboxPolicy in namespace {namespace}, or correct the name.",
     "PolicyViolated": "Remove what is named from the template, or from the webhook that adds it.",
     "RuntimeClassNotFound": "Install that runtime; `sandboxctl doctor` lists those that exist.",
-    "SandboxdMissing": "Build the image from the runtime image, or set filesystem.bestEffort.",
+    "SandboxdMissing": "Inject the runtime, or build the image from the runtime image.",
     "Refused": "Admission or a quota refused it. Change what is named.",
     "NameTaken": "Another object holds the name. Delete that, or use another name.",
     "EnvVarsInjectionRejected": "Drop spec.env, or change the template's envVarsInjectionPolicy.",
@@ -49,6 +50,9 @@ _BY_REASON = {
     "WarmPoolNotFound": "Create the pool, or correct its name.",
     "VolumeClaimTemplatesError": "Correct them, or the template's volumeClaimTemplatesPolicy.",
 }
+
+# A claim that a caller waits for has these at the start of its message.
+_REPORTED_AS_INVALID = (*POLICY_FAULTS, "DependenciesNotReady", "ReconcilerError")
 
 # The first match wins.
 _BY_TEXT = {
@@ -106,6 +110,11 @@ def needs_an_edit(message: str) -> bool:
 
 
 def advice_for(reason: str, text: str, obj: Resource) -> str:
+    if (
+        reason == "InvalidConfiguration"
+        and (cause := text.partition(": ")[0]) in _REPORTED_AS_INVALID
+    ):
+        reason = cause
     matches = (_BY_TEXT[clues] for clues in _BY_TEXT if any(clue in text for clue in clues))
     if reason == "InvalidMetadata" and text.startswith(names.POLICY):
         return f"Choose one of those, or add it to the template's {names.ALLOWED_POLICIES}."

@@ -27,6 +27,7 @@ from api.resource import R
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING, readable_record_of
 from api.sandboxes.policy import POLICY_FAULTS, POLICY_NOT_FOUND, POLICY_VIOLATED, policy_named_by
+from api.sandboxes.restarts import replacement_of
 from api.sandboxes.sandbox import tracked_key
 from controller.networkrules.conflicts import is_accepted, opens_at_all
 from controller.podsecurity.hardening import harden
@@ -48,11 +49,11 @@ from sandboxctl.resolve import NICKNAMES, reference
 
 _MOST_WARNINGS = 2
 _DELETED = "has been deleted"
+_RECREATED = "SandboxPodRecreateBackoff"
 # What a Warning event of these reasons means for something that is Ready again.
 _LOSSES = {
     "SandboxMissing": "Its first Sandbox was deleted, so this one started empty.",
-    "SandboxPodRecreateBackoff": "An earlier pod failed and was replaced, so only files on its"
-    " volumes were kept.",
+    _RECREATED: "An earlier pod failed and was replaced, so only files on its volumes were kept.",
 }
 
 
@@ -236,6 +237,7 @@ class _Walk:
         link = self._add(pod, pod.ready, state := "; ".join(filter(None, parts)))
         if sandbox.status.reason("Ready") in POLICY_FAULTS:
             return  # the Sandbox has said why
+        self._note_replacement(pod)
         if pod.ready and restart:
             logs = f"Read why: `kubectl -n {pod.namespace} logs -p {pod.name}`."
             self.caveats += [
@@ -250,6 +252,11 @@ class _Walk:
             link.advice += f" {how_a_fix_applies(sandbox)}"
             for each in self.chain:  # they would only say the same again
                 each.warnings.clear()
+
+    def _note_replacement(self, pod: Pod) -> None:
+        if replaced := replacement_of(pod):
+            self.caveats = [each for each in self.caveats if each != _LOSSES[_RECREATED]]
+            self.caveats.append(f"It runs, but {replaced}")
 
     async def _policy_of(self, sandbox: Sandbox, pod: Pod) -> None:
         if (name := policy_named_by(sandbox)) is None:

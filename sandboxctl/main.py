@@ -17,6 +17,7 @@ from sandboxctl.commands.claim import claim, extend, release, resume, suspend
 from sandboxctl.commands.convert import convert
 from sandboxctl.commands.doctor import doctor
 from sandboxctl.commands.exec import cp, execute, run, shell
+from sandboxctl.commands.jobs import attach, jobs, kill, logs, port_forward
 from sandboxctl.commands.manifests import manifests, uninstall
 from sandboxctl.commands.status import explain, status
 from sandboxctl.commands.token import token
@@ -50,6 +51,7 @@ for command in (
     *(claim, release, suspend, resume, extend),
     *(archive, restore, archives, stay_awake),
     *(run, execute, shell, cp, token),
+    *(jobs, logs, attach, kill, port_forward),
 ):
     cli.add_command(command)
 

@@ -17,7 +17,7 @@ from api import (
     Unavailable,
 )
 from api.resource import R
-from api.sandboxes.claim import FATAL_REASONS
+from api.sandboxes.claim import FATAL_REASONS, is_bad_image
 from api.sandboxes.hibernation import ARCHIVED, IDLE, LASTING_FAILURES, RESTORING
 from api.sandboxes.policy import POLICY_FAULTS
 from api.selectors import EVERYTHING
@@ -59,7 +59,12 @@ async def wait_until_ready(client: Client, obj: Served, seconds: float) -> Serve
         if ready.reason in (IDLE, ARCHIVED):  # such a claim is Ready, but has no pod yet
             return False
         unrestorable = ready.reason == RESTORING and any(f in ready.message for f in _LASTING)
-        return latest.ready or ready.reason in TERMINAL_REASONS or unrestorable
+        return (
+            latest.ready
+            or ready.reason in TERMINAL_REASONS
+            or unrestorable
+            or is_bad_image(ready.message)
+        )
 
     latest = await wait_for(client, obj, decided, seconds, "ready")
     if (ready := latest.status.condition("Ready")) and not latest.ready:

@@ -20,7 +20,7 @@ from api.errors import SetupError
 from api.model import Json
 from envtest.commands import CommandFailed, run
 from envtest.node.plan import PAUSE_IMAGE, PYTHON_IMAGE
-from envtest.programs.cache import cached
+from envtest.programs.cache import cache_dir, cached
 from envtest.programs.kubernetes import ARCHITECTURES
 
 
@@ -33,12 +33,16 @@ Files: TypeAlias = Mapping[str, Path | bytes | str | Folder]
 
 PYTHON_NAME = f"python{sysconfig.get_python_version()}"
 PYTHON_LIBRARY = f"usr/local/{sys.platlibdir}/{PYTHON_NAME}"
-DEFAULT_PATH = "PATH=/usr/local/bin:/bin"
+DEFAULT_PATH = "PATH=/usr/local/bin:/usr/bin:/bin"
 
-_RECIPE_VERSION = 2
+_RECIPE_VERSION = 3
 _CONTAINERD_NAME, _OCI_NAME = "io.containerd.image.name", "org.opencontainers.image.ref.name"
 _NOT_NEEDED = re.compile(
-    r"(site|dist)-packages|test|idlelib|tkinter|turtledemo|ensurepip|config-.*"
+    r"(site|dist)-packages|test|idlelib|tkinter|turtledemo|ensurepip|config-.*|EXTERNALLY-MANAGED"
+)
+_SAVE_BY_NAME = (
+    "Save it by name, as in `docker save -o FILE NAME:TAG`"
+    " or `buildah push IMAGE oci-archive:FILE:NAME:TAG`."
 )
 _IDLE = ["/bin/sh", "-c", "trap 'exit 0' TERM INT; sleep 2147483647 & wait"]
 
@@ -54,21 +58,45 @@ async def base_images(busybox: Path) -> list[Path]:
 
 
 async def import_image(ctr: Path, socket: str, archive: Path) -> list[str]:
-    """Load a Docker or OCI archive into the node, and return the names that it carried."""
+    """Load a Docker or OCI archive into the node, and return the names by which pods find it."""
     images = (ctr, "--address", socket, "--namespace", "k8s.io", "images")
     try:
-        await run(*images, "import", archive)
-    except CommandFailed as error:
+        with tempfile.TemporaryDirectory() as folder:
+            plain = await asyncio.to_thread(_uncompressed, archive, Path(folder, "image.tar"))
+            if not (names := [*filter(None, await asyncio.to_thread(_names_in, plain))]):
+                raise SetupError(f"the image in {archive} has no name", _SAVE_BY_NAME)
+            if tag := next((name for name in names if not re.search("[/:@]", name)), None):
+                raise SetupError(f'the image in {archive} has only the tag "{tag}"', _SAVE_BY_NAME)
+            await run(*images, "import", plain)
+        # containerd takes an OCI archive's name as it is, and the kubelet asks for the full one.
+        stored = (await run(*images, "list", "--quiet")).split()
+        for name in names:
+            if name in stored and name != _in_full(name):
+                await run(*images, "tag", "--force", name, _in_full(name))
+    except (CommandFailed, tarfile.TarError, EOFError, KeyError, ValueError) as error:
+        remedy = "It must be an archive as Docker, Podman or buildah saves it, not an export."
         raise SetupError(
-            f"cannot import {archive}: {error}", "It must be an archive as `docker save` writes."
+            f"cannot import {archive}: {str(error).partition(chr(10))[0]}", remedy
         ) from None
-    # Not from what the import prints, which differs between releases of containerd.
-    stored = (await run(*images, "list", "--quiet")).split()
-    spellings = (
-        [prefix + name for prefix in ("", "docker.io/", "docker.io/library/")]
-        for name in await asyncio.to_thread(_names_in, archive)
-    )
-    return [name for each in spellings for name in each if name in stored]
+    return [_in_full(name) for name in names]
+
+
+def _uncompressed(archive: Path, spare: Path) -> Path:
+    """`docker save | gzip` is usual, and containerd 1.6 reads only a plain archive."""
+    with tarfile.open(archive) as image:
+        if isinstance(image.fileobj, io.BufferedReader):
+            return archive
+        with tarfile.open(spare, "w") as plain:
+            for member in image:
+                plain.addfile(member, image.extractfile(member) if member.isfile() else None)
+    return spare
+
+
+def _in_full(name: str) -> str:
+    first, slash, _ = name.partition("/")
+    if not (slash and (first == "localhost" or re.search("[.:]", first))):
+        name = f"docker.io/{name if slash else f'library/{name}'}"
+    return name if re.search("[:@]", name.rpartition("/")[2]) else f"{name}:latest"
 
 
 def _names_in(archive: Path) -> list[str]:
@@ -122,9 +150,12 @@ def files_under(path: Path) -> Iterator[Path]:
     return (found for found in (path, *path.rglob("*")) if found.is_file())
 
 
-def shared_libraries(programs: list[Path]) -> Files:
+def shared_libraries(programs: list[Path], *, with_unpacked: bool = False) -> Files:
     """What `programs` load: the loader at its own path, and the rest beside the C library."""
-    report = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=False).stdout
+    unpacked = ":".join(map(str, cache_dir().glob("apt-*/root/usr/lib/*-linux-*")))
+    env = os.environ | ({"LD_LIBRARY_PATH": unpacked} if with_unpacked and unpacked else {})
+    ldd = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=False, env=env)
+    report = ldd.stdout
     by_name = dict(re.findall(r"^\t([^/\s]+) => (/.+) \(0x", report, re.MULTILINE))
     loaders = re.findall(r"^\t(/\S+)(?: => \S+)? \(0x", report, re.MULTILINE)
     searched = Path(by_name.get("libc.so.6", "/lib/libc.so.6")).parent.relative_to("/")

@@ -4,15 +4,15 @@ import contextlib
 import functools
 import os
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 import click
 from yarl import URL
 
-from api import NotFound, Sandbox, SandboxClaim, SandboxWarmPool, ShortSandbox
+from api import NotFound, Sandbox, SandboxClaim, SandboxWarmPool
 from sandboxctl.commands.claim import claim_spec, create_claim, served_or_withdrawn
-from sandboxctl.connection import Session, Target, cluster_command, ending_on_signals, names_of
+from sandboxctl.connection import Target, cluster_command, ending_on_signals, names_of
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.options import (
     duration_option,
@@ -23,9 +23,10 @@ from sandboxctl.options import (
     timeout_option,
     unicode_text,
 )
-from sandboxctl.remote.client import Route, connect_to
+from sandboxctl.remote.client import Route, SandboxdClient, connect_to
 from sandboxctl.remote.copy import Copier
-from sandboxctl.remote.execution import STDIN, STDOUT, Execution, Invocation
+from sandboxctl.remote.execution import STDIN, STDOUT, Execution, Invocation, NotRunnable
+from sandboxctl.remote.jobs import Job
 from sandboxctl.resolve import resolve_sandbox
 
 _BEST_SHELL = ("/bin/sh", "-c", "if command -v bash >/dev/null; then exec bash; else exec sh; fi")
@@ -60,7 +61,7 @@ def _router_url(text: str) -> URL:
     return url
 
 
-def _route_options(command: Callable[..., object]) -> Callable[..., object]:
+def route_options(command: Callable[..., object]) -> Callable[..., object]:
     """Adds the router's two flags, and passes them to the command as one Route."""
 
     @functools.wraps(command)
@@ -107,7 +108,7 @@ def _command_options(function: Callable[..., object]) -> Callable[..., object]:
 @policy_option
 @secret_option
 @timeout_option
-@_route_options
+@route_options
 async def run(
     target: Target,
     pool: str,
@@ -130,7 +131,9 @@ async def run(
             try:
                 served = await served_or_withdrawn(session, claim, timeout)
                 sandbox = await session.client.get(Sandbox, session.key(served.status.sandbox.name))
-                await _execute(session, sandbox, route, invocation)
+                async with connect_to(sandbox, session.client, route) as sandboxd:
+                    code = await _execute(sandboxd, invocation)
+                raise click.exceptions.Exit(code)
             finally:
                 with contextlib.suppress(NotFound):
                     await session.client.delete(claim)
@@ -139,7 +142,10 @@ async def run(
 @cluster_command(name="exec", cls=_AfterDashes)
 @served_name
 @_command_options
-@_route_options
+@click.option(
+    "-d", "--detach", is_flag=True, help="Start it as a background job, and print its ID."
+)
+@route_options
 async def execute(
     target: Target,
     name: str,
@@ -147,16 +153,24 @@ async def execute(
     tty: bool,
     env: list[tuple[str, str]],
     cwd: str,
+    detach: bool,
     route: Route,
 ) -> None:
     """Run `-- COMMAND` in a claim or sandbox, and exit as it does."""
-    await _execute_in(target, name, route, Invocation(command, env, cwd, _checked(tty)))
+    if not detach:
+        await _execute_in(target, name, route, Invocation(command, env, cwd, _checked(tty)))
+    elif tty:
+        raise click.UsageError("A background job has no terminal: drop --tty or --detach.")
+    else:
+        async with connected(target, name, route) as sandboxd:
+            asked = {"command": command, "env": dict(env), "cwd": cwd}
+            click.echo((await sandboxd.json("POST", "/v1/jobs", Job, json=asked)).id)
 
 
 @cluster_command()
 @served_name
 @_process_options
-@_route_options
+@route_options
 async def shell(
     target: Target, name: str, env: list[tuple[str, str]], cwd: str, route: Route
 ) -> None:
@@ -169,7 +183,7 @@ async def shell(
 @click.argument("source")
 @click.argument("destination")
 @_implied("-r", "-R", "--recursive")
-@_route_options
+@route_options
 async def cp(target: Target, source: str, destination: str, route: Route) -> None:
     """Copy a file or a folder. One side is NAME:PATH, in a claim's or sandbox's workspace."""
     if "-" in (source, destination):
@@ -178,29 +192,39 @@ async def cp(target: Target, source: str, destination: str, route: Route) -> Non
     remote = outgoing or incoming
     if remote is None or (outgoing and incoming) or "" in (source, destination):
         raise click.UsageError("One must be NAME:PATH, and the other local: write a:b as ./a:b.")
+    async with connected(target, remote[0], route) as sandboxd:
+        copier = Copier(sandboxd, warn)
+        if outgoing:
+            await copier.upload(source, remote[1])
+        else:
+            await copier.download(remote[1], destination)
+
+
+@contextlib.asynccontextmanager
+async def connected(target: Target, name: str, route: Route) -> AsyncIterator[SandboxdClient]:
     with ending_on_signals():
         async with target.connect(Sandbox) as session:
-            sandbox = await resolve_sandbox(session, remote[0])
+            sandbox = await resolve_sandbox(session, name)
             async with connect_to(sandbox, session.client, route) as sandboxd:
-                copier = Copier(sandboxd, lambda text: click.echo(f"sandboxctl: {text}", err=True))
-                if outgoing:
-                    await copier.upload(source, remote[1])
-                else:
-                    await copier.download(remote[1], destination)
+                yield sandboxd
+
+
+def warn(text: str) -> None:
+    click.echo(f"sandboxctl: {text}", err=True)
 
 
 async def _execute_in(target: Target, name: str, route: Route, invocation: Invocation) -> None:
-    with ending_on_signals():
-        async with target.connect(Sandbox) as session:
-            await _execute(session, await resolve_sandbox(session, name), route, invocation)
-
-
-async def _execute(
-    session: Session, sandbox: Sandbox | ShortSandbox, route: Route, invocation: Invocation
-) -> None:
-    async with connect_to(sandbox, session.client, route) as sandboxd:
-        code = await Execution(sandboxd, invocation).run()
+    async with connected(target, name, route) as sandboxd:
+        code = await _execute(sandboxd, invocation)
     raise click.exceptions.Exit(code)
+
+
+async def _execute(sandboxd: SandboxdClient, invocation: Invocation) -> int:
+    try:
+        return await Execution(sandboxd, invocation).run()
+    except NotRunnable as error:
+        warn(str(error))
+        return error.exit_code
 
 
 def _checked(tty: bool) -> bool:

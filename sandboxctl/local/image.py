@@ -1,7 +1,10 @@
 """Our two images for the local node, from the packages that are running us."""
 
+import asyncio
 import compileall
 import re
+import sys
+import tempfile
 from collections.abc import Sequence
 from importlib import metadata, resources
 from importlib.util import cache_from_source
@@ -10,7 +13,14 @@ from pathlib import Path
 import certifi
 
 from api.sandboxes.egress import GATEWAY
-from api.sandboxes.images import CONTROL_USER, RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
+from api.sandboxes.images import (
+    CONTROL_USER,
+    PORTABLE_RUNTIME,
+    RUNTIME_IMAGE,
+    RUNTIME_USER,
+    WORKSPACE,
+)
+from envtest.commands import run
 from envtest.node.images import (
     DEFAULT_PATH,
     PYTHON_LIBRARY,
@@ -22,8 +32,10 @@ from envtest.node.images import (
     shell_files,
     write_image,
 )
+from envtest.programs.debian import system_programs
 from sandboxctl.install.manifests import IMAGE
 from sandboxctl.install.proxies import ROUTER
+from sandboxctl.local.tools import ensurepip_files, tool_files, tool_programs
 
 _CONTROL_PACKAGES = ("api", "controller", "dataplane", "informers", "workqueue")
 CONTROL_DEPENDENCIES = (
@@ -68,6 +80,7 @@ sys.path.insert(0, "/{site}")
 from {module} import main
 sys.exit(main())
 """
+_PIP = b'#!/bin/sh\nexec python3 -m pip "$@"\n'
 
 
 def build_control_image(archive: Path, restic: Path | None = None) -> None:
@@ -92,26 +105,42 @@ def build_control_image(archive: Path, restic: Path | None = None) -> None:
     )
 
 
-def build_runtime_image(archive: Path, busybox: Path) -> None:
-    """Like the Dockerfile's, but with busybox for Debian's tools, and no pip."""
+async def build_runtime_image(archive: Path) -> None:
+    """Like the Dockerfile's, but of this machine's own tools, with busybox for the rarer ones."""
+    busybox, tools = (await system_programs())["busybox"], await tool_programs()
+    with tempfile.TemporaryDirectory(dir=archive.parent) as folder:
+        await run(sys.executable, "-m", "dataplane.sandboxd.portable", folder)
+        portable = {
+            f"{PORTABLE_RUNTIME.lstrip('/')}/{path.relative_to(folder)}": path
+            for path in files_under(Path(folder))
+        }
+        layers = [shell_files(busybox), tool_files(tools), portable]
+        await asyncio.to_thread(_write_runtime_image, archive, layers)
+
+
+def _write_runtime_image(archive: Path, tools: Sequence[Files]) -> None:
     site, user = "opt/sandboxd", RUNTIME_USER  # where the sandbox's own Python does not look
     config = {
         "Entrypoint": ["sandboxd"],
-        "Env": [DEFAULT_PATH, f"HOME={WORKSPACE}", "LANG=C.UTF-8"],
+        "Env": [f"{DEFAULT_PATH}:{WORKSPACE}/.local/bin", f"HOME={WORKSPACE}", "LANG=C.UTF-8"],
         "User": f"{user}:{user}",
         "WorkingDir": WORKSPACE,
     }
-    accounts = f"root:x:0:0::/:/bin/sh\nagent:x:{user}:{user}::{WORKSPACE}:/bin/sh\n"
+    accounts = f"root:x:0:0::/:/bin/sh\nagent:x:{user}:{user}::{WORKSPACE}:/bin/bash\n"
     ours: Files = {
         **_our_files(["api", "controller", "dataplane"], site),
-        **_command("sandboxd", "dataplane.sandboxd.main", site),
+        **_command("sandboxd", "dataplane.sandboxd.__main__", site),
         WORKSPACE.lstrip("/"): Folder(owner=user),
         "app": WORKSPACE,
         "etc/passwd": accounts.encode(),
         "etc/group": f"root:x:0:\nagent:x:{user}:\n".encode(),
-        "usr/bin/env": "/bin/busybox",
+        **library_files(["pip"], f"{PYTHON_LIBRARY}/site-packages"),
+        **ensurepip_files(),
+        **dict.fromkeys(("usr/local/bin/pip", "usr/local/bin/pip3"), _PIP),
+        "etc/ssl/certs/ca-certificates.crt": Path(certifi.where()),
+        "usr/lib/ssl/cert.pem": "/etc/ssl/certs/ca-certificates.crt",
     }
-    layers = [python_files(), shell_files(busybox), library_files(RUNTIME_DEPENDENCIES, site), ours]
+    layers = [python_files(), *tools, library_files(RUNTIME_DEPENDENCIES, site), ours]
     write_image(archive, RUNTIME_IMAGE, layers, config)
 
 

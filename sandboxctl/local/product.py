@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
-from functools import partial
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from api import Client, Key, Lease, Pod, SetupError
@@ -19,7 +18,6 @@ from envtest import Cluster, SimulatedNode
 from envtest.cluster import NodeChoice
 from envtest.daemons import DaemonFailed
 from envtest.programs.conda import restic_program
-from envtest.programs.debian import system_programs
 from envtest.storage import start_storage_pod
 from sandboxctl.install.manifests import NAME, NAMESPACE, Install
 from sandboxctl.install.proxies import ROUTER
@@ -73,16 +71,16 @@ async def deploy(cluster: Cluster, egress: bool = False, storage: bool = False) 
 
 
 async def load_control_image(cluster: Cluster, restic: Path | None = None) -> None:
-    await _load(cluster, partial(build_control_image, restic=restic))
+    await _load(cluster, lambda archive: asyncio.to_thread(build_control_image, archive, restic))
 
 
 async def load_runtime_image(cluster: Cluster) -> None:
-    await _load(cluster, partial(build_runtime_image, busybox=(await system_programs())["busybox"]))
+    await _load(cluster, build_runtime_image)
 
 
-async def _load(cluster: Cluster, build: Callable[[Path], None]) -> None:
+async def _load(cluster: Cluster, build: Callable[[Path], Awaitable[None]]) -> None:
     archive = cluster.scratch / "image.tar"
-    await asyncio.to_thread(build, archive)
+    await build(archive)
     await cluster.load_image(archive)
     archive.unlink()
 

@@ -6,29 +6,23 @@ import posixpath
 import re
 import secrets
 import stat
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, TypeVar
+from typing import Annotated, BinaryIO
 from urllib.parse import quote
 
 import aiohttp
 import msgspec
-from yarl import URL
 
 from api import SetupError
-from dataplane import ports
-from dataplane.router.errors import REASON_HEADER
 from sandboxctl.output import printable
-from sandboxctl.remote.client import SandboxdClient
-from sandboxctl.remote.errors import NEEDS_RUNTIME_TOKEN, Refused
+from sandboxctl.remote.client import RefusedBySandboxd, SandboxdClient
+from sandboxctl.remote.errors import Refused
+from sandboxctl.remote.tar_pipe import TarPipe
 
-T = TypeVar("T")
-
-_UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 _OWN_STREAM = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/[0-9]+")
 _RAW = {"Content-Type": "application/octet-stream"}
-_LARGEST_LISTING_BYTES = 64 * 2**20
 _DEEPEST = 100
 
 
@@ -46,7 +40,10 @@ class _Listing(msgspec.Struct):
 
 @dataclass
 class Copier:
-    """As with `cp -r`, a destination that is a folder gets the source inside it."""
+    """As with `cp -r`, a destination that is a folder gets the source inside it.
+
+    A folder goes through `tar`. Where the sandbox has none, as under wasm, each file is a request.
+    """
 
     sandboxd: SandboxdClient
     warn: Callable[[str], None]
@@ -57,6 +54,10 @@ class Copier:
         there = await self._entry(remote)
         if destination.endswith("/") or (there and there.type == "directory"):
             remote = posixpath.join(remote, _last_name(source))
+        if Path(source).is_dir():
+            children = await self._make_folder(Path(source), remote)
+            if await TarPipe(self.sandboxd, remote).send(Path(source), children):
+                return
         await self._upload(Path(source), remote)
 
     async def download(self, source: str, destination: str) -> None:
@@ -65,6 +66,11 @@ class Copier:
             raise SetupError(f"the sandbox has no {source}", "List its files with `ls` in `exec`.")
         if destination.endswith("/") or local.is_dir():
             local /= _last_name(source)
+        if entry.type == "directory":
+            with _locally(local):
+                local.mkdir(int(entry.mode, 8) & 0o777 | 0o700, parents=True, exist_ok=True)
+                if await TarPipe(self.sandboxd, remote).receive(local, self.warn):
+                    return
         await self._download(remote, entry, local)
         if self.failures:
             raise SetupError(f"{self.failures} of the files could not be read", "The rest arrived.")
@@ -73,7 +79,7 @@ class Copier:
         with _locally(source):
             mode = source.stat().st_mode
         if stat.S_ISDIR(mode):
-            await self._upload_folder(source, remote, mode & 0o777)
+            await self._upload_folder(source, remote)
         elif stat.S_ISREG(mode):
             with _locally(source), source.open("rb") as file:
                 await self._put(remote, f"mode={mode & 0o777:o}", file)
@@ -82,18 +88,24 @@ class Copier:
                 f"{source} is not a regular file", "Pipe it through `sandboxctl exec`."
             )
 
-    async def _upload_folder(self, source: Path, remote: str, mode: int) -> None:
+    async def _make_folder(self, source: Path, remote: str) -> list[Path]:
+        """Returns what is to go in it."""
         with _locally(source):
-            children = sorted(source.iterdir())
+            children, mode = sorted(source.iterdir()), source.stat().st_mode & 0o777
         await self._put(remote, f"type=directory&parents=true&mode={mode | 0o700:o}")
-        for child in children:
+        return children
+
+    async def _upload_folder(self, source: Path, remote: str) -> None:
+        for child in await self._make_folder(source, remote):
             if child.is_symlink() or not (child.is_dir() or child.is_file()):
                 self.warn(f"skipped {child}: a link or a special file")
             else:
                 await self._upload(child, posixpath.join(remote, child.name))
 
     async def _put(self, remote: str, query: str, content: BinaryIO | None = None) -> None:
-        async with self._request("PUT", remote, query, data=content, headers=_RAW):
+        async with self.sandboxd.request(
+            "PUT", _path_of(remote, query), data=content, headers=_RAW
+        ):
             pass
 
     async def _download(self, remote: str, entry: _Entry, local: Path) -> None:
@@ -116,12 +128,12 @@ class Copier:
                 continue
             try:
                 await self._download(inner, child, local / child.name)
-            except _FileRefused as error:
+            except RefusedBySandboxd as error:
                 self.warn(error.cause)
                 self.failures += 1
 
     async def _download_file(self, remote: str, mode: int, local: Path) -> None:
-        async with self._request("GET", remote) as response:
+        async with self.sandboxd.request("GET", _path_of(remote)) as response:
             with _locally(local), _replacing(local, mode) as file:
                 async for chunk in response.content.iter_any():
                     file.write(chunk)
@@ -142,48 +154,25 @@ class Copier:
         """The root may have a second name, such as /app."""
         root, top = posixpath.join("/", (await self._list("")).path), "/" + path.split("/")[1]
         if top != "/" and not f"{root}/".startswith(f"{top}/"):
-            with contextlib.suppress(_FileRefused, Refused):
+            with contextlib.suppress(RefusedBySandboxd, Refused):
                 if (await self._list(top)).path == root:
                     return top
         return root
 
     async def _entry(self, remote: str) -> _Entry | None:
         try:
-            return await self._read(remote, "stat=true", _Entry)
-        except _NoSuchFile:
-            return None
+            return await self.sandboxd.json("GET", _path_of(remote, "stat=true"), _Entry)
+        except RefusedBySandboxd as refused:
+            if refused.status == 404:
+                return None
+            raise
 
     async def _list(self, remote: str) -> _Listing:
-        return await self._read(remote, "", _Listing)
-
-    async def _read(self, remote: str, query: str, shape: type[T]) -> T:
-        async with self._request("GET", remote, query) as response:
-            try:
-                return msgspec.json.decode(await _bounded(response), type=shape)
-            except _UNREADABLE as error:
-                raise Refused(f"the sandbox gave a bad listing: {error}") from None
-
-    @contextlib.asynccontextmanager
-    async def _request(
-        self, method: str, remote: str, query: str = "", **options: Any
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        encoded = quote(remote, errors="surrogateescape")
-        url = URL(f"{self.sandboxd.base.origin()}/v1/files/{encoded}?{query}", encoded=True)
-        options["headers"] = self.sandboxd.headers(ports.SANDBOXD_REST) | options.get("headers", {})
-        async with self.sandboxd.http.request(
-            method, url, allow_redirects=False, **options
-        ) as response:
-            if response.status >= 300:
-                raise await _error_from(response)
-            yield response
+        return await self.sandboxd.json("GET", _path_of(remote), _Listing)
 
 
-class _FileRefused(SetupError):
-    pass
-
-
-class _NoSuchFile(_FileRefused):
-    pass
+def _path_of(remote: str, query: str = "") -> str:
+    return f"/v1/files/{quote(remote, errors='surrogateescape')}?{query}"
 
 
 def _last_name(path: str) -> str:
@@ -207,26 +196,6 @@ def _replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-async def _bounded(response: aiohttp.ClientResponse) -> bytes:
-    body = bytearray()
-    async for chunk in response.content.iter_any():
-        body += chunk
-        if len(body) > _LARGEST_LISTING_BYTES:
-            raise Refused("the sandbox's response is over 64 MiB")
-    return bytes(body)
-
-
-async def _error_from(response: aiohttp.ClientResponse) -> Exception:
-    message = f"HTTP {response.status}"
-    with contextlib.suppress(*_UNREADABLE):
-        told = msgspec.json.decode(await _bounded(response), type=dict[str, str])
-        message = told.get("detail") or told.get("message") or message
-    if REASON_HEADER in response.headers or response.status == 401:
-        return Refused(message, response.headers.get(REASON_HEADER, NEEDS_RUNTIME_TOKEN))
-    kind = _NoSuchFile if response.status == 404 else _FileRefused
-    return kind(f"in the sandbox, {printable(message)}", "That file is unchanged.")
 
 
 @contextlib.contextmanager

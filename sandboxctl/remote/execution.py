@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import os
 import re
 import select
@@ -12,7 +13,7 @@ import threading
 import tty
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import grpc
 
@@ -29,7 +30,7 @@ _TOO_LATE = (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.FAILED_PRECONDITION)
 
 # As a shell reports them
 _NOT_RUNNABLE = 126
-_NOT_FOUND = 127
+NOT_FOUND = 127
 _SIGNALLED = 128
 
 T = TypeVar("T")
@@ -47,11 +48,38 @@ class Invocation:
     terminal: bool
 
 
-class Execution:
-    """One remote command, with our standard streams and signals attached to it."""
+@dataclass(frozen=True)
+class Attachment:
+    job: str
+    follow: bool = True
+    sends_input: bool = False
+    closes_input: bool = False
 
-    def __init__(self, sandboxd: SandboxdClient, invocation: Invocation) -> None:
-        self._channel, self._invocation = sandboxd.channel, invocation
+
+class Streams(NamedTuple):
+    stdin: int | None = STDIN
+    stdout: int = STDOUT
+    on_bytes: Callable[[int], object] = lambda size: None
+    """Is told of the bytes that pass through those two."""
+
+
+class NotRunnable(Exception):
+    def __init__(self, cause: str, exit_code: int) -> None:
+        super().__init__(cause)
+        self.exit_code = exit_code
+
+
+class Execution:
+    """One remote command or job, with our standard streams and signals attached to it."""
+
+    def __init__(
+        self,
+        sandboxd: SandboxdClient,
+        what: Invocation | Attachment,
+        streams: Streams | None = None,
+    ) -> None:
+        self._channel, self._what, self._streams = sandboxd.channel, what, streams or Streams()
+        self._has_terminal = isinstance(what, Invocation) and what.terminal
         self._metadata = tuple(sandboxd.headers(ports.SANDBOXD_GRPC).items())
         self._pid = 0
         self._task = asyncio.current_task()
@@ -59,7 +87,7 @@ class Execution:
         self._failed: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> int:
-        """Returns the exit code."""
+        """Returns the exit code. Raises NotRunnable."""
         following = asyncio.create_task(self._start_and_follow())
         try:
             done, _ = await asyncio.wait([following, self._failed], return_when="FIRST_COMPLETED")
@@ -70,19 +98,25 @@ class Execution:
             await asyncio.wait([following, *self._calls])
 
     async def _start_and_follow(self) -> int:
-        start = self._channel.unary_stream(
-            f"{PROCESS_SERVICE}/Start", _encode, messages.StartResponse.FromString
-        )
-        call = start(self._request(), metadata=self._metadata)
+        what = self._what
+        if isinstance(what, Invocation):
+            method, request = f"{PROCESS_SERVICE}/Start", _start_request(what)
+        else:
+            method = f"{messages.JOB_SERVICE}/Attach"
+            request = messages.AttachRequest(job_id=what.job, follow=what.follow)
+        start = self._channel.unary_stream(method, _encode, messages.StartResponse.FromString)
+        call = start(request, metadata=self._metadata)
         try:
             code = await self._follow(call)
         except BrokenPipeError:  # as with `| head`
             return _SIGNALLED + signal.SIGPIPE
         except grpc.aio.AioRpcError as error:
-            if not (cause := str(error.details())).startswith(f"{self._invocation.arguments[0]}: "):
-                raise
-            await _write_all(STDERR, f"sandboxctl: {printable(cause)}\n".encode())
-            return _NOT_FOUND if error.code() is grpc.StatusCode.NOT_FOUND else _NOT_RUNNABLE
+            cause, is_missing = str(error.details()), error.code() is grpc.StatusCode.NOT_FOUND
+            if isinstance(what, Invocation) and cause.startswith(f"{what.arguments[0]}: "):
+                raise NotRunnable(
+                    printable(cause), NOT_FOUND if is_missing else _NOT_RUNNABLE
+                ) from None
+            raise
         finally:
             call.cancel()
         ended_by = trailer(await call.trailing_metadata(), messages.SIGNAL_TRAILER)
@@ -97,39 +131,44 @@ class Execution:
                         self._pid = event.init.process_id
                         self._attach(attached)
                     case "stdout":
-                        await _write_all(STDOUT, event.stdout)
+                        await _write_all(self._streams.stdout, event.stdout)
+                        self._streams.on_bytes(len(event.stdout))
                     case "stderr":
                         await _write_all(STDERR, event.stderr)
                     case "exit":
                         code = event.exit.exit_code
+        if isinstance(self._what, Attachment) and not self._what.follow:
+            return 0
         if code is None:
             raise Refused("the sandbox did not say how the command ended")
         return code
 
-    def _request(self) -> Message:
-        invocation = self._invocation
-        own = {"TERM": os.environ.get("TERM", "xterm")} if invocation.terminal else {}
-        env = [messages.Variable(name=n, value=v) for n, v in (own | dict(invocation.env)).items()]
-        config = messages.Config(command=invocation.arguments, env=env, cwd=invocation.cwd)
-        pty = messages.Terminal(**_terminal_size()) if invocation.terminal else None
-        return messages.StartRequest(config=config, pty=pty)
-
     def _attach(self, stack: contextlib.ExitStack) -> None:
         loop = asyncio.get_running_loop()
-        if self._invocation.terminal:
+        if self._has_terminal:
             stack.enter_context(_raw_terminal())
             loop.add_signal_handler(signal.SIGWINCH, self._resize)
             stack.callback(loop.remove_signal_handler, signal.SIGWINCH)
-        else:
+        elif isinstance(self._what, Invocation):  # for a job, Ctrl-C only detaches
             loop.add_signal_handler(signal.SIGINT, self._interrupt)
             stack.callback(cancel_on, signal.SIGINT, self._task)
         self._begin(self._send_input())
 
     async def _send_input(self) -> None:
-        if self._invocation.terminal or not os.isatty(STDIN):
-            while chunk := await _aside(_read_some):
-                await self._call("WriteStdin", messages.StdinRequest, input=chunk)
-        await self._call("WriteStdin", messages.StdinRequest, eof=messages.Empty())
+        what, stdin = self._what, self._streams.stdin
+        if isinstance(what, Attachment):
+            reads, closes = what.sends_input, what.closes_input
+        else:
+            reads, closes = what.terminal or stdin is None or not os.isatty(stdin), True
+        while (
+            reads
+            and stdin is not None
+            and (chunk := await _aside(functools.partial(_read_some, stdin)))
+        ):
+            await self._call("WriteStdin", messages.StdinRequest, input=chunk)
+            self._streams.on_bytes(len(chunk))
+        if closes:
+            await self._call("WriteStdin", messages.StdinRequest, eof=messages.Empty())
 
     def _interrupt(self) -> None:
         """The first Ctrl-C is the command's to handle. The second gives up on it."""
@@ -155,6 +194,14 @@ class Execution:
         task = asyncio.create_task(call())
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)
+
+
+def _start_request(invocation: Invocation) -> Message:
+    own = {"TERM": os.environ.get("TERM", "xterm")} if invocation.terminal else {}
+    env = [messages.Variable(name=n, value=v) for n, v in (own | dict(invocation.env)).items()]
+    config = messages.Config(command=invocation.arguments, env=env, cwd=invocation.cwd)
+    pty = messages.Terminal(**_terminal_size()) if invocation.terminal else None
+    return messages.StartRequest(config=config, pty=pty)
 
 
 def _encode(message: Message) -> bytes:
@@ -212,9 +259,9 @@ def _write_blocking(descriptor: int, data: bytes) -> None:
             data = data[os.write(descriptor, data) :]
 
 
-def _read_some() -> bytes:
+def _read_some(descriptor: int) -> bytes:
     try:
-        select.select([STDIN], [], [])
-        return os.read(STDIN, _CHUNK_BYTES)
+        select.select([descriptor], [], [])
+        return os.read(descriptor, _CHUNK_BYTES)
     except OSError:
         return b""
