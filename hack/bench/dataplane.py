@@ -1,13 +1,27 @@
 """Benchmarks of the shipped router and runtime on the real node, with nginx as the baseline."""
 
+import asyncio
 import json
 import os
+import random
+import secrets
 import sys
+import time
 from dataclasses import dataclass
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
-from api import Client, Key, LocalReference, ObjectMeta, Pod, SandboxClaim, SandboxClaimSpec
+from api import (
+    Client,
+    Key,
+    LocalReference,
+    ObjectMeta,
+    Pod,
+    SandboxClaim,
+    SandboxClaimSpec,
+    ShortSandbox,
+    ShortSandboxSpec,
+)
 from dataplane import ports
 from envtest import Cluster, commands
 from envtest.node.plan import NODE_ADDRESS
@@ -22,6 +36,8 @@ from sandboxctl.remote.portforward import ready_router
 from sandboxctl.wait import wait_until_ready
 
 REQUESTS = 2000
+COMMANDS = 500
+COLD_STARTS = 6
 FIRST_OUTPUTS = 7
 TRANSFER_MEBIBYTES = 1024
 
@@ -63,7 +79,13 @@ async def measure_on(cluster: Cluster, results: Results, runs: int) -> None:
         "nginx", cluster.on_node(nginx, "-p", daemons.logs, "-c", "nginx.conf", "-e", "stderr")
     )
     try:
-        for part in (bench.first_outputs, bench.requests, bench.transfers):
+        for part in (
+            bench.first_outputs,
+            bench.commands,
+            bench.requests,
+            bench.transfers,
+            bench.cold_starts,
+        ):
             for _ in range(runs):
                 await part()
                 daemons.check()
@@ -91,6 +113,30 @@ class _Bench:
         url = f"http://sandbox-router-svc.{NAMESPACE}.svc.cluster.local:{ports.ROUTER}"
         p50 = median(await self._run_client("first_outputs", url, FIRST_OUTPUTS)) * 1000
         self.results.add("SDK: create_sandbox() to a first output, p50", p50, "ms", most=100)
+
+    async def commands(self) -> None:
+        seconds = await self._run_client("commands", self.addresses["direct"], COMMANDS)
+        added = median(seconds["sandboxd"]) - median(seconds["bash"])
+        self.results.add("Command: added to `true` by sandboxd", added * 1000, "ms", most=3)
+        resident = meters.resident_mebibytes(meters.process_in(self.sandbox.uid, "sandboxd"))
+        self.results.add_limited("Command: sandboxd's RSS afterwards", resident, 40, "MiB")
+
+    async def cold_starts(self) -> None:
+        seconds: dict[bool, list[float]] = {False: [], True: []}
+        async with Client(self.cluster.kubeconfig) as client:
+            for injected in [False, True] * COLD_STARTS:
+                await asyncio.sleep(random.random())  # out of step with the kubelet's timers
+                metadata = ObjectMeta(name=f"cold-{secrets.token_hex(4)}", namespace="default")
+                spec = ShortSandboxSpec(inject_runtime=injected)
+                began = time.perf_counter()
+                made = await client.create(ShortSandbox(metadata=metadata, spec=spec))
+                await wait_until_ready(client, made, 90)
+                seconds[injected].append(time.perf_counter() - began)
+                await client.delete(made)
+                await asyncio.sleep(1)
+        plain, with_injection = mean(seconds[False]), mean(seconds[True])
+        self.results.add("Cold start of a short form: mean", plain, "s")
+        self.results.add("Cold start: added by injection", with_injection - plain, "s", most=1)
 
     async def requests(self) -> None:
         seconds = await self._run_client("requests", self.sandbox.name, self.addresses, REQUESTS)

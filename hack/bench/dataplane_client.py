@@ -39,6 +39,22 @@ def requests(sandbox: str, addresses: dict[str, str], count: int) -> dict[str, l
     return {way: times[_WARM_UP_REQUESTS:] for way, times in seconds.items()}
 
 
+def commands(address: str, count: int) -> dict[str, list[float]]:
+    """`true` through sandboxd, and in the same bash started from here, by turns."""
+    connection, body = http.client.HTTPConnection(address), b'{"command": "true"}'
+    headers = {"Content-Length": str(len(body))}
+    ways: dict[str, Callable[[], object]] = {
+        "sandboxd": lambda: _exchange(connection, "POST", "/execute", headers, body),
+        "bash": lambda: os.waitpid(os.posix_spawn("/bin/bash", ["bash", "-c", "true"], {}), 0),
+    }
+    seconds: dict[str, list[float]] = {way: [] for way in ways}
+    for way in [*ways] * count:
+        began = time.perf_counter()
+        ways[way]()
+        seconds[way].append(time.perf_counter() - began)
+    return seconds
+
+
 def transfers(sandbox: str, address: str, mebibytes: int) -> dict[str, float]:
     """Seconds for an upload as the SDKs' default API takes it, and for the download."""
     connection = http.client.HTTPConnection(address)
@@ -94,7 +110,7 @@ def _exchange(
     method: str,
     path: str,
     headers: dict[str, str],
-    body: Iterable[bytes] | None = None,
+    body: bytes | Iterable[bytes] | None = None,
 ) -> int:
     """Returns the size of the response."""
     connection.request(method, path, body, headers)
@@ -106,6 +122,6 @@ def _exchange(
 
 
 if __name__ == "__main__":
-    tasks: list[Callable[..., object]] = [requests, transfers, first_outputs]
+    tasks: list[Callable[..., object]] = [requests, commands, transfers, first_outputs]
     [task] = (task for task in tasks if task.__name__ == sys.argv[1])
     print(json.dumps(task(*json.loads(sys.argv[2]))))

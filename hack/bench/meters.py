@@ -67,6 +67,11 @@ def peak_mebibytes(pid: int) -> float:
     return int(kibibytes) / 1024
 
 
+def resident_mebibytes(pid: int) -> float:
+    [kibibytes] = re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kibibytes) / 1024
+
+
 def growth_meter(pid: int) -> Callable[[], float]:
     """Return a function that says by how many MiB the peak has exceeded what it uses now."""
     Path(f"/proc/{pid}/clear_refs").write_text("5")

@@ -15,6 +15,12 @@ import zipfile
 TOKEN = os.environ.get("TOKEN", "")
 REPOSITORY = "/tmp/app"
 WHEEL = "greeting-1.0-py3-none-any.whl"
+SOURCES = {
+    "app.py": "def page():\n    return 'broken'\n",
+    "test_app.py": "import unittest, app, greeting\n"
+    "class Page(unittest.TestCase):\n"
+    "    def test(self): self.assertEqual(app.page(), 'mended')\n",
+}
 
 
 def git(*arguments, **options):
@@ -91,4 +97,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 if __name__ == "__main__":
     git("init", "--initial-branch=main", REPOSITORY)
-    git("commit", "--allow-empty", "--message=the first commit", cwd=REPOSITORY)
+    for name, content in SOURCES.items():
+        with open(f"{REPOSITORY}/{name}", "w") as file:  # noqa: PTH123
+            file.write(content)
+    git("add", ".", cwd=REPOSITORY)
+    git("commit", "--message=the first commit", cwd=REPOSITORY)

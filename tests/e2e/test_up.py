@@ -16,7 +16,6 @@ from envtest.node.enforcer import ENFORCE_ANNOTATION
 from envtest.node.host import NodeUnavailable
 from envtest.node.plan import READY_FILE
 from envtest.plugin import skip_unless_in_ci
-from envtest.programs.debian import system_programs
 from envtest.programs.kubernetes import kubernetes_program
 from sandboxctl.local.image import build_control_image, build_runtime_image
 from tests.support import BIN, ROOT, assert_one_line, is_alive, run
@@ -168,7 +167,7 @@ async def test_the_demo_installs_into_a_named_cluster_and_fails_if_that_does_not
         skip_unless_in_ci(error.cause)
     async with stack:
         build_control_image(tmp_path / "control.tar")
-        build_runtime_image(tmp_path / "runtime.tar", (await system_programs())["busybox"])
+        await build_runtime_image(tmp_path / "runtime.tar")
         docker = f"""case "$1" in
             build) test -f "$6/Dockerfile" && ln -f {tmp_path}/$3.tar {tmp_path}/built.tar;;
             save) ln {tmp_path}/built.tar "$3";;

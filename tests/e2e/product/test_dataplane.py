@@ -272,11 +272,12 @@ async def test_cp_carries_a_tree_there_and_back(agent, at_home, tmp_path):
 
 @pytest.mark.slow
 async def test_the_benchmarks_run_and_a_transfer_takes_no_memory(product, monkeypatch):
-    for name, size in {"REQUESTS": 3, "FIRST_OUTPUTS": 1, "TRANSFER_MEBIBYTES": 128}.items():
+    sizes = {"REQUESTS": 3, "COMMANDS": 3, "COLD_STARTS": 1, "FIRST_OUTPUTS": 1}
+    for name, size in (sizes | {"TRANSFER_MEBIBYTES": 128}).items():
         monkeypatch.setattr(bench, name, size)
     await bench.measure_on(product, results := Results(), runs=1)
-    assert len(results.figures) == 10
-    assert [figure.met for figure in results.figures.values() if figure.in_every_run] == [True] * 2
+    assert len(results.figures) == 14
+    assert [figure.met for figure in results.figures.values() if figure.in_every_run] == [True] * 3
 
 
 async def test_the_router_logged_no_error(product):
