@@ -27,15 +27,19 @@ FATAL_REASONS = frozenset(
     | {"InvalidMetadata", "EnvVarsInjectionRejected", "VolumeClaimTemplatesError"}
     | {"InvalidConfiguration", "PodFailed", "PodSucceeded"}
 )
-_PULL_FAILED = re.compile(
-    r"waiting: (InvalidImageName|ErrImageNeverPull|ErrImagePull|ImagePullBackOff)"
+# Only causes that are known to last. After any other, such as a busy registry, a caller waits on.
+_BAD_IMAGE = re.compile(
+    r"waiting: (InvalidImageName|ErrImageNeverPull|(ErrImagePull|ImagePullBackOff): .*("
+    r"not found|(manifest|name) unknown|no match for platform|x509: "
+    r"|denied|unauthorized|forbidden|authorization failed|authentication required"
+    r"|no such host|network is unreachable|//localhost\b.*connection refused))",
+    re.IGNORECASE,
 )
-_REGISTRY_IS_BUSY = re.compile(r"QPS|[Tt]oo ?[Mm]any ?[Rr]equests|time ?out|deadline|: 5\d\d ")
 
 
 def is_bad_image(message: str) -> bool:
     """Whether a Ready condition tells of an image that another pull will not bring."""
-    return bool(_PULL_FAILED.search(message)) and not _REGISTRY_IS_BUSY.search(message)
+    return bool(_BAD_IMAGE.search(message))
 
 
 class Lifecycle(Model):

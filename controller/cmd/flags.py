@@ -139,7 +139,7 @@ POLICIES = (
     Flag("runtime-image", str, RUNTIME_IMAGE, "For a short form that names no image",
          _ONE_WORD, "runtime_image"),
     Flag("image-pull-secrets", _names, "",
-         "Secrets, in each pod's own namespace, that pull the runtime's and the archiver's image",
+         "Secrets, in each pod's own namespace, that pull the default and the archiver's image",
          setting="image_pull_secrets"),
     Flag("short-form-pull-secrets", _names, "",
          "The same, for any image that a short form names", setting="short_form_pull_secrets"),

@@ -19,7 +19,7 @@ from dataplane.egress.errors import Denied, ambiguous, mismatch
 from dataplane.egress.http1 import OVERRIDES, UPGRADING, Headers, end_to_end, value_of
 from dataplane.egress.masking import Mask
 from dataplane.egress.rules import DEFAULT_DENY, WEBSOCKET, HostRules, Verdict, is_bound_to
-from dataplane.egress.targets import Target, readings_of, target_of
+from dataplane.egress.targets import Target, readings_of, target_of, with_whole_names
 from dataplane.proxy.connections import RateLimit
 from dataplane.proxy.http import ProxyError, bad_request, too_many_requests
 
@@ -73,7 +73,11 @@ class Authorizer:
             _check_method(asked)
         paths = readings_of(asked.path) if rules.looks_at_paths else [asked.path.partition("?")[0]]
         verdicts = {path: rules.request_verdict(method, path) for path in paths}
-        path = min(paths, key=lambda each: verdicts[each].allowed)
+        # An allow rule need not cover npm's scoped name as one segment, but a deny rule may.
+        if rules.looks_at_paths and (whole := with_whole_names(asked.path)) not in verdicts:
+            verdict = rules.request_verdict(method, whole)
+            verdicts |= {} if verdict.rule == DEFAULT_DENY else {whole: verdict}
+        path = min(verdicts, key=lambda each: verdicts[each].allowed)
         what = f"{method} {path[:200]} on {asked.target}"
         _enforce(verdicts[path], rules, caller, what, decision)
 

@@ -77,9 +77,13 @@ def readings_of(asked: str) -> list[str]:
             if re.search(pattern, text):
                 raise ambiguous(f"the path has {fault}")
     # To a registry, npm's /@scope%2fname is /@scope/name.
-    parts = _NPM_SCOPE.sub(r"\1/", raw).split("/")
-    whole_names = "/".join(unquote(part).replace("/", "%2F") for part in parts)
-    return [*dict.fromkeys([decoded, whole_names])]
+    return [*dict.fromkeys([decoded, with_whole_names(_NPM_SCOPE.sub(r"\1/", raw))])]
+
+
+def with_whole_names(asked: str) -> str:
+    """The path, decoded but for each %2F, and without the query."""
+    parts = asked.partition("?")[0].split("/")
+    return "/".join(unquote(part).replace("/", "%2F") for part in parts)
 
 
 def _canonical(host: str) -> str | None:

@@ -34,6 +34,7 @@ _SEND_A_TOKEN = (
 )
 _BAD_TOKEN = "unauthenticated: the cluster does not accept this token, which may have expired"
 _CANNOT_CHECK = "The router cannot check tokens just now."
+_UNKNOWN = "invalid bearer token"  # a review's whole error, if no authenticator knows the token
 _REVIEW_SECONDS = 30
 _REVIEWS_KEPT = 10_000
 _REVIEWS_PER_SECOND = 200
@@ -72,7 +73,8 @@ class Credentials(NamedTuple):
 
     authorization: str
     own_token: str = ""
-    """From the router's own header, or from its cookie."""
+    """From the router's own header."""
+    cookie_token: str = ""
 
     @classmethod
     def of(cls, headers: Mapping[str, str]) -> "Credentials":
@@ -82,7 +84,7 @@ class Credentials(NamedTuple):
 
     @property
     def token(self) -> str:
-        return self.own_token or bearer_token(self.authorization)
+        return self.own_token or self.cookie_token or bearer_token(self.authorization)
 
 
 class Caller(NamedTuple):
@@ -119,19 +121,27 @@ class Authorizer:
         """The Authorization of an admitted request, if it is meant for a server in the sandbox."""
         header, token = credentials.authorization, bearer_token(credentials.authorization)
         by_forwarding = self._mode == DEFAULT_AUTHZ_MODE and peer.is_port_forward
-        is_free = credentials.own_token or (by_forwarding and not self._static_digest)
+        if credentials.cookie_token:  # a browser sends an ingress's Basic login unasked
+            is_free = bool(token)
+        else:
+            is_free = bool(credentials.own_token) or (by_forwarding and not self._static_digest)
         if not (header and is_free) or target.port in SANDBOXD_PORTS:
             return ""
-        is_ours = token and (token == credentials.own_token or await self._is_ours(token, peer))
-        return "" if is_ours else header
+        return "" if token and await self._may_be_ours(token, credentials, peer) else header
 
-    async def _is_ours(self, token: str, peer: Peer) -> bool:
+    async def _may_be_ours(self, token: str, credentials: Credentials, peer: Peer) -> bool:
+        if token in (credentials.own_token, credentials.cookie_token):
+            return True
         if self._static_digest:
             return hmac.compare_digest(_digest(token), self._static_digest)
         if self._mode == "scoped-token":
             keys = self._keys.current()
             return keys is None or keys.verify(token, 0) is not None
-        return self._mode != "allow-all" and await self._reviews.is_the_clusters(token, peer)
+        if self._mode == "allow-all":
+            return False
+        verdict = await self._reviews.is_the_clusters(token, peer)
+        # Whoever uses our own header has said whom Authorization is for.
+        return not credentials.own_token if verdict is None else verdict
 
     def _check_scoped_token(self, token: str, target: Target, method: str) -> Caller:
         if (keys := self._keys.current()) is None:
@@ -154,7 +164,7 @@ class _Reviews:
         # Apart, so that a flood of bad tokens pushes out no good one.
         self._users: TTLCache[bytes, Json] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
         self._rejected: TTLCache[bytes, bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
-        self._accepted: TTLCache[bytes, bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
+        self._accepted: TTLCache[bytes, bool | None] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
         self._verdicts: TTLCache[tuple[bytes, Key], bool] = TTLCache(_REVIEWS_KEPT, _REVIEW_SECONDS)
         self._rate_limit = RateLimit(burst_seconds=5)
 
@@ -171,17 +181,22 @@ class _Reviews:
             raise forbidden(f"forbidden: {name} may not {right} for {target.key}")
         return Caller(user=name)
 
-    async def is_the_clusters(self, token: str, peer: Peer) -> bool:
-        """Whether it opens the router, or the API server."""
+    async def is_the_clusters(self, token: str, peer: Peer) -> bool | None:
+        """Whether it opens the router, or the API server. None if an authenticator failed on it."""
         if not token.isascii():
             return False
-        if (known := self._accepted.get(digest := _digest(token))) is None:
-            self._spend(f"address {peer.address}", _REVIEWS_OF_AN_ADDRESS)
-            for audiences in {(), tuple(self._audiences)}:
-                status = await self._review(TokenReview, {"token": token, "audiences": audiences})
-                known = known or bool(status.get("authenticated"))
-            self._accepted[digest] = bool(known)
-        return bool(known)
+        if (digest := _digest(token)) in self._accepted:
+            return self._accepted[digest]
+        self._spend(f"address {peer.address}", _REVIEWS_OF_AN_ADDRESS)
+        reviews = [
+            await self._review(TokenReview, {"token": token, "audiences": audiences})
+            for audiences in {(), tuple(self._audiences)}
+        ]
+        verdict: bool | None = any(each.get("authenticated") for each in reviews)
+        if not verdict and any(each.get("error", _UNKNOWN) != _UNKNOWN for each in reviews):
+            verdict = None
+        self._accepted[digest] = verdict
+        return verdict
 
     async def _identify(self, token: str, digest: bytes, peer: Peer) -> Json:
         if digest in self._rejected:

@@ -99,7 +99,7 @@ class _Exchange:
             if token:
                 await self._proxy.dispatcher.admit(self._state, target, Credentials("", token))
                 return await self._redirect(self._sessions.opening_headers(token, target, location))
-            credentials = credentials._replace(own_token=self._sessions.token(request.headers))
+            credentials = credentials._replace(cookie_token=self._sessions.token(request.headers))
         await self._proxy.dispatcher.admit(self._state, target, credentials)
         self._check_size(request.content_length or 0)
         if request.raw_path == target.mount and self._state.protocol == "http":

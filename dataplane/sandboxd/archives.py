@@ -20,6 +20,7 @@ _CHUNK_BYTES = 512 * 1024
 _MODE_BITS = 0o1777  # no set-ID bits
 _MOST_MEMBERS = 200_000
 _LONGEST_NAME = 4096
+_MOST_FOLDER_NAME_BYTES = 16 * 2**20  # they are kept until the end
 _MOST_HEADER_BYTES = 2**20
 _MOST_XZ_BYTES = 66 * 2**20  # what `xz -9` needs
 
@@ -41,6 +42,7 @@ def unpack(archive: BinaryIO, files: Files, folder: str) -> None:
     for path, mode, modified in reversed(folders):  # last, as either would be in its files' way
         with contextlib.suppress(CallError):  # it may be a volume's top folder, which is root's
             files.set_attributes(path, mode & _MODE_BITS, modified)
+    files.unlock(folder)  # whatever mode the archive gives "."
 
 
 class _Reader:
@@ -123,10 +125,14 @@ def _check(reader: _Reader) -> None:
     # By hash, to keep them small. `Files` holds each path to the root whatever this lets by.
     links: set[int] = set()
     regular: set[int] = set()
+    folder_name_bytes = 0
     for count, (_, member) in enumerate(reader.members(), 1):
         if count > _MOST_MEMBERS or max(len(member.name), len(member.linkname)) > _LONGEST_NAME:
             limits = f"{_MOST_MEMBERS} members at most, and names of {_LONGEST_NAME} bytes"
             raise invalid(f"an archive has {limits}")
+        folder_name_bytes += len(member.name) if member.isdir() else 0
+        if folder_name_bytes > _MOST_FOLDER_NAME_BYTES:
+            raise invalid("the names of an archive's folders have 16 MiB at most")
         path = PurePosixPath(member.name)
         behind_link = links and links.intersection(map(hash, (path, *path.parents)))
         if path.is_absolute() or ".." in path.parts or behind_link:
@@ -150,6 +156,7 @@ def _unpack(tar: tarfile.TarFile, member: tarfile.TarInfo, files: Files, folder:
     path, mode = posixpath.join(folder, member.name), member.mode & _MODE_BITS
     if member.isdir():
         files.make_folder(path, parents=True, mode=0o700)
+        files.unlock(path)  # an earlier archive may have left it read-only
     elif member.issym():
         files.make_link(path, member.linkname)
     elif member.islnk():

@@ -115,6 +115,10 @@ class Files:
                 if not is_folder(place.stat()):
                     raise
 
+    def unlock(self, folder: str) -> None:
+        with self.root.locate(folder) as place:
+            _unlock(place)
+
     def make_link(self, path: str, target: str) -> None:
         with self._replacing(path) as draft:
             os.symlink(target, draft.name, dir_fd=draft.folder)
@@ -307,9 +311,31 @@ def rename(source: Place, target: Place, *, replace: bool) -> None:
 
 def remove_tree(place: Place) -> None:
     if is_folder(place.stat()):
-        shutil.rmtree(place.name, dir_fd=place.folder)
+        try:
+            shutil.rmtree(place.name, dir_fd=place.folder)
+        except PermissionError:  # a Go module cache, for one, is made of read-only folders
+            _unlock_tree(place)
+            shutil.rmtree(place.name, dir_fd=place.folder)
     else:
         os.unlink(place.name, dir_fd=place.folder)
+
+
+def _unlock_tree(folder: Place) -> None:
+    _unlock(folder)
+    with folder.entered() as inside:
+        for name in os.listdir(inside):
+            if is_folder((child := folder.child(inside, name)).stat()):
+                _unlock_tree(child)
+
+
+def _unlock(folder: Place) -> None:
+    """Give its owner every right to it, if we are that."""
+    descriptor = folder.open(os.O_PATH | os.O_DIRECTORY)
+    try:
+        with contextlib.suppress(OSError):
+            os.chmod(f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_mode | stat.S_IRWXU)
+    finally:
+        os.close(descriptor)
 
 
 def copy_tree(source: Place, target: Place) -> None:

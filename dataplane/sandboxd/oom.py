@@ -8,14 +8,14 @@ import asyncio
 import collections
 import contextlib
 import os
+import re
 import signal
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from dataplane.sandboxd.cgroup import Memory
-from dataplane.sandboxd.processes import Processes, out_of_memory, sessions
+from dataplane.sandboxd.processes import Processes, members_of, out_of_memory, sessions
 
 _LEAST_RESERVE, _MOST_RESERVE = 8 * 2**20, 512 * 2**20
 # We look again before programs that allocate this fast could have used what is left.
@@ -24,7 +24,7 @@ _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.25
 # To end one smaller than this would free nothing, and it may be the `rm` that does.
 _SMALLEST_VICTIM_BYTES = 4 * 2**20
 _EXIT_SECONDS = 1
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_HELD_KIB = re.compile(rb"^Rss(?:Anon|Shmem):\s*(\d+)", re.MULTILINE)
 
 
 def reserve_of(limit: int) -> int:
@@ -49,14 +49,14 @@ async def _end_largest(processes: Processes, limit: int) -> bool:
     sizes = collections.Counter[int]()
     for pid, session in sessions():
         if session != os.getsid(0):
-            sizes[session] += _private_bytes(pid)
+            sizes[session] += _bytes_held(pid)
     [(victim, size)] = sizes.most_common(1) or [(0, 0)]
     if size < _SMALLEST_VICTIM_BYTES:
         return False
     processes.note_killed(victim, out_of_memory(limit))
     # Until they have gone, their memory still counts, and we would end another for it.
     deadline = time.monotonic() + _EXIT_SECONDS
-    while (members := [*_members(victim)]) and time.monotonic() < deadline:
+    while (members := [*members_of(victim)]) and time.monotonic() < deadline:
         for pid in members:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
@@ -65,13 +65,10 @@ async def _end_largest(processes: Processes, limit: int) -> bool:
     return True
 
 
-def _members(session: int) -> Iterator[int]:
-    return (pid for pid, its_session in sessions() if its_session == session)
-
-
-def _private_bytes(pid: int) -> int:
+def _bytes_held(pid: int) -> int:
+    """What its end would free. Mapped files are a cache, and do not count."""
     try:
-        _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_bytes().split()
+        status = Path(f"/proc/{pid}/status").read_bytes()
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return 0
-    return (int(resident) - int(shared)) * _PAGE_BYTES
+    return sum(map(int, _HELD_KIB.findall(status))) * 1024

@@ -105,7 +105,7 @@ class Process:
             yield "stdout" if self._has_terminal else "stderr", notice(self.why_killed)
 
     def in_background(self) -> Self:
-        """Once it has ended: hands its output over to one that stands for the rest of its group."""
+        """Once it has ended: hands its output to one that stands for the rest of its session."""
         rest = copy.copy(self)
         rest.exit_code, rest.why_killed, rest.is_background = None, "", True
         rest._input, rest._waiters, self._outputs = None, set(), {}
@@ -138,19 +138,26 @@ class Process:
         termios.tcsetwinsize(self._input, size)
 
     def signal(self, number: int) -> None:
-        """To its process group. Once it is reaped, its number may be another's."""
-        if self.exit_code is None:
+        """To its whole session, because shells and `timeout` put children in groups of their own.
+
+        On a terminal only to its own group, since a shell there looks after its jobs.
+        """
+        if self.exit_code is not None:  # its number may be another's by now
+            return
+        groups = {self.pid}
+        if number == signal.SIGKILL or not self._has_terminal:
+            for pid in members_of(self.pid):
+                with contextlib.suppress(ProcessLookupError):
+                    groups.add(os.getpgid(pid))
+        for group in groups:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, number)
+                os.killpg(group, number)
 
     def kill(self) -> None:
-        """Its whole session, because shells and `timeout` put children in groups of their own."""
         if self.exit_code is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)  # first, so that it starts no more groups
             self.signal(signal.SIGKILL)
-            for pid, session in sessions():
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    if session == self.pid:
-                        os.killpg(os.getpgid(pid), signal.SIGKILL)
 
     def close(self) -> None:
         self._close_input()
@@ -268,12 +275,8 @@ def sessions() -> Iterator[tuple[int, int]]:
             yield pid, os.getsid(pid)
 
 
-def _has_members(group: int) -> bool:
-    try:
-        os.killpg(group, 0)
-    except (ProcessLookupError, PermissionError):
-        return False
-    return True
+def members_of(session: int) -> Iterator[int]:
+    return (pid for pid, its_session in sessions() if its_session == session)
 
 
 @dataclass(frozen=True)
@@ -334,7 +337,7 @@ class Processes:
     def _keep_the_rest(self, command: Command, process: Process) -> None:
         ended_by_itself = process.exit_code is not None and process.exit_code >= 0
         is_free = ended_by_itself and process.pid not in self._running
-        if is_free and self.keep_in_background and _has_members(process.pid):
+        if is_free and self.keep_in_background and any(members_of(process.pid)):
             rest = self._running[process.pid] = process.in_background()
             self.keep_in_background(command, rest)
 
@@ -426,18 +429,18 @@ class Processes:
                 return False
             if ended is None:
                 return True
-            group = os.getpgid(ended.si_pid)  # while it can still be asked
+            session = os.getsid(ended.si_pid)  # while it can still be asked
             code = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
             if ended.si_pid in self._running:
                 self._end(ended.si_pid, code)
-            elif group in self._running and not _has_members(group):
-                self._end(group, code)
+            elif session in self._running and not any(members_of(session)):
+                self._end(session, code)
 
     def end_deserted(self) -> None:
         """A background job whose last process called `setsid` ends with no signal to us."""
-        for group, process in list(self._running.items()):
-            if process.is_background and not _has_members(group):
-                self._end(group, 0)
+        for session, process in list(self._running.items()):
+            if process.is_background and not any(members_of(session)):
+                self._end(session, 0)
 
     def _end(self, pid: int, exit_code: int) -> None:
         process = self._running.pop(pid)

@@ -81,9 +81,13 @@ class TarPipe:
         request = messages.ExecuteRequest(config=messages.Config(command=["tar", "--version"]))
         headers = self.sandboxd.headers(ports.SANDBOXD_GRPC)
         try:
-            return bool((await execute(request, metadata=tuple(headers.items()))).exit_code == 0)
+            response = await execute(request, metadata=tuple(headers.items()))
         except grpc.aio.AioRpcError:
             return False
+        for line in response.stderr.decode(errors="replace").splitlines():
+            if line.startswith("sandboxd: "):  # news of a restart is told only once
+                print(printable(line), file=sys.stderr)
+        return bool(response.exit_code == 0)
 
     async def _run(self, arguments: Sequence[str], stdin: int | None, stdout: int) -> int:
         columns = (
@@ -133,20 +137,31 @@ async def _local(
 
 
 def _disarm(top: Path, warn: Callable[[str], None]) -> None:
-    """The sandbox made the archive, so it must bring no device and no set-ID program."""
-    folders = [str(top)]
+    """The sandbox made the archive, so it must bring no device, set-ID program or way out."""
+    folders = [(str(top), 0)]
     while folders:
-        if not os.access(folder := folders.pop(), os.R_OK | os.W_OK | os.X_OK):
+        folder, depth = folders.pop()
+        if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
             Path(folder).chmod(Path(folder).stat().st_mode | stat.S_IRWXU)
         for entry in list(os.scandir(folder)):
             mode = entry.stat(follow_symlinks=False).st_mode
             if stat.S_ISDIR(mode):
-                folders.append(entry.path)
+                folders.append((entry.path, depth + 1))
+            elif stat.S_ISLNK(mode):
+                if not _stays_inside(Path(entry).readlink(), depth):
+                    warn(f"skipped {printable(entry.name)}: a link that leads out of the folder")
+                    Path(entry).unlink()
             elif stat.S_ISCHR(mode) or stat.S_ISBLK(mode):
                 warn(f"skipped {printable(entry.name)}: a device")
                 Path(entry).unlink()
-            elif mode & _SET_ID and not stat.S_ISLNK(mode):
+            elif mode & _SET_ID:
                 Path(entry).chmod(mode & ~_SET_ID)
+
+
+def _stays_inside(target: Path, depth: int) -> bool:
+    """A `..` after a name does not, since another copy may make that name a link."""
+    ups = target.parts.count("..")
+    return not target.is_absolute() and ups <= depth and ".." not in target.parts[ups:]
 
 
 def _merge(source: Path, target: Path, warn: Callable[[str], None]) -> None:

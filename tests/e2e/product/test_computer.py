@@ -204,8 +204,11 @@ async def test_the_default_image_is_an_ordinary_computer(env, origin):
 
 async def test_running_out_of_memory_ends_one_command_only(env):
     await ready(env, short_form())
-    job = (await said(env, "exec", "-d", "agent", "--", "sleep", "600")).strip()
-    for script in (HOG.format(700), f"for n in $(seq 20); do {HOG.format(24)} & done; wait"):
+    bystander = "import time; held = b'x' * (20 << 20); time.sleep(600)"
+    job = (await said(env, "exec", "-d", "agent", "--", "python", "-c", bystander)).strip()
+    many = f"for n in $(seq 20); do {HOG.format(24)} & done; wait"
+    shared = "python -c 'import mmap; m = mmap.mmap(-1, 1 << 30)\nwhile 1: m.write(bytes(4096))'"
+    for script in (HOG.format(700), many, shared):
         ran = await sh(env, script)
         assert (ran.code, "out of memory" in ran.err) == (137, True), ran
     flood = """
@@ -263,11 +266,14 @@ async def test_cp_brings_a_tree_as_tar_would(env, tmp_path):
         "-c",
         f"cd {tree}; mkdir -p a/closed; echo x > a/closed/-f; chmod 555 a/closed;"
         " ln a/closed/-f hard; ln -s /etc/passwd out;"
-        " ln -s nowhere broken; mkfifo pipe; : > odd; chmod 641 odd",
+        " ln -s ../hard a/near; ln -s nowhere broken; mkfifo pipe; : > odd; chmod 641 odd",
     )
     await said(env, "cp", f"{tree}/.", "agent:")
-    await out(env, ": > setuid; chmod 4755 setuid")
-    await said(env, "cp", "agent:", str(tmp_path / "back"))
+    more = ": > setuid; chmod 4755 setuid; ln -s ../.. a/up; ln -s nowhere/.. around"
+    assert await out(env, f"{more}; readlink out") == "/etc/passwd\n"
+    ran = await ctl(env, "cp", "agent:", str(tmp_path / "back"))
+    assert (ran.code, ran.err.count("a link that leads out")) == (0, 3)
+    (tree / "out").unlink()
     back = described(tmp_path / "back")
     assert back.pop("setuid")[0] == "-rwxr-xr-x"
     back["a/closed"] = described(tree)["a/closed"]  # its owner may always enter a folder here

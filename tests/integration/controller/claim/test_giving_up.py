@@ -56,6 +56,10 @@ async def test_only_an_awaited_claim_is_told_so_and_both_are_served_later(sandbo
 
 
 def test_a_busy_registry_is_no_reason_to_give_up():
-    causes = ("not found", "pull QPS exceeded", "429 Too Many Requests", "i/o timeout")
-    found = [is_bad_image(f"is waiting: ErrImagePull: {cause}") for cause in causes]
-    assert found == [True, False, False, False]
+    lasting = ("a:1: not found", "pull access denied", "401 Unauthorized", "lookup a: no such host")
+    passing = (
+        *("pull QPS exceeded", "429 Too Many Requests", "i/o timeout", "unexpected EOF"),
+        *("connection reset by peer", 'Back-off pulling image "node:22"'),
+    )
+    for cause in (*lasting, *passing):
+        assert is_bad_image(f"is waiting: ImagePullBackOff: {cause}") == (cause in lasting), cause

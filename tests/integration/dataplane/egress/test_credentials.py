@@ -343,7 +343,7 @@ async def test_a_placeholder_in_a_url_is_filled_in_or_refused(gateway):
 
 
 async def test_an_escaped_slash_passes_only_if_each_reading_may(gateway):
-    deny = gateway.rule("no", action="deny", paths=("/open/secret/**",))
+    deny = gateway.rule("no", action="deny", paths=("/open/secret/**", "/open/*/tags"))
     await gateway.start(gateway.rule(paths=("/@scope/*", "/open/**", "/projects/*")), deny)
     for path, status in {
         "/@scope%2fname": 200,
@@ -352,6 +352,7 @@ async def test_an_escaped_slash_passes_only_if_each_reading_may(gateway):
         "/open%2Fx": 403,
         "/projects/a%2Fadmin": 403,
         "/open/secret%2Fx": 403,
+        "/open/@scope%2fname/tags": 403,
     }.items():
         assert (await gateway.send(url=gateway.url(path))).status == status, path
     assert [each.raw_path for each in gateway.requests] == [

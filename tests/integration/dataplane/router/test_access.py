@@ -388,7 +388,8 @@ async def test_a_browser_trades_its_token_for_a_cookie_that_the_sandbox_never_se
 ):
     async def handler(request):
         headers = [("Set-Cookie", "pass=forged"), ("Set-Cookie", "own=1")]
-        return web.Response(text=request.headers["Cookie"], headers=headers)
+        text = request.headers["Cookie"] + request.headers.get("Authorization", "")
+        return web.Response(text=text, headers=headers)
 
     flags = ("--path-routing-prefix=/s", "--authz-cookie-name=pass")
     await scoped(router, tmp_path / "key", SECRET, *flags, handler=handler)
@@ -411,6 +412,11 @@ async def test_a_browser_trades_its_token_for_a_cookie_that_the_sandbox_never_se
         headers=cookie | {"Origin": f"http://127.0.0.1:{router.port}"},
     )
     assert (answer.body, answer.headers.getall("Set-Cookie")) == (b"own=1", ["own=1"])
+    for sent, arrives in (("Bearer app", True), ("Basic YTpi", False), (f"Bearer {token}", False)):
+        answer = await call(
+            router.port, "GET", f"{mount}/", headers=cookie | {"Authorization": sent}
+        )
+        assert answer.body.endswith(sent.encode()) == arrives
     assert (
         await call(
             router.port, "POST", f"{mount}/", headers=cookie | {"Origin": "https://example.com"}

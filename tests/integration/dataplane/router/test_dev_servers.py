@@ -87,6 +87,10 @@ async def test_through_a_port_forward_it_gets_any_token_but_the_clusters(router)
     assert await arriving(router, authorization="Bearer its-own") == "Bearer its-own"
     assert await arriving(router, authorization="Basic YTpi") == "Basic YTpi"
     assert await arriving(router, authorization=f"Bearer {token}") is None
+    damaged = f"Bearer {token[:-8]}AAAAAAAA"  # an authenticator knows it, and fails on it
+    assert await arriving(router, authorization=damaged) is None
+    meant = await arriving(router, authorization=damaged, x_sandbox_authorization="Bearer any")
+    assert meant == damaged
 
 
 async def test_the_routers_own_header_frees_authorization_for_it(router):

@@ -52,10 +52,39 @@ async def test_a_path_that_has_lost_its_first_slash_names_the_same_file(daemon):
     assert (nested / "new").exists()
 
 
+# Root would pass every check of a mode.
+UNPRIVILEGED = ("setpriv", "--bounding-set=-all", "--inh-caps=-all") if os.getuid() == 0 else ()
+
+
+def folders(names, mode=0o755):
+    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w:gz") as tar:
+        for name in names:
+            member = tarfile.TarInfo(name)
+            member.type, member.mode = tarfile.DIRTYPE, mode
+            tar.addfile(member)
+    return archive.getvalue()
+
+
+async def test_read_only_folders_can_be_unpacked_again_and_deleted(tmp_path):
+    with running_sandboxd(tmp_path / "root", wrapper=UNPRIVILEGED) as daemon:
+        for inner in ("mod/a", "mod/b"):
+            archive = folders([".", "mod", inner], 0o555)
+            assert (
+                await call(daemon.rest, "PUT", "/v1/files/?extract=tar", data=archive)
+            ).status == 204
+        assert stat.S_IMODE((daemon.root / "mod").stat().st_mode) == 0o555
+        assert (await call(daemon.rest, "DELETE", "/v1/files/mod?recursive=true")).status == 204
+        assert not [*daemon.root.iterdir()]
+
+
+async def test_an_archive_of_long_folder_names_is_refused(daemon):
+    archive = folders(["a/" * 1999 + "a"] * 4200)
+    refused = await call(daemon.rest, "PUT", "/v1/files/long?extract=tar", data=archive)
+    assert (refused.status, "16 MiB" in refused.json["message"]) == (400, True)
+
+
 async def test_no_change_to_the_root_locks_its_owner_out(tmp_path):
-    # Root would pass every check of a mode.
-    unprivileged = ("setpriv", "--bounding-set=-all", "--inh-caps=-all") if os.getuid() == 0 else ()
-    with running_sandboxd(tmp_path / "root", wrapper=unprivileged) as daemon:
+    with running_sandboxd(tmp_path / "root", wrapper=UNPRIVILEGED) as daemon:
         for harm in ("chmod 644 .", "chmod 0 .", 'rm a; rmdir "$PWD"'):
             assert (await execute(daemon, f"touch a; {harm}"))["exit_code"] == 0
             assert (await execute(daemon, "chmod 755 . && ls"))["exit_code"] == 0

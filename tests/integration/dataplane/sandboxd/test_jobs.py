@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from tests.support import is_alive
 from tests.support.sandboxd import call, execute, pids_in, running_sandboxd, until
 
@@ -38,13 +40,21 @@ async def test_what_a_command_leaves_running_becomes_a_job(daemon):
     assert await ended(daemon, f"/v1/jobs/{job['id']}") == (b"later\n", 4)
 
 
-async def test_kill_ends_all_of_a_job(daemon):
-    job = await start(daemon, "timeout 600 sh -c 'echo $$ > pid; exec sleep 600' & wait")
-    [pid] = await pids_in(daemon.root / "pid")
-    assert (
-        await call(daemon.rest, "POST", f"{job}/signal", json={"signal": "sigkill"})
-    ).status == 204
-    assert await ended(daemon, job) == (b"", -9)
+async def test_a_process_group_of_its_own_is_still_a_job(daemon):
+    command = "timeout 600 sh -c 'echo $$ > own; exec sleep 600' & until [ -s own ]; do :; done"
+    await execute(daemon, command)
+    listed = (await call(daemon.rest, "GET", "/v1/jobs")).json["jobs"]
+    [job] = [f"/v1/jobs/{each['id']}" for each in listed if each["command"] == command]
+    await call(daemon.rest, "POST", f"{job}/signal", json={"signal": "TERM"})
+    assert (await ended(daemon, job))[1] == -15
+
+
+@pytest.mark.parametrize(("name", "number"), [("sigkill", 9), ("TERM", 15)])
+async def test_kill_ends_all_of_a_job(daemon, name, number):
+    job = await start(daemon, f"timeout 600 sh -c 'echo $$ > {name}; exec sleep 600' & wait")
+    [pid] = await pids_in(daemon.root / name)
+    assert (await call(daemon.rest, "POST", f"{job}/signal", json={"signal": name})).status == 204
+    assert await ended(daemon, job) == (b"", -number)
     await until(lambda: not is_alive(pid))
 
 

@@ -106,7 +106,8 @@ async def test_grpc_messages_are_bounded_one_by_one_and_together(own):
 
 
 async def test_a_message_of_many_tiny_fields_is_charged_for_what_it_decodes_to(own):
-    config = shell("sleep 2", env_vars={f"{number:x}": "" for number in range(90_000)})
+    variables = {f"{number:x}": "" for number in range(90_000)}  # bash would take minutes on them
+    config = pb.ProcessConfig(command=["sleep", "2"], env_vars=variables)
     async with channel_to(own.grpc) as channel:
         execute = process_pb2_grpc.ProcessServiceStub(channel).Execute
         with growing_by_at_most(own, 100):
