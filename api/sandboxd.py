@@ -6,3 +6,4 @@ JAVA_TRUST_STORE = "/etc/sandbox-egress/truststore.p12"
 # On a request, percent-encoded: how the sandbox last lost its processes.
 RESTART_HEADER = "x-sandbox-restart"
 TIMEOUT_HEADER = "x-sandbox-timeout"  # the seconds for which the caller waits
+OLDEST_LANDLOCK = 3  # before that version, a read-only file could still be truncated

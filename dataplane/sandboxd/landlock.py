@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-OLDEST_LANDLOCK = 3  # before that version, a read-only file could still be truncated
+from api.sandboxd import OLDEST_LANDLOCK
 
 # The same on every architecture.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446

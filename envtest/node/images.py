@@ -74,9 +74,9 @@ async def import_image(ctr: Path, socket: str, archive: Path) -> list[str]:
             if name in stored and name != _in_full(name):
                 await run(*images, "tag", "--force", name, _in_full(name))
     except (CommandFailed, tarfile.TarError, EOFError, KeyError, ValueError) as error:
-        remedy = "It must be an archive as Docker, Podman or buildah saves it, not an export."
+        remedy = "It must be an archive from `docker save`, Podman or buildah, not an export."
         raise SetupError(
-            f"cannot import {archive}: {str(error).partition(chr(10))[0]}", remedy
+            f"cannot import {archive}: {str(error).partition(chr(10))[0].rstrip(':')}", remedy
         ) from None
     return [_in_full(name) for name in names]
 

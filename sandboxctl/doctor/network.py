@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator
 
 from api import Forbidden, NotServed, ObjectMeta, Pod, SandboxPolicy, SandboxPolicySpec
 from api.model import Json
+from api.sandboxd import OLDEST_LANDLOCK
 from api.sandboxes import names
 from api.sandboxes.images import CONTROL_USER, pull_secret_field
 from controller.enforcement.canaries import Canaries
 from controller.platform import OPENSHIFT_GROUP, api_groups
-from dataplane.sandboxd.landlock import OLDEST_LANDLOCK
 from sandboxctl.connection import Session
 from sandboxctl.doctor.findings import Checks, Finding, Verdict
 from sandboxctl.doctor.install import controller_image

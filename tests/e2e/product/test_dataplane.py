@@ -246,14 +246,13 @@ async def test_cp_carries_a_tree_there_and_back(agent, at_home, tmp_path):
     (tmp_path / "src/a b%41:é?.sh").write_bytes(content := os.urandom(5_000_000))
     (tmp_path / "src/a b%41:é?.sh").chmod(0o750)
     (tmp_path / "src/link").symlink_to("/etc/passwd")
-    assert_one_line(
-        await run("sandboxctl", "cp", "src", f"{agent}:/workspace/in/"), 0, "skipped src/link"
-    )
+    assert await run("sandboxctl", "cp", "src", f"{agent}:/workspace/in/") == (0, "", "")
     await run("sandboxctl", "exec", agent, "--", "ln", "-s", ".", "in/src/loop")
     assert_one_line(
-        await run("sandboxctl", "cp", f"{agent}:/app/in/src", "back"), 0, "skipped in/src/loop"
+        await run("sandboxctl", "cp", f"{agent}:/app/in/src", "back"), 0, "skipped link"
     )
-    [file, empty] = sorted((tmp_path / "back").iterdir())
+    [file, empty, loop] = sorted((tmp_path / "back").iterdir())
+    assert str(loop.readlink()) == "."
     assert (file.name, file.read_bytes(), file.stat().st_mode & 0o777) == (
         "a b%41:é?.sh",
         content,

@@ -14,6 +14,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from hack.bench.accounts import account_token
 from tests.support import BIN, assert_one_line, http_get, run, sandbox
 from tests.support.router import mirror
 from tests.support.sandboxd import call, files_open_in_root, raw, until
@@ -51,8 +52,9 @@ async def test_a_target_that_names_another_host_is_not_followed(router):
 async def test_headers_on_the_way_in(router):
     await router.start()
     kept = {"x_sandboxd_token": "t", "x_request_id": "r", "traceparent": "p", "cookie": "a=b"}
+    token = await account_token(router.env.client, router.env.namespace, "someone", role=None)
     dropped = {
-        "authorization": "Bearer x",
+        "authorization": f"Bearer {token}",
         "connection": "close, x-hop",
         "x_hop": "1",
         "te": "trailers",

@@ -14,22 +14,25 @@ from tests.support.sandboxd import pids_in, raw, running_sandboxd, until
 
 
 @contextlib.asynccontextmanager
-async def served(router, root, *flags, **options):
+async def served(router, root, *flags, env=None, **options):
     """`sandboxctl` asks for the usual ports, so this `sandboxd` has an address of its own."""
     address = "127.{}.{}.{}".format(*(1 + byte % 250 for byte in os.urandom(3)))
-    with running_sandboxd(root, f"--listen-host={address}", ports=(0, 8080, 9090)):
+    with running_sandboxd(root, f"--listen-host={address}", env=env, ports=(0, 8080, 9090)):
         await router.start(*flags, address=address, **options)
         yield
 
 
 @pytest.fixture
-async def root(router, tmp_path, monkeypatch):
-    """Of the sandbox `box`."""
+async def root(router, tmp_path, monkeypatch, request):
+    """Of the sandbox `box`. A parameter is the variables of its `sandboxd`."""
     monkeypatch.setenv("SANDBOX_ROUTER_URL", f"http://127.0.0.1:{router.port}")
     monkeypatch.setenv("SANDBOX_ROUTER_TOKEN", "sesame")
     monkeypatch.chdir(tmp_path)
     environment = {"ROUTER_AUTH_TOKEN": "sesame"}
-    async with served(router, tmp_path / "root", "--drain-timeout=10s", environment=environment):
+    env = getattr(request, "param", None)
+    async with served(
+        router, tmp_path / "root", "--drain-timeout=10s", env=env, environment=environment
+    ):
         yield tmp_path / "root"
 
 
@@ -112,10 +115,12 @@ async def test_cp_writes_through_what_is_at_the_destination(root, ctl, tmp_path)
     assert ((tmp_path / "link").is_symlink(), (tmp_path / "target").read_text()) == (True, "new")
 
 
-async def test_cp_goes_on_past_a_file_that_it_cannot_read(root, ctl, tmp_path):
+@pytest.mark.parametrize("root", [{"PATH": "/nowhere"}], indirect=True)
+async def test_without_tar_cp_goes_on_past_a_file_that_it_cannot_read(root, ctl, tmp_path):
     (tmp_path / "in/private").mkdir(0o700, parents=True)
     (tmp_path / "in/z").touch()
-    assert (await run(*ctl, "cp", "in/.", "box:")).code == 0
+    (tmp_path / "in/link").symlink_to("z")
+    assert_one_line(await run(*ctl, "cp", "in/.", "box:"), 0, "skipped in/link")
     os.mkfifo(root / "pipe")
     (root / os.fsdecode(b"caf\xe9")).touch()
     ran = await run(*ctl, "cp", "box:", "out")

@@ -16,6 +16,7 @@ from k8s_agent_sandbox.commands._process_stubs import process_pb2_grpc
 
 from dataplane.router.http2 import Http2Connection
 from dataplane.router.settings import FLAGS
+from hack.bench.accounts import account_token
 from tests.support import is_alive
 from tests.support.router import mirror
 from tests.support.sandboxd import channel_to, pids_in, raw, shell, until
@@ -156,7 +157,8 @@ async def test_any_grpc_service_passes_with_its_metadata_streams_and_trailers(ro
     await server.start()
     await router.start()
     try:
-        metadata = router.headers(port=port, authorization="Bearer x", x_sandboxd_token="t")
+        token = await account_token(router.env.client, router.env.namespace, "someone", role=None)
+        metadata = router.headers(port=port, authorization=f"Bearer {token}", x_sandboxd_token="t")
         stream = channel.stream_stream("/a.B/Chat")(metadata=[*metadata.items()], timeout=100)
         for size in (1, 3_000_000, 0):
             await stream.write(content := os.urandom(size))
