@@ -15,6 +15,8 @@ from api.sandboxes.policy import POLICY_FAULTS
 from api.sandboxes.sandbox import is_unclaimed
 from controller import Cache, Context
 
+WILL_NOT_START = "InvalidConfiguration"
+
 # For a policy that is applied beside its template, and for a quota's count to follow a deletion.
 _GRACE = timedelta(seconds=3)
 _RECHECK = timedelta(seconds=1)
@@ -32,7 +34,7 @@ def as_its_caller_needs(claim: SandboxClaim, ready: Condition, ctx: Context) -> 
     if ready.status == "True" or names.CLIENT_REQUESTED_AT not in claim.annotations:
         ctx.cache.state.pop(claim, _Stuck)
         return ready
-    final = ready.replace(reason="InvalidConfiguration", message=f"{ready.reason}: {ready.message}")
+    final = ready.replace(reason=WILL_NOT_START, message=f"{ready.reason}: {ready.message}")
     if (said := claim.status.condition("Ready")) and said.message == final.message:
         return final
     shortage = shortage_in(ready.message)

@@ -15,6 +15,7 @@ from api import (
 )
 from api.sandboxes.policy import POLICY_NOT_FOUND
 from controller import Cache, Watch, generation_changed, same_key
+from controller.claim.giving_up import WILL_NOT_START
 from controller.claim.warm_index import became_available
 from controller.podsecurity.sandbox_policy import came_under_policy, sandbox_of
 from controller.templates.lookup import pools_of
@@ -55,7 +56,8 @@ def _waiting_for_template(template: SandboxTemplate, cache: Cache) -> Iterable[K
 
 
 def _by_namespace_if_policy_is_missing(claim: SandboxClaim) -> Iterable[Hashable]:
-    return (claim.namespace,) if claim.status.reason("Ready") == POLICY_NOT_FOUND else ()
+    is_missing = claim.status.reason("Ready") in (POLICY_NOT_FOUND, WILL_NOT_START)
+    return (claim.namespace,) if is_missing else ()
 
 
 def _waiting_for_policy(policy: SandboxPolicy, cache: Cache) -> Iterable[Key]:

@@ -50,6 +50,7 @@ async def test_only_an_awaited_claim_is_told_so_and_both_are_served_later(sandbo
     told = await until_reason(sandboxes, awaited, "InvalidConfiguration")
     assert says(told)[2] == 'PolicyNotFound: SandboxPolicy "tight" not found'
     assert says(await sandboxes.get(plain))[1] == "PolicyNotFound"
+    await asyncio.sleep(1.5)  # past its last timer, so that only the policy can wake it
     await sandboxes.create(policy())
     for each in (plain, awaited):
         await sandboxes.until(each, lambda c: c.ready)
