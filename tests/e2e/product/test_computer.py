@@ -289,6 +289,7 @@ async def test_a_claim_that_cannot_start_says_why_at_once(env):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 async def test_cp_of_many_files_keeps_up_with_tar(env, tmp_path):
     await ready(env, short_form(resources=SandboxResources(cpu="2")))
     for number in range(50_000):
