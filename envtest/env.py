@@ -89,8 +89,12 @@ class Env:
     # Controllers
 
     async def start(self, *controllers: Controller[Any]) -> Manager:
-        """Run controllers in this process and namespace, until the test ends."""
-        manager = self.manager()
+        """Run controllers in this process and namespace, until the test ends.
+
+        If one is for a cluster-scoped kind, they see every namespace.
+        """
+        everywhere = not all(each.kind.info.namespaced for each in controllers)
+        manager = self.manager(namespace=None if everywhere else self.namespace)
         for controller in controllers:
             manager.add(controller)
         return await self.run(manager)
@@ -112,7 +116,8 @@ class Env:
         """A manager for this namespace, behind the proxy. Pass it to `run`."""
         options.setdefault("drain_seconds", 2.0)
         options.setdefault("clock", self.clock)
-        return Manager(self.proxy.kubeconfig, namespace=self.namespace, **options)
+        options.setdefault("namespace", self.namespace)
+        return Manager(self.proxy.kubeconfig, **options)
 
     async def run(self, manager: Manager) -> Manager:
         """Run a manager that you built, and return once it is working."""

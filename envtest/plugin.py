@@ -1,17 +1,24 @@
-"""Pytest fixtures. Installing the package registers them; nothing starts until one is used."""
+"""Pytest fixtures. Installing the package registers them; nothing starts until one is used.
+
+Until then it loads none of our other packages either, since a project that does not use us may
+have an `api` or a `controller` of its own.
+"""
+
+from __future__ import annotations
 
 import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
-from api.sandboxes import ALL_KINDS
-from envtest.cluster import Cluster, Definition
-from envtest.env import Env
-from envtest.node.host import NodeUnavailable
+import envtest
+
+if TYPE_CHECKING:
+    from envtest import Cluster, Env
+    from envtest.cluster import Definition
 
 try:
     from pytest_asyncio import fixture as _asyncio_fixture
@@ -33,6 +40,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture(scope="session")
 def envtest_crds() -> list[Definition]:
     """The kinds to install at start. Override it in conftest.py to add your own."""
+    from api.sandboxes import ALL_KINDS
+
     return list(ALL_KINDS)
 
 
@@ -40,28 +49,28 @@ def envtest_crds() -> list[Definition]:
 def cluster(envtest_crds: list[Definition], pytestconfig: pytest.Config) -> Iterator[Cluster]:
     """A real API server on loopback, for the whole session."""
     with_manager = pytestconfig.getini("envtest_controller_manager")
-    with running(Cluster(crds=envtest_crds, controller_manager=with_manager)) as started:
+    with running(envtest.Cluster(crds=envtest_crds, controller_manager=with_manager)) as started:
         yield started
 
 
 @pytest.fixture(scope="session")
 def real_cluster(envtest_crds: list[Definition]) -> Iterator[Cluster]:
     """A cluster that runs pods. Where it cannot, its tests are skipped; under CI, they fail."""
-    with running(Cluster("real", crds=envtest_crds)) as started:
+    with running(envtest.Cluster("real", crds=envtest_crds)) as started:
         yield started
 
 
 @_async_fixture
 async def env(cluster: Cluster) -> AsyncIterator[Env]:
     """A fresh namespace, with a simulated node."""
-    async with Env(cluster) as fresh:
+    async with envtest.Env(cluster) as fresh:
         yield fresh
 
 
 @_async_fixture
 async def real_env(real_cluster: Cluster) -> AsyncIterator[Env]:
     """A fresh namespace on the real node."""
-    async with Env(real_cluster) as fresh:
+    async with envtest.Env(real_cluster) as fresh:
         yield fresh
 
 
@@ -74,7 +83,7 @@ def running(
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         try:
             runner.run(cluster.__aenter__())
-        except NodeUnavailable as error:
+        except envtest.NodeUnavailable as error:
             skip_unless_in_ci(error.cause)
         try:
             if set_up:
