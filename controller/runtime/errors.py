@@ -85,6 +85,26 @@ def reported_as(
         raise RetryError(reason, prefix + error.message) from None
 
 
+@contextlib.contextmanager
+def ungrouped() -> Iterator[None]:
+    """An error counts the same from inside a TaskGroup. Of several, the soonest retry decides."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        raise min(_leaves(group), key=_delay_rank) from group
+
+
+def _leaves(error: Exception) -> list[Exception]:
+    if not isinstance(error, ExceptionGroup):
+        return [error]
+    return [leaf for each in error.exceptions for leaf in _leaves(each)]
+
+
+def _delay_rank(error: Exception) -> int:
+    kinds = (RetryError, WaitingError, TerminalError)
+    return next((rank for rank, kind in enumerate(kinds, 1) if isinstance(error, kind)), 0)
+
+
 async def report_not_ready(obj: Resource, error: ReconcileError, ctx: "Context") -> None:
     """For `Controller(on_error=...)`: set Ready to False, with the error's reason and message."""
     await ctx.set_condition(obj, error.condition())

@@ -10,7 +10,13 @@ from api.errors import ApiError, MalformedObject, NamespaceTerminating
 from api.resource import Key, R
 from controller.runtime.context import Context, Services
 from controller.runtime.controller import Controller, RequeueAfter
-from controller.runtime.errors import STALE_CACHE, ReconcileError, TerminalError, WaitingError
+from controller.runtime.errors import (
+    STALE_CACHE,
+    ReconcileError,
+    TerminalError,
+    WaitingError,
+    ungrouped,
+)
 from controller.runtime.leader_election import LeadershipLost
 from controller.runtime.metrics import ControllerMetrics, Outcome
 from controller.runtime.source import Source
@@ -38,20 +44,22 @@ class Workers(Generic[R]):
 
     async def _control_loop(self) -> None:
         """Each worker runs this until the queue shuts down."""
+        worker = asyncio.current_task()
+        assert worker is not None
         with contextlib.suppress(ShutDown):
-            while not _is_cancelled():
+            while not worker.cancelling():
                 key = await self._queue.get()
                 try:
                     # In a task of its own, a reconcile cannot cancel its worker.
-                    await asyncio.create_task(self._process(key), name=self._services.agent)
+                    await asyncio.create_task(self._process(key, worker), name=self._services.agent)
                 except FAILURES as error:  # such as an error that cannot be printed
-                    _raise_if_stopping(error)
+                    _raise_if_stopping(error, worker)
                     log_failure("retrying", controller=self.controller.label, object=str(key))
                     self._queue.retry(key)
                 finally:
                     self._queue.done(key, self.source.rest_seconds_of(key))
 
-    async def _process(self, key: Key) -> None:
+    async def _process(self, key: Key, worker: asyncio.Task[None]) -> None:
         if seconds := self._timeouts.delay_for(key):
             self.source.enqueue_after(key, seconds)
             return
@@ -62,7 +70,7 @@ class Workers(Generic[R]):
                     result = await self._reconcile(key, ctx)
             outcome = self._handle_result(key, result)
         except FAILURES as error:
-            _raise_if_stopping(error)
+            _raise_if_stopping(error, worker)
             outcome = self._handle_error(key, error, ctx)
         self._metrics.reconciled(outcome, time.monotonic() - started)
 
@@ -72,10 +80,11 @@ class Workers(Generic[R]):
             self._queue.drop(key)
             return None
         try:
-            if controller.finalizer:
-                return await controller.finalizer.around(controller.reconcile, obj, ctx)
-            skipped = obj.deleting and not controller.include_deleting
-            return None if skipped else await controller.reconcile(obj, ctx)
+            with ungrouped():
+                if controller.finalizer:
+                    return await controller.finalizer.around(controller.reconcile, obj, ctx)
+                skipped = obj.deleting and not controller.include_deleting
+                return None if skipped else await controller.reconcile(obj, ctx)
         except ReconcileError as error:
             await error.report(obj, controller.on_error, ctx)
             raise
@@ -135,14 +144,9 @@ class Workers(Generic[R]):
         return self._timeouts.hold_every_worker()
 
 
-def _raise_if_stopping(error: BaseException) -> None:
-    """A reconciler that awaits something cancelled gets a CancelledError too, and has failed."""
+def _raise_if_stopping(error: BaseException, worker: asyncio.Task[None]) -> None:
+    """Only the worker knows: a reconcile's own task is also cancelled by, say, its TaskGroup."""
     if isinstance(error, LeadershipLost):
         raise error
-    if _is_cancelled():
+    if worker.cancelling():
         raise asyncio.CancelledError from error
-
-
-def _is_cancelled() -> bool:
-    task = asyncio.current_task()
-    return bool(task and task.cancelling())

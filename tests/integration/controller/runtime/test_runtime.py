@@ -14,6 +14,7 @@ from api import (
     Invalid,
     Lease,
     Model,
+    Namespace,
     ObjectMeta,
     Resource,
     Service,
@@ -201,6 +202,36 @@ async def test_each_outcome_of_a_pass(env):
     assert passes.count("terminal") == 1
     assert (await env.until_event(made["terminal"], "Hopeless")).note == "give up"
     assert len(await env.events(made["retried"])) == 1
+
+
+async def test_an_error_counts_the_same_from_inside_a_task_group(env):
+    passes = []
+
+    async def fail(error):
+        raise error
+
+    async def reconcile(obj, ctx):
+        passes.append(obj.name)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(fail(TerminalError("Hopeless", "give up")))
+            if obj.name == "mixed":
+                tasks.create_task(fail(RetryError("NotYet", "again")))
+
+    await env.start(Controller(Widget, reconcile, on_error=report_not_ready))
+    for name, reason in (("terminal", "Hopeless"), ("mixed", "NotYet")):
+        await env.until_event(await env.create(widget(name)), reason)
+    await until(env, lambda: passes.count("mixed") >= 5)
+    assert passes.count("terminal") == 1
+
+
+async def test_a_cluster_scoped_controller_sees_every_namespace(env):
+    seen = set()
+
+    async def reconcile(namespace, ctx):
+        seen.update(each.namespace for each in ctx.cache.list(ConfigMap))
+
+    await env.start(Controller(Namespace, reconcile, watches=[Watch(ConfigMap)]))
+    await until(env, lambda: "kube-system" in seen)
 
 
 async def test_repeated_events_become_a_series_and_long_notes_are_cut(env, monkeypatch):
