@@ -411,6 +411,8 @@ class Processes:
     def _folder(self, cwd: str) -> str:
         if not cwd and self._start_folder and os.access(self._start_folder, os.X_OK):
             return self._start_folder
+        if self._start_folder and f"{os.path.normpath(cwd)}/".startswith(f"{self._start_folder}/"):
+            return cwd  # the image's own working folder, which may lie outside the root
         try:
             with self._root.locate(self._root.interpret(cwd)) as place, place.entered():
                 return self._root.absolute(place.path)

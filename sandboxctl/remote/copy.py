@@ -24,6 +24,7 @@ from sandboxctl.remote.tar_pipe import TarPipe
 _OWN_STREAM = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/[0-9]+")
 _RAW = {"Content-Type": "application/octet-stream"}
 _DEEPEST = 100
+_VOLUMES_OWN = "lost+found"  # only root may read it
 
 
 class _Entry(msgspec.Struct):
@@ -67,9 +68,11 @@ class Copier:
         if destination.endswith("/") or local.is_dir():
             local /= _last_name(source)
         if entry.type == "directory":
+            own = await self._entry(posixpath.join(remote, _VOLUMES_OWN))
+            without = _VOLUMES_OWN if own else None
             with _locally(local):
                 local.mkdir(int(entry.mode, 8) & 0o777 | 0o700, parents=True, exist_ok=True)
-                if await TarPipe(self.sandboxd, remote).receive(local, self.warn):
+                if await TarPipe(self.sandboxd, remote).receive(local, without, self.warn):
                     return
         await self._download(remote, entry, local)
         if self.failures:

@@ -20,7 +20,8 @@ _REMEDIES = {
     "Unauthenticated": f"The token in ${ROUTER_TOKEN} has expired, or is not for this router.",
     "Forbidden": f"The token in ${ROUTER_TOKEN} does not cover this sandbox, or this request.",
     "Suspended": "Wake it with `sandboxctl resume -n {0.namespace} sandbox/{0.name}`.",
-    "Unreachable": "Its image must run sandboxd, and its policy must not be `network: none`.",
+    "Unreachable": "Its image must run sandboxd, or it needs `injectRuntime: true`."
+    " Its policy must not be `network: none`.",
     "Interrupted": "The sandbox may have stopped, or may not be running sandboxd.",
     "TooManyRequests": "Try again when some have ended.",
     "Unverified": "Try again; if it lasts, see the router's log.",

@@ -30,7 +30,7 @@ _SET_ID = stat.S_ISUID | stat.S_ISGID
 
 @dataclass(frozen=True)
 class TarPipe:
-    """Both methods return False, having done nothing, if the sandbox has no `tar`."""
+    """Both methods return False, having done nothing, if the sandbox has no `tar` that can."""
 
     sandboxd: SandboxdClient
     remote: str
@@ -50,9 +50,10 @@ class TarPipe:
                 _require_success(code or await packing.wait())
         return True
 
-    async def receive(self, folder: Path, warn: Callable[[str], None]) -> bool:
+    async def receive(self, folder: Path, without: str | None, warn: Callable[[str], None]) -> bool:
         """Into an empty folder first, where the archive can meet no link of the user's."""
-        if not await self._has_tar():
+        exclusion = [f"--exclude=./{without}"] if without else []  # which some BusyBoxes lack
+        if not await self._has_tar(*exclusion):
             return False
         with (
             tempfile.TemporaryDirectory(prefix=".sandboxctl-", dir=folder) as private,
@@ -61,9 +62,7 @@ class TarPipe:
             (staged := Path(private, secrets.token_hex(4))).mkdir()
             async with _local(_EXTRACT, staged, stdin=reading) as unpacking:
                 reading.close()
-                code = await self._run(
-                    (*_CREATE, "--exclude=./lost+found", "."), None, writing.fileno()
-                )
+                code = await self._run((*_CREATE, *exclusion, "."), None, writing.fileno())
                 writing.close()
                 _require_success(await unpacking.wait())
             _disarm(staged, warn)
@@ -71,14 +70,15 @@ class TarPipe:
         _require_success(code)
         return True
 
-    async def _has_tar(self) -> bool:
+    async def _has_tar(self, *flags: str) -> bool:
         """A sandbox that runs no such command, or none for this caller, may still serve files."""
         execute = self.sandboxd.channel.unary_unary(
             f"{messages.PROCESS_SERVICE}/Execute",
             messages.ExecuteRequest.SerializeToString,
             messages.ExecuteResponse.FromString,
         )
-        request = messages.ExecuteRequest(config=messages.Config(command=["tar", "--version"]))
+        trial = ["tar", "-c", "-f", "/dev/null", *flags, "/dev/null"]
+        request = messages.ExecuteRequest(config=messages.Config(command=trial))
         headers = self.sandboxd.headers(ports.SANDBOXD_GRPC)
         try:
             response = await execute(request, metadata=tuple(headers.items()))

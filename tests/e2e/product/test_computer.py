@@ -167,7 +167,7 @@ async def test_a_coding_agent_works_in_an_image_that_knows_nothing_of_us(env, or
     assert (after.code, after.err) == (0, "")
 
 
-async def test_a_static_image_keeps_what_is_its_own(env):
+async def test_a_static_image_keeps_what_is_its_own(env, tmp_path):
     container = {"image": STATIC, "command": ["sh", "-c", "echo $OWN > ran; exec sleep 600"]}
     marked = {"labels": {names.INJECT_RUNTIME: "true"}}
     await ready_pool(env, tpl=template(meta=marked, pod_template=pod_template(container=container)))
@@ -178,6 +178,13 @@ async def test_a_static_image_keeps_what_is_its_own(env):
     )
     changed = {line.partition("=")[0] for line in {*own.splitlines()} ^ {*ours.splitlines()}}
     assert changed == {"HOME", "GIT_CONFIG_COUNT", "GIT_CONFIG_KEY_0", "GIT_CONFIG_VALUE_0"}
+    assert await said(env, "exec", "--cwd=/srv", "claim", "--", "cat", "ran") == "kept\n"
+    await out(env, "cd /workspace; mkdir d; echo x > d/f; ln -s f d/link", "claim")
+    await said(env, "cp", "claim:d", str(tmp_path))
+    assert (tmp_path / "d/link").read_text() == "x\n"
+    await out(env, "mkdir /workspace/lost+found; rm /workspace/d/link", "claim")
+    await said(env, "cp", "claim:", str(tmp_path / "all"))
+    assert (tmp_path / "all/d/f").read_text() == "x\n"
 
 
 async def test_the_default_image_is_an_ordinary_computer(env, origin):
