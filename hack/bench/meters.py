@@ -16,7 +16,7 @@ from sandboxctl.install.manifests import NAME, NAMESPACE
 _DISPATCHED = re.compile(
     rb'^apiserver_flowcontrol_dispatched_requests_total\{flow_schema="([^"]+)".*\} (\S+)$', re.M
 )
-_DRY_RUNS = re.compile(rb'^apiserver_request_total\{.*dry_run="All".*\} (\S+)$', re.M)
+_DRY_RUNS = re.compile(rb'^apiserver_request_total\{.*dry_run="All".*resource="pods".*\} (\S+)$', re.M)
 
 
 class Requests(NamedTuple):
@@ -38,7 +38,7 @@ def counting_schemas() -> list[Json]:
 async def requests(client: Client, since: Requests | None = None) -> Requests:
     metrics = await client.request("GET", "/metrics", raw=True)
     counts = _by_schema(metrics)
-    # The controller's first create is a dry run. It stores nothing, but no FlowSchema can tell.
+    # The controller's first pod is a dry run. It stores nothing, but no FlowSchema can tell.
     dry_runs = sum(int(float(count)) for count in _DRY_RUNS.findall(metrics))
     writes = counts["agent-sandbox-claims"] + counts["agent-sandbox-bulk"] - dry_runs
     since = since or Requests()
