@@ -16,7 +16,9 @@ from sandboxctl.install.manifests import NAME, NAMESPACE
 _DISPATCHED = re.compile(
     rb'^apiserver_flowcontrol_dispatched_requests_total\{flow_schema="([^"]+)".*\} (\S+)$', re.M
 )
-_DRY_RUNS = re.compile(rb'^apiserver_request_total\{.*dry_run="All".*resource="pods".*\} (\S+)$', re.M)
+_DRY_RUNS = re.compile(
+    rb'^apiserver_request_total\{.*dry_run="All".*resource="pods".*\} (\S+)$', re.M
+)
 
 
 class Requests(NamedTuple):
