@@ -9,11 +9,16 @@ from .core import Namespace as Namespace
 from .core import NetworkPolicy as NetworkPolicy
 from .core import PersistentVolumeClaim as PersistentVolumeClaim
 from .core import Pod as Pod
+from .core import Scale as Scale
 from .core import Secret as Secret
 from .core import Service as Service
 from .core import ServicePort as ServicePort
 from .core import ServiceSpec as ServiceSpec
 from .crd.definition import crd_for as crd_for
+from .crd.markers import immutable as immutable
+from .crd.markers import keyed_by as keyed_by
+from .crd.markers import limits as limits
+from .crd.markers import validation as validation
 from .errors import AlreadyExists as AlreadyExists
 from .errors import ApiError as ApiError
 from .errors import Conflict as Conflict
@@ -28,6 +33,10 @@ from .errors import SetupError as SetupError
 from .errors import TooManyRequests as TooManyRequests
 from .errors import Unauthorized as Unauthorized
 from .errors import Unavailable as Unavailable
+from .frozen import EMPTY as EMPTY
+from .frozen import NO_ITEMS as NO_ITEMS
+from .label_selector import LabelSelector as LabelSelector
+from .label_selector import LabelSelectorRequirement as LabelSelectorRequirement
 from .model import Model as Model
 from .model import Opaque as Opaque
 from .model import unpack as unpack

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Self
 
+import msgspec
 from msgspec import Meta
 
 from api.crd.markers import limits
-from api.model import Model
+from api.model import Model, provenance, set_provenance
 
 _LONGEST_MESSAGE = 32768
 
@@ -18,7 +19,7 @@ _CAMEL_CASE = limits(
 _COMPLETE = limits(required=["type", "status", "reason", "message", "lastTransitionTime"])
 
 
-class Condition(Model, omit_defaults=False):
+class Condition(Model, omit_defaults=False, omit_empty=True):
     """One aspect of an object's state."""
 
     type: Annotated[str, limits(maxLength=316)]
@@ -54,16 +55,25 @@ class Status(Model):
     """The latest observations, at most one of each type."""
 
     def condition(self, type_: str) -> Condition | None:
+        """The condition of this type, whichever generation it describes."""
         for condition in self.conditions:
             if condition.type == type_:
                 return condition
         return None
 
     def holds(self, type_: str) -> bool:
+        """Whether the condition is True, and was set after the last edit of the object's spec."""
+        if (condition := self.condition(type_)) is None or condition.status != "True":
+            return False
+        return not self._predates(condition, provenance(self).generation)
+
+    def is_true(self, type_: str) -> bool:
+        """Whether the condition is True, whichever generation it describes."""
         condition = self.condition(type_)
         return condition is not None and condition.status == "True"
 
     def reason(self, type_: str) -> str:
+        """The condition's reason, whichever generation it describes. Empty if there is none."""
         condition = self.condition(type_)
         return condition.reason if condition else ""
 
@@ -77,6 +87,10 @@ class Status(Model):
         merged = {condition.type: condition for condition in self.conditions}
         for update in updates:
             previous = merged.get(update.type)
+            if previous and type(update) is Condition is not type(
+                previous
+            ):  # it has fields of its own
+                update = previous.replace(**msgspec.structs.asdict(update))
             if previous and previous.status == update.status:
                 since = previous.last_transition_time
             else:
@@ -87,3 +101,16 @@ class Status(Model):
                 message=update.message[:_LONGEST_MESSAGE],
             )
         return self.replace(conditions=tuple(merged.values()))
+
+    def at_generation(self, generation: int) -> Self:
+        # For Resource. A status lacks its object's generation, which `holds` must know.
+        if not any(self._predates(each, generation) for each in self.conditions):
+            return self
+        copy = self.replace()
+        set_provenance(copy, provenance(self)._replace(generation=generation))
+        return copy
+
+    def _predates(self, condition: Condition, generation: int) -> bool:
+        # A Deployment, among others, reports one generation for its whole status.
+        observed = condition.observed_generation or getattr(self, "observed_generation", 0) or 0
+        return 0 < observed < generation

@@ -1,6 +1,6 @@
 """The built-in kinds that we read, cut down to the fields that we use.
 
-To use another field or kind, declare a class of your own with it.
+`api.kinds` has every built-in kind, with all of its fields.
 """
 
 from collections.abc import Mapping
@@ -14,15 +14,23 @@ from api.resource import Resource
 
 
 class Namespace(Resource, group="", version="v1", namespaced=False):
-    pass
+    """A Namespace's metadata."""
 
 
 class ConfigMap(Resource, group="", version="v1"):
+    """A whole ConfigMap."""
+
     data: Mapping[str, str] = EMPTY
+    binary_data: Mapping[str, bytes] = EMPTY
+    immutable: bool | None = None
 
 
 class Secret(Resource, group="", version="v1"):
+    """A whole Secret. The values of `data` are the bytes themselves, and not their base64."""
+
+    type: str | None = None
     data: Mapping[str, bytes] = EMPTY
+    immutable: bool | None = None
 
 
 class SchedulingGate(Model):
@@ -72,7 +80,7 @@ class Pod(Resource, group="", version="v1"):
 
     @property
     def ready(self) -> bool:
-        return self.status.holds("Ready")
+        return self.status.is_true("Ready")
 
     @property
     def ended(self) -> bool:
@@ -122,6 +130,22 @@ class PersistentVolumeClaim(Resource, group="", version="v1"):
 
 class NetworkPolicy(Resource, group="networking.k8s.io", version="v1"):
     spec: Opaque = ABSENT
+
+
+class ScaleSpec(Model):
+    replicas: int = 0
+
+
+class ScaleStatus(Model):
+    replicas: int = 0
+    selector: str = ""
+
+
+class Scale(Resource, group="autoscaling", version="v1"):
+    """An object's `scale` subresource: `spec.replicas`, `status.replicas` and `status.selector`."""
+
+    spec: ScaleSpec = ScaleSpec()
+    status: ScaleStatus = ScaleStatus()
 
 
 class LeaseSpec(Model):

@@ -26,6 +26,12 @@ class FrozenList(list[Any]):
 
 
 EMPTY = FrozenDict()
+NO_ITEMS = FrozenList()
+
+
+def freeze_list(items: Any) -> Any:
+    """A `Sequence` field may be given a tuple, and must still equal what is decoded."""
+    return freeze([*items] if type(items) is tuple else items)
 
 
 def freeze(value: Any) -> Any:

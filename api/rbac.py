@@ -33,12 +33,18 @@ def accesses(permissions: Iterable[Permission]) -> list[Access]:
     return sorted({access for permission in permissions for access in permission.accesses})
 
 
-def rbac_rules(permissions: Iterable[Permission]) -> list[Json]:
-    """The `rules` of a Role or ClusterRole that grants exactly these permissions."""
+def rbac_rules(permissions: Iterable[Permission], namespaced: bool | None = None) -> list[Json]:
+    """The `rules` of a role that grants exactly these permissions, or those of one scope."""
     verbs: dict[tuple[str, str], list[str]] = {}
     for access in accesses(permissions):
-        verbs.setdefault((access.group, access.resource), []).append(access.verb)
+        if namespaced in (None, access.namespaced):
+            verbs.setdefault((access.group, access.resource), []).append(access.verb)
     return [
         {"apiGroups": [group], "resources": [resource], "verbs": granted}
         for (group, resource), granted in verbs.items()
     ]
+
+
+def only_for(name: str, permission: Permission) -> Json:
+    [rule] = rbac_rules([permission])
+    return {**rule, "resourceNames": [name]}

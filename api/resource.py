@@ -5,13 +5,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
 import msgspec
+from msgspec.structs import force_setattr
 
+from api.conditions import Status
 from api.errors import MalformedObject
 from api.frozen import EMPTY
-from api.model import Json, Model, to_json, with_readable_times
+from api.leniency import mended
+from api.model import Json, Model, to_wire
 
 
 class Key(NamedTuple):
@@ -24,7 +27,9 @@ class Key(NamedTuple):
         return f"{self.namespace}/{self.name}" if self.namespace else self.name
 
 
-class OwnerReference(Model):
+class OwnerReference(Model, omit_empty=True):
+    """Names an object that this one is deleted with."""
+
     api_version: str
     kind: str
     name: str
@@ -41,7 +46,7 @@ class OwnerReference(Model):
         return (self.group, self.kind) == (kind.info.group, kind.info.kind)
 
 
-class ObjectMeta(Model):
+class ObjectMeta(Model, omit_empty=True):
     name: str = ""
     namespace: str = ""
     generate_name: str = ""
@@ -79,6 +84,8 @@ class KindInfo:
     columns: tuple[Column, ...] = ()
     scalable: bool = False
     rules: tuple[Mapping[str, str], ...] = ()
+    zero_defaults: bool = True
+    """Whether its CRD also states defaults such as 0 and false."""
 
     @property
     def api_version(self) -> str:
@@ -106,19 +113,26 @@ class Resource(Model):
             declared.setdefault("plural", _plural(kind))
             cls.info = KindInfo(**declared)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        status, generation = getattr(self, "status", None), self.metadata.generation
+        if generation > 1 and isinstance(status, Status):
+            force_setattr(self, "status", status.at_generation(generation))
+
     @classmethod
     def decode(cls, encoded: bytes | msgspec.Raw) -> Self:
         try:
             try:
                 decoded: Self = _decoder(cls).decode(encoded)
             except msgspec.ValidationError:
-                decoded = _decoder(cls).decode(with_readable_times(encoded, cls))
+                decoded = _decoder(cls).decode(mended(encoded, cls))
         except Exception as error:  # a kind's own __post_init__ may raise anything
             raise MalformedObject(f"cannot read this {cls.__name__}: {error}") from None
         return decoded
 
     def manifest(self) -> Json:
-        return {"apiVersion": self.info.api_version, "kind": self.info.kind, **to_json(self)}
+        """The object as plain data, as it is sent to the server."""
+        return {"apiVersion": self.info.api_version, "kind": self.info.kind, **to_wire(self)}
 
     @property
     def name(self) -> str:
@@ -173,6 +187,12 @@ class Resource(Model):
 
 
 R = TypeVar("R", bound=Resource)
+
+ObjectVersion: TypeAlias = tuple[str, str]  # UID and resourceVersion
+
+
+def object_version(obj: Resource) -> ObjectVersion:
+    return obj.uid, obj.metadata.resource_version
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """Label selectors, validated so that a user's text can never become selector syntax."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -88,7 +88,13 @@ class Selector:
             position = term.end()
         return cls(tuple(sorted(requirements)))
 
+    @classmethod
+    def of_expressions(cls, expressions: Iterable[tuple[str, str, Iterable[str]]]) -> Self:
+        # For LabelSelector: each has a key, an operator and values.
+        return cls(tuple(sorted(_expression(*expression) for expression in expressions)))
+
     def matches(self, labels: Mapping[str, str]) -> bool:
+        """Whether an object with these labels is chosen."""
         return all(requirement.matches(labels) for requirement in self._requirements)
 
     def __str__(self) -> str:
@@ -107,3 +113,14 @@ def _requirement(term: re.Match[str]) -> _Requirement:
         values = sorted({value.strip() for value in term["values"].split(",")})
         return _Requirement(term["key"], tuple(values), term["word"] == "notin")
     return _Requirement(term["key"])
+
+
+def _expression(key: str, operator: str, values: Iterable[str]) -> _Requirement:
+    listed = tuple(sorted(set(values)))
+    if operator not in ("In", "NotIn", "Exists", "DoesNotExist"):
+        raise ValueError(f"invalid label selector: {operator!r} is not an operator")
+    if bool(listed) != operator.endswith("In"):
+        raise ValueError(
+            f"invalid label selector: {operator} {'takes no' if listed else 'needs'} values"
+        )
+    return _Requirement(key, listed, operator in ("NotIn", "DoesNotExist"))

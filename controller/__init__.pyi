@@ -1,5 +1,6 @@
 # The public names. Python and type checkers both read them from here.
 from .builtin import add_sandbox_controllers as add_sandbox_controllers
+from .operator.operator import Operator as Operator
 from .process.logs import configure_logging as configure_logging
 from .runtime.batches import slow_start as slow_start
 from .runtime.cache import Cache as Cache
@@ -22,4 +23,13 @@ from .runtime.leader_election import LeadershipLost as LeadershipLost
 from .runtime.manager import Manager as Manager
 from .runtime.ownership import child_of as child_of
 from .runtime.ownership import controller_reference as controller_reference
+from .runtime.ownership import owner_uid as owner_uid
+from .runtime.ownership import require_same_owner as require_same_owner
+from .runtime.webhooks.admission import Admission as Admission
+from .runtime.webhooks.admission import Defaulter as Defaulter
+from .runtime.webhooks.admission import Denied as Denied
+from .runtime.webhooks.admission import Validator as Validator
+from .runtime.webhooks.conversion import Converter as Converter
+from .runtime.webhooks.server import Webhook as Webhook
+from .runtime.webhooks.server import WebhookOptions as WebhookOptions
 from .settings import Settings as Settings

@@ -58,6 +58,7 @@ class Cluster:
         self._crds = _manifests(crds)
         self.collects_garbage = controller_manager or self.real
         """Whether kube-controller-manager runs. Some machines have none to run."""
+        self.finished_namespaces: set[str] = set()
         self._directory = Path(directory) if directory else None
         self._control_plane: ControlPlane | None = None
 
@@ -91,6 +92,8 @@ class Cluster:
 
     async def install(self, *crds: Definition) -> None:
         """Add CRDs. Garbage collection may take 30 s to notice them; `crds=` avoids that."""
+        if not crds:
+            return
         async with Client(self.kubeconfig) as client:
             await install_crds(client, _manifests(crds), self._daemons)
 

@@ -149,6 +149,7 @@ class ControlPlane:
             "service-account-private-key-file": self.authority.key("service-accounts"),
             "root-ca-file": self.authority.certificate("ca"),
             "flex-volume-plugin-dir": self.state / "volume-plugins",
+            "horizontal-pod-autoscaler-sync-period": "1s",  # or a test waits 15 s for each step
             "kube-api-qps": 200,
             "kube-api-burst": 400,
         }

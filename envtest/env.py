@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 import yaml
 
 from api import (
+    EMPTY,
     Client,
     Event,
     Key,
@@ -25,11 +26,23 @@ from api.client.apply import apply, discover
 from api.model import Json
 from api.resource import R
 from api.sandboxes import ADDED_KINDS
-from controller import Controller, Manager, Settings, add_sandbox_controllers
+from controller import (
+    Controller,
+    Manager,
+    Operator,
+    Settings,
+    Webhook,
+    WebhookOptions,
+    add_sandbox_controllers,
+    owner_uid,
+)
+from envtest.accounts import Account
 from envtest.clock import FakeClock
 from envtest.cluster import Cluster
 from envtest.proxy import Proxy
+from envtest.purge import purge
 from envtest.simulated import SimulatedNode
+from envtest.webhooks import loopback_options, registered
 from informers import Informer
 
 T = TypeVar("T")
@@ -43,8 +56,11 @@ class Env:
 
     def __init__(self, cluster: Cluster, namespace: str | None = None) -> None:
         self.cluster = cluster
+        """The `Cluster`, which other tests share."""
         self.namespace = namespace or f"test-{secrets.token_hex(4)}"
+        """The test's own."""
         self.client = Client(cluster.kubeconfig)
+        """An administrator's, and not behind the proxy."""
         self.timeout = 60.0 if cluster.real else 15.0
         """Seconds that each wait may take."""
         self.proxy = Proxy(cluster.kubeconfig, cluster.scratch / f"{self.namespace}.kubeconfig")
@@ -54,6 +70,11 @@ class Env:
         self._stack = contextlib.AsyncExitStack()
         self._node = SimulatedNode(self.client)
         self._running: dict[Manager, asyncio.Task[None]] = {}
+        self._registrations: dict[Manager, contextlib.AsyncExitStack] = {}
+        self._created: list[Resource] = []
+        self._applied: list[Json] = []
+        self._kinds_to_purge: set[type[Resource]] = set()
+        self._sees_everything = False
 
     async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as stack:
@@ -62,6 +83,8 @@ class Env:
             namespace = await self.client.create(
                 Namespace(metadata=ObjectMeta(name=self.namespace))
             )
+            stack.callback(self.cluster.finished_namespaces.add, self.namespace)
+            stack.push_async_callback(self._purge)
             if self.cluster.real:
                 stack.push_async_callback(self._delete_if_there, namespace)  # to free the node
                 accounts = f"/api/v1/namespaces/{self.namespace}/serviceaccounts"
@@ -82,21 +105,41 @@ class Env:
 
     @property
     def node(self) -> SimulatedNode:
+        """Decides what the test's pods do."""
         if self.cluster.real:
             raise RuntimeError("a real node decides for itself what its pods do")
         return self._node
 
     # Controllers
 
-    async def start(self, *controllers: Controller[Any]) -> Manager:
-        """Run controllers in this process and namespace, until the test ends.
+    async def start(self, *parts: Controller[Any] | Webhook | Operator) -> Manager:
+        """Run controllers, webhooks and operators in this process, until the test ends.
 
-        If one is for a cluster-scoped kind, they see every namespace.
+        They see only the test's namespace, unless a controller is for a cluster-scoped kind or has
+        `owns_elsewhere`. An operator gets its CRDs, and only the permissions that it declares.
         """
-        everywhere = not all(each.kind.info.namespaced for each in controllers)
-        manager = self.manager(namespace=None if everywhere else self.namespace)
-        for controller in controllers:
-            manager.add(controller)
+        operators = [part for part in parts if isinstance(part, Operator)]
+        await self.cluster.install(*(crd for each in operators for crd in each.definitions()))
+        account = Account(self.proxy.kubeconfig) if operators else None
+        plain = [part for part in parts if not isinstance(part, Operator)]
+        named = [*plain, *(part for o in operators for part in (*o.controllers, *o.webhooks))]
+        everywhere = any(isinstance(part, Controller) and part.spans_namespaces for part in named)
+        has_webhooks = not all(isinstance(part, Controller) for part in named)
+        manager = self.manager(
+            kubeconfig=account.kubeconfig if account else self.proxy.kubeconfig,
+            namespace=None if everywhere else self.namespace,
+            selectors={kind: s for each in operators for kind, s in each.selectors.items()},
+            webhook_options=self.webhook_options() if has_webhooks else None,
+        )
+        for operator in operators:
+            operator.add_to(manager)
+        for part in plain:
+            manager.add(part)
+        if everywhere:
+            await self._clear_the_way(manager)
+        if account:
+            await account.grant(manager, self.client)
+            await self.eventually(lambda: account.is_granted(manager), what="its permissions")
         return await self.run(manager)
 
     async def start_sandbox_controllers(self, settings: Settings | None = None) -> Manager:
@@ -117,11 +160,26 @@ class Env:
         options.setdefault("drain_seconds", 2.0)
         options.setdefault("clock", self.clock)
         options.setdefault("namespace", self.namespace)
-        return Manager(self.proxy.kubeconfig, **options)
+        options.setdefault("kubeconfig", self.proxy.kubeconfig)
+        return Manager(**options)
+
+    def webhook_options(self) -> WebhookOptions:
+        """For `manager(webhook_options=...)`. `run` then has the API server call its webhooks."""
+        if self.cluster.real:
+            raise RuntimeError("the real node's API server cannot reach this process: use `env`")
+        return loopback_options(self.namespace, self.cluster.scratch)
 
     async def run(self, manager: Manager) -> Manager:
         """Run a manager that you built, and return once it is working."""
         self._running[manager] = task = asyncio.create_task(manager.run(handle_signals=False))
+        options = manager.webhook_options
+        if manager.webhooks:  # first, because its caches may need a conversion
+            await self.eventually(lambda: asyncio.sleep(0, manager.webhooks.serving), what="TLS")
+        if manager.webhooks and options and options.cert_dir:
+            self._registrations[manager] = stack = contextlib.AsyncExitStack()
+            await stack.enter_async_context(
+                registered(manager, options, self.client, self.eventually)
+            )
         working = asyncio.create_task(manager.working.wait())
         await asyncio.wait([task, working], timeout=self.timeout, return_when="FIRST_COMPLETED")
         working.cancel()
@@ -131,43 +189,66 @@ class Env:
         return manager
 
     async def stop(self, manager: Manager) -> None:
-        manager.stop()
-        await self._running.pop(manager)
+        """Stop a manager before the test ends, as for a restart."""
+        task = self._running.pop(manager)
+        try:
+            if stack := self._registrations.pop(manager, None):
+                await stack.aclose()
+        finally:
+            manager.stop()
+            await task
 
     # Objects
 
     def key(self, name: str) -> Key:
+        """The key of an object in the test's namespace."""
         return Key(self.namespace, name)
+
+    async def add_namespace(self, suffix: str, labels: Mapping[str, str] = EMPTY) -> str:
+        """Create one more namespace for this test, and return its name."""
+        metadata = ObjectMeta(name=f"{self.namespace}-{suffix}", labels=labels)
+        return (await self.create(Namespace(metadata=metadata))).name
 
     async def create(self, obj: R, extra: Mapping[str, Any] | None = None) -> R:
         """Create it, in the test's namespace unless it names another."""
         if obj.info.namespaced and not obj.namespace:
             obj = obj.replace(metadata=obj.metadata.replace(namespace=self.namespace))
-        return await self.client.create(obj, extra=extra)
+        self._created.append(created := await self.client.create(obj, extra=extra))
+        return created
 
     async def apply(self, manifests: str) -> list[Json]:
-        """Apply YAML documents of any kinds."""
+        """Apply YAML documents of any kinds, and return what is stored for each."""
         documents = filter(None, yaml.safe_load_all(manifests))
-        return [await apply(self.client, document, self.namespace) for document in documents]
+        applied = [await apply(self.client, document, self.namespace) for document in documents]
+        self._applied += applied
+        return applied
 
     async def get(self, obj: R) -> R:
         """Its latest version."""
         return await self.client.get(type(obj), obj.key)
 
-    async def find(self, kind: type[R], name: str) -> R | None:
-        return await self.client.find(kind, self.key(name))
+    async def find(self, kind: type[R], name: str, namespace: str = "") -> R | None:
+        """None if there is no such object in that namespace, by default the test's."""
+        return await self.client.find(kind, Key(namespace or self.namespace, name))
 
     async def patch(self, obj: R, patch: Mapping[str, Any], *, subresource: str = "") -> R:
+        """Apply a JSON merge patch."""
         return await self.client.patch(type(obj), obj.key, patch, subresource=subresource)
 
     async def delete(self, obj: Resource) -> None:
+        """Ask for its deletion. `until_gone` waits for that."""
         await self.client.delete(obj)
 
     async def owned_by(self, owner: Resource, kind: type[R]) -> list[R]:
-        return [obj for obj in await self.list(kind) if obj.controlled_by(owner)]
+        """Its children of this kind, in any namespace."""
+        everywhere = self._sees_everything or not owner.namespace
+        found = await self.client.list(kind, None if everywhere else owner.namespace)
+        return [obj for obj in found if owner_uid(obj) == owner.uid]
 
     async def events(self, obj: Resource) -> list[Event]:
-        about = [event for event in await self.list(Event) if event.regarding.uid == obj.uid]
+        """The events about it, oldest first."""
+        recorded = await self.list(Event, obj.namespace or "default")
+        about = [event for event in recorded if event.regarding.uid == obj.uid]
         return sorted(about, key=lambda event: event.event_time or "")
 
     async def exec(self, pod: str, *command: str) -> str:
@@ -182,12 +263,16 @@ class Env:
         """Wait for a version of `obj` of which `holds` is true, and return it."""
         return await self.eventually(lambda: self.get(obj), holds)
 
-    async def until_exists(self, kind: type[R], name: str) -> R:
-        found = await self.eventually(lambda: self.find(kind, name), what=f"{kind.__name__} {name}")
+    async def until_exists(self, kind: type[R], name: str, namespace: str = "") -> R:
+        """Wait for an object of that name, and return it."""
+        what = f"{kind.__name__} {name}"
+        found = await self.eventually(lambda: self.find(kind, name, namespace), what=what)
         assert found is not None
         return found
 
     async def until_gone(self, obj: Resource) -> None:
+        """Wait until this very object has gone."""
+
         def gone(found: Resource | None) -> bool:
             return found is None or found.uid != obj.uid
 
@@ -196,6 +281,8 @@ class Env:
         )
 
     async def until_event(self, obj: Resource, reason: str) -> Event:
+        """Wait for an event about `obj` with this reason, and return it."""
+
         def matching(events: list[Event]) -> list[Event]:
             return [event for event in events if event.reason == reason]
 
@@ -238,8 +325,29 @@ class Env:
         await self.eventually(lambda: self._is_current(informer), what="the last changes")
         await self.stop(manager)
 
-    async def list(self, kind: type[R]) -> list[R]:
-        return await self.client.list(kind, self.namespace)
+    async def list(self, kind: type[R], namespace: str = "") -> list[R]:
+        """The objects in that namespace, by default the test's."""
+        return await self.client.list(kind, namespace or self.namespace)
+
+    async def _clear_the_way(self, manager: Manager) -> None:
+        """For a manager that sees every namespace, which would work for earlier tests too."""
+        self._sees_everything = True
+        for controller in manager.controllers:
+            self._kinds_to_purge |= {controller.kind, *controller.children}
+            found = await self.client.list(controller.kind)
+            left = (obj for obj in found if obj.namespace in self.cluster.finished_namespaces)
+            await purge(left, self.client, real=self.cluster.real)
+
+    async def _purge(self) -> None:
+        """Or the next test's controllers would meet this one's objects."""
+        if not self._sees_everything:
+            return
+        made = [*self._created]
+        for kind in self._kinds_to_purge:
+            uids = {o.uid for o in made} | {each["metadata"]["uid"] for each in self._applied}
+            made += [o for o in await self.client.list(kind) if {o.uid, owner_uid(o)} & uids]
+        made.sort(key=lambda obj: isinstance(obj, Namespace))
+        await purge(made, self.client, real=self.cluster.real)
 
     def _direct_manager(self) -> Manager:
         return Manager(self.cluster.kubeconfig, namespace=self.namespace)

@@ -1,7 +1,6 @@
 """One throwaway certificate authority, and kubeconfigs signed by it."""
 
 import base64
-import ipaddress
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from api.clock import utc_now
+from controller.process.keyring import alternative_name
 from envtest.workspace import KUBECONFIG_HEADER
 
 CONTEXT = "agent-sandbox"
@@ -53,7 +53,7 @@ class Authority:
         signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         extensions: list[x509.ExtensionType] = [_EITHER_END, signer]
         if hosts:
-            extensions.append(x509.SubjectAlternativeName(map(_alternative_name, hosts)))
+            extensions.append(x509.SubjectAlternativeName(map(alternative_name, hosts)))
         self._sign(name, _subject(user, group), self.new_key(name), extensions)
 
     def write_kubeconfig(self, path: Path, server: str, name: str) -> None:
@@ -115,13 +115,6 @@ def _key_usage(signs_certificates: bool) -> x509.KeyUsage:
 def _subject(user: str, group: str = "") -> x509.Name:
     parts = {NameOID.ORGANIZATION_NAME: group, NameOID.COMMON_NAME: user}
     return x509.Name(x509.NameAttribute(oid, value) for oid, value in parts.items() if value)
-
-
-def _alternative_name(host: str) -> x509.GeneralName:
-    try:
-        return x509.IPAddress(ipaddress.ip_address(host))
-    except ValueError:
-        return x509.DNSName(host)
 
 
 def _base64(path: Path) -> str:

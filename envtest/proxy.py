@@ -37,6 +37,8 @@ class Call:
     url: URL
     body: bytes
     content_type: str
+    user: str = ""
+    """Whom it impersonates, if anyone."""
     received: float = field(default_factory=time.monotonic)
     code: int | None = None
     """The API server's status code, if the request reached it."""
@@ -221,7 +223,8 @@ class Proxy:
             return web.json_response({"message": "Unauthorized", "code": 401}, status=401)
         try:
             content_type = request.headers.get("Content-Type", "application/json")
-            call = Call(request.method, request.rel_url, await request.read(), content_type)
+            user = request.headers.get("Impersonate-User", "")
+            call = Call(request.method, request.rel_url, await request.read(), content_type, user)
             self.calls.append(call)
             if fault := _fault_for(call, self._rules):
                 reply = await fault(lambda: self._forward(call))
@@ -238,11 +241,12 @@ class Proxy:
 
     async def _send(self, call: Call) -> aiohttp.ClientResponse:
         login = await self._credentials.current()
+        headers = {"Content-Type": call.content_type, "Accept-Encoding": "identity"}
         response = await self._session.request(
             call.method,
             URL(f"{login.server}{call.url}", encoded=True),
             data=call.body or None,
-            headers={"Content-Type": call.content_type, "Accept-Encoding": "identity"},
+            headers=headers | ({"Impersonate-User": call.user} if call.user else {}),
             ssl=login.tls,
         )
         call.code = response.status

@@ -22,12 +22,12 @@ from api.model import Json
 from api.sandboxes.egress import GATEWAY
 from api.sandboxes.policy import SANDBOX_DNS
 from api.version import VERSION
+from api.yaml import to_yaml
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.install.credential_guard import credential_guard
 from sandboxctl.install.manifests import CONFIG_MAP, IMAGE, NAME, NAMESPACE, Install
 from sandboxctl.install.proxies import AUTH_FLAGS, ROUTER
 from sandboxctl.install.user_roles import user_roles
-from sandboxctl.output import to_yaml
 
 Build: TypeAlias = Callable[[Install], list[Json]]
 Identity: TypeAlias = tuple[str, str]

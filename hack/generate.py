@@ -3,13 +3,13 @@
 import json
 from pathlib import Path
 
+from api.yaml import to_yaml
 from hack import chart
 from hack.dashboard import dashboard
 from hack.reference import api_page, flags_page, metrics_page
 from sandboxctl.install.manifests import IMAGE, Install, crds
 from sandboxctl.install.sample import sample_pool
 from sandboxctl.install.user_roles import user_roles
-from sandboxctl.output import to_yaml
 
 ROOT = Path(__file__).parent.parent
 

@@ -22,3 +22,12 @@ class Clock:
 
     def call_later(self, seconds: float, callback: Callable[[], None]) -> Timer:
         return asyncio.get_running_loop().call_later(seconds, callback)
+
+    async def sleep(self, seconds: float) -> None:
+        """As `asyncio.sleep`, but on this clock."""
+        due = asyncio.Event()
+        timer = self.call_later(seconds, due.set)
+        try:
+            await due.wait()
+        finally:
+            timer.cancel()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from api.client.client import Client, group_path, object_path
+from api.client.client import APPLY_PATCH, Client, group_path, object_path
 from api.errors import NotFound, NotServed
 from api.model import Json
 from api.resource import Key, KindInfo
@@ -30,7 +30,7 @@ async def apply(client: Client, manifest: Mapping[str, Any], namespace: str = "d
         await _path_of(client, manifest, namespace),
         manifest,
         params={"fieldManager": "agent-sandbox-py", "force": "true", "fieldValidation": "Strict"},
-        content_type="application/apply-patch+yaml",
+        content_type=APPLY_PATCH,
     )
     return applied
 

@@ -1,4 +1,4 @@
-"""Typed calls for any kind. Every write is a create, a patch or a delete, never a replacement."""
+"""Typed calls for any kind. No write replaces a whole object, so unmodelled fields survive."""
 
 import contextlib
 import os
@@ -14,9 +14,10 @@ from api.client.credentials import Credentials
 from api.client.nesting import split_below
 from api.client.transport import Hooks, Request, Transport
 from api.client.watch import LineSplitter, WatchEvent, parse_event
+from api.core import Scale
 from api.errors import NotFound, Unavailable
 from api.mergepatch import merge
-from api.model import Json
+from api.model import Json, encode
 from api.resource import Key, KindInfo, R, Resource
 from api.selectors import EVERYTHING, Selector
 
@@ -24,6 +25,7 @@ Propagation: TypeAlias = Literal["Background", "Foreground", "Orphan"]
 T = TypeVar("T")
 
 _MERGE_PATCH = "application/merge-patch+json"
+APPLY_PATCH = "application/apply-patch+yaml"
 _NO_HOOKS = Hooks()
 
 
@@ -68,6 +70,7 @@ class Client:
         await self._transport.close()
 
     async def get(self, kind: type[R], key: Key) -> R:
+        """Read one object. Raises NotFound if there is none."""
         return kind.decode(await self._transport.send(Request("GET", object_path(kind.info, key))))
 
     async def find(self, kind: type[R], key: Key) -> R | None:
@@ -166,9 +169,57 @@ class Client:
             metadata = {**patch.get("metadata", {}), "resourceVersion": if_version}
             patch = {**patch, "metadata": metadata}
         path = object_path(kind.info, key) + (f"/{subresource}" if subresource else "")
-        body = msgspec.json.encode(patch)
+        body = encode(patch)
         request = Request("PATCH", path, _managed_by(field_manager), body, _MERGE_PATCH)
         return kind.decode(await self._transport.send(request))
+
+    async def apply(self, obj: R, *, field_manager: str) -> R:
+        """Create or update `obj` by server-side apply, taking over the fields that it sets."""
+        return await self.apply_manifest(type(obj), obj.key, obj.manifest(), field_manager)
+
+    async def apply_manifest(self, kind: type[R], key: Key, body: Json, field_manager: str) -> R:
+        params = {"fieldManager": field_manager, "force": "true"}
+        path = object_path(kind.info, key)
+        request = Request("PATCH", path, params, msgspec.json.encode(body), APPLY_PATCH)
+        return kind.decode(await self._transport.send(request))
+
+    async def get_scale(self, obj: Resource) -> Scale:
+        """Read the `scale` subresource, which any scalable kind has in one shape."""
+        request = Request("GET", f"{object_path(obj.info, obj.key)}/scale")
+        return Scale.decode(await self._transport.send(request))
+
+    async def scale(self, obj: Resource, replicas: int) -> Scale:
+        """Set its replicas, as `kubectl scale` does."""
+        path, body = f"{object_path(obj.info, obj.key)}/scale", {"spec": {"replicas": replicas}}
+        request = Request("PATCH", path, None, encode(body), _MERGE_PATCH)
+        return Scale.decode(await self._transport.send(request))
+
+    async def evict(self, pod: Resource, *, grace_seconds: int | None = None) -> None:
+        """Delete this very pod. Raises TooManyRequests while a PodDisruptionBudget forbids it."""
+        preconditions = {"uid": pod.uid} if pod.uid else {}
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name},
+            "deleteOptions": {"preconditions": preconditions, "gracePeriodSeconds": grace_seconds},
+        }
+        path = f"{object_path(pod.info, pod.key)}/eviction"
+        await self.request("POST", path, eviction, retry=False)
+
+    async def logs(
+        self,
+        pod: Resource,
+        container: str = "",
+        *,
+        tail_lines: int | None = None,
+        previous: bool = False,
+    ) -> str:
+        """A container's log. With `previous`, that of its run before the last restart."""
+        params = {"container": container, "previous": str(previous).lower()}
+        if tail_lines is not None:
+            params["tailLines"] = str(tail_lines)
+        request = Request("GET", f"{object_path(pod.info, pod.key)}/log", params)
+        return (await self._transport.send(request)).decode(errors="replace")
 
     async def delete(
         self,
@@ -209,7 +260,7 @@ class Client:
         retry: bool = True,
     ) -> Any:
         """Call any endpoint, untyped. The response is decoded as JSON unless `raw`."""
-        encoded = None if body is None else msgspec.json.encode(body)
+        encoded = None if body is None else encode(body)
         request = Request(method, path, params, encoded, content_type, retry, headers)
         response = await self._transport.send(request)
         return response if raw else _decode(response, object)

@@ -16,15 +16,22 @@ def limits(**keywords: object) -> Meta:
 INT32 = limits(format="int32")
 
 
-def keyed_by(field: str) -> Meta:
-    """No two items of the list may have the same value in this field."""
-    return Meta(
-        extra_json_schema={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [field]}
-    )
+def keyed_by(*fields: str) -> Meta:
+    """No two items of the list may agree in these fields, which are named as on the wire.
+
+    Server-side apply then merges the list item by item.
+    """
+    keywords = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [*fields]}
+    return Meta(extra_json_schema=keywords)
 
 
 def validation(rule: str, message: str, field_path: str = "") -> Meta:
-    """Have the API server refuse a value for which this CEL rule is false."""
+    """Have the API server refuse a value for which this CEL rule is false. `self` is the value."""
     blamed = {"fieldPath": field_path} if field_path else {}
     check = {"rule": rule, "message": message, **blamed}
     return Meta(extra_json_schema={"x-kubernetes-validations": [check]})
+
+
+def immutable(message: str = "it cannot be changed") -> Meta:
+    """Have the API server refuse an edit that changes, adds or removes this field."""
+    return Meta(extra={"immutable": message})

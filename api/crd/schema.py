@@ -3,22 +3,21 @@
 The docstrings of classes and their fields become the descriptions that `kubectl explain` shows.
 """
 
-import ast
 import functools
-import itertools
-import textwrap
 from collections.abc import Iterator
 from importlib import resources
-from inspect import getsource
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
-from api.model import Json, to_json
-from api.resource import ObjectMeta
+from api.crd.descriptions import field_descriptions, one_line
+from api.crd.immutability import MARK, enforce_immutability
+from api.model import Json, Model, classes_in, fields_of, to_wire
+from api.resource import ObjectMeta, Resource
 
 _ANYTHING = {"x-kubernetes-preserve-unknown-fields": True}
+_RULES = "x-kubernetes-validations"
 _SCALARS: dict[type, Json] = {
     inspect.BoolType: {"type": "boolean"},
     inspect.BytesType: {"type": "string", "format": "byte"},
@@ -39,7 +38,7 @@ _CLOSED = ("io.k8s.api.core.v1.Container", "io.k8s.api.core.v1.EphemeralContaine
 
 
 def schema_of(model: type) -> Json:
-    return _schema(inspect.type_info(model), ())
+    return enforce_immutability(_schema(inspect.type_info(model), ()))
 
 
 def unknown_pod_fields(spec: Json) -> list[str]:
@@ -49,11 +48,18 @@ def unknown_pod_fields(spec: Json) -> list[str]:
 
 def _schema(info: inspect.Type, parents: tuple[type, ...]) -> Json:
     if isinstance(info, inspect.Metadata):
-        name = (info.extra or {}).get("kubernetes")
+        extra = info.extra or {}
+        name = extra.get("kubernetes")
         inner = _inline({"$ref": name}, name == _POD_SPEC) if name else _schema(info.type, parents)
-        return inner | (info.extra_json_schema or {})
+        marks = {MARK: extra["immutable"]} if "immutable" in extra else {}
+        return _extended(inner, info.extra_json_schema or {}) | marks
     shape = _shape(info, parents)
     return shape | _constraints(info, shape.get("type", ""))
+
+
+def _extended(schema: Json, keywords: Json) -> Json:
+    rules = [*schema.get(_RULES, ()), *keywords.get(_RULES, ())]
+    return schema | keywords | ({_RULES: rules} if rules else {})
 
 
 def _shape(info: inspect.Type, parents: tuple[type, ...]) -> Json:
@@ -101,29 +107,49 @@ def _object(info: inspect.StructType, parents: tuple[type, ...]) -> Json:
         raise TypeError(f"{info.cls.__name__} contains itself, which a CRD cannot describe")
     if info.cls is ObjectMeta and len(parents) == 1:
         return {"type": "object"}  # the server owns the schema of top-level metadata
-    descriptions = _field_descriptions(info.cls)
+    descriptions = field_descriptions(info.cls)
     properties = {}
     for field in info.fields:
         schema = _schema(field.type, (*parents, info.cls))
         if field.name in descriptions:
             schema["description"] = descriptions[field.name]
-        if _is_worth_stating(field.default):
-            schema["default"] = to_json(field.default)
+        if _is_worth_stating(field, schema, (*parents, info.cls)):
+            schema["default"] = _completed(to_wire(field.default), schema)
         properties[field.encode_name] = schema
     optional = {
-        "description": _one_line(info.cls.__dict__.get("__doc__") or ""),
+        "description": one_line(info.cls.__dict__.get("__doc__") or ""),
         "required": [field.encode_name for field in info.fields if field.required],
     }
     return {"type": "object", "properties": properties} | {k: v for k, v in optional.items() if v}
 
 
-def _is_worth_stating(default: object) -> bool:
-    """Zero values and nested models stay unset, as in Kubernetes' own kinds."""
-    return (
-        default is not msgspec.NODEFAULT
-        and bool(default)
-        and not isinstance(default, msgspec.Struct)
-    )
+def _completed(default: Any, schema: Json) -> Any:
+    """The server checks a default against CEL rules before it fills in the defaults inside it."""
+    inner = {k: v["default"] for k, v in schema.get("properties", {}).items() if "default" in v}
+    return inner | default if inner else default
+
+
+def _is_worth_stating(field: inspect.Field, schema: Json, parents: tuple[type, ...]) -> bool:
+    """Whether the server should fill in the default, so that kubectl and CEL rules see it too."""
+    default, root = field.default, parents[0]
+    if default is msgspec.NODEFAULT or default is None:
+        return False
+    if default and not isinstance(default, msgspec.Struct):
+        return True
+    if not (issubclass(root, Resource) and root.info.zero_defaults) or ObjectMeta in parents:
+        return False
+    status = next((f.type for f in fields_of(root) if f.name == "status"), None)
+    if (len(parents), field.name) == (1, "status") or any(
+        cls in parents for cls in classes_in(status)
+    ):
+        return False  # only its controller writes a status
+    if isinstance(default, Model):  # or the defaults inside it would not apply
+        inner = schema.get("properties", {}).values()
+        return bool(to_wire(default)) or any("default" in each for each in inner)
+    # A zero that is out of bounds means "not set", and an empty string or list says nothing.
+    lowest = schema.get("minimum", 0)
+    in_bounds = lowest < 0 or (lowest == 0 and "exclusiveMinimum" not in schema)
+    return isinstance(default, int | float) and in_bounds
 
 
 @functools.cache
@@ -157,27 +183,3 @@ def _unknown_fields(value: Any, schema: Json, path: str) -> Iterator[str]:
         for name, item in value.items():
             inner = f"{path}.{name}" if path else name
             yield from _unknown_fields(item, known[name], inner) if name in known else [inner]
-
-
-def _field_descriptions(model: type) -> dict[str, str]:
-    """Python drops the string that follows a field, so read it from the source."""
-    descriptions = {}
-    for base in reversed(model.__mro__):
-        for field, following in itertools.pairwise(_statements(base)):
-            match field, following:
-                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                    descriptions[name] = _one_line(text)
-    return descriptions
-
-
-@functools.cache  # each look parses the whole file
-def _statements(model: type) -> list[ast.stmt]:
-    try:
-        definition = ast.parse(textwrap.dedent(getsource(model))).body[0]
-    except (OSError, TypeError, SyntaxError):  # built in, or typed at a prompt
-        return []
-    return definition.body if isinstance(definition, ast.ClassDef) else []
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())

@@ -45,7 +45,7 @@ class ActivitySpec(Model):
     """It counts as in use until then. Any change to this wakes it."""
 
 
-class ActivityStatus(Model):
+class ActivityStatus(Model, omit_empty=True):
     state: State | None = None
     """Its phase of hibernation."""
     message: str = ""
@@ -76,6 +76,7 @@ class SandboxActivity(
     Resource,
     group=OUR_GROUP,
     version="v1alpha1",
+    zero_defaults=False,
     short_names=("sbxa",),
     columns=(
         Column("State", ".status.state"),

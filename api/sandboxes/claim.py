@@ -84,7 +84,7 @@ class BoundSandbox(Model):
     """The DNS name of the sandbox's Service, if it has one."""
 
 
-class SandboxClaimStatus(Status):
+class SandboxClaimStatus(Status, omit_empty=True):
     sandbox: BoundSandbox = BoundSandbox()
     """The Sandbox that serves this claim."""
 
@@ -93,6 +93,7 @@ class SandboxClaim(
     Resource,
     group=EXTENSIONS_GROUP,
     version="v1beta1",
+    zero_defaults=False,
     short_names=("sandboxclaim",),
     columns=(
         READY_COLUMN,
@@ -112,7 +113,7 @@ class SandboxClaim(
 
     @property
     def ready(self) -> bool:
-        return self.status.holds("Ready")
+        return self.status.is_true("Ready")
 
     @property
     def pool_key(self) -> Key:

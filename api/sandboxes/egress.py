@@ -8,6 +8,7 @@ from api.crd.markers import keyed_by, limits, validation
 from api.model import Model
 
 GATEWAY = "sandbox-egress"  # its pods' label, its Service, and its ConfigMap in each namespace
+GATEWAY_AUTHORITY = f"{GATEWAY}-ca"  # the Secret with its keys
 GATEWAY_PORT = 3128
 SECRET_READER_ROLE = f"{GATEWAY}-secrets"  # a ClusterRole, bound only where credentials are used
 ADDRESS_KEY, BUNDLE_KEY = "address", "ca.crt"  # in that ConfigMap

@@ -187,6 +187,7 @@ class SandboxPolicy(
     Resource,
     group=OUR_GROUP,
     version="v1alpha1",
+    zero_defaults=False,
     short_names=("sbxp",),
     columns=(
         Column("Network", ".spec.network"),

@@ -27,7 +27,7 @@ MESSAGE_COLUMN = Column("Message", ".status.conditions[?(@.type=='Ready')].messa
 AGE_COLUMN = Column("Age", ".metadata.creationTimestamp", "date")
 
 
-class PodMetadata(Model):
+class PodMetadata(Model, omit_empty=True):
     labels: Mapping[str, str] = EMPTY
     """Labels for the pod."""
     annotations: Mapping[str, str] = EMPTY
@@ -41,7 +41,7 @@ class PodTemplate(Model):
     """Labels and annotations, kept in step on the running pod."""
 
 
-class VolumeMetadata(Model):
+class VolumeMetadata(Model, omit_empty=True):
     name: str = ""
     """The name to use in volumeMounts. The PVC is called <name>-<sandbox>."""
     labels: Mapping[str, str] = EMPTY
@@ -88,7 +88,7 @@ class SandboxSpec(SharedSpec):
     """Whether the Sandbox itself is deleted when it expires."""
 
 
-class SandboxStatus(Status):
+class SandboxStatus(Status, omit_empty=True):
     service: str = ""
     """The name of the sandbox's Service."""
     service_fqdn: str = field(name="serviceFQDN", default="")
@@ -113,6 +113,7 @@ class Sandbox(
     Resource,
     group=GROUP,
     version="v1beta1",
+    zero_defaults=False,
     short_names=("sandbox",),
     columns=(
         READY_COLUMN,
@@ -140,7 +141,7 @@ class Sandbox(
 
     @property
     def ready(self) -> bool:
-        return self.status.holds("Ready")
+        return self.status.is_true("Ready")
 
     @property
     def launch_type(self) -> Literal["warm", "cold"]:

@@ -164,6 +164,7 @@ class ShortSandbox(
     kind="Sandbox",
     group=OUR_GROUP,
     version="v1alpha1",
+    zero_defaults=False,
     short_names=("sbx",),
     columns=(
         Column("Runtime", ".spec.runtime"),
@@ -190,7 +191,7 @@ class ShortSandbox(
 
     @property
     def ready(self) -> bool:
-        return self.status.holds("Ready")
+        return self.status.is_true("Ready")
 
     @property
     def sandbox_key(self) -> Key:

@@ -40,6 +40,7 @@ class SandboxTemplate(
     Resource,
     group=EXTENSIONS_GROUP,
     version="v1beta1",
+    zero_defaults=False,
     short_names=("sandboxtemplate",),
     columns=(
         AGE_COLUMN,

@@ -32,7 +32,7 @@ class SandboxWarmPoolSpec(Model):
     """How long a member may stay unready before it is replaced. Overrides the controller's flag."""
 
 
-class SandboxWarmPoolStatus(Model):
+class SandboxWarmPoolStatus(Model, omit_empty=True):
     replicas: Annotated[int, INT32] = 0
     """Unclaimed members, ready or not."""
     ready_replicas: Annotated[int, INT32] = 0
@@ -47,6 +47,7 @@ class SandboxWarmPool(
     Resource,
     group=EXTENSIONS_GROUP,
     version="v1beta1",
+    zero_defaults=False,
     short_names=("swp",),
     scalable=True,
     columns=(

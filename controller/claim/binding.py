@@ -145,7 +145,7 @@ class Binder:
 async def commit(claim: SandboxClaim, sandbox: Sandbox, ctx: Context) -> None:
     """Fails unless the claim is still the version that was seen unbound."""
     ready = pending_policy_condition(sandbox, ctx.cache)
-    await ctx.set_status(claim, mirrored(claim, sandbox, ctx.now, ready))
+    await ctx.set_status(claim, mirrored(claim, sandbox, ctx.now, ready), if_unchanged=True)
 
 
 async def delete_surplus(claim: SandboxClaim, ctx: Context) -> None:

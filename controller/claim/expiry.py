@@ -11,7 +11,7 @@ from controller.claim.status import unbound, unready
 def deadline_of(claim: SandboxClaim) -> datetime | None:
     lifecycle = claim.spec.lifecycle
     deadlines = [lifecycle.shutdown_time]
-    finished = claim.status.since("Finished") if claim.status.holds("Finished") else None
+    finished = claim.status.since("Finished") if claim.status.is_true("Finished") else None
     if finished and lifecycle.ttl_seconds_after_finished is not None:
         deadlines.append(later(finished, time_span(lifecycle.ttl_seconds_after_finished)))
     return min(filter(None, deadlines), default=None)
@@ -20,7 +20,7 @@ def deadline_of(claim: SandboxClaim) -> datetime | None:
 async def expire(claim: SandboxClaim, ctx: Context) -> None:
     # The status goes first: clients must learn why before anything disappears.
     marked = await ctx.set_status(
-        claim, unready(claim, "ClaimExpired", _message(claim, ctx), ctx.now)
+        claim, unready(claim, "ClaimExpired", _message(claim, ctx), ctx.now), if_unchanged=True
     )
     if claim.status.reason("Ready") != "ClaimExpired":
         ctx.event(claim, "ClaimExpired", "Claim expired", action="Claim Expired")
@@ -40,7 +40,7 @@ async def _release_sandboxes(claim: SandboxClaim, ctx: Context) -> None:
     for sandbox in running:
         await ctx.delete_if_unchanged(sandbox)
     if claim.sandbox_key and ctx.cache.get(Sandbox, claim.sandbox_key) is None:
-        await ctx.set_status(claim, unbound(claim.status))
+        await ctx.set_status(claim, unbound(claim.status), if_unchanged=True)
 
 
 def _message(claim: SandboxClaim, ctx: Context) -> str:

@@ -80,12 +80,12 @@ class ClaimReconciler:
         else:
             # A write of its own, so that the loss shows, and the next commit starts from unbound.
             lost = unready(claim, "SandboxMissing", "Sandbox does not exist", ctx.now)
-            await ctx.set_status(claim, unbound(lost))
+            await ctx.set_status(claim, unbound(lost), if_unchanged=True)
             ctx.warn(claim, "SandboxMissing", f'Sandbox "{claim.sandbox_key.name}" is gone')
 
     async def _bind(self, claim: SandboxClaim, ctx: Context) -> None:
         check_pod_metadata(claim, self._settings.metadata_domains)
-        if claim.status.holds("Finished") and claim.status.reason("Ready") == "SandboxMissing":
+        if claim.status.is_true("Finished") and claim.status.reason("Ready") == "SandboxMissing":
             return  # finished work does not run again just because its Sandbox was removed
         await self._binder.bind(claim, ctx)
         if ctx.latest(claim).ready:
@@ -103,7 +103,9 @@ class ClaimReconciler:
         finally:
             ready = pending_policy_condition(ctx.latest(sandbox), ctx.cache)
             ready = as_its_caller_needs(claim, ready or ready_condition_of(sandbox), ctx)
-            claim = await ctx.set_status(claim, mirrored(claim, sandbox, ctx.now, ready))
+            claim = await ctx.set_status(
+                claim, mirrored(claim, sandbox, ctx.now, ready), if_unchanged=True
+            )
         annotations = claim.ready and annotations_patch(claim, sandbox, ctx.cache, self._settings)
         if annotations and not ctx.defer():
             await ctx.patch(claim, annotations)
@@ -116,7 +118,7 @@ async def _report(claim: SandboxClaim, error: ReconcileError, ctx: Context) -> N
     if not claim.sandbox_key and (ready := status.condition("Ready")):
         told = as_its_caller_needs(claim, ready, ctx)
         status = unready(claim, told.reason, told.message, ctx.now)
-    await ctx.set_status(claim, status)
+    await ctx.set_status(claim, status, if_unchanged=True)
 
 
 def _priority(claim: SandboxClaim, cache: Cache) -> Priority:

@@ -1,14 +1,19 @@
 """The flags of `agent-sandbox-controller`. docs/flags.md is generated from this table."""
 
 import ipaddress
-import logging
-import math
 import re
-import ssl
 from typing import get_args
 
 from api.sandboxes.images import CONTROL_IMAGE, RUNTIME_IMAGE
 from api.sandboxes.short_form import Runtime
+from controller.operator.flags import (
+    KUBECONFIG,
+    LEADER_ELECT,
+    LOGGING,
+    RATE_LIMIT,
+    SERVING,
+    WATCHED_NAMESPACE,
+)
 from controller.process.flags import (
     NAMESPACE,
     NOT_NEGATIVE,
@@ -25,29 +30,7 @@ from controller.process.flags import (
     one_of,
 )
 
-_LEVELS = {
-    "debug": logging.DEBUG,
-    "info": logging.INFO,
-    "warn": logging.WARNING,
-    "error": logging.ERROR,
-    "panic": logging.CRITICAL,
-}
 _NAME = "[a-z0-9][-.a-z0-9]*"
-_TLS_VERSIONS = {"VersionTLS12": ssl.TLSVersion.TLSv1_2, "VersionTLS13": ssl.TLSVersion.TLSv1_3}
-
-
-def _log_level(text: str) -> int:
-    if text.isdecimal():  # a verbosity
-        return logging.DEBUG if int(text) else logging.INFO
-    if text.lower() not in _LEVELS:
-        raise ValueError("expected debug, info, warn, error or a number")
-    return _LEVELS[text.lower()]
-
-
-def _tls_version(text: str) -> ssl.TLSVersion:
-    if text and text not in _TLS_VERSIONS:
-        raise ValueError("expected VersionTLS12 or VersionTLS13")
-    return _TLS_VERSIONS.get(text, ssl.TLSVersion.TLSv1_2)
 
 
 def _addresses(text: str) -> tuple[str, ...]:
@@ -70,7 +53,6 @@ def _runtime_classes(text: str) -> dict[str, str]:
 
 
 _ONE_WORD = Bound(lambda text: text.split() == [text], "an image's name")
-_FINITE = Bound(math.isfinite, "finite")
 _WORKERS = Bound(lambda value: 0 < value <= 10_000, "from 1 to 10000")
 _RESOLVERS = Bound(lambda servers: 1 <= len(servers) <= 3, "one to three addresses")
 _NOT_EVERYTHING = Bound(lambda cidrs: not any(c.endswith("/0") for c in cidrs), "narrower than /0")
@@ -79,31 +61,24 @@ _POOL = "sandbox-warm-pool-"
 
 # fmt: off
 PROCESS = (
-    Flag("kubeconfig", str, "", "Else $KUBECONFIG, ~/.kube/config, or the pod's service account"),
+    KUBECONFIG,
     Flag("extensions", boolean, "false", "Also control claims, pools and templates",
          setting="extensions"),
-    Flag("namespace", str, "", "Watch only this namespace; Roles are then enough", NAMESPACE),
+    WATCHED_NAMESPACE,
     Flag("config-dir", str, "/etc/sandbox-config", "Where the optional ConfigMap is mounted"),
-    Flag("leader-elect", boolean, "true", "Act only while holding the Lease"),
+    LEADER_ELECT,
     Flag("leader-election-namespace", str, "",
          "The Lease's namespace: by default the pod's own; required outside a cluster", NAMESPACE),
     Flag("leader-election-id", str, "a3317529.agent-sandbox.x-k8s.io", "The Lease's name"),
-    Flag("kube-api-qps", number, "-1", "Requests a second; 0 or less is unlimited", _FINITE),
-    Flag("kube-api-burst", integer, "10", "Requests at once under that limit", POSITIVE),
+    *RATE_LIMIT,
     Flag("cache-label-selectors", boolean, "false",
          "Cache only the Pods, Services and PVCs of sandboxes, to save memory"),
 )
 OBSERVABILITY = (
-    Flag("metrics-bind-address", str, ":8080", "Where to serve /metrics; 0 for nowhere"),
-    Flag("health-probe-bind-address", str, ":8081", "Where to serve /healthz and /readyz, or 0"),
-    Flag("metrics-secure-serving", boolean, "false", "Serve /metrics over TLS"),
-    Flag("metrics-cert-dir", str, "", "The folder with tls.crt and tls.key for that"),
-    Flag("tls-min-version", _tls_version, "VersionTLS12", "Or VersionTLS13"),
+    *SERVING,
     Flag("enable-rest-client-metrics", boolean, "true", "Export rest_client_requests_total"),
     Flag("enable-tracing", boolean, "false", "Export spans by OTLP/gRPC; see OTEL_EXPORTER_OTLP_*"),
-    Flag("zap-log-level", _log_level, "info", "debug, info, warn or error"),
-    Flag("zap-encoder", str, "json", "The log format", one_of("json", "console")),
-    Flag("zap-devel", boolean, "false", "Log at debug level, in the console format"),
+    *LOGGING,
     Flag("disable-sandbox-events", boolean, "false", "Record no events on Sandboxes"),
     Flag("disable-claim-events", boolean, "false", "Record no events on claims"),
     Flag("disable-claim-observability-annotations", boolean, "false",

@@ -2,13 +2,10 @@
 
 import asyncio
 import gc
-import logging
-import ssl
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import structlog
 
@@ -21,23 +18,19 @@ from controller import (
     Manager,
     Settings,
     add_sandbox_controllers,
-    configure_logging,
 )
 from controller.allowed_domains import MetadataDomains, read_setting
 from controller.cmd.features import Features
 from controller.cmd.flags import FLAGS
 from controller.enforcement.monitor import EnforcementMonitor
 from controller.networkrules.dns import follow_sandbox_dns
+from controller.operator.flags import Options, manager_from, start_logging
 from controller.process import program
 from controller.process.flags import CommandLine
 from controller.process.preflight import MISSING_CRD_REMEDY, retry_startup
 from controller.tracing import OtlpTracer, Tracer
-from workqueue import TokenBucket
 
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 10_000
 _CLEAN_UP_SECONDS = 3
-
-Options: TypeAlias = Mapping[str, Any]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -88,8 +81,7 @@ class ControllerService(program.Service):
             settings.tracer.flush()
 
     async def _after_start(self) -> None:
-        # Cached objects hold no cycles, and searching them all for some would stall the loop.
-        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        program.collect_garbage_seldom()
         await self._manager.working.wait()
         gc.freeze()
         self._features.log_findings()  # only now, so that a failed start says one thing
@@ -117,26 +109,17 @@ def settings_from(options: Options) -> Settings:
 
 
 def _manager(options: Options) -> Manager:
-    ours, qps = Selector.parse(names.NAME_HASH), options["kube-api-qps"]
+    ours = Selector.parse(names.NAME_HASH)
     narrowed = (Pod, Service, PersistentVolumeClaim) if options["cache-label-selectors"] else ()
-    manager = Manager(
-        options["kubeconfig"] or None,
-        namespace=options["namespace"] or None,
+    manager = manager_from(
+        options,
         selectors=dict.fromkeys(narrowed, ours),
         lease=_election(options),
-        metrics_address=_address(options["metrics-bind-address"]),
-        metrics_tls=_metrics_tls(options),
-        probe_address=_address(options["health-probe-bind-address"]),
-        request_limit=TokenBucket(qps, options["kube-api-burst"]) if qps > 0 else None,
         missing_crd_remedy=MISSING_CRD_REMEDY,
     )
     if not options["enable-rest-client-metrics"]:
         manager.metrics.registry.unregister(manager.metrics.requests)
     return manager
-
-
-def _address(text: str) -> str | None:
-    return None if text in ("", "0") else text
 
 
 def _election(options: Options) -> Election | None:
@@ -150,26 +133,8 @@ def _election(options: Options) -> Election | None:
     return Election(options["leader-election-id"], namespace)
 
 
-def _metrics_tls(options: Options) -> ssl.SSLContext | None:
-    if not options["metrics-secure-serving"]:
-        return None
-    folder, tls = Path(options["metrics-cert-dir"]), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.minimum_version = options["tls-min-version"]
-    try:
-        tls.load_cert_chain(folder / "tls.crt", folder / "tls.key", password="")
-    except OSError as error:
-        raise SetupError(
-            f"cannot load tls.crt and tls.key from {folder.resolve()}: {error.strerror}",
-            "Point --metrics-cert-dir at a folder that has them.",
-        ) from None
-    return tls
-
-
 def _start_logging(options: Options, given: Mapping[str, str]) -> None:
-    if options["zap-devel"]:
-        development = {"zap-log-level": logging.DEBUG, "zap-encoder": "console"}
-        options = {**options, **{k: v for k, v in development.items() if k not in given}}
-    configure_logging(options["zap-log-level"], json=options["zap-encoder"] == "json")
+    start_logging(options, given)
     if ignored := [flag.name for flag in FLAGS.ignored if flag.name in given]:
         structlog.get_logger().info("ignoring flags that have no meaning here", flags=ignored)
 

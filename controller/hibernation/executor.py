@@ -152,7 +152,9 @@ class Executor:
             case plan.RequestProbe():
                 ctx.cache.state.pop(activity, _Countdown)
                 status = status_of(seen, "Running", now := self._now)
-                await ctx.set_status(activity, status.replace(probe_requested_at=now))
+                await ctx.set_status(
+                    activity, status.replace(probe_requested_at=now), if_unchanged=True
+                )
             case plan.RecordUse(at):
                 await ctx.patch(activity, {"spec": {"activeUntil": micro_time(at)}})
             case plan.Suspend(discards_files):
@@ -215,11 +217,13 @@ class Executor:
             self.ctx.wake_at(moment)
         if status.state == "Waking" and not seen.activity.awake:
             await asyncio.sleep(_HEAD_START_SECONDS)
-        await self.ctx.set_status(seen.activity, status)
+        await self.ctx.set_status(seen.activity, status, if_unchanged=True)
 
     async def _announce(self, state: State) -> None:
         """This fails if a proxy has reported activity, or asked for a wake, since the decision."""
-        await self.ctx.set_status(self.seen.activity, status_of(self.seen, state, self._now))
+        await self.ctx.set_status(
+            self.seen.activity, status_of(self.seen, state, self._now), if_unchanged=True
+        )
 
     async def _start_archiver(self, job: Job) -> None:
         sandbox, ctx = self.seen.sandbox, self.ctx

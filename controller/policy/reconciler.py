@@ -37,6 +37,7 @@ from controller.networkrules.network_policy import (
     new_network_policy,
     sandbox_policy_of,
 )
+from controller.overwrite import overwrite
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from informers import Change
 
@@ -81,7 +82,7 @@ class PolicyReconciler:
         spec, wanted = policy.spec, older_pods_policy(policy, self._settings)
         had_dns_for_peers = spec.calls_peers and spec.dns is None and not spec.may_use_dns
         if had_dns_for_peers and ctx.cache.lookup(Pod, _older_by_policy, policy.key):
-            await ctx.ensure(wanted)
+            await overwrite(wanted, ctx)
         elif (found := ctx.cache.get(NetworkPolicy, wanted.key)) and found.controlled_by(policy):
             await ctx.delete(found)
 

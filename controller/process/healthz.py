@@ -4,7 +4,8 @@ import contextlib
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
 
 from aiohttp import web
 
@@ -21,7 +22,7 @@ def metrics_routes(registry: Registry) -> list[web.RouteDef]:
 
 
 def probe_routes(
-    ready: Callable[[], bool], why_unhealthy: Callable[[], str] = str
+    why_unready: Callable[[], Awaitable[str]], why_unhealthy: Callable[[], str] = str
 ) -> list[web.RouteDef]:
     async def healthz(_: web.Request) -> web.Response:
         if cause := why_unhealthy():
@@ -29,19 +30,23 @@ def probe_routes(
         return web.Response(text="ok")
 
     async def readyz(_: web.Request) -> web.Response:
-        if ready():
-            return web.Response(text="ok")
-        return web.Response(status=503, text="the caches have not synced")
+        if cause := await why_unready():
+            return web.Response(status=503, text=cause)
+        return web.Response(text="ok")
 
     return [web.get("/healthz", healthz), web.get("/readyz", readyz)]
 
 
 @contextlib.asynccontextmanager
 async def serving(
-    purpose: str, address: str, routes: list[web.RouteDef], tls: ssl.SSLContext | None = None
+    purpose: str,
+    address: str,
+    routes: list[web.RouteDef],
+    tls: ssl.SSLContext | None = None,
+    largest_body: int = 1024,
 ) -> AsyncIterator[None]:
     """Serve on `[host]:port`; no host means every interface."""
-    app = web.Application()
+    app = web.Application(client_max_size=largest_body)
     app.add_routes(routes)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     with listen(purpose, address) as listener:
@@ -51,6 +56,18 @@ async def serving(
             yield
         finally:
             await runner.cleanup()
+
+
+def tls_from(folder: Path, flag: str) -> ssl.SSLContext:
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        tls.load_cert_chain(folder / "tls.crt", folder / "tls.key", password="")
+    except OSError as error:
+        raise SetupError(
+            f"cannot load tls.crt and tls.key from {folder.resolve()}: {error.strerror}",
+            f"Point {flag} at a folder that has them.",
+        ) from None
+    return tls
 
 
 def listen(purpose: str, address: str) -> socket.socket:

@@ -16,6 +16,8 @@ from api.errors import SetupError
 from api.version import VERSION, revision
 from controller.process.flags import CommandLine, FlagTable, UsageError, boolean
 
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 10_000
+
 
 class FatalError(Exception):
     """The program cannot start or go on. It prints the message as one line, and exits 1."""
@@ -53,6 +55,7 @@ def run_program(
     arguments: Sequence[str] | None = None,
     *,
     minimal: bool = False,
+    version: str = "",
 ) -> int:
     """Return the exit code: 0 once stopped, 1 if it cannot start or go on, and 2 for bad usage.
 
@@ -71,7 +74,7 @@ def run_program(
             print(flags.help())
             return 0
         if boolean(command_line.given.get("version", "false")):
-            print(f"{flags.program}, version v{VERSION} (revision: {revision()})")
+            print(f"{flags.program}, version {version or f'v{VERSION} (revision: {revision()})'}")
             print(f"  agent-sandbox-py on Python {platform.python_version()}, {platform.machine()}")
             return 0
         new_loop = None if minimal else _set_up_server()
@@ -87,6 +90,11 @@ def run_program(
         return 1
     finally:
         signal.signal(signal.SIGTERM, handler)
+
+
+def collect_garbage_seldom() -> None:
+    """Cached objects hold no cycles, and searching them all for some would stall the loop."""
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
 
 
 def first_cause(error: Exception) -> Exception:

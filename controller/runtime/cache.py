@@ -5,12 +5,18 @@ from typing import Any
 
 from api.resource import Key, R, Resource
 from api.selectors import EVERYTHING, Selector
+from controller.runtime.ownership import remote_owner
 from controller.runtime.state import ObjectStates
 from informers import Index, Informer, InformerFactory, Scope
 
 
 def _by_controller(obj: Resource) -> Iterable[Hashable]:
     owner = obj.controller_ref
+    return (owner.uid,) if owner else ()
+
+
+def _by_remote_owner(obj: Resource) -> Iterable[Hashable]:
+    owner = remote_owner(obj)
     return (owner.uid,) if owner else ()
 
 
@@ -34,6 +40,7 @@ class Cache:
         self._namespace = namespace
         self._selectors = selectors
         self._informers: dict[type[Resource], Informer[Any]] = {}
+        self._owned_elsewhere: set[tuple[type[Resource], str]] = set()
         self.state = ObjectStates(self._holds)
 
     def track(self, kind: type[R]) -> Informer[R]:
@@ -48,13 +55,24 @@ class Cache:
         return self._informers.get(kind)
 
     def get(self, kind: type[R], key: Key) -> R | None:
+        """None if there is no such object. A kind that is not cached raises LookupError."""
         return self._informer(kind).get(key)
 
     def owned_by(self, owner: Resource, kind: type[R]) -> list[R]:
         """The objects that `owner` controls, terminating ones included."""
         children = self.lookup(kind, _by_controller, owner.uid)
-        # Anyone can write any UID in a reference, but ownership never crosses namespaces.
-        return [child for child in children if owner.namespace in ("", child.namespace)]
+        # Anyone can write any UID in a reference, but a reference never crosses namespaces.
+        children = [child for child in children if owner.namespace in ("", child.namespace)]
+        if self._owned_elsewhere and self.is_owned_elsewhere(kind, owner.info.qualified_name):
+            children += self.lookup(kind, _by_remote_owner, owner.uid)
+        return children
+
+    def own_elsewhere(self, kind: type[Resource], owner: type[Resource]) -> None:
+        # For a controller's `owns_elsewhere`.
+        self._owned_elsewhere.add((kind, owner.info.qualified_name))
+
+    def is_owned_elsewhere(self, kind: type[Resource], owner_resource: str) -> bool:
+        return (kind, owner_resource) in self._owned_elsewhere
 
     def lookup(self, kind: type[R], index: Index[R], value: Hashable) -> list[R]:
         """Look up by an index, built at first use. Pass the same function each time."""
@@ -62,10 +80,15 @@ class Cache:
         store.add_index(index)
         return store.lookup(index, value)
 
-    def list(self, kind: type[R], namespace: str | None = None) -> list[R]:
+    def list(
+        self, kind: type[R], namespace: str | None = None, selector: Selector = EVERYTHING
+    ) -> list[R]:
+        """The objects in one namespace, or in all, whose labels match."""
         if namespace is None:
-            return [*self._informer(kind).store]
-        return self.lookup(kind, _by_namespace, namespace)
+            found = [*self._informer(kind).store]
+        else:
+            found = self.lookup(kind, _by_namespace, namespace)
+        return found if selector is EVERYTHING else [o for o in found if selector.matches(o.labels)]
 
     def _holds(self, obj: Resource) -> bool:
         cached = self._informer(type(obj)).store.get(obj.key)

@@ -1,32 +1,36 @@
 """Everything a reconciler does to the world goes through its Context."""
 
-import hashlib
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, ParamSpec, TypeVar, cast
 
-import msgspec
 from structlog.typing import FilteringBoundLogger
 
 from api.client.client import Client, Propagation
 from api.conditions import Condition, Status
 from api.errors import Conflict
-from api.mergepatch import changes, diff, pruned
-from api.model import Json, Model, to_json
-from api.resource import Key, R, Resource
+from api.model import Model
+from api.resource import Key, ObjectVersion, R, Resource, object_version
 from api.selectors import EVERYTHING, Selector
+from controller.runtime import status as statuses
+from controller.runtime.blocking import BlockingCalls
 from controller.runtime.cache import Cache
-from controller.runtime.errors import RetryError
+from controller.runtime.ensure import ensure
 from controller.runtime.events import Recorder
+from controller.runtime.fights import Fights
+from controller.runtime.ownership import check_child
 from controller.runtime.scheduling import ScheduledQueue
-from controller.runtime.writer import ObjectVersion, Writer, object_version
+from controller.runtime.status import status_of
+from controller.runtime.writer import Writer
 from workqueue import Clock
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _TOUCHED_AT_VERSION = "sandbox.k8s.io/touched-at-version"
+_STATUS_ATTEMPTS = 5
 
 
 @dataclass(frozen=True)
@@ -42,13 +46,9 @@ class Services:
     queue: ScheduledQueue
     recorder: Recorder
     enqueue: Callable[[type[Resource], Iterable[Key]], None]
-
-
-@dataclass
-class _Ensured:
-    """A child's resourceVersion, and a digest of what `ensure` had asked of that version."""
-
-    match: tuple[str, bytes] | None = None
+    fights: Fights
+    blocking: BlockingCalls
+    require_leadership: Callable[[], None]
 
 
 class Context:
@@ -62,21 +62,29 @@ class Context:
         self, key: Key, services: Services, enqueue_after: Callable[[Key, float], None]
     ) -> None:
         self.cache = services.cache
+        """What the manager has cached, with this process's own writes."""
         self.client = services.client
         """For calls that the methods below lack. Its writes reach the cache only by the watch."""
         self.clock = services.clock
+        """`clock.now()` is the present time, which a test can move."""
         self.now = services.clock.now()
         """When the reconcile began."""
         self.log = services.log.bind(namespace=key.namespace, name=key.name)
+        """A structlog logger that names the controller and the object."""
         self._key = key
         self._services = services
         self._enqueue_after = enqueue_after
-        self._writer = Writer(self.client, self.cache, services.agent, services.queue.pace(key))
-        self.written = self._writer.written
+        pace = services.queue.pace(key)
+        self._writer = Writer(self.client, self.cache, services.agent, pace, services.fights)
+        self.writes = self._writer.writes
         self._successors: dict[ObjectVersion, Resource] = {}
+        # Where a status write went on top of someone's change, which the author has not seen.
+        self._status_successors: dict[ObjectVersion, Resource] = {}
+        self._conditions_set: dict[str, set[str]] = {}
 
     async def begin(self, kind: type[R]) -> R | None:
-        """For the worker: the object to reconcile, once it is known what earlier writes did."""
+        # For the worker: the object to reconcile, once it is known what earlier calls did.
+        await self._services.blocking.wait_for_earlier(self._key)
         if (obj := self.cache.get(kind, self._key)) is None:
             return None
         await self._writer.confirm_earlier_writes(obj)
@@ -86,6 +94,15 @@ class Context:
     def state(self, obj: Resource, make: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """What is kept in memory for `obj` until it is deleted: at first, `make(*args)`."""
         return self.cache.state.of(obj, make, *args, **kwargs)
+
+    async def run_blocking(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call a function that blocks, such as an SDK's, in a thread.
+
+        A timeout cannot stop the thread. The object's next reconcile waits until it has ended.
+        """
+        self._services.require_leadership()
+        call = functools.partial(function, *args, **kwargs)
+        return await self._services.blocking.run(self._key, call)
 
     # Running again
 
@@ -114,6 +131,7 @@ class Context:
     async def fetch_all(
         self, kind: type[R], namespace: str | None, selector: Selector = EVERYTHING
     ) -> list[R]:
+        """List from the API server. A namespace of None means all."""
         return await self._writer.fetch_all(kind, namespace, selector)
 
     async def require_alive(self, owner: Resource) -> None:
@@ -145,10 +163,11 @@ class Context:
     async def create(
         self, obj: R, extra: Mapping[str, Any] | None = None, *, strict: bool = False
     ) -> R:
-        """`extra` is merged in, for fields that the type does not model.
+        """Create it. `extra` is merged in, for fields that the type does not model.
 
         With `strict`, a field that the API server does not know raises Invalid, and is not dropped.
         """
+        check_child(obj, self.cache)
         return await self._writer.create(obj, extra, strict)
 
     async def patch(self, obj: R, patch: Mapping[str, Any]) -> R:
@@ -161,20 +180,54 @@ class Context:
         mark = {_TOUCHED_AT_VERSION: obj.metadata.resource_version}
         return await self.patch(obj, {"metadata": {"annotations": mark}})
 
-    async def set_status(self, obj: R, status: Model) -> R:
-        obj = self.latest(obj)
-        current = _status_of(obj)
-        if status == current:
-            return obj
-        changed = diff(to_json(current) or {}, to_json(status))
-        return await self._patch(obj, {"status": changed} if changed else {}, "status")
+    async def set_status(self, obj: R, status: Model, *, if_unchanged: bool = False) -> R:
+        """Write the status, if it differs. Conditions stay as they are, unless you give some.
+
+        If someone has changed the object meanwhile, the write goes on top of that change. It raises
+        Conflict only if both changed one field of the status, or with `if_unchanged`.
+        """
+        statuses.require_status_class(obj, status)
+        latest = status_of(self._status_head(obj))
+        singly = self._conditions_set.get(obj.uid, ())
+        status = statuses.stamped(status, latest, obj.metadata.generation, self.now)
+        status = statuses.intended(status, status_of(obj), latest, singly)
+        return await self._write_status(obj, status, if_unchanged)
 
     async def set_condition(self, obj: R, condition: Condition) -> R:
-        status = _status_of(self.latest(obj))
+        """Set one condition, for the generation of `obj`, and leave the rest of the status."""
+        status = status_of(self._status_head(obj))
         if not isinstance(status, Status):
             raise TypeError(f"{type(obj).__name__}.status must be a Status to hold conditions")
+        self._conditions_set.setdefault(obj.uid, set()).add(condition.type)
         updated = status.with_conditions([condition], obj.metadata.generation, self.now)
-        return await self.set_status(obj, updated)
+        return await self._write_status(obj, updated, False)
+
+    def _status_head(self, obj: R) -> R:
+        obj = self.latest(obj)
+        return cast(R, self._status_successors.get(object_version(obj), obj))
+
+    async def _write_status(self, obj: R, status: Model, if_unchanged: bool) -> R:
+        seen, attempts = self.latest(obj), 1 if if_unchanged else _STATUS_ATTEMPTS
+        head = seen if if_unchanged else self._status_head(obj)
+        while True:
+            try:
+                patched = await self._patch(head, statuses.status_patch(head, status), "status")
+                break
+            except Conflict:
+                if not (attempts := attempts - 1):
+                    raise
+                newer = await self.fetch(type(obj), obj.key)
+                if newer is None or newer.uid != obj.uid:
+                    raise
+                if (merged := statuses.rebased(status, status_of(head), status_of(newer))) is None:
+                    raise
+                head, status = newer, merged
+        if object_version(head) == object_version(seen):
+            return patched
+        # It keeps its old version, so that other writes that rest on it still fail.
+        self._status_successors[object_version(seen)] = patched
+        self._successors[object_version(seen)] = seen = seen.replace(status=status_of(patched))
+        return seen
 
     async def add_finalizer(self, obj: R, name: str) -> R:
         """Call it before the side effects that the finalizer guards."""
@@ -184,6 +237,7 @@ class Context:
         return await self.patch(obj, {"metadata": {"finalizers": [*obj.metadata.finalizers, name]}})
 
     async def remove_finalizer(self, obj: Resource, name: str) -> None:
+        """Take one finalizer off, and leave the others."""
         # The patch replaces the whole list. Its version check keeps other people's entries right.
         if name in (finalizers := self.latest(obj).metadata.finalizers):
             rest = [finalizer for finalizer in finalizers if finalizer != name]
@@ -201,19 +255,12 @@ class Context:
             await self._writer.delete(self.latest(obj), if_unchanged=True, propagation=propagation)
 
     async def ensure(self, desired: R) -> R:
-        """Create a child, or bring it in line. Others' labels and unmodelled fields stay."""
-        current = self.cache.get(type(desired), desired.key)
-        digest = hashlib.sha256(msgspec.json.encode(desired)).digest()
-        if current is None:
-            current = await self.create(desired)
-        else:
-            _require_same_controller(current, desired)
-            if self.state(current, _Ensured).match == (current.metadata.resource_version, digest):
-                return current
-            current = await self.patch(current, _alignment(current, desired))
-        # Server defaults can make the two differ for ever. Remember that this version is right.
-        self.state(current, _Ensured).match = current.metadata.resource_version, digest
-        return current
+        """Create a child or bring it in line, by server-side apply, and return what is stored.
+
+        It sets the fields that you wrote, removes those that you have stopped writing, and leaves
+        the rest to others. It raises a RetryError, NameTaken, if the object is someone else's.
+        """
+        return await ensure(desired, self.cache, self._writer)
 
     # Events
 
@@ -231,28 +278,3 @@ class Context:
         patched = await self._writer.patch(obj, patch, subresource)
         self._successors[object_version(obj)] = patched
         return patched
-
-
-def _status_of(obj: Resource) -> object:
-    return cast(Any, obj).status
-
-
-def _require_same_controller(current: Resource, desired: Resource) -> None:
-    actual, wanted = current.controller_ref, desired.controller_ref
-    if (actual and actual.uid) != (wanted and wanted.uid):
-        holder = f"belongs to another {actual.kind}, {actual.name}" if actual else "has no owner"
-        raise RetryError(
-            "NameTaken", f"{current.info.kind} {current.key} already exists and {holder}"
-        )
-
-
-def _alignment(current: Resource, desired: Resource) -> Json:
-    metadata = {
-        "labels": changes(current.labels, desired.labels),
-        "annotations": changes(current.annotations, desired.annotations),
-    }
-    return diff(_body(current), _body(desired)) | pruned({"metadata": metadata})
-
-
-def _body(obj: Resource) -> Json:
-    return {k: value for k, value in to_json(obj).items() if k not in ("metadata", "status")}

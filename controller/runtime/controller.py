@@ -1,6 +1,6 @@
 """Declare a controller: the kind it is for, what it owns, and what else it watches."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeAlias
 
@@ -21,6 +21,7 @@ class RequeueAfter:
 
 
 Reconciler: TypeAlias = Callable[[R, Context], Awaitable[RequeueAfter | None]]
+KeySource: TypeAlias = Callable[[Cache], AsyncIterable[Key]]
 Predicate: TypeAlias = Callable[[Change[R]], bool]
 
 
@@ -34,6 +35,7 @@ class Finalizer(Generic[R]):
     """
 
     name: str
+    """Such as `example.com/bucket`."""
     cleanup: Reconciler[R]
     when: Callable[[R, Cache], bool] = lambda obj, cache: True
     """Which objects get it. Once added, it stays until `cleanup` is done."""
@@ -88,24 +90,39 @@ class Controller(Generic[R]):
     reconcile: Reconciler[R]
     _: KW_ONLY
     owns: Sequence[type[Resource]] = ()
+    """The kinds of its children. They are cached, and a change to one reconciles its owner."""
+    owns_elsewhere: Sequence[type[Resource]] = ()
+    """As `owns`, for children outside their owner's namespace. They too go with their owner."""
     watches: Sequence[Watch[Any]] = ()
+    """Other kinds to cache, and which objects to reconcile when one changes."""
+    sources: Sequence[KeySource] = ()
+    """Async generators of keys to reconcile, as from an outside queue. They run on the leader."""
+    resync_seconds: float | None = None
+    """Reconcile every object this often, to find changes that nothing announces."""
     when: Predicate[R] = always
+    """Which changes to its own kind count, such as `generation_changed`."""
     on_error: ErrorHandler[R] | None = None
     """Puts a ReconcileError in the object's status. `report_not_ready` is the usual one."""
     finalizer: Finalizer[R] | None = None
+    """Holds deletion until its cleanup is done."""
     include_deleting: bool = False
     """Also call `reconcile` for terminating objects, for those who manage finalizers by hand."""
     workers: int = 10
+    """How many reconciles may run at once."""
     priority: Callable[[R, Cache], Priority] | None = None
     """HIGH if someone waits for this object, and LOW if its work can give way to all else."""
     rest_seconds: Callable[[R], float] | None = None
     """The least time between an object's reconciles, if they are costly and its children many."""
     longest_backoff: float = 1000.0
+    """The most seconds between retries."""
     timeout_seconds: float | None = 120.0
     """A reconcile that runs longer is cancelled and retried. None lets it run for ever."""
     name: str = ""
+    """Its name in logs, metrics and managedFields. By default, its kind's in lower case."""
     permissions: Sequence[Permission] = ()
     """What it needs beyond reading what it watches, and writing its status and its children."""
+    writes_status: bool = True
+    """False spares it the permission to, as when its kind is someone else's."""
     events: bool = True
     """False drops its Kubernetes events."""
 
@@ -114,24 +131,32 @@ class Controller(Generic[R]):
             raise ValueError("give a controller `finalizer` or `include_deleting`, not both")
         if self.workers < 1:
             raise ValueError(f"a controller needs at least one worker, not {self.workers}")
-        if self.timeout_seconds is not None and not self.timeout_seconds > 0:
-            raise ValueError(f"timeout_seconds must be positive, not {self.timeout_seconds}")
+        for name in ("timeout_seconds", "resync_seconds"):
+            if (seconds := getattr(self, name)) is not None and not seconds > 0:
+                raise ValueError(f"{name} must be positive, not {seconds}")
 
     @property
     def label(self) -> str:
-        """Its name in logs and metrics."""
         return self.name or self.kind.info.kind.lower()
 
     @property
+    def children(self) -> list[type[Resource]]:
+        return [*dict.fromkeys([*self.owns, *self.owns_elsewhere])]
+
+    @property
+    def spans_namespaces(self) -> bool:
+        return bool(self.owns_elsewhere) or not self.kind.info.namespaced
+
+    @property
     def kinds(self) -> list[type[Resource]]:
-        return [self.kind, *self.owns, *(watch.kind for watch in self.watches)]
+        return [self.kind, *self.children, *(watch.kind for watch in self.watches)]
 
     def required_permissions(self) -> list[Permission]:
         needs = [Permission(kind, "get", "list", "watch") for kind in self.kinds]
-        needs += [Permission(kind, "create", "patch", "delete") for kind in self.owns]
-        if "status" in self.kind.__struct_fields__:
+        needs += [Permission(kind, "create", "patch", "delete") for kind in self.children]
+        if self.writes_status and "status" in self.kind.__struct_fields__:
             needs.append(Permission(self.kind, "patch", subresource="status"))
-        if self.owns:  # some clusters require this to set blockOwnerDeletion
+        if self.children:  # some clusters require this to set blockOwnerDeletion
             needs.append(Permission(self.kind, "update", subresource="finalizers"))
         if self.finalizer:
             needs.append(Permission(self.kind, "patch"))

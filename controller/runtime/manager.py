@@ -2,30 +2,38 @@
 
 import asyncio
 import contextlib
+import functools
+import inspect
 import os
 import signal
 import ssl
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import structlog
 
 from api.client.client import Client
 from api.client.transport import Hooks
 from api.core import Event, Lease
+from api.errors import SetupError
 from api.rbac import Permission
 from api.resource import Key, Resource
 from api.selectors import Selector
 from controller.process import preflight
 from controller.process.healthz import metrics_routes, probe_routes, serving
 from controller.process.program import first_cause
+from controller.runtime.blocking import BlockingCalls
 from controller.runtime.cache import Cache
+from controller.runtime.collector import collector_for
 from controller.runtime.context import Services
 from controller.runtime.controller import Controller
 from controller.runtime.events import Recorder
+from controller.runtime.fights import Fights
 from controller.runtime.leader_election import Election, Elector, LeadershipLost
 from controller.runtime.metrics import ControllerMetrics, Metrics
 from controller.runtime.scheduling import ScheduledQueue, Scheduler
+from controller.runtime.tasks import keep_running, name_of
+from controller.runtime.webhooks.server import Webhook, WebhookOptions, Webhooks
 from controller.runtime.worker import Workers
 from informers import InformerFactory
 from workqueue import Backoff, Clock, TokenBucket
@@ -34,12 +42,16 @@ EVENT_PERMISSION = Permission(Event, "create", "patch")
 LEASE_PERMISSION = Permission(Lease, "get", "create", "patch")
 
 _LEASE_REQUEST_SECONDS = 5.0
+_CHECK_SECONDS = 3.0
+
+Task: TypeAlias = Callable[["Manager"], Awaitable[object]]
+Check: TypeAlias = Callable[[], bool | Awaitable[bool]]
 
 _log = structlog.get_logger(component="manager")
 
 
 class Manager:
-    """Runs controllers on one client and one shared cache. See docs/reconcilers.md.
+    """Runs controllers on one client and one shared cache.
 
     No reconcile starts before the caches have synced and, with a `lease`, this process leads.
     No write is sent after the Lease may have lapsed.
@@ -55,25 +67,30 @@ class Manager:
         metrics_address: str | None = None,
         metrics_tls: ssl.SSLContext | None = None,
         probe_address: str | None = None,
+        webhook_options: WebhookOptions | None = None,
         request_limit: TokenBucket | None = None,
         drain_seconds: float = 30.0,
         clock: Clock | None = None,
         missing_crd_remedy: str = "Apply the manifest that `api.crd_for(kind)` gives.",
     ) -> None:
         self.metrics = Metrics()
+        """Add your own with `counter`, `gauge` or `histogram(name, meaning, *labels)`."""
         self.clock = clock or Clock()
         """Drives `ctx.now` and every requeue. The Lease and timeouts keep the real time."""
-        self._namespace = namespace
+        self.namespace = namespace
         self._election = Election(lease) if isinstance(lease, str) else lease
         self._metrics_address = metrics_address
         self._metrics_tls = metrics_tls
         self._probe_address = probe_address
+        self.webhook_options = webhook_options
+        self.webhooks = Webhooks()
         self._request_limit = request_limit
         self._drain_seconds = drain_seconds
         self._missing_crd_remedy = missing_crd_remedy
         counted = self.metrics.count_request
         hooks = Hooks(self._throttle if request_limit else None, self._fence, counted)
         self.client = Client(kubeconfig, hooks=hooks)
+        """Its writes raise LeadershipLost unless this process leads."""
         # Unfenced, unthrottled, and on connections of its own: no backlog can delay a renewal.
         self._side_client = Client(
             self.client.credentials,
@@ -82,15 +99,32 @@ class Manager:
         )
         self.informers = InformerFactory(self.client)
         self.cache = Cache(self.informers, namespace, selectors or {})
+        """What its controllers own and watch. `cache.track(kind)` adds a kind."""
         self._scheduler = Scheduler(self.clock)
         self._workers: list[Workers[Any]] = []
         self._running: list[asyncio.Task[None]] = []
+        self._tasks: list[tuple[Task, bool]] = []
+        self._leader_tasks: list[asyncio.Task[None]] = []
+        self._checks: dict[str, Check] = {}
+        self._permissions: list[Permission] = []
         self._elector: Elector | None = None
         self._stopping = asyncio.Event()
         self.working = asyncio.Event()
         """Set once the caches have synced and this process leads."""
 
-    def add(self, controller: Controller[Any]) -> None:
+    def add(self, part: Controller[Any] | Webhook) -> None:
+        """Run this controller, or serve this webhook, from when the manager starts."""
+        if isinstance(part, Controller):
+            self._add_controller(part)
+        else:
+            self.webhooks.add(part)
+
+    def _add_controller(self, controller: Controller[Any]) -> None:
+        if controller.owns_elsewhere and self.namespace:
+            raise SetupError(
+                f"the controller {controller.label} has children outside {self.namespace}",
+                "Let the manager watch every namespace.",
+            )
         if any(workers.controller.label == controller.label for workers in self._workers):
             raise ValueError(f"two controllers are called {controller.label!r}: pass `name`")
         metrics = ControllerMetrics(self.metrics, controller.label, controller.workers)
@@ -107,9 +141,36 @@ class Manager:
         recorder = Recorder(self.client, agent, queue.event_pace, enabled=controller.events)
         log = structlog.get_logger(controller=controller.label)
         services = Services(
-            agent, self.client, self.cache, self.clock, log, queue, recorder, self.enqueue
+            agent=agent,
+            client=self.client,
+            cache=self.cache,
+            clock=self.clock,
+            log=log,
+            queue=queue,
+            recorder=recorder,
+            enqueue=self.enqueue,
+            fights=Fights(recorder, log, metrics.fights),
+            blocking=BlockingCalls(),
+            require_leadership=self._fence,
         )
         self._workers.append(Workers(controller, services, metrics))
+        for kind in controller.owns_elsewhere:
+            self.add(collector_for(controller, kind))
+
+    def add_task(self, task: Task, *, leader_only: bool = True) -> None:
+        """Run `task(manager)` once the caches have synced, and cancel it when the manager stops.
+
+        If it raises, that is logged and it starts again. Only on the leader may it write.
+        """
+        self._tasks.append((task, leader_only))
+
+    def require(self, *permissions: Permission) -> None:
+        """Declare what tasks and webhooks need. It is checked at start, and goes in the RBAC."""
+        self._permissions += permissions
+
+    def add_readiness_check(self, name: str, check: Check) -> None:
+        """/readyz fails while `check()` is false, raises, or takes over 3 s. It may be async."""
+        self._checks[name] = check
 
     def enqueue(self, kind: type[Resource], keys: Iterable[Key]) -> None:
         """Reconcile these objects, for a change that no watch shows. A standby does nothing."""
@@ -120,8 +181,12 @@ class Manager:
 
     def permissions(self) -> list[Permission]:
         """What its controllers need where it watches. Electing also needs LEASE_PERMISSION."""
-        controllers = (workers.controller for workers in self._workers)
-        return [EVENT_PERMISSION, *(need for c in controllers for need in c.required_permissions())]
+        needs = (need for each in self.controllers for need in each.required_permissions())
+        return [EVENT_PERMISSION, *needs, *self._permissions]
+
+    @property
+    def controllers(self) -> list[Controller[Any]]:
+        return [workers.controller for workers in self._workers]
 
     @property
     def idle(self) -> bool:
@@ -159,18 +224,33 @@ class Manager:
 
     async def _start(self, tasks: asyncio.TaskGroup, services: list[asyncio.Task[None]]) -> None:
         await preflight.retry_startup(self._check_cluster)
+        if self.webhooks and (options := self.webhook_options):
+            certificate = self.webhooks.keep_certificate(options, self._side_client)
+            services.append(tasks.create_task(certificate, name="webhook-certificate"))
         services.append(tasks.create_task(self.informers.run(), name="informers"))
         # Standbys keep warm caches too, so that taking over needs no list.
         await self.informers.wait_until_synced()
+        services += self._start_tasks(tasks, leader_only=False)
         if self._elector:
             await self._elector.acquire()
             services.append(tasks.create_task(self._elector.keep_renewing(), name="lease"))
         self._running = [tasks.create_task(workers.run()) for workers in self._workers]
+        self._leader_tasks = self._start_tasks(tasks, leader_only=True)
+        self._running += self._leader_tasks
         services += self._running
         self.working.set()
         _log.info("started", controllers=[workers.controller.label for workers in self._workers])
 
+    def _start_tasks(self, group: asyncio.TaskGroup, leader_only: bool) -> list[asyncio.Task[None]]:
+        return [
+            group.create_task(keep_running(name_of(task), functools.partial(task, self)))
+            for task, on_leader in self._tasks
+            if on_leader == leader_only
+        ]
+
     async def _drain(self) -> bool:
+        for task in self._leader_tasks:
+            task.cancel()
         for workers in self._workers:
             workers.stop()
         if not self._running:
@@ -186,24 +266,48 @@ class Manager:
         await preflight.check_connection(client)
         kinds = [informer.kind for informer in self.informers]
         await preflight.check_kinds(client, kinds, self._missing_crd_remedy)
-        await preflight.check_permissions(client, self.permissions(), self._namespace)
+        await preflight.check_permissions(client, self.permissions(), self.namespace)
         if self._election:
             await self._prepare_election(self._election)
 
     async def _prepare_election(self, election: Election) -> None:
         namespace = election.namespace or (await self.client.credentials.current()).namespace
-        await preflight.check_permissions(self._side_client, [LEASE_PERMISSION], namespace)
+        await preflight.check_permissions(
+            self._side_client, [LEASE_PERMISSION], namespace, election.name
+        )
         await preflight.check_lease_namespace(self._side_client, namespace)
         self._elector = elector = Elector(self._side_client, election, namespace)
         self.metrics.leading.labels(election.name).set_function(lambda: elector.leading)
 
     async def _serve_endpoints(self, stack: contextlib.AsyncExitStack) -> None:
+        if self.webhooks:
+            if self.webhook_options is None:
+                raise SetupError("the manager has webhooks", "Give it `webhook_options`.")
+            listening = self.webhooks.listening(self.webhook_options, self.client)
+            await stack.enter_async_context(listening)
         if address := self._metrics_address:
             routes = metrics_routes(self.metrics.registry)
             await stack.enter_async_context(serving("metrics", address, routes, self._metrics_tls))
         if address := self._probe_address:
-            routes = probe_routes(lambda: self.informers.current, self._why_unhealthy)
+            routes = probe_routes(self._why_unready, self._why_unhealthy)
             await stack.enter_async_context(serving("health probe", address, routes))
+
+    async def _why_unready(self) -> str:
+        if self.webhooks and not self.webhooks.serving:
+            return "the webhooks have no certificate yet"
+        # A list may need a conversion, which only a ready pod is asked for.
+        if not (self.informers.current or self.webhooks.converters):
+            return "the caches have not synced"
+        for name, check in self._checks.items():
+            try:
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    verdict = check()
+                    if not (await verdict if inspect.isawaitable(verdict) else verdict):
+                        return f"the check {name} is false"
+            except Exception as error:  # whose text is for the log: anyone may ask for /readyz
+                _log.warning("a readiness check failed", check=name, error=repr(error))
+                return f"the check {name} failed"
+        return ""
 
     def _why_unhealthy(self) -> str:
         stuck = ", ".join(workers.controller.label for workers in self._workers if workers.stuck)

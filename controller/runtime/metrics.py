@@ -20,7 +20,7 @@ _SWEEPS_KEPT = 2
 
 
 class Metrics(MetricSet):
-    """One manager's series. Add your own to `registry`."""
+    """One manager's series. Add your own with `counter`, `gauge` and `histogram`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,6 +72,7 @@ class ControllerMetrics(QueueObserver):
         self.timeouts = own(
             counter, "reconcile_timeouts_total", "Reconciles cancelled for taking too long"
         )
+        self.fights = own(counter, "fights_total", "Times that writes were found not to settle")
         self._reconcile_time = own(histogram, "reconcile_time_seconds", "Length of a reconcile")
         own(gauge, "max_concurrent_reconciles", "Workers").set(workers)
         self._active = own(gauge, "active_workers", "Busy workers")

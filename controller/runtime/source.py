@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from api.resource import Key, R, Resource
+from api.resource import Key, ObjectVersion, R, Resource, object_version
 from controller.runtime.cache import Cache
-from controller.runtime.controller import Controller, Watch, same_key
+from controller.runtime.context import Services
+from controller.runtime.controller import Controller, KeySource, Watch, same_key
 from controller.runtime.errors import WaitingError
-from controller.runtime.scheduling import ScheduledQueue
-from controller.runtime.writer import ObjectVersion, object_version
+from controller.runtime.fights import Writes
+from controller.runtime.ownership import remote_owner
+from controller.runtime.tasks import keep_running, name_of
 from informers import Change
 from informers.callbacks import FAILURES, log_failure
 from workqueue import Priority
@@ -23,23 +25,27 @@ _KEYS_BETWEEN_YIELDS = 500
 
 
 class Source(Generic[R]):
-    """Puts keys in one controller's queue, at their priority, for watch events and timers.
+    """Puts keys in one controller's queue, at their priority, from watches, timers and `sources`.
 
     It calls the author's predicates and mapping functions, and survives whatever they raise.
     Before `start` it queues nothing, or a standby would collect every key that ever existed.
     """
 
-    def __init__(self, controller: Controller[R], cache: Cache, queue: ScheduledQueue) -> None:
+    def __init__(self, controller: Controller[R], services: Services) -> None:
         self._controller = controller
-        self._cache = cache
-        self._queue = queue
+        self._cache = cache = services.cache
+        self._queue = services.queue
+        self._clock = services.clock
+        self._fights = services.fights
         self._started = False
         self.loading = False
-        """True while `start` queues every object."""
+        """True while it queues every object."""
         self._held: dict[Key, set[ObjectVersion | None]] = {}
         self._own_watch = Watch(controller.kind, same_key, controller.when)
         self._objects = cache.track(controller.kind).store
-        children = [Watch(kind, self._owner_key) for kind in controller.owns]
+        children = [Watch(kind, self._owner_key) for kind in controller.children]
+        for kind in controller.owns_elsewhere:
+            cache.own_elsewhere(kind, controller.kind)
         watches: list[Watch[Any]] = [self._own_watch, *children, *controller.watches]
         for kind in controller.kinds:  # all first, since `subscribe` may call a mapping function
             cache.track(kind)
@@ -47,7 +53,26 @@ class Source(Generic[R]):
             cache.track(watch.kind).subscribe(functools.partial(self._on_change, watch))
 
     async def start(self) -> None:
-        self._started = self.loading = True
+        self._started = True
+        await self._enqueue_all()
+
+    async def run(self) -> None:
+        """Follow the timer and the controller's `sources`, until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            for source in self._controller.sources:
+                follow = functools.partial(self._follow, source)
+                tasks.create_task(keep_running(name_of(source), follow))
+            while seconds := self._controller.resync_seconds:
+                await self._clock.sleep(seconds)
+                await self._enqueue_all()
+
+    async def _follow(self, source: KeySource) -> None:
+        async for key in source(self._cache):
+            self.enqueue(Key(*key))
+            await asyncio.sleep(0)  # it may never have to wait for one
+
+    async def _enqueue_all(self) -> None:
+        self.loading = True
         for count, obj in enumerate(self._objects, 1):
             self._on_change(self._own_watch, Change(None, obj, initial=True))
             if count % _KEYS_BETWEEN_YIELDS == 0:
@@ -62,7 +87,7 @@ class Source(Generic[R]):
         self._queue.add_after(key, seconds, self.retry_priority_of(key))
 
     @contextlib.contextmanager
-    def holding_changes(self, key: Key, written: Set[ObjectVersion]) -> Iterator[None]:
+    def holding_changes(self, key: Key, writes: Writes) -> Iterator[None]:
         """Around a reconcile. Changes count at its end, at the priority that the key has then."""
         changes = self._held[key] = set()
         try:
@@ -71,11 +96,14 @@ class Source(Generic[R]):
             raise
         except BaseException:
             # Its own writes, such as the error in its status, must not cut the backoff short.
-            changes -= written
+            changes -= writes.versions
             raise
         finally:
-            if self._held.pop(key):
-                only_its_own = changes <= written and self._queue.has_deferred(key)
+            del self._held[key]
+            if obj := self._objects.get(key):
+                changes -= self._fights.review(obj, writes, changes)
+            if changes:
+                only_its_own = changes <= writes.versions and self._queue.has_deferred(key)
                 self._queue.add(key, Priority.IDLE if only_its_own else self.priority_of(key))
 
     def priority_of(self, key: Key) -> Priority:
@@ -90,7 +118,8 @@ class Source(Generic[R]):
 
     def rest_seconds_of(self, key: Key) -> float:
         rest = self._controller.rest_seconds
-        return self._call(rest and (lambda obj: _finite(rest(obj))), key, 0.0)
+        asked = self._call(rest and (lambda obj: _finite(rest(obj))), key, 0.0)
+        return max(asked, self._fights.rest_seconds(key))
 
     def _on_change(self, watch: Watch[Any], change: Change[Any]) -> None:
         if not (self._started and self._passes_predicate(watch, change)):
@@ -125,6 +154,8 @@ class Source(Generic[R]):
 
     def _owner_key(self, child: Resource, cache: Cache) -> Iterable[Key]:
         key = child.controller_key(self._controller.kind)
+        if self._controller.owns_elsewhere and (owner := remote_owner(child)):
+            key = owner.key if owner.resource == self._controller.kind.info.qualified_name else None
         return (key,) if key else ()
 
     def _call(self, callback: Callable[[R], T] | None, key: Key, default: T) -> T:

@@ -40,7 +40,7 @@ class Workers(Generic[R]):
         self._metrics = metrics
         self._queue = services.queue
         self._timeouts = Timeouts(controller, services.queue, services.cache)
-        self.source = Source(controller, services.cache, services.queue)
+        self.source = Source(controller, services)
 
     async def _control_loop(self) -> None:
         """Each worker runs this until the queue shuts down."""
@@ -65,7 +65,7 @@ class Workers(Generic[R]):
             return
         ctx, started = Context(key, self._services, self.source.enqueue_after), time.monotonic()
         try:
-            with self.source.holding_changes(key, ctx.written):
+            with self.source.holding_changes(key, ctx.writes):
                 async with self._timeouts.limit(key, ctx.log):
                     result = await self._reconcile(key, ctx)
             outcome = self._handle_result(key, result)
@@ -129,6 +129,9 @@ class Workers(Generic[R]):
                 for _ in range(self.controller.workers):
                     workers.create_task(self._control_loop(), name=f"{agent}/worker")
                 await self.source.start()
+                sources = background.create_task(self.source.run(), name=f"{agent}/sources")
+            sources.cancel()
+            await self._services.blocking.wait_for_all()
             recorder.stop()
 
     def stop(self) -> None:
@@ -136,7 +139,8 @@ class Workers(Generic[R]):
 
     @property
     def idle(self) -> bool:
-        return self._queue.idle and self._services.recorder.idle and not self.source.loading
+        parts = (self._queue, self._services.recorder, self._services.blocking)
+        return all(part.idle for part in parts) and not self.source.loading
 
     @property
     def stuck(self) -> bool:

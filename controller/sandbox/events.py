@@ -18,7 +18,7 @@ def record_event(sandbox: Sandbox, ctx: Context, reason: str, note: str) -> None
 
 def record_changes(before: Sandbox, after: Sandbox, pod: Pod | None, ctx: Context) -> None:
     old, new = before.status, after.status
-    if new.holds("Suspended") and not old.holds("Suspended"):
+    if new.is_true("Suspended") and not old.is_true("Suspended"):
         record_event(after, ctx, "SandboxSuspended", "Sandbox is suspended")
     if pod:
         _warn_if_unschedulable(after, pod, ctx)

@@ -101,12 +101,12 @@ class SandboxMetrics:
     def _count_endings(self, old: Sandbox, new: Sandbox) -> None:
         if new.status.reason("Ready") == "SandboxExpired" != old.status.reason("Ready"):
             self._expired.labels(*_common_labels(new), new.spec.shutdown_policy).inc()
-        if new.status.holds("Finished") and not old.status.holds("Finished"):
+        if new.status.is_true("Finished") and not old.status.is_true("Finished"):
             self._finished.labels(*_common_labels(new), new.status.reason("Finished")).inc()
 
     def _time_arrival(self, sandbox: Sandbox) -> None:
         verb, started = self._state.find(sandbox, _Transition) or ("", 0.0)
-        arrived = sandbox.status.holds("Suspended" if verb == "suspend" else "Ready")
+        arrived = sandbox.status.is_true("Suspended" if verb == "suspend" else "Ready")
         failed = sandbox.status.reason("Ready") in ("InvalidConfiguration", "PodFailed")
         if not verb or not (arrived or failed):
             return

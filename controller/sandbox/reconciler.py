@@ -75,7 +75,9 @@ class SandboxReconciler:
         status = status_of(sandbox, found, self._settings.cluster_domain, ctx.now)
         pod = found.pods.pod
         if (seconds := deferral_for(sandbox, status, pod)) is None or not ctx.defer(seconds):
-            record_changes(sandbox, await ctx.set_status(sandbox, status), pod, ctx)
+            record_changes(
+                sandbox, await ctx.set_status(sandbox, status, if_unchanged=True), pod, ctx
+            )
         edited = ctx.cache.state.pop(sandbox, _PodSpecEdited)
         if edited and pod and not pod.deleting and sandbox.status.pod_ips:
             record_event(sandbox, ctx, "PodSpecPending", "The edit will apply to the next Pod")
@@ -132,7 +134,7 @@ class SandboxReconciler:
 async def _expire(sandbox: Sandbox, ctx: Context) -> None:
     # The status goes first: clients must learn why before anything disappears. Its version check
     # also proves that the deadline was not just postponed.
-    marked = await ctx.set_status(sandbox, expired_status(sandbox, ctx.now))
+    marked = await ctx.set_status(sandbox, expired_status(sandbox, ctx.now), if_unchanged=True)
     if sandbox.status.reason("Ready") != "SandboxExpired":
         if sandbox.spec.shutdown_policy == "Retain":
             record_event(sandbox, ctx, "SandboxExpired", "Sandbox has expired")
@@ -145,7 +147,9 @@ async def _expire(sandbox: Sandbox, ctx: Context) -> None:
     if sandbox.spec.shutdown_policy == "Delete":
         await ctx.delete_if_unchanged(marked)
     else:
-        await ctx.set_status(marked, SandboxStatus(conditions=marked.status.conditions))
+        await ctx.set_status(
+            marked, SandboxStatus(conditions=marked.status.conditions), if_unchanged=True
+        )
 
 
 def _span_attributes(sandbox: Sandbox) -> dict[str, str]:

@@ -176,7 +176,7 @@ class SchedulingGate:
 
 def _require_gateway(policy: SandboxPolicy) -> None:
     """Or the pod would hang on a ConfigMap that is missing, and not say why."""
-    if policy.spec.egress and not policy.status.holds("Gateway"):
+    if policy.spec.egress and not policy.status.is_true("Gateway"):
         said = policy.status.condition("Gateway")
         cause = said.message if said else "it has not taken up this policy"
         raise WaitingError(_WAITING, f"waiting for the egress gateway: {cause}")

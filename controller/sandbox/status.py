@@ -153,7 +153,7 @@ def _scheduled(pods: PodState) -> Condition:
         return Condition.unknown("PodScheduled", "PodSchedulingUnknown", message)
     if pods.pod is None:
         return Condition.false("PodScheduled", "PodAbsent", "Sandbox has no backing Pod")
-    if pods.pod.deleting and not pods.pod.status.holds("PodScheduled"):
+    if pods.pod.deleting and not pods.pod.status.is_true("PodScheduled"):
         return Condition.false("PodScheduled", "PodTerminating", "Pod is terminating")
     if (reported := pods.pod.status.condition("PodScheduled")) is None:
         message = "Pod has not reported a PodScheduled condition yet"

@@ -7,6 +7,7 @@ from api import AlreadyExists, Key, Namespace, ObjectMeta, Opaque, Resource, Sec
 from api.model import ABSENT, Json
 from api.sandboxes import names
 from controller import Context, Permission, RetryError
+from controller.overwrite import overwrite
 from controller.settings import Settings
 from controller.shortform.desired import metadata_for, pull_secrets, resources
 
@@ -24,10 +25,6 @@ class ResourceQuota(Resource, group="", version="v1"):
 
 class LimitRange(Resource, group="", version="v1"):
     spec: Opaque = ABSENT
-
-
-class _TypedSecret(Secret, kind="Secret", group="", version="v1"):
-    type: str = ""
 
 
 @dataclass
@@ -49,9 +46,11 @@ async def ensure(short: ShortSandbox, settings: Settings, ctx: Context) -> None:
         labels={**_POD_SECURITY, names.SHORT_FORM_UID: short.uid},
         annotations={names.SHORT_FORM: str(short.key)},
     )
-    await ctx.ensure(Namespace(metadata=metadata))
-    await ctx.ensure(ResourceQuota(metadata=metadata_for(short, _NAME), spec=_quota(short)))
-    await ctx.ensure(LimitRange(metadata=metadata_for(short, _NAME), spec=_limits(short, settings)))
+    await overwrite(Namespace(metadata=metadata), ctx)
+    await overwrite(ResourceQuota(metadata=metadata_for(short, _NAME), spec=_quota(short)), ctx)
+    await overwrite(
+        LimitRange(metadata=metadata_for(short, _NAME), spec=_limits(short, settings)), ctx
+    )
     for name in pull_secrets(short.spec, settings):
         await _copy_pull_secret(short, Key(settings.home_namespace, name), ctx)
 
@@ -67,11 +66,12 @@ async def _copy_pull_secret(short: ShortSandbox, source: Key, ctx: Context) -> N
     copied = ctx.state(short, _CopiedSecrets).names
     if source.name in copied:
         return
-    secret = await ctx.client.find(_TypedSecret, source)
+    secret = await ctx.client.find(Secret, source)
     if secret is None or secret.type not in _PULL_SECRET_TYPES:
         raise RetryError("PullSecretNotFound", f'there is no image pull Secret "{source}" to copy')
     with contextlib.suppress(AlreadyExists):
-        await ctx.client.create(secret.replace(metadata=metadata_for(short, source.name)))
+        metadata = metadata_for(short, source.name)
+        await ctx.client.create(Secret(metadata=metadata, type=secret.type, data=secret.data))
     copied.add(source.name)
 
 

@@ -30,6 +30,7 @@ from controller import (
     reported_as,
     same_key,
 )
+from controller.overwrite import overwrite
 from controller.podsecurity.pod_metadata import check_pod_metadata
 from controller.podsecurity.sandbox_policy import (
     active_policy,
@@ -111,10 +112,10 @@ class ShortFormReconciler:
         with reported_as("Refused"):
             if short.spec.dedicated_namespace:
                 self._require_namespaces()
-                await ctx.ensure(new_placeholder(short))
+                await overwrite(new_placeholder(short), ctx)
                 await namespaces.ensure(short, self._settings, ctx)
             await _sync_policy(short, ctx)
-            return await ctx.ensure(new_sandbox(short, self._settings))
+            return await overwrite(new_sandbox(short, self._settings), ctx)
 
     def _has_a_namespace(self, short: ShortSandbox, cache: Cache) -> bool:
         return short.spec.dedicated_namespace and self._settings.dedicated_namespaces
@@ -145,10 +146,10 @@ def _require_one_policy(short: ShortSandbox) -> None:
 async def _sync_policy(short: ShortSandbox, ctx: Context) -> None:
     spec, namespace = short.spec, short.sandbox_key.namespace
     if (shared := shared_policy_of(short)) is None:
-        await ctx.ensure(new_policy(short, short))
+        await overwrite(new_policy(short, short), ctx)
     elif spec.dedicated_namespace:
         if original := active_policy(ctx.cache, Key(short.namespace, shared)):
-            await ctx.ensure(new_policy(short, original))
+            await overwrite(new_policy(short, original), ctx)
         elif copy := ctx.cache.get(SandboxPolicy, Key(namespace, shared)):
             await ctx.delete(copy)
     nearby = (

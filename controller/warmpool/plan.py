@@ -42,7 +42,7 @@ class Member:
     def blocked(self) -> bool:
         """Waiting for a node, quota, a policy or its turn, as its replacement would."""
         status = self.sandbox.status
-        podless = not (status.holds("PodScheduled") or status.holds("Finished"))
+        podless = not (status.is_true("PodScheduled") or status.is_true("Finished"))
         waiting = status.reason("PodScheduled") == "PodAbsent" and not self.sandbox.suspended
         return self.unschedulable or (
             podless and (self.refused or waiting or not status.conditions)
@@ -64,9 +64,9 @@ def due_ready_by(sandbox: Sandbox, grace: timedelta) -> datetime | None:
     status = sandbox.status
     if sandbox.ready:
         return None
-    if status.holds("Finished"):
+    if status.is_true("Finished"):
         return status.since("Finished")
-    scheduled = status.since("PodScheduled") if status.holds("PodScheduled") else None
+    scheduled = status.since("PodScheduled") if status.is_true("PodScheduled") else None
     start = max(filter(None, [sandbox.created, status.since("Ready"), scheduled]))
     return later(start, grace + _TIMESTAMP_SLACK)
 

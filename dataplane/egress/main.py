@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from api import Pod, Resource, SandboxPolicy, Selector, SetupError
+from api import Key, Pod, Resource, SandboxPolicy, Selector, SetupError
 from api.client.kubeconfig import own_namespace
 from api.sandboxes import names
+from api.sandboxes.egress import GATEWAY_AUTHORITY
 from controller import Manager, Permission
 from controller.process.healthz import listen
+from controller.process.keyring import Keyring
 from controller.process.preflight import MISSING_CRD_REMEDY, check_connection, retry_startup
 from controller.process.program import run_program
 from dataplane.activity import ACTIVITY_PERMISSIONS, ActivityReporter
@@ -22,7 +24,6 @@ from dataplane.egress.cluster_addresses import (
 )
 from dataplane.egress.credentials import GUARD_KINDS, CredentialSecrets, CredentialStore
 from dataplane.egress.decisions import DecisionLog, EgressMetrics
-from dataplane.egress.keyring import Keyring
 from dataplane.egress.listener import Listener
 from dataplane.egress.origins import OriginResolver
 from dataplane.egress.publisher import OURS, PublishedConfigMap, Publisher, egress_policies
@@ -58,7 +59,8 @@ class Gateway(Server[Settings]):
         )
         self._secrets = CredentialSecrets(manager.client, manager.cache, self._note_secrets)
         credentials = CredentialStore(manager.cache, self._secrets)
-        self._keyring = Keyring(manager.client, self._home, settings.ca_lifetime)
+        authority = Key(self._home, GATEWAY_AUTHORITY)
+        self._keyring = Keyring(manager.client, authority, settings.ca_lifetime)
         self._publisher = Publisher(manager.client, self._home, self._keyring, credentials)
         manager.add(self._publisher.controller(also_cached=_CALLERS))
         self._activities = ActivityReporter(manager.client, settings.namespace or None)

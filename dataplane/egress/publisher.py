@@ -37,8 +37,8 @@ from api.sandboxes.egress import ADDRESS_KEY, BUNDLE_KEY, GATEWAY
 from controller import Cache, Context, Controller, Permission, RequeueAfter, Watch
 from controller.podsecurity.egress_proxy import OWN_VARIABLES
 from controller.podsecurity.sandbox_policy import fingerprint
+from controller.process.keyring import Keyring
 from dataplane.egress.credentials import GUARD_KINDS, CredentialStore, Unavailable
-from dataplane.egress.keyring import Keyring
 from dataplane.egress.origins import certificates_in
 from dataplane.egress.rules import HostRules
 from dataplane.egress.targets import Target

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import h11
 
+from controller.process.keyring import Keyring
 from dataplane.activity import ActivityReporter
 from dataplane.egress.authenticator import Authenticator, Caller, Login, login_of
 from dataplane.egress.authorizer import Authorizer, ProxyRequest
@@ -18,7 +19,6 @@ from dataplane.egress.decisions import Decision, DecisionLog
 from dataplane.egress.errors import error_response, mismatch
 from dataplane.egress.exchange import Exchange, until_first_ends
 from dataplane.egress.http1 import HttpConnection, value_of
-from dataplane.egress.keyring import Keyring
 from dataplane.egress.masking import Mask
 from dataplane.egress.origins import Origin, OriginResolver, Route, dial
 from dataplane.egress.settings import Settings
@@ -171,7 +171,7 @@ class Session:
         return True
 
     async def _open_tls(self, target: Target) -> TlsStream:
-        tls = TlsStream(self._stream, self._services.keyring.context_for(target))
+        tls = TlsStream(self._stream, self._services.keyring.context_for(target.host))
         try:
             await tls.handshake()
         except (ssl.SSLError, ConnectionResetError):

@@ -73,7 +73,7 @@ class Server(Service, Generic[S]):
 
     async def run(self) -> None:
         metrics = metrics_routes(self._registry)
-        probes = probe_routes(lambda: self.accepting.is_set() and not self.stopping.is_set())
+        probes = probe_routes(self._why_unready)
         try:
             async with contextlib.AsyncExitStack() as stack:
                 for purpose, address, routes in (
@@ -85,6 +85,11 @@ class Server(Service, Generic[S]):
                 await self.serve()
         except ExceptionGroup as group:
             raise first_cause(group) from None
+
+    async def _why_unready(self) -> str:
+        if self.stopping.is_set():
+            return "it is stopping"
+        return "" if self.accepting.is_set() else "the caches have not synced"
 
     async def accept_until_stopped(self) -> None:
         """Return a while after `stop`, since the Service sends connections until it catches up."""

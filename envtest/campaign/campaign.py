@@ -10,16 +10,19 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Self
 
 from api import ApiError, Resource
 from api.mergepatch import diff
 from api.model import to_json
+from api.sandboxes import ALL_KINDS
+from controller import Operator
 from envtest.campaign.end_state import EndState, difference, end_state_of
 from envtest.campaign.history import Invariant, Step
+from envtest.campaign.launcher import command_for
 from envtest.campaign.schedule import Injector, Schedule
-from envtest.campaign.trial import Command, Trial, cancel_all, writes_without_the_lease
-from envtest.cluster import Cluster
+from envtest.campaign.trial import Command, Launch, Trial, cancel_all, writes_without_the_lease
+from envtest.cluster import Cluster, Definition
 from envtest.daemons import Popen
 from envtest.proxy import Call
 
@@ -34,7 +37,9 @@ class Workload:
 
     name: str
     act: Callable[[Trial], Awaitable[object]]
+    """Acts as a user, and waits for the outcome."""
     prepare: Callable[[Trial], Awaitable[object]] | None = None
+    """Runs first, with no fault."""
     _: KW_ONLY
     systematic: bool = True
     """False gives it only schedules that are drawn at random."""
@@ -63,20 +68,55 @@ class CleanRunFailed(AssertionError):
 
 @dataclass
 class Campaign:
-    """A controller, the workloads to run it under, and what must hold. See docs/reliability.md."""
+    """A controller, the workloads to run it under, and what must hold. `Campaign.of` makes one."""
 
     command: Command
+    """From a `Launch` to a command line. It runs in another folder, so give absolute paths."""
     kinds: Sequence[type[Resource]]
     """What the observer records and compares."""
     workloads: Sequence[Workload]
     _: KW_ONLY
     invariants: Sequence[Invariant] = ()
+    """Each takes a `History`, and yields a sentence for each violation."""
     incidental: Collection[str] = ()
     """Fields, labels and annotations that may differ from a clean run's."""
     patience_seconds: float = 30.0
+    """How long each wait may take, on top of what a fault needs."""
+    cluster_wide: bool = False
+    """The controller watches every namespace. Runs then take turns, and each is cleared away."""
+    crds: Sequence[Definition] | None = None
+    """What to install. `run_campaign` by default installs the sandbox kinds."""
     popen: Popen = subprocess.Popen
     """Starts each controller process. One that forks a loaded interpreter saves the imports."""
+    _installed_on: list[Cluster] = field(default_factory=list, init=False)
     _baselines: dict[str, Outcome] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(cls, operator: Operator, *workloads: Workload, **options: Any) -> Self:
+        """For an operator that is a global of some module. `options` are the other fields.
+
+        It records the kinds that the operator's controllers are for and own. Webhooks do not run.
+        """
+        controllers = operator.controllers
+        everywhere = options.setdefault(
+            "cluster_wide", any(c.spans_namespaces for c in controllers)
+        )
+        kinds = [*{kind: None for each in controllers for kind in (each.kind, *each.children)}]
+        needed = {kind.info.qualified_name for each in controllers for kind in each.kinds}
+        ours = [kind for kind in ALL_KINDS if kind.info.qualified_name in needed]
+        options.setdefault("crds", [*operator.definitions(), *(ALL_KINDS if ours else ())])
+
+        def command(launch: Launch) -> list[str]:
+            flags = {
+                "kubeconfig": launch.kubeconfig,
+                "namespace": "" if everywhere else launch.namespace,
+                "leader-elect": launch.elect,
+                "leader-election-namespace": launch.namespace,
+                **{f"{each}-bind-address": 0 for each in ("metrics", "health-probe", "webhook")},
+            }
+            return [*command_for(operator), *(f"--{flag}={to}" for flag, to in flags.items())]
+
+        return cls(command, options.pop("kinds", kinds), workloads, **options)
 
     def workload(self, name: str) -> Workload:
         known = {workload.name: workload for workload in self.workloads}
@@ -86,6 +126,9 @@ class Campaign:
 
     async def run(self, cluster: Cluster, seed: str) -> Outcome:
         """Run one schedule. A workload's name alone runs it with no fault."""
+        if self.crds and cluster not in self._installed_on:
+            await cluster.install(*self.crds)
+            self._installed_on.append(cluster)
         schedule = Schedule.parse(seed)
         if not schedule.injections:
             return await self._run_trial(cluster, schedule, None)
@@ -111,7 +154,15 @@ class Campaign:
     ) -> Outcome:
         workload, outcome = self.workload(schedule.workload), Outcome(str(schedule))
         elect = any(fault.elect for fault in schedule.faults)
-        async with Trial(cluster, self.command, self.kinds, elect=elect, popen=self.popen) as trial:
+        trial = Trial(
+            cluster,
+            self.command,
+            self.kinds,
+            elect=elect,
+            cluster_wide=self.cluster_wide,
+            popen=self.popen,
+        )
+        async with trial:
             trial.timeout = self.patience_seconds + schedule.idle_seconds
             try:
                 await _prepare(trial, workload)
@@ -140,7 +191,9 @@ class Campaign:
         injector.pending.clear()
         deadline = time.monotonic() + trial.timeout
         while True:
-            outcome.end_state = end_state_of(trial.observer.objects(), self.incidental)
+            outcome.end_state = end_state_of(
+                trial.observer.objects(), trial.namespace, self.incidental
+            )
             if expected in (None, outcome.end_state) and await trial.observer.is_current():
                 return
             if time.monotonic() > deadline:

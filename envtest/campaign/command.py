@@ -31,7 +31,7 @@ _PROGRESS_EVERY = 50
 def run_campaign(
     campaign: Campaign,
     arguments: Sequence[str] | None = None,
-    crds: Iterable[Definition] = ALL_KINDS,
+    crds: Iterable[Definition] | None = None,
 ) -> int:
     """Start a cluster with these CRDs, run the schedules, print a report, return an exit code."""
     parser = _parser()
@@ -44,6 +44,8 @@ def run_campaign(
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
     configure_logging(logging.CRITICAL)
+    if crds is None:
+        crds = ALL_KINDS if campaign.crds is None else campaign.crds
     try:
         return uvloop.run(_Run(campaign, options).on(Cluster(crds=crds, controller_manager=True)))
     except SetupError as error:
@@ -81,6 +83,8 @@ class _Run:
         self._options = options
         self._busy = asyncio.Semaphore(options.jobs)
         self._idle = asyncio.Semaphore(_IDLE_AT_ONCE)
+        if campaign.cluster_wide:  # each controller would act on the other runs' objects
+            self._busy = self._idle = asyncio.Semaphore(1)
         self._outcomes: list[Outcome] = []
 
     async def on(self, cluster: Cluster) -> int:
@@ -120,7 +124,10 @@ class _Run:
         thorough = {n: counts for n, counts in points.items() if campaign.workload(n).systematic}
         drawn = [s for name, counts in points.items() for s in mixed(name, counts, chance)]
         distinct = dict.fromkeys([*systematic(thorough, chance), *drawn])
-        return [schedule for schedule in distinct if options.only in str(schedule)]
+        # With objects outside it, the end of one namespace has no one right outcome.
+        unfit = (s for s in distinct if any(fault.ends_the_workload for fault in s.faults))
+        left_out = {*unfit} if campaign.cluster_wide else set()
+        return [s for s in distinct if options.only in str(s) and s not in left_out]
 
     async def _run(self, cluster: Cluster, schedule: Schedule) -> None:
         async with self._idle if schedule.idle_seconds else self._busy:

@@ -16,18 +16,21 @@ _BOOKKEEPING = {
 _ARBITRARY = {
     "<uid>": r"\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b",
     "<time>": r"\b\d{4}-\d\d-\d\dT[\d:.]+Z",
+    '"<digest of what was ensured>"': r'(?<=-controller": )"[0-9a-f]{16}"',  # it covers a UID
     "<address>": r"\b198\.1[89]\.\d+\.\d+\b",  # the simulated node's
 }
 _MOST_LINES = 60
 
 
-def end_state_of(objects: Iterable[tuple[str, bytes]], incidental: Collection[str]) -> EndState:
+def end_state_of(
+    objects: Iterable[tuple[str, bytes]], namespace: str, incidental: Collection[str]
+) -> EndState:
     """`incidental` names the fields, labels and annotations to leave out, at any depth."""
     decoded = [(kind, json.loads(encoded)) for kind, encoded in objects]
     placeholders = {pattern: text for text, pattern in _ARBITRARY.items()}
+    placeholders[re.escape(namespace)] = "<namespace>"
     for _, obj in decoded:
         metadata = obj["metadata"]
-        placeholders[re.escape(metadata["namespace"])] = "<namespace>"
         if stem := metadata.get("generateName"):
             placeholders[re.escape(metadata["name"])] = f"{stem}<generated>"
     ignored, texts = {*_BOOKKEEPING, *incidental}, []

@@ -93,18 +93,23 @@ class Observer:
     """Keeps every version of every object of some kinds, for the invariants to check.
 
     It watches the API server without the proxy, so no injected fault can hide a change from it.
-    It shares no code with the informers.
+    It shares no code with the informers. With no namespace, it leaves out what was there at start.
     """
 
-    def __init__(self, client: Client, namespace: str, kinds: Iterable[type[Resource]]) -> None:
+    def __init__(
+        self, client: Client, namespace: str | None, kinds: Iterable[type[Resource]]
+    ) -> None:
         self._client = client
         self._namespace = namespace
         self._by_uid: dict[type[Resource], dict[str, _Stored]] = {kind: {} for kind in kinds}
         self._resume_from: dict[type[Resource], str] = {}
         self._steps: list[Step[Any]] = []
+        self._earlier: set[str] = set()
 
     async def start(self) -> None:
         for kind in self._by_uid:
+            if self._namespace is None:
+                self._earlier |= {obj.uid for obj in await self._client.list(kind)}
             await self._list(kind)
 
     async def run(self) -> None:
@@ -125,6 +130,7 @@ class Observer:
     async def is_current(self) -> bool:
         for kind, objects in self._by_uid.items():
             live = await self._client.list(kind, self._namespace)
+            live = [obj for obj in live if obj.uid not in self._earlier]
             if versions_of(live) != versions_of(stored.obj for stored in objects.values()):
                 return False
         return True
@@ -163,6 +169,8 @@ class Observer:
 
     def _record(self, kind: type[Resource], encoded: bytes, gone: bool) -> None:
         obj, known = kind.decode(encoded), self._by_uid[kind]
+        if obj.uid in self._earlier:
+            return
         old = known.pop(obj.uid).obj if obj.uid in known else None
         if not gone:
             known[obj.uid] = _Stored(obj, encoded)

@@ -33,7 +33,7 @@ class Launch(NamedTuple):
 
     kubeconfig: Path
     namespace: str
-    """The only one to watch, and where the Lease goes."""
+    """Where the Lease goes, and the only one to watch unless the campaign is cluster-wide."""
     elect: bool
 
 
@@ -98,9 +98,10 @@ class Trial(Env):
         self,
         cluster: Cluster,
         command: Command,
-        kinds: Iterable[type[Resource]],
+        kinds: Collection[type[Resource]],
         *,
         elect: bool = False,
+        cluster_wide: bool = False,
         popen: Popen = subprocess.Popen,
     ) -> None:
         super().__init__(cluster)
@@ -120,7 +121,9 @@ class Trial(Env):
         self.client = Client(cluster.kubeconfig, hooks=Hooks(throttle=self._unpaused.wait))
         self._node = SimulatedNode(self.client)
         self._observer_client = Client(cluster.kubeconfig)
-        self.observer = Observer(self._observer_client, self.namespace, kinds)
+        self._sees_everything, self._kinds_to_purge = cluster_wide, {*kinds}
+        observed = None if cluster_wide else self.namespace
+        self.observer = Observer(self._observer_client, observed, kinds)
         self._daemons = cluster.new_daemons(self.namespace, popen)
         self._background: list[asyncio.Future[Any]] = []
         self._watched: set[str] = set()
@@ -132,6 +135,7 @@ class Trial(Env):
         await super().__aenter__()
         try:
             await self._stack.enter_async_context(self._observer_client)
+            self._created.append(await self.client.get(Namespace, self.key(self.namespace)))
             await self.observer.start()
         except BaseException:
             await self.__aexit__()
@@ -143,6 +147,8 @@ class Trial(Env):
     async def __aexit__(self, *_: object) -> None:
         await cancel_all(self._background)
         self._daemons.stop_all()
+        self._unpaused.set()
+        self._created += {step.obj.uid: step.obj for step in self.observer.steps()}.values()
         await super().__aexit__()
 
     # Processes

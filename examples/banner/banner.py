@@ -1,11 +1,7 @@
-"""A whole controller: each Banner is published as a ConfigMap."""
+"""A whole operator: each Banner is published as a ConfigMap."""
 
-import argparse
-
-import uvloop
-
-from api import Condition, ConfigMap, Model, Resource, SetupError, Status
-from controller import Context, Controller, Election, LeadershipLost, Manager, child_of
+from api import Condition, ConfigMap, Model, Resource, Status
+from controller import Context, Controller, Operator, child_of
 
 
 class BannerSpec(Model):
@@ -24,17 +20,7 @@ async def reconcile(banner: Banner, ctx: Context) -> None:
 
 
 banners = Controller(Banner, reconcile, owns=[ConfigMap])
+operator = Operator("banner", crds=[Banner], controllers=[banners])
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kubeconfig")
-    parser.add_argument("--namespace")
-    parser.add_argument("--elect", action=argparse.BooleanOptionalAction, default=True)
-    flags = parser.parse_args()
-    lease = Election("banner", flags.namespace) if flags.elect else None
-    manager = Manager(flags.kubeconfig, namespace=flags.namespace, lease=lease)
-    manager.add(banners)
-    try:
-        uvloop.run(manager.run())
-    except (SetupError, LeadershipLost) as error:
-        raise SystemExit(str(error)) from None
+    operator.main()

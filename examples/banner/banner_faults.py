@@ -1,19 +1,11 @@
 """Run the banner controller under every fault: python banner_faults.py"""
 
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 
-from banner import Banner, BannerSpec
+from banner import Banner, BannerSpec, operator
 
 from api import ConfigMap, ObjectMeta
-from envtest import Campaign, History, Launch, Trial, Workload, run_campaign
-
-
-def command(launch: Launch) -> list[str | Path]:
-    program = Path(__file__).with_name("banner.py").absolute()
-    scope = [f"--kubeconfig={launch.kubeconfig}", f"--namespace={launch.namespace}"]
-    return [sys.executable, program, *scope, "--elect" if launch.elect else "--no-elect"]
+from envtest import Campaign, History, Trial, Workload, run_campaign
 
 
 async def publish(env: Trial) -> None:
@@ -28,9 +20,7 @@ def ready_means_published(history: History) -> Iterator[str]:
             yield f"Ready with no page: {step}"
 
 
-campaign = Campaign(
-    command, [Banner, ConfigMap], [Workload("publish", publish)], invariants=[ready_means_published]
-)
+campaign = Campaign.of(operator, Workload("publish", publish), invariants=[ready_means_published])
 
 if __name__ == "__main__":
-    sys.exit(run_campaign(campaign, crds=[Banner]))
+    raise SystemExit(run_campaign(campaign))

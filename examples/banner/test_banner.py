@@ -21,7 +21,6 @@ async def test_a_banner_is_published_and_kept_in_step(env):
 
 
 async def test_it_survives_a_crash_after_its_first_write(cluster):
-    await cluster.install(Banner)
-    outcome = await campaign.run(cluster, "publish/kill@post-configmaps.1")
+    outcome = await campaign.run(cluster, "publish/kill@patch-configmaps.1")
     assert outcome.struck
     assert outcome.violations == [], outcome.evidence

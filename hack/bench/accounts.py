@@ -2,7 +2,7 @@
 
 from api import Client
 from api.client.apply import apply
-from sandboxctl.install.components import RBAC, manifest
+from controller.operator.component import RBAC, manifest
 
 
 async def account_token(

@@ -32,12 +32,12 @@ from api.model import Json
 from api.resource import R
 from api.sandboxes import ALL_KINDS
 from api.selectors import EVERYTHING
+from controller.operator.component import manifest
 from envtest import PYTHON_IMAGE, Cluster
 from envtest.cluster import Definition, NodeChoice
 from envtest.control_plane import free_ports
 from hack.bench import meters
 from hack.bench.floor import TwinClaim, TwinSandbox, twin_crds
-from sandboxctl.install.components import manifest
 from sandboxctl.install.manifests import NAME, NAMESPACE
 from sandboxctl.install.sample import sample_pool
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from api import Client
 from api.model import Json
-from sandboxctl.install.components import manifest
+from controller.operator.component import manifest
 from sandboxctl.install.manifests import NAME, NAMESPACE
 
 _DISPATCHED = re.compile(

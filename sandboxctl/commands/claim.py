@@ -186,7 +186,7 @@ def _has_no_request(claim: SandboxClaim) -> bool:
 
 
 def _is_stopped(sandbox: Sandbox | ShortSandbox) -> bool:
-    return sandbox.status.holds("Suspended") or sandbox.status.reason("Ready") == "SandboxExpired"
+    return sandbox.status.is_true("Suspended") or sandbox.status.reason("Ready") == "SandboxExpired"
 
 
 async def _extend(session: Session, name: str, extra: timedelta, output: str | None) -> None:
@@ -270,7 +270,7 @@ async def require_lasting_workspace(session: Session, named: Sandbox | ShortSand
     """Keep `suspend` and `archive` from discarding a workspace that is on no volume."""
     found = await in_charge_of(session, named)
     if isinstance(found, ShortSandbox):  # its pod may be in a namespace that we may not read
-        lasts, workspace = bool(found.spec.storage) or found.status.holds("Suspended"), WORKSPACE
+        lasts, workspace = bool(found.spec.storage) or found.status.is_true("Suspended"), WORKSPACE
     else:
         lasts, workspace = await _outlives_its_pod(session, found), workspace_of(found)
     if not lasts:

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 
 import click
 
-from api import SetupError
-from sandboxctl.convert.documents import LARGEST_FILE_BYTES, Document, read_documents
+from api.yaml import to_yaml
+from sandboxctl.convert.documents import Document, read_files
 from sandboxctl.convert.rules import Converter, Fault, is_old, require_known, unshare
-from sandboxctl.output import to_yaml
 
 
 @click.command()
@@ -22,21 +21,11 @@ def convert(files: list[str]) -> None:
 
     Give related files together, so that claims find their pools. A FILE of - is standard input.
     """
-    documents = [document for file in files for document in read_documents(file, _read(file))]
+    documents = read_files(files)
     text, notes = rewrite(documents)
     sys.stdout.buffer.write(text.encode())
     for note in notes:
         click.echo(f"Note: {note}.", err=True)
-
-
-def _read(file: str) -> bytes:
-    try:
-        with click.open_file(file, "rb") as stream:
-            return bytes(stream.read(LARGEST_FILE_BYTES + 1))
-    except OSError as error:
-        raise SetupError(
-            f"cannot read {file}: {error.strerror}", "Nothing was converted."
-        ) from None
 
 
 def rewrite(documents: list[Document]) -> tuple[str, list[str]]:

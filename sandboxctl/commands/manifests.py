@@ -7,6 +7,7 @@ from dataclasses import replace
 import click
 
 from api.sandboxes.images import RUNTIME_IMAGE
+from api.yaml import to_yaml
 from controller.cmd import flags as controller_flags
 from controller.process.flags import UsageError
 from dataplane.egress import settings as gateway_settings
@@ -15,7 +16,7 @@ from sandboxctl.connection import Target, cluster_command
 from sandboxctl.install.manifests import IMAGE, NAMESPACE, Install, crds
 from sandboxctl.install.proxies import AUTH_FLAGS
 from sandboxctl.install.uninstall import Uninstaller
-from sandboxctl.output import emit, output_option, to_yaml
+from sandboxctl.output import emit, output_option
 
 _namespaced_option = click.option(
     "--namespaced", is_flag=True, help="A controller for the namespace of -n alone, with Roles."

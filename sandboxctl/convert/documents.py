@@ -5,16 +5,17 @@ import difflib
 import io
 import json
 import re
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
+import click
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import RoundTripConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from api import SetupError
-from sandboxctl.output import to_yaml
+from api.yaml import to_yaml
 
 LARGEST_FILE_BYTES = 4 * 1024 * 1024
 
@@ -28,7 +29,7 @@ _BYTE_ORDER_MARKS = {
 
 
 def bad_input(file: str, line: int, cause: str) -> SetupError:
-    return SetupError(f"{file}:{line}: {cause}", "Nothing was converted.")
+    return SetupError(f"{file}:{line}: {cause}", "Nothing was written.")
 
 
 class _Constructor(RoundTripConstructor):
@@ -85,6 +86,19 @@ class Document:
         stream = io.StringIO()
         self._yaml.dump(obj, stream)
         return stream.getvalue()
+
+
+def read_files(files: Iterable[str]) -> list[Document]:
+    """A file of - is standard input."""
+    return [document for file in files for document in read_documents(file, _read(file))]
+
+
+def _read(file: str) -> bytes:
+    try:
+        with click.open_file(file, "rb") as stream:
+            return bytes(stream.read(LARGEST_FILE_BYTES + 1))
+    except OSError as error:
+        raise SetupError(f"cannot read {file}: {error.strerror}", "Nothing was written.") from None
 
 
 def read_documents(file: str, content: bytes) -> list[Document]:

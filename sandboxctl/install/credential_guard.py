@@ -3,9 +3,9 @@
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.egress import MOST_CREDENTIALS
+from controller.operator.component import manifest
 from dataplane.egress.credentials import GUARD
 from dataplane.egress.publisher import OURS
-from sandboxctl.install.components import manifest
 
 # No such path exists. The controller has this right, so that it can copy a short form's policy.
 DELEGATE_RULE = {"apiGroups": [""], "resources": ["secrets/sandbox-credential"], "verbs": ["get"]}

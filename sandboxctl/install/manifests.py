@@ -13,10 +13,11 @@ from api.sandboxes.policy import SANDBOX_DNS
 from controller import Manager, Settings, add_sandbox_controllers
 from controller.cluster_ranges import RANGE_SOURCES
 from controller.enforcement.monitor import MONITOR_PERMISSIONS
+from controller.operator.component import restricted_namespace
 from controller.runtime.manager import LEASE_PERMISSION
 from controller.shortform.namespaces import PULL_SECRET_PERMISSION
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
-from sandboxctl.install.components import PART_OF, Component, Program, manifest
+from sandboxctl.install.components import PART_OF, Component, Program
 from sandboxctl.install.credential_guard import credential_guard
 from sandboxctl.install.proxies import ROUTER, dns_program, gateway_program, router_program
 from sandboxctl.install.user_roles import user_roles
@@ -96,8 +97,7 @@ class Install:
         return [*shared, *self.dns(), *controller, *self.router(), *self.egress()]
 
     def own_namespace(self) -> Json:
-        level = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
-        return manifest("v1", "Namespace", {"name": self.namespace, "labels": level})
+        return restricted_namespace(self.namespace)
 
     def rbac(self) -> list[Json]:
         objects = [self._component.manifest("v1", "ServiceAccount")]
@@ -152,7 +152,9 @@ class Install:
 
     @property
     def _component(self) -> Component:
-        return Component(NAME, self.namespace, self.image, self.namespaced, self.pull_secrets)
+        return Component(
+            NAME, self.namespace, self.image, self.namespaced, pull_secrets=self.pull_secrets
+        )
 
     def _container(self) -> Json:
         flags = ["--leader-elect=true"]

@@ -4,22 +4,22 @@ from collections.abc import Sequence
 
 from api import Resource, SandboxPolicy, Secret, Service
 from api.model import Json
-from api.rbac import rbac_rules
-from api.sandboxes.egress import GATEWAY_PORT, SECRET_READER_ROLE
+from api.rbac import only_for, rbac_rules
+from api.sandboxes.egress import GATEWAY_AUTHORITY, GATEWAY_PORT, SECRET_READER_ROLE
 from api.sandboxes.policy import SANDBOX_DNS_PORT
 from controller import Permission
+from controller.operator.component import RBAC
 from controller.secretaccess.reconciler import RoleBinding
 from dataplane import ports
 from dataplane.activity import ACTIVITY_PERMISSIONS
 from dataplane.dns.main import PERMISSIONS as DNS_PERMISSIONS
-from dataplane.egress import keyring
 from dataplane.egress.cluster_addresses import RANGE_PERMISSIONS
 from dataplane.egress.credentials import GUARD_KINDS, SECRET_PERMISSION
 from dataplane.egress.main import Gateway
 from dataplane.egress.settings import read_settings
 from dataplane.router.resolver import PERMISSIONS
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
-from sandboxctl.install.components import RBAC, Component, Program
+from sandboxctl.install.components import Component, Program
 from sandboxctl.install.credential_guard import DELEGATE_RULE
 
 # The SDKs and the default NetworkPolicy look for these very names.
@@ -75,21 +75,16 @@ def egress_rules() -> dict[str, list[Json]]:
         "secrets": rbac_rules([SECRET_PERMISSION]),
         "home": [
             *rbac_rules([Permission(Secret, "create"), Permission(Service, "get")]),
-            _only(keyring.SECRET, Permission(Secret, "get", "patch")),
+            only_for(GATEWAY_AUTHORITY, Permission(Secret, "get", "patch")),
         ],
         "guard": guard,
         "ranges": rbac_rules(RANGE_PERMISSIONS),
         "delegate": [DELEGATE_RULE],
         "binding": [
             *rbac_rules([Permission(RoleBinding, "get", "create", "delete"), _OWNING_POLICIES]),
-            _only(SECRET_READER_ROLE, Permission(_ClusterRole, "bind")),
+            only_for(SECRET_READER_ROLE, Permission(_ClusterRole, "bind")),
         ],
     }
-
-
-def _only(name: str, permission: Permission) -> Json:
-    [rule] = rbac_rules([permission])
-    return {**rule, "resourceNames": [name]}
 
 
 def gateway_program(gateway: Component, controller: Component, flags: Sequence[str]) -> Program:

@@ -3,8 +3,8 @@
 from api import SandboxTemplate, SandboxWarmPool
 from api.model import Json
 from api.sandboxes.images import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
+from controller.operator.component import manifest
 from dataplane import ports
-from sandboxctl.install.components import manifest
 
 POOL = "python"
 POOL_SIZE = 2

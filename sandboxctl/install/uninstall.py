@@ -35,11 +35,13 @@ from api.client.apply import delete_manifest, find_manifest
 from api.model import Json
 from api.resource import R
 from api.sandboxes import names
+from api.sandboxes.egress import GATEWAY_AUTHORITY
 from api.selectors import EVERYTHING
 from controller.enforcement.canaries import LABELS
 from controller.networkpolicy.sources import rules_of
-from dataplane.egress import keyring, publisher
-from sandboxctl.install.components import GRACE_SECONDS, PART_OF
+from controller.operator.component import GRACE_SECONDS
+from dataplane.egress import publisher
+from sandboxctl.install.components import PART_OF
 from sandboxctl.install.credential_guard import credential_guard
 from sandboxctl.install.manifests import Install, crds
 from sandboxctl.install.user_roles import user_roles
@@ -158,7 +160,7 @@ class Uninstaller:
         for each in await self.client.list(publisher.PublishedConfigMap, self._scope, ours):
             if names.PUBLISHED in each.annotations:
                 await self.client.delete(each)
-        if made := await self.client.find(Secret, Key(self.install.namespace, keyring.SECRET)):
+        if made := await self.client.find(Secret, Key(self.install.namespace, GATEWAY_AUTHORITY)):
             await self.client.delete(made)
 
     async def _release(self, policy: NetworkPolicy, held: list[NetworkPolicy]) -> None:

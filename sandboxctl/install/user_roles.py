@@ -16,8 +16,9 @@ from api.model import Json
 from api.rbac import rbac_rules
 from api.sandboxes import ALL_KINDS
 from controller import Permission
+from controller.operator.component import RBAC, manifest
 from dataplane.router.auth import ACCESS_SUBRESOURCE, ACCESS_VERB
-from sandboxctl.install.components import PART_OF, RBAC, manifest
+from sandboxctl.install.components import PART_OF
 
 _WRITE = ("create", "update", "patch", "delete", "deletecollection")
 

@@ -21,10 +21,10 @@ from api import (
 from api.model import to_json
 from api.sandboxes import names
 from api.sandboxes.egress import GATEWAY
+from api.yaml import to_yaml
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.local.demo import HOME, LocalDemo, shown, start_sandbox, step
 from sandboxctl.local.origins import LocalOrigin, start_origin
-from sandboxctl.output import to_yaml
 
 _TRACKER = """
 import http.server, os

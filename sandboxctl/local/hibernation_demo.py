@@ -24,9 +24,9 @@ from api.client.apply import apply
 from api.clock import utc_now
 from api.model import to_json
 from api.sandboxes import names
+from api.yaml import to_yaml
 from sandboxctl.install.sample import sample_pool
 from sandboxctl.local.demo import HOME, TIMEOUT_SECONDS, LocalDemo, shown, step
-from sandboxctl.output import to_yaml
 from sandboxctl.overview import overview, wide_console
 
 _RULES = IdleRules(suspend_after="3s", archive_after="10s", delete_after="1h")

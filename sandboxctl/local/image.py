@@ -105,6 +105,26 @@ def build_control_image(archive: Path, restic: Path | None = None) -> None:
     )
 
 
+def build_operator_image(
+    archive: Path, name: str, module: Path, dependencies: Sequence[str]
+) -> None:
+    """An image that runs an author's package or file with `python -m`."""
+    site = f"{PYTHON_LIBRARY}/site-packages"
+    config = {
+        "Entrypoint": ["python3", "-m", module.stem],
+        "Env": [DEFAULT_PATH, f"PYTHONPATH=/{site}"],
+        "User": f"{CONTROL_USER}:{CONTROL_USER}",
+    }
+    paths = files_under(module) if module.is_dir() else [module]
+    ours = {
+        **_our_files(_CONTROL_PACKAGES, site),
+        **{f"{site}/{path.relative_to(module.parent)}": path for path in paths},
+        "etc/ssl/certs/ca-certificates.crt": Path(certifi.where()),
+    }
+    libraries = library_files([*CONTROL_DEPENDENCIES, *dependencies], site)
+    write_image(archive, name, [python_files(), libraries, ours], config)
+
+
 async def build_runtime_image(archive: Path) -> None:
     """Like the Dockerfile's, but of this machine's own tools, with busybox for the rarer ones."""
     busybox, tools = (await system_programs())["busybox"], await tool_programs()

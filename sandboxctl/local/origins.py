@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from api import Client, Key, Pod
 from api.client.apply import apply
+from controller.operator.component import manifest
 from controller.podsecurity.hardening import literal
 from envtest import PYTHON_IMAGE, Cluster
 from envtest.pki import Authority
-from sandboxctl.install.components import manifest
 from sandboxctl.wait import wait_for
 
 # Service addresses that Kubernetes hands out last. The local gateway may reach them.

@@ -3,15 +3,13 @@
 import asyncio
 import signal
 import sys
-import time
 
 from controller.cmd.main import main
-
-PAST_THE_LEASE_SECONDS = 20
+from envtest.campaign.launcher import block_on_signal
 
 
 def launch(arguments):
-    signal.signal(signal.SIGUSR1, lambda *_: time.sleep(PAST_THE_LEASE_SECONDS))
+    block_on_signal()
     signal.signal(signal.SIGUSR2, lambda *_: print("tasks", len(asyncio.all_tasks()), flush=True))
     sys.exit(main(arguments))
 

@@ -237,7 +237,7 @@ async def test_fields_that_a_class_does_not_name_survive_its_writes(env):
     await env.patch(owner, {"metadata": {"labels": {"app": "web"}}})
     await env.until(service, lambda found: found.spec.selector == {"app": "web"})
     assert (await whole(env, service))["spec"]["publishNotReadyAddresses"] is True
-    assert set(writes(env)) == {"POST services", "PATCH services"}
+    assert writes(env) == ["PATCH services"] * 2
 
 
 async def test_a_pod_gets_the_fields_of_its_spec_that_we_do_not_model(sandboxes):

@@ -21,8 +21,8 @@ from api import (
 )
 from api.client.apply import apply
 from api.mergepatch import merge
+from api.yaml import to_yaml
 from sandboxctl.install.manifests import Install
-from sandboxctl.output import to_yaml
 from tests.support import (
     BIN,
     assert_one_line,

@@ -1,11 +1,15 @@
 import copy
 import json
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import pytest
 
 from api import (
+    NO_ITEMS,
     Condition,
+    LabelSelector,
+    LabelSelectorRequirement,
     MalformedObject,
     Model,
     ObjectMeta,
@@ -16,6 +20,7 @@ from api import (
     unpack,
 )
 from api.mergepatch import diff, merge
+from api.model import to_wire
 from api.sandboxes.names import name_hash
 from tests.support import sandbox
 
@@ -95,3 +100,34 @@ def test_a_diff_is_the_patch_that_gives_the_new_value():
 )
 def test_name_hashes_match_those_in_live_clusters(name, digest):
     assert name_hash(name) == digest
+
+
+class Counts(Model):
+    replicas: int = 0
+    on: bool = False
+    note: str | None = None
+    names: Sequence[str] = NO_ITEMS
+
+
+def test_a_default_is_sent_if_it_was_written_and_only_then():
+    assert to_wire(Counts()) == {}
+    assert to_wire(Counts(replicas=0, note=None, names=())) == {"replicas": 0, "names": []}
+    assert to_wire({"in": [Counts(on=False).replace(note="a")]}) == {
+        "in": [{"on": False, "note": "a"}]
+    }
+    assert to_wire(copy.deepcopy(Counts(on=False))) == {"on": False}
+    assert Counts(on=False, names=("a",)) == Counts(names=["a"])
+
+
+@pytest.mark.parametrize(
+    ("operator", "values", "chosen"),
+    [("In", ["x"], "x"), ("NotIn", ["x"], "y-"), ("Exists", [], "xy"), ("DoesNotExist", [], "-")],
+)
+def test_a_label_selector_chooses_as_kubernetes_does(operator, values, chosen):
+    rule = LabelSelectorRequirement(key="k", operator=operator, values=values)
+    selector = LabelSelector(match_labels={"a": "b"}, match_expressions=[rule]).selector()
+    labels = {"x": {"k": "x"}, "y": {"k": "y"}, "-": {}}
+    assert "".join(n for n, each in labels.items() if selector.matches(each | {"a": "b"})) == chosen
+    assert not any(map(selector.matches, labels.values()))
+    with pytest.raises(ValueError, match="values"):  # or In with none would choose everything
+        LabelSelector(match_expressions=[rule.replace(values=[] if values else ["x"])]).selector()

@@ -10,10 +10,10 @@ import pytest
 import yaml
 
 from api import Lease, Sandbox
+from api.yaml import to_yaml
 from envtest import Cluster, Env, faults
 from envtest.control_plane import free_ports
 from sandboxctl.install.manifests import NAME, Install
-from sandboxctl.output import to_yaml
 from tests.support import (
     assert_one_line,
     claim,

@@ -22,9 +22,9 @@ from api import (
     unpack,
 )
 from api.sandboxes import KINDS, names
+from api.yaml import to_yaml
 from controller import Manager, add_sandbox_controllers, controller_reference
 from envtest import Cluster, Env
-from sandboxctl.output import to_yaml
 from tests.support import (
     claim,
     in_seconds,

@@ -271,7 +271,7 @@ async def test_the_writes_of_a_background_pass_are_paced(env, monkeypatch):
         children = [ConfigMap(metadata=child_of(obj, f"child-{n}")) for n in range(31)]
         await slow_start(ctx.ensure, children)
 
-    env.proxy.inject(write_to(ConfigMap, "POST"), count, math.inf)
+    env.proxy.inject(write_to(ConfigMap, "PATCH"), count, math.inf)
     await env.start(jobs(reconcile))
     await env.create(job("low"))
     await until(env, lambda: len(env.proxy.writes) == 31)

@@ -130,7 +130,7 @@ async def test_ensure_settles_despite_server_defaults_and_spares_strangers(env):
         in (await env.until_event(await env.create(widget("taken")), "NameTaken")).note
     )
     assert await env.get(stranger) == stranger
-    assert [w for w in writes(env) if "services" in w] == ["POST services"]
+    assert [w for w in writes(env) if "services" in w] == ["PATCH services"]
 
 
 async def test_predicates_filter_and_watches_map(env):
@@ -472,7 +472,7 @@ async def test_a_refused_write_is_reported_and_a_lost_race_is_not(env, code, rea
         with reported_as("Refused", "no ConfigMap: ", retry=(Forbidden,)):
             await ctx.ensure(ConfigMap(metadata=child_of(obj)))
 
-    env.proxy.inject(write_to(ConfigMap, "POST"), faults.refuse(code))
+    env.proxy.inject(write_to(ConfigMap, "PATCH"), faults.refuse(code))
     await env.start(Controller(Widget, reconcile, owns=[ConfigMap]))
     made = await env.create(widget())
     await env.until_exists(ConfigMap, made.name)

@@ -17,8 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from api import Credential, Egress, EgressRule
+from controller.process.keyring import renewed, signer_among
 from dataplane.decompression import BadCompression, Inflater
-from dataplane.egress.keyring import renewed, signer_among
 from dataplane.egress.masking import Mask
 from dataplane.egress.origins import OriginResolver
 from dataplane.egress.rules import HostRules

@@ -1,4 +1,4 @@
-"""The authorities that sign for inspected hosts, kept in a Secret that all replicas share.
+"""Certificate authorities for a program's hosts, kept in a Secret that all replicas share.
 
 Each lives in three thirds: it is only published, then it signs, then it is only trusted. So what
 loaded the bundle once has a third of a lifetime to load it again. The first signs from its start.
@@ -22,14 +22,10 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from api import AlreadyExists, Client, Conflict, Key, ObjectMeta, Secret, SetupError
 from api.clock import utc_now
 from api.mergepatch import diff
-from api.sandboxes.egress import GATEWAY
-from dataplane.egress.targets import Target
 
 _CLOCK_SKEW = timedelta(minutes=5)
 _LEAF_LIFETIME = timedelta(days=7)
 _PEM = serialization.Encoding.PEM
-SECRET = f"{GATEWAY}-ca"
-
 _LEAVES_KEPT, _LEAF_SECONDS = 2000, 24 * 3600
 _MAX_PAUSE_SECONDS = 30
 _ATTEMPTS = 5
@@ -42,9 +38,9 @@ class Authority(NamedTuple):
     certificate: x509.Certificate
 
     @classmethod
-    def new(cls, now: datetime, lifetime: timedelta) -> Self:
+    def new(cls, now: datetime, lifetime: timedelta, owner: str) -> Self:
         key = ec.generate_private_key(ec.SECP256R1())
-        title = f"sandbox-egress {now:%Y-%m-%d} {os.urandom(4).hex()}"
+        title = f"{owner[:40]} {now:%Y-%m-%d} {os.urandom(4).hex()}"
         name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, title)])
         # It signs certificates and revocation lists, and nothing else.
         usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
@@ -80,16 +76,13 @@ class Authority(NamedTuple):
     def share_lived(self, now: datetime) -> float:
         return (now - self.born) / (self.certificate.not_valid_after_utc - self.born)
 
-    def server_context(self, target: Target, now: datetime) -> ssl.SSLContext:
-        key, host = ec.generate_private_key(ec.SECP256R1()), target.host
+    def server_context(self, host: str, now: datetime) -> ssl.SSLContext:
+        key = ec.generate_private_key(ec.SECP256R1())
         ends = min(now + _LEAF_LIFETIME, self.certificate.not_valid_after_utc)
         subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, host[-64:])])
-        name = (
-            x509.IPAddress(ipaddress.ip_address(host)) if target.is_address else x509.DNSName(host)
-        )
         draft = _draft(subject, self.certificate.subject, key, now, ends)
         for extension in (
-            x509.SubjectAlternativeName([name]),
+            x509.SubjectAlternativeName([alternative_name(host)]),
             x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
             x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key()),
         ):
@@ -105,14 +98,14 @@ class Authority(NamedTuple):
 
 
 def renewed(
-    authorities: Sequence[Authority], now: datetime, lifetime: timedelta
+    authorities: Sequence[Authority], now: datetime, lifetime: timedelta, owner: str = ""
 ) -> list[Authority]:
     """Oldest first."""
     alive = sorted(
         (each for each in authorities if each.share_lived(now) < 1), key=lambda each: each.born
     )
     if not alive or alive[-1].share_lived(now) >= 1 / 3:
-        alive.append(Authority.new(now, lifetime))
+        alive.append(Authority.new(now, lifetime, owner))
     return alive
 
 
@@ -142,15 +135,22 @@ def _draft(
     )
 
 
+def alternative_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
 def _pem_of(key: ec.EllipticCurvePrivateKey) -> bytes:
     return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
 
 
 class Keyring:
-    """Signs a certificate for each inspected host. Every replica signs with the same authority."""
+    """Signs a certificate for each host. Every replica signs with the same authority."""
 
-    def __init__(self, client: Client, namespace: str, lifetime_seconds: float) -> None:
-        self._client, self._key = client, Key(namespace, SECRET)
+    def __init__(self, client: Client, secret: Key, lifetime_seconds: float) -> None:
+        self._client, self._key = client, secret
         self._lifetime = timedelta(seconds=lifetime_seconds)
         self._authorities: list[Authority] = []
         self._leaves: TTLCache[tuple[int, str], ssl.SSLContext] = TTLCache(
@@ -167,11 +167,11 @@ class Keyring:
         ends = (each.certificate.not_valid_after_utc.timestamp() for each in self._authorities)
         return max(ends, default=0)
 
-    def context_for(self, target: Target) -> ssl.SSLContext:
+    def context_for(self, host: str) -> ssl.SSLContext:
         signer = signer_among(self._authorities, now := utc_now())
-        key = (signer.certificate.serial_number, target.host)
+        key = (signer.certificate.serial_number, host)
         if (context := self._leaves.get(key)) is None:
-            context = self._leaves[key] = signer.server_context(target, now)
+            context = self._leaves[key] = signer.server_context(host, now)
         return context
 
     async def sync(self) -> None:
@@ -185,17 +185,20 @@ class Keyring:
         stored = secret.data if secret else {}
         try:
             authorities = renewed(
-                [*map(Authority.read, stored.values())], utc_now(), self._lifetime
+                [*map(Authority.read, stored.values())],
+                utc_now(),
+                self._lifetime,
+                self._key.name.removesuffix("-ca"),
             )
         except (ValueError, TypeError) as error:
             raise SetupError(
-                f"cannot read secret/{SECRET}: {error}", "Delete it for a new one."
+                f"cannot read secret/{self._key.name}: {error}", "Delete it for a new one."
             ) from None
         wanted = {
             f"{each.certificate.serial_number:x}.pem": each.private_pem for each in authorities
         }
         if secret is None:
-            metadata = ObjectMeta(name=SECRET, namespace=self._key.namespace)
+            metadata = ObjectMeta(name=self._key.name, namespace=self._key.namespace)
             await self._client.create(Secret(metadata=metadata, data=wanted))
         elif wanted.keys() != stored.keys():
             patch = diff(msgspec.to_builtins(dict(stored)), msgspec.to_builtins(wanted))  # base64

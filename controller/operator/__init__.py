@@ -1,0 +1,1 @@
+"""Ships controllers as a program: its flags, its entry point and its manifests."""

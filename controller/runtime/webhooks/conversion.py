@@ -1,0 +1,52 @@
+"""The conversion webhook, for a kind whose versions have different fields."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Generic, TypeVar
+
+from api.model import Json, encode
+from api.resource import R, Resource
+from informers.callbacks import log_failure
+
+S = TypeVar("S", bound=Resource)
+
+
+@dataclass(frozen=True)
+class Converter(Generic[R, S]):
+    """Converts between a `served` version of a kind and the `stored` one.
+
+    What one version has no field for is lost in a round trip, unless you keep it in an annotation.
+    """
+
+    served: type[R]
+    stored: type[S]
+    _: KW_ONLY
+    to_stored: Callable[[R], S]
+    from_stored: Callable[[S], R]
+
+
+def review_conversion(request: Json, converters: Sequence[Converter[Any, Any]]) -> Json:
+    try:
+        version = request["desiredAPIVersion"]
+        objects = [_converted(raw, version, converters) for raw in request["objects"]]
+    except Exception as error:
+        log_failure("a conversion failed")
+        return {"uid": request["uid"], "result": {"status": "Failure", "message": repr(error)}}
+    return {"uid": request["uid"], "result": {"status": "Success"}, "convertedObjects": objects}
+
+
+def _converted(raw: Json, api_version: str, converters: Sequence[Converter[Any, Any]]) -> Json:
+    ours = [each for each in converters if each.stored.info.kind == raw["kind"]]
+    by_version = {each.served.info.api_version: each for each in ours}
+    stored = next(c.stored for c in ours if c.stored.info.group == api_version.partition("/")[0])
+    obj: Resource
+    if raw["apiVersion"] == stored.info.api_version:
+        obj = stored.decode(encode(raw))
+    else:
+        source = by_version[raw["apiVersion"]]
+        obj = source.to_stored(source.served.decode(encode(raw)))
+    if api_version != stored.info.api_version:
+        obj = by_version[api_version].from_stored(obj)
+    # A conversion may change no other part of the metadata.
+    metadata = raw["metadata"] | {"labels": obj.labels, "annotations": obj.annotations}
+    return {**obj.manifest(), "metadata": metadata}

@@ -1,0 +1,1 @@
+"""The operator for the kind CronJob."""

@@ -1,0 +1,3 @@
+from cronjob.main import operator
+
+operator.main()
