@@ -15,7 +15,7 @@ from api import SetupError
 from controller.process.program import first_cause
 from envtest import Cluster, CommandFailed, NodeUnavailable
 from envtest.daemons import DaemonFailed
-from hack.bench import claims, dataplane, egress, hibernation
+from hack.bench import claims, dataplane, egress, framework, hibernation
 from hack.bench.harness import POOL, Harness
 from hack.bench.results import Results, save, table
 from hack.bench.scale import scale
@@ -35,7 +35,7 @@ _ON_THE_SHIPPED_INSTALL: dict[str, tuple[_Step, _Step]] = {
     "egress": (egress.measure_on, partial(deploy, egress=True)),
     "hibernation": (hibernation.measure_on, partial(deploy, storage=True)),
 }
-_PARTS = (*_ON_A_SMALL_CLUSTER, "scale", "real", *_ON_THE_SHIPPED_INSTALL)
+_PARTS = (*_ON_A_SMALL_CLUSTER, "scale", "framework", "real", *_ON_THE_SHIPPED_INSTALL)
 _WARM_UP_CLAIMS = 10
 
 
@@ -93,6 +93,9 @@ async def _measure(options: argparse.Namespace, results: Results) -> None:
         async with Harness.running(options.command) as harness:
             await _warm_up(harness, 50)
             await scale(harness, results, options.runs)
+    if "framework" in options.only:
+        _announce("framework")
+        await framework.beside_kopf(results, options.runs)
     try:
         if "real" in options.only:
             _announce("real")

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hack.bench import __main__ as bench
-from hack.bench import claims, scale
+from hack.bench import claims, framework, scale
 
 
 @pytest.mark.slow
@@ -16,7 +16,8 @@ def test_the_benchmarks_report_a_table_json_and_a_plot(monkeypatch, tmp_path, ca
         monkeypatch.setattr(claims, name, size)
     for name, size in {"FEW": 50, "MANY": 100, "_CLAIMS": 3}.items():
         monkeypatch.setattr(scale, name, size)
-    parts = ["serial", "burst", "sustained", "scale"]
+    monkeypatch.setattr(framework, "OBJECTS", 20)
+    parts = ["serial", "burst", "sustained", "scale", "framework"]
     monkeypatch.setattr(
         sys, "argv", ["bench", "--runs=1", f"--output={tmp_path}", "--only", *parts]
     )
@@ -27,6 +28,8 @@ def test_the_benchmarks_report_a_table_json_and_a_plot(monkeypatch, tmp_path, ca
     assert figures["Burst: writes per claim"]["runs"][0] >= 9
     assert figures["Burst: reads"]["runs"] == [0]
     assert figures["Restart: writes"]["runs"] == [0]  # so the copies in etcd are settled
+    assert figures["20 objects, ours: writes per object"]["runs"] == [2]
+    assert figures["20 objects, kopf: writes per object"]["runs"][0] >= 3
     table = capsys.readouterr().out
     assert [name for name in figures if f"| {name} |" not in table] == []
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
