@@ -37,14 +37,17 @@ class Condition(Model, omit_defaults=False, omit_empty=True):
 
     @classmethod
     def true(cls, type_: str, /, reason: str, message: str = "") -> Self:
+        """One whose status is True."""
         return cls(type=type_, status="True", reason=reason, message=message)
 
     @classmethod
     def false(cls, type_: str, /, reason: str, message: str = "") -> Self:
+        """One whose status is False."""
         return cls(type=type_, status="False", reason=reason, message=message)
 
     @classmethod
     def unknown(cls, type_: str, /, reason: str, message: str = "") -> Self:
+        """One whose status is Unknown."""
         return cls(type=type_, status="Unknown", reason=reason, message=message)
 
 

@@ -75,6 +75,8 @@ class PodStatus(Status):
 
 
 class Pod(Resource, group="", version="v1"):
+    """The few fields of a Pod that our controllers cache. `api.kinds.core_v1.Pod` has all."""
+
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
 
@@ -108,6 +110,8 @@ class WholePod(Resource, kind="Pod", group="", version="v1"):
 
 
 class ServicePort(Model):
+    """One port of an `api.Service`."""
+
     port: int
     name: str = ""
     protocol: str = "TCP"
@@ -115,20 +119,28 @@ class ServicePort(Model):
 
 
 class ServiceSpec(Model):
+    """The spec of an `api.Service`."""
+
     cluster_ip: str = field(name="clusterIP", default="")
     selector: Mapping[str, str] = EMPTY
     ports: tuple[ServicePort, ...] = ()
 
 
 class Service(Resource, group="", version="v1"):
+    """A Service's selector and ports. `api.kinds.core_v1.Service` has every field."""
+
     spec: ServiceSpec = ServiceSpec()
 
 
 class PersistentVolumeClaim(Resource, group="", version="v1"):
+    """A PersistentVolumeClaim whose spec is left undecoded."""
+
     spec: Opaque = ABSENT
 
 
 class NetworkPolicy(Resource, group="networking.k8s.io", version="v1"):
+    """A NetworkPolicy whose spec is left undecoded."""
+
     spec: Opaque = ABSENT
 
 
@@ -157,6 +169,8 @@ class LeaseSpec(Model):
 
 
 class Lease(Resource, group="coordination.k8s.io", version="v1"):
+    """What a leader holds."""
+
     spec: LeaseSpec = LeaseSpec()
 
 
@@ -174,6 +188,8 @@ class EventSeries(Model):
 
 
 class Event(Resource, group="events.k8s.io", version="v1"):
+    """What `ctx.event` and `ctx.warn` record."""
+
     regarding: ObjectReference = ObjectReference()
     type: str = ""
     reason: str = ""

@@ -26,7 +26,9 @@ class FrozenList(list[Any]):
 
 
 EMPTY = FrozenDict()
+"""The default for a `Mapping` field."""
 NO_ITEMS = FrozenList()
+"""The default for a `Sequence` field."""
 
 
 def freeze_list(items: Any) -> Any:

@@ -12,11 +12,12 @@ from api.frozen import freeze, freeze_list
 
 Json: TypeAlias = dict[str, Any]
 
-# A JSON object that passes through undecoded. Give a mapping or a model, and read it with `unpack`.
 if TYPE_CHECKING:
-    Opaque: TypeAlias = "msgspec.Raw | Mapping[str, Any] | Model"
+    _Opaque: TypeAlias = "msgspec.Raw | Mapping[str, Any] | Model"
 else:
-    Opaque = msgspec.Raw
+    _Opaque = msgspec.Raw
+Opaque: TypeAlias = _Opaque
+"""A field for any JSON object, left undecoded. Give it a dict or a model, and `unpack` it."""
 
 ABSENT = msgspec.Raw()
 

@@ -47,6 +47,8 @@ class OwnerReference(Model, omit_empty=True):
 
 
 class ObjectMeta(Model, omit_empty=True):
+    """An object's `metadata`."""
+
     name: str = ""
     namespace: str = ""
     generate_name: str = ""
@@ -121,6 +123,7 @@ class Resource(Model):
 
     @classmethod
     def decode(cls, encoded: bytes | msgspec.Raw) -> Self:
+        """Read it from JSON. Raises MalformedObject."""
         try:
             try:
                 decoded: Self = _decoder(cls).decode(encoded)
@@ -136,6 +139,7 @@ class Resource(Model):
 
     @property
     def name(self) -> str:
+        """From its metadata, as are `namespace`, `uid`, `labels` and `annotations`."""
         return self.metadata.name
 
     @property
@@ -144,6 +148,7 @@ class Resource(Model):
 
     @property
     def key(self) -> Key:
+        """Its namespace and name."""
         return Key(self.metadata.namespace, self.metadata.name)
 
     @property
@@ -160,14 +165,17 @@ class Resource(Model):
 
     @property
     def created(self) -> datetime:
+        """Its creationTimestamp."""
         return self.metadata.creation_timestamp or _NEVER_STORED
 
     @property
     def deleting(self) -> bool:
+        """Whether its deletion has been asked for."""
         return self.metadata.deletion_timestamp is not None
 
     @property
     def controller_ref(self) -> OwnerReference | None:
+        """The owner reference of the object that controls it."""
         for owner in self.metadata.owner_references:
             if owner.controller:
                 return owner

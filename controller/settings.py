@@ -18,6 +18,8 @@ _PLAIN_KUBERNETES = Platform()
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """For `add_sandbox_controllers`. `policies=True` and `hibernation=True` add those features."""
+
     extensions: bool = True
     """Also control claims, pools and templates."""
     policies: bool = False

@@ -32,11 +32,11 @@ _CHECK_SECONDS = 0.5
 class Cluster:
     """`async with Cluster() as cluster` gives an API server at `cluster.kubeconfig`.
 
-    node: "real" runs pods, "simulated" does not, and "auto" is real wherever it can be.
-    crds: kinds, or CRD manifests, to install. By default, all the sandbox kinds.
-    controller_manager: garbage collection and namespace deletion. A real node always has it.
-    gvisor: give a real node the RuntimeClass "gvisor".
-    kubernetes: its version, from "1.30" to "1.34".
+    - node: "real" runs pods, "simulated" does not, and "auto" is real wherever it can be.
+    - crds: kinds, or CRD manifests, to install. By default, all the sandbox kinds.
+    - controller_manager: garbage collection and namespace deletion. A real node always has it.
+    - gvisor: give a real node the RuntimeClass "gvisor".
+    - kubernetes: its version, from "1.30" to "1.34".
     """
 
     def __init__(
@@ -64,6 +64,7 @@ class Cluster:
 
     @property
     def kubeconfig(self) -> Path:
+        """An administrator's."""
         return self._workspace.kubeconfig
 
     @property

@@ -10,6 +10,8 @@ from subprocess import DEVNULL, PIPE
 
 
 class CommandFailed(Exception):
+    """A program such as kubectl exited with an error."""
+
     def __init__(self, program: str, code: int, stderr: str) -> None:
         last_line = stderr.strip().rpartition("\n")[2]
         super().__init__(f"{program} exited with {code}: {last_line}")

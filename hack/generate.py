@@ -6,6 +6,7 @@ from pathlib import Path
 from api.yaml import to_yaml
 from hack import chart
 from hack.dashboard import dashboard
+from hack.python_reference import python_api_page
 from hack.reference import api_page, flags_page, metrics_page
 from sandboxctl.install.manifests import IMAGE, Install, crds
 from sandboxctl.install.sample import sample_pool
@@ -49,6 +50,7 @@ def generated_files() -> dict[str, str]:
         "config/monitoring/dashboard.json": json.dumps(dashboard(), indent=1) + "\n",
         "docs/api.md": api_page(),
         "docs/flags.md": flags_page(),
+        "docs/python-api.md": python_api_page(),
         "docs/metrics.md": metrics_page(),
     }
 

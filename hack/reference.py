@@ -65,12 +65,12 @@ def api_page() -> str:
         schema = crd_for(kind)["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
         top = {k: v for k, v in schema["properties"].items() if k in ("spec", "status")}
         rows = [row for name, part in top.items() for row in _fields(part, f"{name}.")]
-        table = _table(("Field", "Type", "Default", "Meaning"), rows)
+        fields = table(("Field", "Type", "Default", "Meaning"), rows)
         title = "Sandbox, the short form" if kind is ShortSandbox else kind.info.kind
         sections.append(
-            f"## {title}\n\n`{kind.info.api_version}`. {schema['description']}\n\n{table}"
+            f"## {title}\n\n`{kind.info.api_version}`. {schema['description']}\n\n{fields}"
         )
-    return _page("API", _API_INTRO, *sections)
+    return page("API", _API_INTRO, *sections)
 
 
 def flags_page() -> str:
@@ -82,13 +82,13 @@ def flags_page() -> str:
         sandboxd_flags,
         archiver_main,
     )
-    return _page("Flags", _FLAGS_INTRO, *(part for m in modules for part in _program(m.FLAGS)))
+    return page("Flags", _FLAGS_INTRO, *(part for m in modules for part in _program(m.FLAGS)))
 
 
 def metrics_page() -> str:
     manager = Manager()
     add_sandbox_controllers(manager, Settings(policies=True, hibernation=True))
-    return _page(
+    return page(
         "Metrics",
         f"## The controller\n\n{_METRICS_INTRO}",
         _series_table(manager.metrics),
@@ -99,13 +99,13 @@ def metrics_page() -> str:
     )
 
 
-def _program(table: FlagTable) -> Iterator[str]:
-    yield f"## {table.program}\n"
-    if table.operands:
-        yield f"`{table.program} [--flag=value ...] {table.operands}`\n"
-    if table.description:
-        yield f"{table.description}\n"
-    for title, flags in table.sections.items():
+def _program(program: FlagTable) -> Iterator[str]:
+    yield f"## {program.program}\n"
+    if program.operands:
+        yield f"`{program.program} [--flag=value ...] {program.operands}`\n"
+    if program.description:
+        yield f"{program.description}\n"
+    for title, flags in program.sections.items():
         rows = [
             (
                 f"`--{flag.name}`",
@@ -115,10 +115,10 @@ def _program(table: FlagTable) -> Iterator[str]:
             )
             for flag in flags
         ]
-        heading = f"### {title}\n\n" if len(table.sections) > 1 else ""
-        yield heading + _table(("Flag", "Default", "Meaning", "Must be"), rows)
-    if table.ignored:
-        ignored = ", ".join(f"`--{flag.name}`" for flag in table.ignored)
+        heading = f"### {title}\n\n" if len(program.sections) > 1 else ""
+        yield heading + table(("Flag", "Default", "Meaning", "Must be"), rows)
+    if program.ignored:
+        ignored = ", ".join(f"`--{flag.name}`" for flag in program.ignored)
         yield f"### Accepted and ignored\n\nWith one log line: {ignored}.\n"
 
 
@@ -129,7 +129,7 @@ def _series_table(series: MetricSet) -> str:
         if not name.startswith("process_"):
             labels = ", ".join(series.label_names[name])
             rows.append((_code(name), family.type, labels, family.documentation))
-    return _table(("Name", "Type", "Labels", "Meaning"), sorted(rows))
+    return table(("Name", "Type", "Labels", "Meaning"), sorted(rows))
 
 
 def _fields(schema: Json, prefix: str) -> Iterator[tuple[str, ...]]:
@@ -156,12 +156,12 @@ def _code(value: object) -> str:
     return f"`{value}`" if value != "" else ""
 
 
-def _table(headings: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+def table(headings: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
     lines = [headings, ("---",) * len(headings), *rows]
     return "".join(
         f"| {' | '.join(cell.replace('<', '&lt;') for cell in line)} |\n" for line in lines
     )
 
 
-def _page(title: str, *parts: str) -> str:
+def page(title: str, *parts: str) -> str:
     return "\n".join([_HEADER, f"# {title}\n", *parts])

@@ -21,6 +21,7 @@ class _Forwarder(logging.Handler):
 def configure_logging(
     level: int = logging.INFO, *, json: bool = True, stream: TextIO | None = None
 ) -> None:
+    """Have structlog write JSON or console lines to stderr. An `Operator` does this for you."""
     stream = stream or sys.stderr
     processors: list[Processor] = [
         structlog.processors.add_log_level,

@@ -33,6 +33,7 @@ class ReconcileError(Exception):
         self.reason = reason
 
     def condition(self, type_: str = "Ready") -> Condition:
+        """A False condition with its reason and message."""
         return Condition.false(type_, self.reason, str(self))
 
     async def report(self, obj: R, on_error: ErrorHandler[R] | None, ctx: "Context") -> None:

@@ -55,6 +55,12 @@ class Manager:
 
     No reconcile starts before the caches have synced and, with a `lease`, this process leads.
     No write is sent after the Lease may have lapsed.
+
+    - `kubeconfig`: by default $KUBECONFIG, ~/.kube/config, or the pod's service account.
+    - `namespace` and `selectors` cache less.
+    - `metrics_address` serves /metrics, and `probe_address` /healthz and /readyz.
+    - `request_limit` limits requests to the API server.
+    - `drain_seconds` is how long a stop waits for the reconciles in progress.
     """
 
     def __init__(

@@ -64,6 +64,7 @@ class History:
     """The changes of a trial, and what an invariant needs to excuse some of them."""
 
     steps: Sequence[Step[Any]]
+    """Each has `old`, `new`, `obj` and `starts_deletion`."""
     deleted_by_test: Callable[[Step[Any]], bool]
     """Whether the workload or the harness asked for this deletion, rather than a controller."""
     contested: bool

@@ -14,6 +14,7 @@ POD_LINKS = "veth*"
 CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
 PAUSE_IMAGE = "localhost/pause:dev"
 PYTHON_IMAGE = "localhost/python:dev"
+"""An image that the real node has, with Python and busybox."""
 
 # Files in the state folder
 PLAN_FILE = "node.json"

@@ -1,12 +1,11 @@
-from banner import Banner, BannerSpec, banners
+from banner import Banner, BannerSpec, operator
 from banner_faults import campaign
 
 from api import ConfigMap, ObjectMeta
 
 
 async def test_a_banner_is_published_and_kept_in_step(env):
-    await env.cluster.install(Banner)
-    await env.start(banners)
+    await env.start(operator)
 
     banner = await env.create(Banner(metadata=ObjectMeta(name="hi"), spec=BannerSpec(text="one")))
     await env.until(banner, lambda b: b.status.holds("Ready"))

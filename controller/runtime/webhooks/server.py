@@ -24,6 +24,7 @@ from controller.runtime.webhooks.admission import AdmissionWebhook
 from controller.runtime.webhooks.conversion import Converter, review_conversion
 
 Webhook: TypeAlias = AdmissionWebhook[Any] | Converter[Any, Any]
+"""A `Validator`, a `Defaulter` or a `Converter`."""
 
 ADMISSION_API = "admissionregistration.k8s.io/v1"
 CONVERSION_PATH = "/convert"
