@@ -90,9 +90,7 @@ class Status(Model):
         merged = {condition.type: condition for condition in self.conditions}
         for update in updates:
             previous = merged.get(update.type)
-            if previous and type(update) is Condition is not type(
-                previous
-            ):  # it has fields of its own
+            if previous and not isinstance(update, type(previous)):  # keep its class's own fields
                 update = previous.replace(**msgspec.structs.asdict(update))
             if previous and previous.status == update.status:
                 since = previous.last_transition_time

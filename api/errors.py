@@ -113,6 +113,8 @@ def error_from(body: bytes, code: int = 0) -> ApiError:
     causes = status.details.causes if status.details else []
     reasons = [status.reason, *(cause.reason for cause in causes)]
     by_code = Unavailable if code >= 500 else _BY_CODE.get(code, ApiError)
+    if status.message.startswith("failed to create typed patch object"):
+        by_code = Invalid  # an apply that does not fit the schema gets a 500
     if code == 404 and status.details and status.details.name:
         by_code = NotFound
     kind = next((_BY_REASON[reason] for reason in reasons if reason in _BY_REASON), by_code)

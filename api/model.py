@@ -64,7 +64,7 @@ class _HasProvenance:
     __slots__ = ("_provenance",)  # a struct's own slots are all fields
 
 
-set_provenance: Callable[["Model", Provenance], None] = vars(_HasProvenance)["_provenance"].__set__
+set_provenance: Callable[[object, Provenance], None] = vars(_HasProvenance)["_provenance"].__set__
 
 
 def provenance(model: "Model") -> Provenance:
@@ -80,6 +80,9 @@ class _ModelMeta(msgspec.StructMeta):
         # msgspec does not inherit kw_only, and rejects class options that it does not know.
         ours = {key: options.pop(key) for key in set(options) - _STRUCT_OPTIONS}
         created = super().__new__(cls, name, bases, namespace, kw_only=True, **options)
+        for default in created.__struct_defaults__:
+            if isinstance(default, _HasProvenance):  # it stands for a part that was not sent
+                set_provenance(default, _made_with())
         created._declare(**ours)  # type: ignore[attr-defined]
         return created
 
@@ -144,8 +147,15 @@ class Model(
     def __copy__(self) -> Self:
         return self  # it is read-only, and msgspec's copy would lose its provenance
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
+    def __reduce__(self) -> tuple[Any, ...]:
+        held = ((field, getattr(self, field.name)) for field in fields_of(type(self)))
+        values = {field.name: value for field, value in held if not _is_default(field, value)}
+        return _restored, (type(self), values, provenance(self))
+
+
+def _restored(model: type[Model], values: Json, origin: Provenance) -> Model:
+    set_provenance(made := model(**values), origin)
+    return made
 
 
 @functools.cache
@@ -178,7 +188,7 @@ def _as_written(value: Any) -> Any:
     for field in fields_of(type(value)):
         held = getattr(value, field.name)
         absent = held is None or held is ABSENT or held is msgspec.UNSET
-        if always or not _is_default(field, held) or (field.name in written and not absent):
+        if always or (not absent and (field.name in written or not _is_default(field, held))):
             sent[field.encode_name] = _as_written(held)
     return sent
 

@@ -1,6 +1,6 @@
 """What controllers may do. The start-up check and the shipped RBAC both come from here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from api.model import Json
@@ -13,6 +13,7 @@ class Access(NamedTuple):
     subresource: str
     verb: str
     namespaced: bool
+    name: str = ""
 
     @property
     def resource(self) -> str:
@@ -20,12 +21,19 @@ class Access(NamedTuple):
 
 
 class Permission:
-    """The right to use some verbs on a kind: `Permission(Pod, "get", "delete")`."""
+    """The right to use some verbs on a kind: `Permission(Pod, "get", "delete")`.
 
-    def __init__(self, kind: type[Resource], *verbs: str, subresource: str = "") -> None:
+    With `names`, only on those objects. RBAC cannot narrow a create, a list or a watch so.
+    """
+
+    def __init__(
+        self, kind: type[Resource], *verbs: str, subresource: str = "", names: Sequence[str] = ()
+    ) -> None:
         info = kind.info
         self.accesses = [
-            Access(info.group, info.plural, subresource, verb, info.namespaced) for verb in verbs
+            Access(info.group, info.plural, subresource, verb, info.namespaced, name)
+            for verb in verbs
+            for name in ([names] if isinstance(names, str) else names) or [""]
         ]
 
 
@@ -35,16 +43,12 @@ def accesses(permissions: Iterable[Permission]) -> list[Access]:
 
 def rbac_rules(permissions: Iterable[Permission], namespaced: bool | None = None) -> list[Json]:
     """The `rules` of a role that grants exactly these permissions, or those of one scope."""
-    verbs: dict[tuple[str, str], list[str]] = {}
+    verbs: dict[tuple[str, str, str], list[str]] = {}
     for access in accesses(permissions):
         if namespaced in (None, access.namespaced):
-            verbs.setdefault((access.group, access.resource), []).append(access.verb)
+            verbs.setdefault((access.group, access.resource, access.name), []).append(access.verb)
     return [
         {"apiGroups": [group], "resources": [resource], "verbs": granted}
-        for (group, resource), granted in verbs.items()
+        | ({"resourceNames": [name]} if name else {})
+        for (group, resource, name), granted in verbs.items()
     ]
-
-
-def only_for(name: str, permission: Permission) -> Json:
-    [rule] = rbac_rules([permission])
-    return {**rule, "resourceNames": [name]}

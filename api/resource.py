@@ -112,6 +112,9 @@ class Resource(Model):
     def _declare(cls, **declared: Any) -> None:
         if declared:
             kind = declared.setdefault("kind", cls.__name__)
+            parent = getattr(cls, "info", None)
+            if parent and (parent.kind, parent.group) == (kind, declared.get("group")):
+                declared = vars(parent) | declared  # another version must not escape its rules
             declared.setdefault("plural", _plural(kind))
             cls.info = KindInfo(**declared)
 

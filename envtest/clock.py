@@ -27,7 +27,7 @@ class _Timer:
 
 
 class FakeClock(Clock):
-    """Keeps the real time, plus all that `advance` has added.
+    """Keeps the real time, plus all that `advance` has added. It has `now()` and `sleep(seconds)`.
 
     With `stopped=True` only `advance` moves it. That suits tests with no API server.
     """

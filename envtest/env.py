@@ -122,19 +122,23 @@ class Env:
         await self.cluster.install(*(crd for each in operators for crd in each.definitions()))
         account = Account(self.proxy.kubeconfig) if operators else None
         plain = [part for part in parts if not isinstance(part, Operator)]
-        named = [*plain, *(part for o in operators for part in (*o.controllers, *o.webhooks))]
-        everywhere = any(isinstance(part, Controller) and part.spans_namespaces for part in named)
-        has_webhooks = not all(isinstance(part, Controller) for part in named)
+
+        def filled(manager: Manager) -> Manager:
+            for operator in operators:
+                operator.add_to(manager)
+            for part in plain:
+                manager.add(part)
+            return manager
+
+        draft = filled(Manager())  # never run: only it can show what an operator's `setup` adds
+        everywhere = any(controller.spans_namespaces for controller in draft.controllers)
         manager = self.manager(
             kubeconfig=account.kubeconfig if account else self.proxy.kubeconfig,
             namespace=None if everywhere else self.namespace,
             selectors={kind: s for each in operators for kind, s in each.selectors.items()},
-            webhook_options=self.webhook_options() if has_webhooks else None,
+            webhook_options=self.webhook_options() if draft.webhooks else None,
         )
-        for operator in operators:
-            operator.add_to(manager)
-        for part in plain:
-            manager.add(part)
+        filled(manager)
         if everywhere:
             await self._clear_the_way(manager)
         if account:
@@ -342,10 +346,12 @@ class Env:
         """Or the next test's controllers would meet this one's objects."""
         if not self._sees_everything:
             return
-        made = [*self._created]
-        for kind in self._kinds_to_purge:
-            uids = {o.uid for o in made} | {each["metadata"]["uid"] for each in self._applied}
-            made += [o for o in await self.client.list(kind) if {o.uid, owner_uid(o)} & uids]
+        kinds = self._kinds_to_purge
+        found = [obj for kind in kinds for obj in await self.client.list(kind)]
+        uids = {o.uid for o in self._created} | {each["metadata"]["uid"] for each in self._applied}
+        for _ in kinds:  # children, and theirs
+            uids |= {obj.uid for obj in found if owner_uid(obj) in uids}
+        made = [*{o.uid: o for o in (*self._created, *found) if o.uid in uids}.values()]
         made.sort(key=lambda obj: isinstance(obj, Namespace))
         await purge(made, self.client, real=self.cluster.real)
 

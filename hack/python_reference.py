@@ -90,6 +90,13 @@ def _class(node: ast.ClassDef, module: list[ast.stmt]) -> str:
     return "\n".join([*parts, table(("Member", "Meaning"), cells)] if cells else parts)
 
 
+class _Unannotated(ast.NodeTransformer):
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        if ast.unparse(node.value) == "Annotated" and isinstance(node.slice, ast.Tuple):
+            return node.slice.elts[0]
+        return self.generic_visit(node)
+
+
 def _attributes(body: list[ast.stmt]) -> Iterator[tuple[str, str, str]]:
     """Each assignment's name, its declaration, and the string that follows it, if one does."""
     for node, following in itertools.zip_longest(body, body[1:]):
@@ -97,7 +104,7 @@ def _attributes(body: list[ast.stmt]) -> Iterator[tuple[str, str, str]]:
             target = node.target if isinstance(node, ast.AnnAssign) else node.targets[0]
             said = following.value if isinstance(following, ast.Expr) else None
             text = str(said.value) if isinstance(said, ast.Constant) else ""
-            shape = re.sub(r"Annotated\[([^,]+),.*\]", r"\1", ast.unparse(node))
+            shape = ast.unparse(_Unannotated().visit(node))
             yield ast.unparse(target).removeprefix("self."), shape, text
 
 

@@ -84,6 +84,8 @@ def _check_version(
         or other.info.kind != stored.info.kind
     ):
         raise TypeError(f"{name} is not a version of {stored.info.kind}: give it that `kind`")
+    if other.info.namespaced != stored.info.namespaced:
+        raise TypeError(f"{name} and {stored.__name__} differ in `namespaced`")
     if other.info.version == stored.info.version:
         raise TypeError(f"{name} has the same version as {stored.__name__}")
     ours, theirs = (set(_paths(schemas[each]).items()) for each in (stored, other))

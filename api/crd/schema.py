@@ -114,7 +114,8 @@ def _object(info: inspect.StructType, parents: tuple[type, ...]) -> Json:
         if field.name in descriptions:
             schema["description"] = descriptions[field.name]
         if _is_worth_stating(field, schema, (*parents, info.cls)):
-            schema["default"] = _completed(to_wire(field.default), schema)
+            # Whole, because the server checks it against CEL rules as it stands.
+            schema["default"] = with_defaults(to_wire(field.default), schema)
         properties[field.encode_name] = schema
     optional = {
         "description": one_line(info.cls.__dict__.get("__doc__") or ""),
@@ -123,10 +124,15 @@ def _object(info: inspect.StructType, parents: tuple[type, ...]) -> Json:
     return {"type": "object", "properties": properties} | {k: v for k, v in optional.items() if v}
 
 
-def _completed(default: Any, schema: Json) -> Any:
-    """The server checks a default against CEL rules before it fills in the defaults inside it."""
-    inner = {k: v["default"] for k, v in schema.get("properties", {}).items() if "default" in v}
-    return inner | default if inner else default
+def with_defaults(value: Any, schema: Json) -> Any:
+    """As the API server would fill them in."""
+    if isinstance(value, list):
+        return [with_defaults(item, schema.get("items", {})) for item in value]
+    if not isinstance(value, dict):
+        return value
+    known, other = schema.get("properties", {}), schema.get("additionalProperties", {})
+    defaults = {name: field["default"] for name, field in known.items() if "default" in field}
+    return defaults | {k: with_defaults(v, known.get(k, other)) for k, v in value.items()}
 
 
 def _is_worth_stating(field: inspect.Field, schema: Json, parents: tuple[type, ...]) -> bool:

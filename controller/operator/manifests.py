@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from api.core import Lease, Secret
+from api.core import Secret
+from api.mergepatch import merge
 from api.model import Json
-from api.rbac import Permission, only_for, rbac_rules
+from api.rbac import Permission, rbac_rules
 from api.resource import Resource
 from controller.operator.component import Component, restricted_namespace
-from controller.runtime.manager import Manager
+from controller.runtime.manager import Manager, lease_permissions
 from controller.runtime.webhooks.server import CONVERSION_PATH, WebhookOptions, conversion_to
 
 _PORTS = {"metrics": 8080, "healthz": 8081}
@@ -59,9 +60,10 @@ class Manifests:
 
     def _rbac(self) -> list[Json]:
         component, webhooks = self._component, self._webhooks
-        at_home = _named(Lease, component.name)
+        at_home = rbac_rules(lease_permissions(component.name))
         if webhooks:
-            at_home += _named(Secret, self._options.secret)
+            own = Permission(Secret, "get", "patch", names=[self._options.secret])
+            at_home += rbac_rules([Permission(Secret, "create"), own])
         everywhere = rbac_rules(
             self._permissions, namespaced=False if component.namespaced else None
         )
@@ -97,14 +99,18 @@ class Manifests:
             "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
         }
         served = [{"name": "metrics", "port": _PORTS["metrics"], "targetPort": "metrics"}]
+        settling: Json = {}
         if self._webhooks:
+            settling = {"minReadySeconds": 3}  # or a rollout ends before the Service routes to it
             container["lifecycle"] = _BEFORE_STOPPING
             served.append({"name": "webhook", "port": 443, "targetPort": "webhook"})
         return [
             component.manifest(
                 "v1", "Service", spec={"selector": component.selector, "ports": served}
             ),
-            component.deployment(container, {"name": "tmp", "emptyDir": {}}),
+            merge(
+                component.deployment(container, {"name": "tmp", "emptyDir": {}}), {"spec": settling}
+            ),
             component.disruption_budget(),
         ]
 
@@ -121,14 +127,6 @@ class Manifests:
         # Or, once the operator was down, neither its pods nor the cluster's could start again.
         apart = {"key": _NAMESPACE_LABEL, "operator": "NotIn", "values": [home, "kube-system"]}
         return {"matchExpressions": [apart]}
-
-
-def _named(kind: type[Resource], name: str) -> list[Json]:
-    """RBAC cannot narrow a create to one name."""
-    return [
-        *rbac_rules([Permission(kind, "create")]),
-        only_for(name, Permission(kind, "get", "patch")),
-    ]
 
 
 def _to_publish(group: str, resources: list[str], names: list[str]) -> Json:

@@ -36,7 +36,7 @@ from controller.runtime.manager import Check, Manager, Task
 from controller.runtime.webhooks.conversion import Converter
 from controller.runtime.webhooks.server import Webhook, WebhookOptions
 
-_NAME = re.compile("[a-z]([-a-z0-9]{0,48}[a-z0-9])?")
+OPERATOR_NAME = re.compile("[a-z]([-a-z0-9]{0,48}[a-z0-9])?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class Operator:
     """For --version."""
 
     def __post_init__(self) -> None:
-        if not _NAME.fullmatch(self.name):
+        if not OPERATOR_NAME.fullmatch(self.name):
             raise ValueError(
                 f"{self.name!r} cannot name an operator: use up to 50 lower-case letters, digits"
                 " and dashes, starting with a letter"
@@ -124,6 +124,8 @@ class Operator:
             raise UsageError("name the operator's image with --image")
         namespace, namespaced = options["namespace"], options["namespaced"]
         manager = self.add_to(Manager(namespace=namespace if namespaced else None))  # never run
+        if namespaced and (wide := [c.label for c in manager.controllers if c.spans_namespaces]):
+            raise UsageError(f"the controller {wide[0]} works across namespaces: drop --namespaced")
         manifests = Manifests(
             self.name, namespace, options["image"], namespaced, manager, self.definitions()
         )

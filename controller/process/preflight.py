@@ -111,23 +111,22 @@ async def check_kinds(client: Client, kinds: Iterable[type[Resource]], remedy: s
 
 
 async def check_permissions(
-    client: Client, permissions: Iterable[Permission], namespace: str | None, name: str = ""
+    client: Client, permissions: Iterable[Permission], namespace: str | None
 ) -> None:
-    """With a `name`, the right to use that one object is enough."""
     if await _allowed(client, _EVERYTHING, None):  # one question in place of dozens
         return
     needed, slots = accesses(permissions), asyncio.Semaphore(_CHECKS_AT_ONCE)
 
     async def check(access: Access) -> bool:
         async with slots:
-            return await _allowed(client, access, namespace, name)
+            return await _allowed(client, access, namespace)
 
     verdicts = await asyncio.gather(*map(check, needed))
     refused: dict[str, list[str]] = {}
     for access, allowed in zip(needed, verdicts, strict=True):
         if not allowed:
             what = f"{access.resource} ({access.group})" if access.group else access.resource
-            refused.setdefault(what, []).append(access.verb)
+            refused.setdefault(f"{what} {access.name}".rstrip(), []).append(access.verb)
     if refused:
         named = [f"{', '.join(verbs)} {what}" for what, verbs in refused.items()]
         more = f"; and {len(named) - _MAX_NAMED} more" if len(named) > _MAX_NAMED else ""
@@ -167,13 +166,13 @@ async def check_lease_namespace(client: Client, namespace: str) -> None:
         ) from None
 
 
-async def _allowed(client: Client, access: Access, namespace: str | None, name: str = "") -> bool:
+async def _allowed(client: Client, access: Access, namespace: str | None) -> bool:
     attributes = {
         "group": access.group,
         "resource": access.plural,
         "subresource": access.subresource,
         "verb": access.verb,
-        "name": "" if access.verb == "create" else name,
+        "name": access.name,
         "namespace": namespace if access.namespaced else None,
     }
     review = await client.request(

@@ -96,5 +96,9 @@ class Cache:
 
     def _informer(self, kind: type[R]) -> Informer[R]:
         if (informer := self.tracked(kind)) is None:
+            same = (k for k in self._informers if k.info.qualified_name == kind.info.qualified_name)
+            if other := next(same, None):
+                names = [f"{each.__module__}.{each.__name__}" for each in (other, kind)]
+                raise LookupError(f"{names[0]} is cached, and not {names[1]}: use one class")
             raise LookupError(f"{kind.__name__} is not cached: name it in `owns` or `watches`")
         return informer

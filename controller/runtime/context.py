@@ -211,7 +211,8 @@ class Context:
         head = seen if if_unchanged else self._status_head(obj)
         while True:
             try:
-                patched = await self._patch(head, statuses.status_patch(head, status), "status")
+                patch = statuses.status_patch(status_of(head), status, status_of(obj))
+                patched = await self._patch(head, patch, "status")
                 break
             except Conflict:
                 if not (attempts := attempts - 1):

@@ -22,6 +22,7 @@ from controller.runtime.writer import Writer
 
 # Followed by the controller's name. Its value is a digest of what that controller last asked for.
 _ENSURED_BY = "ensured.sandbox.k8s.io/"
+_ADOPT = "adopt"  # as that value, it hands over an object that has no owner
 
 
 @dataclass
@@ -33,14 +34,28 @@ class _Verified:
 
 async def ensure(desired: R, cache: Cache, writer: Writer) -> R:
     check_child(desired, cache)
+    if (informer := cache.tracked(type(desired))) and not informer.scope.includes(desired):
+        cached = ", ".join(filter(None, [informer.scope.namespace, str(informer.scope.selector)]))
+        raise ValueError(f"{desired.info.kind} {desired.key} would be outside the cache ({cached})")
     mark = _ENSURED_BY + "-".join(re.findall("[A-Za-z0-9]+", writer.field_manager[-63:]))
     manifest = _manifest(desired, mark)
-    if (current := cache.get(type(desired), desired.key)) is not None:
+    if (current := cache.get(type(desired), desired.key)) is None:
+        try:
+            return await _apply(desired, manifest, None, cache, writer)
+        except Conflict:  # the cache lags, or holds only objects with some label
+            if (current := await writer.fetch(type(desired), desired.key)) is None:
+                raise
+    offered = current.annotations.get(mark) == _ADOPT and owner_uid(current) is None
+    if not offered:
         require_same_owner(current, desired)
-        if mark not in current.annotations:
-            current = await _take_over(current, writer)
-        elif await _is_satisfied(manifest, mark, current, cache, writer):
-            return current
+    if offered or mark not in current.annotations:
+        current = await _take_over(current, mark, writer)
+    elif await _is_satisfied(manifest, mark, current, cache, writer):
+        return current
+    return await _apply(desired, manifest, current, cache, writer)
+
+
+async def _apply(desired: R, manifest: Json, current: R | None, cache: Cache, writer: Writer) -> R:
     applied = await writer.apply(desired, manifest, current)
     cache.state.of(applied, _Verified).digest = _digest([manifest, _content(applied)])
     return applied
@@ -94,16 +109,18 @@ def _includes(whole: Json, part: Json, key: str) -> bool:
     return bool(part.get(key, {}).items() <= whole.get(key, {}).items())
 
 
-async def _take_over(current: R, writer: Writer) -> R:
+async def _take_over(current: R, mark: str, writer: Writer) -> R:
     """For a child that was made with `create`, or whose mark someone has removed."""
     stored, manager = await writer.read_whole(current), writer.field_manager
     if stored["metadata"]["resourceVersion"] != current.metadata.resource_version:
         raise Conflict(f"{current.info.kind} {current.key} has changed", 409)
     ours = [e for e in entries_of(stored) if e["manager"] == manager and "subresource" not in e]
-    # With no owner, only the server's record can show that it is ours.
-    if owner_uid(current) is None and not (ours and _made_it(ours, stored)):
-        what = f"{current.info.kind} {current.key}"
-        raise RetryError("NameTaken", f"{what} already exists, and this controller did not make it")
+    if not (owner_uid(current) or mark in current.annotations or _looks_ours(ours, stored)):
+        raise RetryError(
+            "NameTaken",
+            f"{current.info.kind} {current.key} already exists, and may be someone else's."
+            f" To hand it over, annotate it with {mark}={_ADOPT}",
+        )
     if any(entry["operation"] == "Apply" for entry in ours):
         return current
     if entries := as_if_applied(stored, manager, to_json(current)):
@@ -111,9 +128,12 @@ async def _take_over(current: R, writer: Writer) -> R:
     return current
 
 
-def _made_it(ours: list[Json], stored: Json) -> bool:
-    """Not if this controller only put a label or a finalizer on it."""
-    return ours == entries_of(stored) or any(e["fieldsV1"].keys() - {"f:metadata"} for e in ours)
+def _looks_ours(ours: list[Json], stored: Json) -> bool:
+    """The server does not record who made an object, but it does who has set each field."""
+    others = [e for e in entries_of(stored) if e not in ours and "subresource" not in e]
+    if ours:
+        return not any(entry["fieldsV1"].keys() - {"f:metadata"} for entry in others)
+    return not others and stored.keys() <= {"apiVersion", "kind", "metadata"}
 
 
 def _content(obj: Resource) -> Json:

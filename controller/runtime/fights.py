@@ -16,7 +16,7 @@ from controller.runtime.events import Recorder
 
 _MOST_FOLLOWED = 4096
 _WINDOW_SECONDS = 60
-_REPEATS = 10
+_REPEATS = 20
 _ECHOES = 25
 # Longer than it takes to notice again at the slower rate.
 _SLOWED_SECONDS = 120
@@ -69,7 +69,10 @@ class Fights:
             if _ends_where_it_began(versions):
                 undone |= {*map(object_version, versions[1:])}
                 fields = _changed_fields(*versions[:2])
-                self._report(obj, f"each reconcile changes {fields}, and then changes it back")
+                cause = f"each reconcile changes {fields}, and then changes it back"
+                # Another controller may be woken by them, and wake this one in turn.
+                often = self._extend((obj.key, versions[0].uid), None).length >= _ECHOES
+                self._report(obj, cause, slow_down=often)
         if writes.created or not changes - undone or not changes <= writes.versions:
             self._streaks.pop(obj.key, None)
         elif self._extend(obj.key, frozenset(writes.patched)).length >= _ECHOES:
@@ -81,7 +84,8 @@ class Fights:
     def count(self, key: Key, old: Resource, new: Resource, subresource: str, body: bytes) -> None:
         """For each patch that changed something."""
         streak = self._extend((key, old.uid, subresource), hash(_TRANSITION_TIME.sub(b"", body)))
-        if streak.length == _REPEATS:
+        # To remove a mark again and again is how a controller acknowledges requests.
+        if streak.length == _REPEATS and any(v is not None for v in _changes(old, new).values()):
             streak.fields = _changed_fields(old, new)
 
     def keeps_being_undone(self, key: Key, obj: Resource, subresource: str) -> str:
@@ -126,11 +130,19 @@ def _essence(obj: Resource) -> bytes:
 
 def _changed_fields(old: Resource, new: Resource) -> str:
     """Such as `status.checkedAt of Banner default/hi`. It gives no value, which may be secret."""
-    paths = _paths(diff(to_json(old), to_json(new)), "")
-    own = [p for p in paths if p not in ("metadata.resourceVersion", "metadata.generation")]
-    return f"{', '.join(own[:_MOST_FIELDS_NAMED]) or 'a field'} of {new.info.kind} {new.key}"
+    paths = [*_changes(old, new)][:_MOST_FIELDS_NAMED]
+    return f"{', '.join(paths) or 'a field'} of {new.info.kind} {new.key}"
 
 
-def _paths(patch: Json, prefix: str) -> Iterator[str]:
+def _changes(old: Resource, new: Resource) -> Json:
+    """Each new value by its path. None is a removal."""
+    changes = dict(_leaves(diff(to_json(old), to_json(new)), ""))
+    for path in ("metadata.resourceVersion", "metadata.generation"):
+        changes.pop(path, None)
+    return changes
+
+
+def _leaves(patch: Json, prefix: str) -> Iterator[tuple[str, object]]:
     for key, value in patch.items():
-        yield from _paths(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
+        is_branch = isinstance(value, dict)
+        yield from _leaves(value, f"{prefix}{key}.") if is_branch else [(prefix + key, value)]

@@ -50,6 +50,10 @@ Check: TypeAlias = Callable[[], bool | Awaitable[bool]]
 _log = structlog.get_logger(component="manager")
 
 
+def lease_permissions(name: str) -> list[Permission]:
+    return [Permission(Lease, "create"), Permission(Lease, "get", "patch", names=[name])]
+
+
 class Manager:
     """Runs controllers on one client and one shared cache.
 
@@ -279,7 +283,7 @@ class Manager:
     async def _prepare_election(self, election: Election) -> None:
         namespace = election.namespace or (await self.client.credentials.current()).namespace
         await preflight.check_permissions(
-            self._side_client, [LEASE_PERMISSION], namespace, election.name
+            self._side_client, lease_permissions(election.name), namespace
         )
         await preflight.check_lease_namespace(self._side_client, namespace)
         self._elector = elector = Elector(self._side_client, election, namespace)
@@ -289,16 +293,19 @@ class Manager:
         if self.webhooks:
             if self.webhook_options is None:
                 raise SetupError("the manager has webhooks", "Give it `webhook_options`.")
-            listening = self.webhooks.listening(self.webhook_options, self.client)
+            # Unfenced: a standby too may have to ask for a review or a dry run.
+            client = await stack.enter_async_context(Client(self.client.credentials))
+            listening = self.webhooks.listening(self.webhook_options, client)
             await stack.enter_async_context(listening)
         if address := self._metrics_address:
             routes = metrics_routes(self.metrics.registry)
             await stack.enter_async_context(serving("metrics", address, routes, self._metrics_tls))
         if address := self._probe_address:
-            routes = probe_routes(self._why_unready, self._why_unhealthy)
+            routes = probe_routes(self.why_unready, self._why_unhealthy)
             await stack.enter_async_context(serving("health probe", address, routes))
 
-    async def _why_unready(self) -> str:
+    async def why_unready(self) -> str:
+        """What /readyz would fail with. Empty if it would pass."""
         if self.webhooks and not self.webhooks.serving:
             return "the webhooks have no certificate yet"
         # A list may need a conversion, which only a ready pod is asked for.

@@ -46,13 +46,7 @@ def intended(given: S, read: object, latest: object, set_singly: Collection[str]
     """
     if not (isinstance(latest, Model) and isinstance(given, type(latest))):
         return given
-    origin, kept = provenance(given), {}
-    if latest is not read and not origin.whole:
-        kept = {
-            name: getattr(latest, name)
-            for name in latest.__struct_fields__
-            if name not in origin.written and getattr(given, name) == getattr(read, name, None)
-        }
+    origin, kept = provenance(given), _untouched(given, read, latest)
     if isinstance(given, Status) and isinstance(latest, Status):
         if "conditions" not in origin.written and not given.conditions:
             kept["conditions"] = latest.conditions
@@ -60,6 +54,20 @@ def intended(given: S, read: object, latest: object, set_singly: Collection[str]
             seen = read.conditions if isinstance(read, Status) else ()
             kept["conditions"] = _conditions(given.conditions, seen, latest.conditions, set_singly)
     return _with(given, kept)
+
+
+def _untouched(given: Model, read: object, latest: object) -> dict[str, Any]:
+    """The fields that `replace` only carried over from `read`, at any depth, as they are now."""
+    origin, kept = provenance(given), {}
+    if origin.whole or latest is read or type(latest) is not type(given):
+        return {}
+    for name in given.__struct_fields__:
+        ours, seen, now = (getattr(each, name, None) for each in (given, read, latest))
+        if name not in origin.written and ours == seen:
+            kept[name] = now
+        elif isinstance(ours, Model):
+            kept[name] = _with(ours, _untouched(ours, seen, now))
+    return kept
 
 
 def _conditions(
@@ -114,19 +122,14 @@ def _parts(status: Model) -> dict[str, Any]:
     return parts
 
 
-def status_patch(obj: Resource, wanted: Model) -> Json:
-    """Empty if `obj` has that status."""
-    current = status_of(obj)
-    if wanted == current and provenance(wanted).written.isdisjoint(_never_stored(obj)):
+def status_patch(current: object, wanted: Model, read: object) -> Json:
+    """Empty if the two agree. `read` is the status that this reconcile began with."""
+    # Where the server had no status, even a written default is news. Later a zero hides its lack.
+    never_stored = isinstance(read, Model) and provenance(read).whole
+    if wanted == current and not (never_stored and provenance(wanted).written):
         return {}
     changed = diff(to_json(current) or {}, to_wire(wanted))
     return {"status": changed} if changed else {}
-
-
-def _never_stored(obj: Resource) -> Iterable[str]:
-    """With no status on the server, even a field that equals its default is news."""
-    current = status_of(obj)
-    return current.__struct_fields__ if provenance(current).whole else ()
 
 
 def _by_type(conditions: Iterable[Condition]) -> dict[str, Condition]:

@@ -16,7 +16,7 @@ from api import ApiError, Resource
 from api.mergepatch import diff
 from api.model import to_json
 from api.sandboxes import ALL_KINDS
-from controller import Operator
+from controller import Manager, Operator
 from envtest.campaign.end_state import EndState, difference, end_state_of
 from envtest.campaign.history import Invariant, Step
 from envtest.campaign.launcher import command_for
@@ -97,7 +97,7 @@ class Campaign:
 
         It records the kinds that the operator's controllers are for and own. Webhooks do not run.
         """
-        controllers = operator.controllers
+        controllers = operator.add_to(Manager()).controllers  # never run
         everywhere = options.setdefault(
             "cluster_wide", any(c.spans_namespaces for c in controllers)
         )
@@ -170,7 +170,9 @@ class Campaign:
                 await _act(trial, workload)
                 await self._judge(trial, injector, expected, outcome)
             except (AssertionError, ApiError) as error:
-                outcome.violations.append(f"did not finish: {error}")
+                failed = traceback.extract_tb(error.__traceback__)[-1]  # a bare assert has no text
+                where = f"{failed.line} ({failed.filename}:{failed.lineno})"
+                outcome.violations.append(f"did not finish: {str(error) or where}")
             except Exception as error:  # a workload may trip over what a fault has done
                 outcome.violations += [f"did not finish: {error!r}", traceback.format_exc()]
             with contextlib.suppress(AssertionError):

@@ -164,8 +164,10 @@ class _Run:
             f"{len(struck)} distinct schedules passed and {len(failed)} failed, in {seconds:.0f} s."
             f" {len(missed)} more ended before a fault's point, and are not counted."
         )
-        if self._options.seeds:
-            for outcome in missed:
+        for outcome in missed:
+            if not self._options.seeds:
+                print(f"Did not strike: {outcome.seed}")
+            else:
                 reached = ", ".join(f"{point}.{n}" for point, n in sorted(outcome.points.items()))
                 print(f"{outcome.seed} did not strike. The run's last points were: {reached}")
         for seed in failed:

@@ -36,7 +36,7 @@ class Step(Generic[R]):
 
     def __str__(self) -> str:
         verb = "removed" if self.new is None else "changed" if self.old else "created"
-        return f"{self.obj.info.kind} {self.obj.name} {verb} at version {self.version}"
+        return f"{self.obj.info.kind} {self.obj.key} {verb} at version {self.version}"
 
 
 class World:

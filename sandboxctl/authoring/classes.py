@@ -154,6 +154,8 @@ class ClassWriter:
             return _OURS[reference]
         if schema.get("x-kubernetes-int-or-string"):
             return "int | str"
+        if schema.get("properties", {}).keys() == {"matchExpressions", "matchLabels"}:
+            return "LabelSelector"
         if schema.get("properties"):
             if not reference:
                 return self._part(schema, suggested, home, is_status)

@@ -10,6 +10,7 @@ from string import Template
 from api import SetupError
 from api.selectors import is_object_name
 from api.version import VERSION
+from controller.operator.operator import OPERATOR_NAME
 
 _OUR_PACKAGES = {
     "api",
@@ -52,7 +53,7 @@ def _check(folder: Path, kind: str, group: str, name: str, package: str) -> None
         raise SetupError(f"the project imports a class called {kind}", "Choose another kind.")
     if not (is_object_name(group) and "." in group):
         raise SetupError(f"{group!r} cannot name a group", "Write it like web.example.com.")
-    if not re.fullmatch("[a-z]([-a-z0-9]{0,48}[a-z0-9])?", name):
+    if not OPERATOR_NAME.fullmatch(name):
         rule = "Use up to 50 lower-case letters, digits and dashes, starting with a letter."
         raise SetupError(f"the folder's name {name!r} cannot name an operator", rule)
     if keyword.iskeyword(package) or package in {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from api import Resource, SandboxPolicy, Secret, Service
 from api.model import Json
-from api.rbac import only_for, rbac_rules
+from api.rbac import rbac_rules
 from api.sandboxes.egress import GATEWAY_AUTHORITY, GATEWAY_PORT, SECRET_READER_ROLE
 from api.sandboxes.policy import SANDBOX_DNS_PORT
 from controller import Permission
@@ -75,14 +75,14 @@ def egress_rules() -> dict[str, list[Json]]:
         "secrets": rbac_rules([SECRET_PERMISSION]),
         "home": [
             *rbac_rules([Permission(Secret, "create"), Permission(Service, "get")]),
-            only_for(GATEWAY_AUTHORITY, Permission(Secret, "get", "patch")),
+            *rbac_rules([Permission(Secret, "get", "patch", names=[GATEWAY_AUTHORITY])]),
         ],
         "guard": guard,
         "ranges": rbac_rules(RANGE_PERMISSIONS),
         "delegate": [DELEGATE_RULE],
         "binding": [
             *rbac_rules([Permission(RoleBinding, "get", "create", "delete"), _OWNING_POLICIES]),
-            only_for(SECRET_READER_ROLE, Permission(_ClusterRole, "bind")),
+            *rbac_rules([Permission(_ClusterRole, "bind", names=[SECRET_READER_ROLE])]),
         ],
     }
 

@@ -2,6 +2,7 @@
 
 import abc
 import base64
+import functools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Generic, Literal, TypeAlias
@@ -29,8 +30,6 @@ class Admission(Generic[R]):
 
     operation: Operation
     """CREATE, UPDATE or DELETE."""
-    old: R | None
-    """The stored object. None on CREATE."""
     user: str
     """Who asks."""
     groups: Sequence[str]
@@ -38,9 +37,15 @@ class Admission(Generic[R]):
     dry_run: bool
     """Whether nothing will be stored. Even if not, a later check may refuse: change nothing."""
     client: Client
-    """To read other objects."""
+    """To read other objects, or to ask for an access review."""
     warnings: list[str] = field(default_factory=list)
     """Append to it, and kubectl prints them."""
+    _read_old: Callable[[], R | None] = lambda: None
+
+    @functools.cached_property
+    def old(self) -> R | None:
+        """The stored object. None on CREATE. One that does not fit the class raises."""
+        return self._read_old()
 
 
 @dataclass(frozen=True)
@@ -57,22 +62,25 @@ class AdmissionWebhook(abc.ABC, Generic[R]):
     fail_open: bool = False
     """Admit requests while the operator cannot be reached. By default they are refused."""
 
+    @property
+    def resources(self) -> list[str]:
+        info = self.kind.info
+        # These two change a pod's spec too, and would be a way around a rule.
+        guards_pods = info.qualified_name == "pods" and not self.mutates
+        return [info.plural, *(["pods/ephemeralcontainers", "pods/resize"] if guards_pods else [])]
+
     async def review(self, request: Json, client: Client) -> Json:
         response: Json = {"uid": request["uid"], "allowed": False}
         raw, raw_old = request.get("object") or {}, request.get("oldObject") or {}
-        try:
-            old = self.kind.decode(encode(raw_old)) if raw_old else None
-        except MalformedObject:
-            old = None  # so that it can be mended, or deleted
         user, warnings = request["userInfo"], list[str]()
         asked = Admission(
             request["operation"],
-            old,
             user.get("username", ""),
             user.get("groups", ()),
             request.get("dryRun", False),
             client,
             warnings,
+            lambda: self.kind.decode(encode(raw_old)) if raw_old else None,
         )
         try:
             if not _only_finalizers_differ(raw, raw_old):

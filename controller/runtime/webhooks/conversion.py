@@ -1,14 +1,18 @@
 """The conversion webhook, for a kind whose versions have different fields."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar
 
+from api.crd.schema import schema_of, with_defaults
 from api.model import Json, encode
 from api.resource import R, Resource
 from informers.callbacks import log_failure
 
 S = TypeVar("S", bound=Resource)
+
+_schema_of: Callable[[type], Json] = functools.cache(schema_of)
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,10 @@ def review_conversion(request: Json, converters: Sequence[Converter[Any, Any]]) 
         objects = [_converted(raw, version, converters) for raw in request["objects"]]
     except Exception as error:
         log_failure("a conversion failed")
-        return {"uid": request["uid"], "result": {"status": "Failure", "message": repr(error)}}
+        return {
+            "uid": request["uid"],
+            "result": {"status": "Failure", "message": str(error) or repr(error)},
+        }
     return {"uid": request["uid"], "result": {"status": "Success"}, "convertedObjects": objects}
 
 
@@ -49,4 +56,5 @@ def _converted(raw: Json, api_version: str, converters: Sequence[Converter[Any, 
         obj = by_version[api_version].from_stored(obj)
     # A conversion may change no other part of the metadata.
     metadata = raw["metadata"] | {"labels": obj.labels, "annotations": obj.annotations}
-    return {**obj.manifest(), "metadata": metadata}
+    # A model leaves its defaults out, and the server fills in none after a conversion.
+    return {**with_defaults(obj.manifest(), _schema_of(type(obj))), "metadata": metadata}

@@ -106,7 +106,9 @@ class Webhooks:
                 "sideEffects": "None",
                 "failurePolicy": "Ignore" if webhook.fail_open else "Fail",
                 "clientConfig": client_config(f"/{path}"),
-                "rules": [rule | {"resources": [info.plural], "operations": [*webhook.operations]}],
+                "rules": [
+                    rule | {"resources": webhook.resources, "operations": [*webhook.operations]}
+                ],
                 "namespaceSelector": namespaces(webhook.kind),
                 "objectSelector": to_wire(webhook.selector or {}),
             }

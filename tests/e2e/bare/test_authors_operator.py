@@ -30,14 +30,9 @@ async def test_the_cron_job_operator_runs_a_job_and_refuses_a_bad_one(real_env, 
     try:
         await kubectl("rollout", "status", *DEPLOYMENT, "--timeout=120s")
         sample = (PROJECT / "sample.yaml").read_text()
-
-        async def refusal():
-            bad = sample.replace("* * * * *", "61 * * * *")
-            with pytest.raises(CommandFailed) as caught:
-                await kubectl("apply", "-n", env.namespace, "-f", "-", stdin=bad)
-            return str(caught.value)
-
-        await env.eventually(refusal, lambda text: "Bad minute" in text)  # once kube-proxy routes
+        bad = sample.replace("* * * * *", "61 * * * *")
+        with pytest.raises(CommandFailed, match="Bad minute"):
+            await kubectl("apply", "-n", env.namespace, "-f", "-", stdin=bad)
         # Applying again must not take the certificate authority out of the webhook.
         await kubectl("apply", "--server-side", "-f", "-", stdin=manifests)
         await env.apply(sample + '  startAt: "2020-01-01T00:00:00Z"\n')

@@ -78,6 +78,7 @@ async def test_the_server_fills_in_defaults_and_serves_each_version(env):
     assert stored["spec"] == {"replicas": 0, "bounds": {"low": 0, "high": 5}}
     assert "status" not in stored
     assert (await env.find(BetaFleet, "f")).uid == made.uid
+    assert (await env.client.scale(await env.find(BetaFleet, "f"), 2)).spec.replicas == 2
 
 
 @pytest.mark.parametrize(

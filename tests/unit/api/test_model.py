@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -107,10 +108,12 @@ class Counts(Model):
     on: bool = False
     note: str | None = None
     names: Sequence[str] = NO_ITEMS
+    limit: int | None = 1
 
 
 def test_a_default_is_sent_if_it_was_written_and_only_then():
-    assert to_wire(Counts()) == {}
+    assert to_wire(Counts()) == to_wire(Counts(limit=None)) == {}
+    assert to_wire(pickle.loads(pickle.dumps(Counts(on=False)))) == {"on": False}
     assert to_wire(Counts(replicas=0, note=None, names=())) == {"replicas": 0, "names": []}
     assert to_wire({"in": [Counts(on=False).replace(note="a")]}) == {
         "in": [{"on": False, "note": "a"}]

@@ -12,7 +12,7 @@ import structlog
 import yaml
 from banner import Banner, BannerSpec, operator
 
-from api import ConfigMap, Forbidden, Lease, ObjectMeta, Secret
+from api import ConfigMap, Forbidden, Lease, Namespace, ObjectMeta, Secret
 from api.client.apply import apply
 from api.kinds.apps_v1 import Deployment
 from controller import Controller, Defaulter, Operator, Permission, Validator
@@ -79,6 +79,7 @@ def test_its_rbac_and_webhooks_reach_no_further_than_they_must(capsys):
     operator = Operator(
         "op",
         crds=[Gadget],
+        permissions=[Permission(ConfigMap, "get", names=["settings"])],
         controllers=[Controller(Deployment, nothing, writes_status=False)],
         webhooks=[Validator(Gadget, nothing), Defaulter(ConfigMap, nothing)],
     )
@@ -96,6 +97,7 @@ def test_its_rbac_and_webhooks_reach_no_further_than_they_must(capsys):
         ("Role", "secrets", "create"),
         ("Role", "secrets", "get", "patch", "op-webhook-ca"),
         ("ClusterRole", "deployments", "get", "list", "watch"),
+        ("ClusterRole", "configmaps", "get", "settings"),
         ("ClusterRole", "events", "create", "patch"),
         ("ClusterRole", *configurations, "get", "patch", "op.op-system"),
     }
@@ -138,7 +140,7 @@ async def test_in_a_test_it_has_only_the_permissions_that_it_declares(env, decla
         except Forbidden:
             outcomes.append("forbidden")
 
-    needs = [Permission(Secret, "get")] if declared else []
+    needs = [Permission(Secret, "get", names=["g"])] if declared else []
     controller = Controller(Gadget, reconcile, permissions=needs)
     await env.start(Operator("op", crds=[Gadget], controllers=[controller]))
     await env.create(gadget())
@@ -164,3 +166,13 @@ async def test_a_campaign_follows_children_into_other_namespaces(cluster, fault)
         "Secret staying",
     ]
     assert '"namespace": "<namespace>-there"' in outcome.end_state[1]
+
+
+async def test_what_setup_adds_decides_the_scope_of_a_test_too(env):
+    def setup(manager):
+        manager.add(Controller(Namespace, nothing_at_all, writes_status=False))
+
+    async def nothing_at_all(obj, ctx):
+        pass
+
+    assert (await env.start(Operator("op", setup=setup))).namespace is None

@@ -4,6 +4,7 @@ import pytest
 
 from api import (
     ConfigMap,
+    Invalid,
     LabelSelector,
     Model,
     Namespace,
@@ -11,11 +12,12 @@ from api import (
     Opaque,
     Resource,
     Secret,
+    Selector,
 )
 from api.kinds import core_v1 as core
 from api.kinds.apps_v1 import Deployment, DeploymentSpec
 from api.kinds.rbac_v1 import ClusterRole
-from controller import Controller, Watch, child_of
+from controller import Controller, Operator, Watch, child_of
 from envtest import faults
 from tests.support import whole, write_to, writes
 from tests.support.gadgets import Gadget, gadget, until
@@ -190,8 +192,53 @@ async def test_a_strangers_object_is_refused_when_neither_has_an_owner(env, cach
         env.proxy.inject(write_to(Secret, "PATCH"), faults.before(lambda: env.create(theirs)))
     await env.start(ensuring(loose_secret, Secret))
     refusal = await env.until_event(await env.create(gadget(text="ours")), "NameTaken")
-    assert "this controller did not make it" in refusal.note
-    assert (await env.find(Secret, "g")).data == theirs.data
+    stored = await env.find(Secret, "g")
+    assert stored.data == theirs.data
+    mark, value = refusal.note.rpartition(" ")[2].split("=")
+    await env.patch(stored, {"metadata": {"annotations": {mark: value}}})
+    env.clock.advance(1000)
+    await env.until(stored, lambda found: found.data == {"password": b"ours"})
+
+
+async def test_to_have_patched_a_strangers_object_does_not_make_it_ours(env):
+    theirs = await env.create(Secret(metadata=ObjectMeta(name="g"), data={"password": b"theirs"}))
+    await env.client.patch(
+        Secret, theirs.key, {"data": {"a": ""}}, field_manager="gadget-controller"
+    )
+    await env.start(ensuring(loose_secret, Secret))
+    await env.until_event(await env.create(gadget()), "NameTaken")
+    assert (await env.get(theirs)).data["password"] == b"theirs"
+
+
+@pytest.mark.parametrize("labels", [{}, {"ours": "1"}])
+async def test_an_earlier_child_that_is_only_metadata_is_still_ours(env, labels):
+    def account(**labels):
+        return core.ServiceAccount(
+            metadata=ObjectMeta(name="g", namespace=env.namespace, labels=labels)
+        )
+
+    child = await env.client.create(account(**labels), field_manager="gadget-controller")
+    if labels:
+        await env.patch(child, {"metadata": {"labels": {"theirs": "1"}}})
+    await env.start(ensuring(lambda obj: account(ours="2"), core.ServiceAccount))
+    await env.create(gadget())
+    await env.until(child, lambda found: found.labels.get("ours") == "2")
+
+
+async def test_a_child_that_has_left_the_caches_selector_is_brought_back(env):
+    manager = env.manager(selectors={ConfigMap: Selector.of(LABELS)})
+    manager.add(ensuring(lambda obj: ConfigMap(metadata=child_of(obj, labels=LABELS)), ConfigMap))
+    await env.run(manager)
+    await env.create(gadget())
+    child = await env.until_exists(ConfigMap, "g")
+    await env.patch(child, {"metadata": {"labels": None}})
+    await env.until(child, lambda found: found.labels == LABELS)
+
+
+async def test_what_an_apply_cannot_hold_is_invalid_and_not_an_outage(env):
+    twice = deployment(await env.create(gadget(text="aa")))
+    with pytest.raises(Invalid, match="duplicate entries"):
+        await env.client.apply(twice, field_manager="test")
 
 
 async def test_our_own_ownerless_secret_follows_and_its_annotation_tells_nothing(env):
@@ -216,10 +263,11 @@ async def test_a_child_from_before_server_side_apply_loses_only_what_is_dropped(
     more = {"metadata": {"labels": {"patched": "by-us"}}}
     made = config(owner, kept="1", dropped="1")
     child = await env.client.create(made, extra=more, field_manager="gadget-controller")
-    await env.patch(child, {"data": {"theirs": "1"}})
+    theirs = {"theirs": "1"} if owned else {}  # with no owner, that would put it in doubt
+    await env.patch(child, {"data": theirs})
     await env.start(ensuring(lambda obj: config(obj, kept="2"), ConfigMap))
     child = await env.until(child, lambda found: found.data["kept"] == "2")
-    assert (child.data, child.labels) == ({"kept": "2", "theirs": "1"}, {"patched": "by-us"})
+    assert (child.data, child.labels) == ({"kept": "2", **theirs}, {"patched": "by-us"})
 
 
 async def test_a_copy_in_another_namespace_keeps_its_type_and_goes_with_its_owner(env):
@@ -255,14 +303,19 @@ async def test_a_copy_in_another_namespace_keeps_its_type_and_goes_with_its_owne
     await env.until_gone(copy)
 
 
-async def test_a_remote_child_outlives_a_cache_that_has_not_seen_its_owner(env):
+async def test_a_remote_child_follows_an_owner_that_the_cache_does_not_hold(env):
     there = await env.add_namespace("there")
-    await env.start(ensuring(lambda obj: None, ConfigMap, owns_elsewhere=[ConfigMap]))
-    async with env.proxy.hold_events(Gadget):
-        owner = await env.create(gadget())
-        child = await env.create(ConfigMap(metadata=child_of(owner, namespace=there)))
-        await until(env, lambda: any(call.name == "g" for call in env.proxy.calls))
+    controller = ensuring(lambda obj: None, ConfigMap, owns_elsewhere=[ConfigMap])
+    await env.start(
+        Operator("op", controllers=[controller], selectors={Gadget: Selector.of(LABELS)})
+    )
+    owner = await env.create(gadget())
+    child = await env.create(ConfigMap(metadata=child_of(owner, namespace=there)))
+    await env.settled()
     assert await env.find(ConfigMap, "g", there) == child
+    await env.delete(owner)
+    env.clock.advance(60)
+    await env.until_gone(child)
 
 
 async def test_a_cluster_scoped_owner_has_children_in_any_namespace(env):
@@ -282,6 +335,7 @@ async def test_a_cluster_scoped_owner_has_children_in_any_namespace(env):
     ("make", "hint"),
     [
         (lambda obj: ConfigMap(metadata=child_of(obj, namespace="default")), "owns_elsewhere"),
+        (lambda obj: ConfigMap(metadata=ObjectMeta(name="c", namespace="a")), "outside the cache"),
         (lambda obj: ClusterRole(metadata=child_of(obj)), 'namespace=""'),
     ],
 )

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from api import Condition, ConfigMap, Conflict, Status
+from api import Condition, ConfigMap, Conflict, Model, ObjectMeta, Resource, Status
 from controller import Controller, child_of
 from envtest import faults
 from tests.support import whole, write_to, writes
@@ -200,3 +200,67 @@ async def test_a_status_of_another_class_is_refused(env):
     await env.start(Controller(Gadget, reconcile))
     await env.create(gadget())
     await until(env, lambda: errors)
+
+
+class Ids(Model):
+    a: str = ""
+    b: str = ""
+
+
+class PairStatus(Status):
+    phase: str = ""
+    ids: Ids = Ids()
+    count: int = 0
+
+
+class Pair(Resource, group="test.example.com", version="v1"):
+    status: PairStatus = PairStatus(phase="Pending")
+
+
+async def test_writes_from_one_read_add_up_at_any_depth_and_over_any_default(env):
+    async def reconcile(obj, ctx):
+        if not obj.status.conditions:
+            await ctx.set_condition(obj, Condition.true("Ready", "Done"))
+            await ctx.set_status(obj, obj.status.replace(phase="Up"))
+            await ctx.set_status(obj, obj.status.replace(ids=obj.status.ids.replace(a="1")))
+            await ctx.set_status(obj, obj.status.replace(ids=obj.status.ids.replace(b="2")))
+            await ctx.set_status(obj, obj.status.replace(count=0))
+
+    await env.cluster.install(Pair)
+    await env.start(Controller(Pair, reconcile))
+    made = await env.create(Pair(metadata=ObjectMeta(name="p")))
+    await env.settled()
+    status = (await whole(env, made))["status"]
+    assert (status["phase"], status["ids"], status["count"]) == ("Up", {"a": "1", "b": "2"}, 0)
+
+
+async def test_two_controllers_that_wake_each_other_by_undone_writes_are_slowed(env):
+    def flickering(name):
+        async def reconcile(obj, ctx):
+            await ctx.set_condition(obj, Condition.false(name, "Working"))
+            await ctx.set_condition(obj, Condition.true(name, "Done"))
+
+        return Controller(Gadget, reconcile, name=name)
+
+    await env.start(flickering("a"), flickering("b"))
+    await env.create(gadget())
+
+    def has_rested():
+        times = [call.received for call in env.proxy.writes]
+        return any(later - earlier > 0.5 for earlier, later in itertools.pairwise(times))
+
+    await until(env, has_rested)
+    assert len(env.proxy.writes) < 300
+
+
+async def test_to_acknowledge_many_requests_is_no_fight(env):
+    async def reconcile(obj, ctx):
+        if obj.annotations:
+            await ctx.patch(obj, {"metadata": {"annotations": {"please": None}}})
+
+    manager = await env.start(Controller(Gadget, reconcile))
+    made = await env.create(gadget())
+    for _ in range(30):
+        await env.patch(made, {"metadata": {"annotations": {"please": "restart"}}})
+        await env.until(made, lambda found: not found.annotations)
+    assert fights(manager) == 0

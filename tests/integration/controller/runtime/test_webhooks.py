@@ -1,5 +1,6 @@
 """Webhooks that the real API server calls."""
 
+import asyncio
 import base64
 import ssl
 
@@ -11,6 +12,7 @@ from api import (
     ConfigMap,
     Forbidden,
     LabelSelector,
+    Lease,
     Model,
     ObjectMeta,
     Resource,
@@ -18,7 +20,8 @@ from api import (
     SetupError,
 )
 from api.client.apply import apply, delete_manifest, find_manifest
-from controller import Converter, Defaulter, Denied, Operator, Validator, WebhookOptions
+from api.kinds import core_v1 as core
+from controller import Converter, Defaulter, Denied, Election, Operator, Validator, WebhookOptions
 from envtest import Env
 from envtest.control_plane import free_ports
 from tests.support import whole
@@ -116,6 +119,7 @@ class Seconds(Model):
 
 class Minutes(Model):
     minutes: int
+    rings: bool = True
 
 
 class Timer(Resource, group="test.example.com", version="v2"):
@@ -146,6 +150,7 @@ async def test_versions_with_other_fields_are_converted_both_ways(env):
     assert (new.spec.seconds, new.labels, new.uid) == (180, {"a": "b"}, old.uid)
     await env.patch(new, {"spec": {"seconds": 300}})
     assert [each.spec.minutes for each in await env.list(OldTimer)] == [5]
+    assert (await whole(env, old))["spec"] == {"minutes": 5, "rings": True}
     await env.delete(new)
 
 
@@ -185,3 +190,53 @@ async def test_a_missing_certificate_stops_the_start_with_its_cause(env, tmp_pat
     manager.add(Validator(Gadget, never_shrinks))
     with pytest.raises(SetupError, match=r"cannot load tls\.crt"):
         await manager.run(handle_signals=False)
+
+
+async def test_a_validator_of_pods_sees_an_ephemeral_container(env):
+    async def one_image(pod, admission):
+        if any(each.image != "good" for each in pod.spec.ephemeral_containers):
+            raise Denied("not that image")
+
+    await env.start(Validator(core.Pod, one_image))
+    spec = core.PodSpec(containers=[core.Container(name="a", image="good")])
+    pod = await env.create(core.Pod(metadata=ObjectMeta(name="p"), spec=spec))
+    debug = {"spec": {"ephemeralContainers": [{"name": "b", "image": "bad"}]}}
+    with pytest.raises(Forbidden, match="not that image"):
+        await env.patch(pod, debug, subresource="ephemeralcontainers")
+
+
+class StrictSpec(Model):
+    size: int
+    text: str
+
+
+class StrictGadget(Resource, kind="Gadget", group="test.example.com", version="v1"):
+    spec: StrictSpec
+
+
+async def test_a_stored_object_that_does_not_fit_is_not_taken_for_a_create(env):
+    made = await env.create(gadget(size=10))
+    await env.start(Validator(StrictGadget, never_shrinks))
+    with pytest.raises(Forbidden, match="cannot read this StrictGadget"):
+        await env.patch(made, {"spec": {"size": 1, "text": "now it fits"}})
+
+
+async def test_a_standbys_webhook_may_ask_the_server_for_a_dry_run(env):
+    async def try_it(obj, admission):
+        await admission.client.dry_run(ConfigMap(metadata=obj.metadata.replace(uid="")))
+
+    other = {"spec": {"holderIdentity": "other", "leaseDurationSeconds": 600}}
+    await env.create(Lease(metadata=ObjectMeta(name="leader")), other)
+    lease = Election("leader", env.namespace)
+    manager = env.manager(lease=lease, webhook_options=env.webhook_options())
+    manager.add(Validator(Gadget, try_it))
+    starting = asyncio.create_task(env.run(manager))
+    try:
+        await env.eventually(
+            lambda: env.client.dry_run(
+                gadget().replace(metadata=ObjectMeta(name="g", namespace=env.namespace))
+            ),
+            lambda _: any(call.is_for(ConfigMap) for call in env.proxy.calls),
+        )
+    finally:
+        starting.cancel()
