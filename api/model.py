@@ -2,7 +2,16 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias, dataclass_transform
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    Self,
+    TypeAlias,
+    dataclass_transform,
+)
 
 import msgspec
 from msgspec import inspect
@@ -126,8 +135,8 @@ class Model(
     None always means "left out".
     """
 
-    # As Go's omitempty: a default is not sent even if it was written.
-    _omit_empty: ClassVar[bool] = False
+    # As Go's omitempty: a default is not sent even if it was written. For all fields, or some.
+    _omit_empty: ClassVar[Literal[True] | tuple[str, ...]] = ()
 
     @classmethod
     def _declare(cls) -> None:
@@ -181,9 +190,9 @@ def _as_written(value: Any) -> Any:
         return {k: v if type(v) is str else _as_written(v) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [*map(_as_written, value)]
-    if not isinstance(value, Model) or value._omit_empty:
+    if not isinstance(value, Model) or value._omit_empty is True:
         return value
-    written, sent = provenance(value).written, {}
+    written, sent = provenance(value).written.difference(value._omit_empty), {}
     always = not value.__struct_config__.omit_defaults
     for field in fields_of(type(value)):
         held = getattr(value, field.name)

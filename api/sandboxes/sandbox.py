@@ -64,7 +64,8 @@ class VolumeRetention(Model):
     """Whether the PVCs are deleted with the Sandbox."""
 
 
-class SharedSpec(Model):
+# A Go client drops an empty list, and a Sandbox's rule would take that for a change of its volumes.
+class SharedSpec(Model, omit_empty=("volume_claim_templates",)):
     """What a template and a Sandbox have in common."""
 
     pod_template: PodTemplate

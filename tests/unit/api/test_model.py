@@ -134,3 +134,8 @@ def test_a_label_selector_chooses_as_kubernetes_does(operator, values, chosen):
     assert not any(map(selector.matches, labels.values()))
     with pytest.raises(ValueError, match="values"):  # or In with none would choose everything
         LabelSelector(match_expressions=[rule.replace(values=[] if values else ["x"])]).selector()
+
+
+def test_a_sandbox_is_never_stored_with_an_empty_list_of_volumes():
+    spec = sandbox(volume_claim_templates=(), operating_mode="Running").manifest()["spec"]
+    assert spec.keys() == {"podTemplate", "operatingMode"}

@@ -34,7 +34,7 @@ async def bootstrap(env, box, generation):
     assert "automountServiceAccountToken" not in spec
     await env.patch(pod, {"spec": {"schedulingGates": None}})
     running = await env.until(box, lambda b: b.ready)
-    assert not running.status.holds("Suspended")
+    assert not running.status.is_true("Suspended")
     await env.settled()
     after = await env.get(pod)
     assert (after.uid, after.spec.scheduling_gates) == (pod.uid, ())

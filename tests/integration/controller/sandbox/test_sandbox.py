@@ -153,7 +153,7 @@ async def test_suspend_keeps_volumes_and_service_and_resume_brings_the_pod_back(
     await env.until_event(box, "SandboxSuspended")
 
     await env.patch(box, RESUME)
-    await env.until(box, lambda b: b.ready and not b.status.holds("Suspended"))
+    await env.until(box, lambda b: b.ready and not b.status.is_true("Suspended"))
     assert [(await env.get(child)).uid for child in kept] == [child.uid for child in kept]
 
 

@@ -206,7 +206,7 @@ async def test_a_secret_that_cannot_be_used_is_named_to_the_agent_and_in_the_sta
     await env.patch(made, {"data": {"token": TOKEN.encode()}})
     await env.until(gateway.policy, lambda p: p.status.holds("Credentials"))
     await gateway.edit(credentials=[gateway.credential(variable="HTTPS_PROXY", hosts=(OTHER,))])
-    unsound = await env.until(gateway.policy, lambda p: not p.status.holds("Credentials"))
+    unsound = await env.until(gateway.policy, lambda p: not p.status.is_true("Credentials"))
     assert f"gateway's own; no rule allows {OTHER}" in says(unsound, "Credentials")[2]
 
 

@@ -278,7 +278,9 @@ async def test_a_caller_that_hangs_up_takes_its_request_with_it(gateway):
 
 async def test_an_origin_that_is_down_or_untrusted_is_a_502(gateway):
     [closed] = free_ports(1)
-    await gateway.start(gateway.rule(inspect=True, ports=(gateway.tls_port, closed)), ca_bundle="")
+    await gateway.start(
+        gateway.rule(inspect=True, ports=(gateway.tls_port, closed)), ca_bundle=None
+    )
     assert refused_as(await gateway.send()) == (502, "UntrustedOrigin")
     assert refused_as(await gateway.send(url=f"https://{API}:{closed}/")) == (502, "Unreachable")
     assert gateway.requests == []

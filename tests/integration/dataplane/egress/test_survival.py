@@ -94,7 +94,7 @@ async def test_a_replica_that_is_starting_reports_no_credential_as_missing(gatew
     )
     async with gateway.env.history(SandboxPolicy) as versions:
         await gateway.start_gateway(*free_ports(1))
-    assert [p for p in versions if not p.status.holds("Credentials")] == []
+    assert [p for p in versions if not p.status.is_true("Credentials")] == []
 
 
 @pytest.mark.parametrize("code", [429, 500])
