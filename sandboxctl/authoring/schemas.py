@@ -9,6 +9,7 @@ from api.client.apply import discover
 from api.client.client import group_path
 from api.model import Json
 from api.resource import KindInfo
+from api.selectors import is_namespace_name, is_object_name
 from sandboxctl.convert.documents import Document
 
 
@@ -59,6 +60,8 @@ def from_documents(documents: Iterable[Document]) -> Schemas:
                 raise document.error(0, "the CRD is not of apiextensions.k8s.io/v1")
             try:
                 kinds += _versions_of(_plain(obj)["spec"])
+            except ValueError as error:
+                raise document.error(0, str(error)) from None
             except KeyError as error:
                 raise document.error(0, f"the CRD has no {error.args[0]}") from None
             except (AttributeError, TypeError, RecursionError):
@@ -68,6 +71,10 @@ def from_documents(documents: Iterable[Document]) -> Schemas:
 
 def _versions_of(spec: Json) -> Iterator[Kind]:
     kind, plural = spec["names"]["kind"], spec["names"]["plural"]
+    if not (kind.isascii() and is_namespace_name(kind.lower()) and is_namespace_name(plural)):
+        raise ValueError(f"no cluster takes the kind {kind!r} with the plural {plural!r}")
+    if not is_object_name(spec["group"]) or spec["scope"] not in ("Cluster", "Namespaced"):
+        raise ValueError(f"no cluster takes the group {spec['group']!r} in {spec['scope']!r} scope")
     served = [version for version in spec["versions"] if version["served"]]
     served.sort(key=lambda version: not version["storage"])
     for version in served:

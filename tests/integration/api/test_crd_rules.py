@@ -1,5 +1,6 @@
 """What a kind's markers have the real API server do, and the client's subresources."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -21,7 +22,7 @@ from api import (
 )
 from api.kinds import core_v1 as core
 from api.kinds.policy_v1 import PodDisruptionBudget, PodDisruptionBudgetSpec
-from tests.support import whole
+from tests.support import ROOT, whole
 
 
 class Port(Model):
@@ -122,3 +123,17 @@ async def test_an_eviction_obeys_a_budget(env):
     await env.delete(budget)
     await env.client.evict(pod)
     await env.until_gone(pod)
+
+
+async def test_the_examples_of_the_page_on_kinds_are_admitted(env):
+    blocks, names = (
+        re.findall("```python\n(.*?)```", (ROOT / "docs/kinds.md").read_text(), re.S),
+        {},
+    )
+    for block in blocks[:2]:
+        exec(block, names)
+    await env.create(names["web"])
+    await env.cluster.install(kind := names["KeyCache"])
+    spec = names["CacheSpec"](engine="redis", replicas=2)
+    with pytest.raises(Invalid, match="needs a disk"):
+        await env.create(kind(metadata=ObjectMeta(name="c"), spec=spec))

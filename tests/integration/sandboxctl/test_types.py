@@ -157,9 +157,10 @@ async def test_our_own_crds_give_classes_too(env, tmp_path, monkeypatch):
             [],
             "malformed",
         ),
+        (yaml.safe_dump(awkward_crd()).replace("kind: Status", "kind: Status."), [], "'Status.'"),
         (None, ["--api-version", "none.example.com/v1"], "does not serve"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 async def test_bad_input_is_one_line(env, tmp_path, content, arguments, cause):
     if content:
