@@ -1,11 +1,12 @@
 """Notice a controller whose writes never settle, name the cause, and slow the loop down."""
 
 import re
-from collections.abc import Hashable, Iterator, MutableMapping, Sequence, Set
+import time
+from collections.abc import Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
-from cachetools import TTLCache
 from prometheus_client import Counter
 from structlog.typing import FilteringBoundLogger
 
@@ -42,6 +43,11 @@ class _Streak:
     fields: str = ""
 
 
+class _Report(NamedTuple):
+    slowed: bool
+    until: float
+
+
 class Fights:
     """One controller's. There are three ways to fight:
 
@@ -54,11 +60,14 @@ class Fights:
         self._recorder = recorder
         self._log = log
         self._counter = counter
-        self._streaks: MutableMapping[Hashable, _Streak] = TTLCache(_MOST_FOLLOWED, _WINDOW_SECONDS)
-        self._slowed: MutableMapping[Key, bool] = TTLCache(_MOST_FOLLOWED, _SLOWED_SECONDS)
+        # Plain dicts, since every write of the claim path comes by here.
+        self._streaks: dict[Hashable, _Streak] = {}
+        self._reported: dict[Key, _Report] = {}
+        self._window_ends = 0.0
 
     def rest_seconds(self, key: Key) -> float:
-        return _REST_SECONDS if self._slowed.get(key) else 0.0
+        report = self._report_on(key)
+        return _REST_SECONDS if report and report.slowed else 0.0
 
     def review(
         self, obj: Resource, writes: Writes, changes: Set[ObjectVersion | None]
@@ -91,21 +100,28 @@ class Fights:
     def keeps_being_undone(self, key: Key, obj: Resource, subresource: str) -> str:
         """Which fields of `obj`, if that is yet to be reported."""
         streak = self._streaks.get((key, obj.uid, subresource))
-        return streak.fields if streak and not self._slowed.get(key) else ""
+        return streak.fields if streak and not self.rest_seconds(key) else ""
 
     def report_opponents(self, obj: Resource, fields: str, managers: Sequence[str]) -> None:
         who = " or ".join(managers) or "this controller, or someone who only removes it,"
         self._report(obj, f"{who} keeps undoing the write to {fields}", slow_down=True)
 
     def _report(self, obj: Resource, cause: str, *, slow_down: bool = False) -> None:
-        if self._slowed.get(obj.key) in (True, slow_down):  # it has been reported lately
+        if (earlier := self._report_on(obj.key)) and earlier.slowed >= slow_down:
             return
-        self._slowed[obj.key] = slow_down
+        self._reported[obj.key] = _Report(slow_down, time.monotonic() + _SLOWED_SECONDS)
         self._counter.inc()
         self._log.warning("writes do not settle", object=str(obj.key), cause=cause)
         self._recorder.record(obj, "Warning", "ControllerFight", "Reconciling", cause)
 
+    def _report_on(self, key: Key) -> _Report | None:
+        report = self._reported.get(key)
+        return report if report and time.monotonic() < report.until else None
+
     def _extend(self, subject: Hashable, what: Hashable) -> _Streak:
+        if (now := time.monotonic()) > self._window_ends or len(self._streaks) > _MOST_FOLLOWED:
+            self._window_ends, self._streaks = now + _WINDOW_SECONDS, {}
+            self._reported = {key: r for key, r in self._reported.items() if now < r.until}
         streak = self._streaks.get(subject)
         if streak is None or streak.of != what:
             streak = self._streaks[subject] = _Streak(what)
