@@ -297,12 +297,12 @@ def _tls_context(material: TlsMaterial) -> ssl.SSLContext:
             tls.check_hostname = False
             tls.verify_mode = ssl.CERT_NONE
         elif material.authority:
-            with _as_file(material.authority) as path:
+            with as_file(material.authority) as path:
                 tls.load_verify_locations(path)
         else:
             tls.load_default_certs()
         if material.certificate:
-            with _as_file(material.certificate + b"\n" + material.key) as path:
+            with as_file(material.certificate + b"\n" + material.key) as path:
                 tls.load_cert_chain(path, password="")
     except ssl.SSLError as error:
         raise ValueError(f"a certificate or key in it is not valid ({error.reason})") from None
@@ -310,7 +310,7 @@ def _tls_context(material: TlsMaterial) -> ssl.SSLContext:
 
 
 @contextlib.contextmanager
-def _as_file(content: bytes) -> Iterator[str]:
+def as_file(content: bytes) -> Iterator[str]:
     """OpenSSL reads keys only from files, and our pods have no folder that they may write to."""
     in_memory = hasattr(os, "memfd_create")
     with (

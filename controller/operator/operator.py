@@ -110,10 +110,8 @@ class Operator:
         """The program's entry point. It reads the command line, and exits when it is done."""
         arguments = sys.argv[1:] if arguments is None else arguments
         if arguments and (command := arguments[0]) in PRINTING_COMMANDS:
-            flags, start = (
-                printing_flags(self.name, command),
-                functools.partial(self._print, command),
-            )
+            flags = printing_flags(self.name, command)
+            start = functools.partial(self._print, command)
             sys.exit(run_program(flags, start, arguments[1:], version=self.version))
         run = functools.partial(_Running, self)
         sys.exit(run_program(operator_flags(self.name), run, arguments, version=self.version))

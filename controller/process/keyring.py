@@ -20,6 +20,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from api import AlreadyExists, Client, Conflict, Key, ObjectMeta, Secret, SetupError
+from api.client.kubeconfig import as_file
 from api.clock import utc_now
 from api.mergepatch import diff
 
@@ -91,9 +92,8 @@ class Authority(NamedTuple):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
         context.num_tickets = 0
-        with os.fdopen(os.memfd_create("leaf"), "wb", buffering=0) as file:  # ssl wants a path
-            file.write(_pem_of(key) + leaf.public_bytes(_PEM))
-            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        with as_file(_pem_of(key) + leaf.public_bytes(_PEM)) as path:
+            context.load_cert_chain(path)
         return context
 
 

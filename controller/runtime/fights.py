@@ -130,6 +130,7 @@ class Fights:
 
 
 def _ends_where_it_began(versions: Sequence[Resource]) -> bool:
+    # The labels settle it for a claim's Sandbox, with no encoding.
     if len(versions) < 3 or versions[0].labels != versions[-1].labels:
         return False
     first, *between, last = map(_essence, versions)

@@ -39,7 +39,6 @@ from informers import InformerFactory
 from workqueue import Backoff, Clock, TokenBucket
 
 EVENT_PERMISSION = Permission(Event, "create", "patch")
-LEASE_PERMISSION = Permission(Lease, "get", "create", "patch")
 
 _LEASE_REQUEST_SECONDS = 5.0
 _CHECK_SECONDS = 3.0
@@ -190,7 +189,7 @@ class Manager:
                 workers.source.enqueue(key)
 
     def permissions(self) -> list[Permission]:
-        """What its controllers need where it watches. Electing also needs LEASE_PERMISSION."""
+        """What its controllers need where it watches. Electing also needs rights on a Lease."""
         needs = (need for each in self.controllers for need in each.required_permissions())
         return [EVENT_PERMISSION, *needs, *self._permissions]
 

@@ -10,7 +10,7 @@ import msgspec
 from api.client.client import Client, Propagation, object_path
 from api.errors import ApiError, NotFound, Unavailable
 from api.managed_fields import last_writers
-from api.model import Json, encode
+from api.model import Json
 from api.resource import Key, R, Resource, object_version
 from api.selectors import Selector
 from controller.runtime.cache import Cache
@@ -67,7 +67,7 @@ class Writer:
         except NotFound:
             self._gone(obj)
             raise
-        self._stored(type(obj).decode(encode(stored)))
+        self._stored(type(obj).decode(msgspec.json.encode(stored)))
         return stored
 
     async def create(self, obj: R, extra: Mapping[str, Any] | None, strict: bool) -> R:
@@ -87,7 +87,7 @@ class Writer:
 
         if current is None:
             return await self._create(desired, send)
-        return self._stored(await self._change(current, "", encode(manifest), send))
+        return self._stored(await self._change(current, "", msgspec.json.encode(manifest), send))
 
     async def _create(self, obj: R, send: Callable[[], Awaitable[R]]) -> R:
         if not obj.name:

@@ -103,8 +103,8 @@ class Campaign:
         )
         kinds = [*{kind: None for each in controllers for kind in (each.kind, *each.children)}]
         needed = {kind.info.qualified_name for each in controllers for kind in each.kinds}
-        ours = [kind for kind in ALL_KINDS if kind.info.qualified_name in needed]
-        options.setdefault("crds", [*operator.definitions(), *(ALL_KINDS if ours else ())])
+        needs_ours = any(kind.info.qualified_name in needed for kind in ALL_KINDS)
+        options.setdefault("crds", [*operator.definitions(), *(ALL_KINDS if needs_ours else ())])
 
         def command(launch: Launch) -> list[str]:
             flags = {

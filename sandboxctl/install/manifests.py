@@ -3,18 +3,17 @@
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from api import crd_for
+from api import Lease, crd_for
 from api.model import Json
 from api.rbac import rbac_rules
 from api.sandboxes import ALL_KINDS
 from api.sandboxes.egress import GATEWAY
 from api.sandboxes.images import CONTROL_IMAGE, RUNTIME_IMAGE
 from api.sandboxes.policy import SANDBOX_DNS
-from controller import Manager, Settings, add_sandbox_controllers
+from controller import Manager, Permission, Settings, add_sandbox_controllers
 from controller.cluster_ranges import RANGE_SOURCES
 from controller.enforcement.monitor import MONITOR_PERMISSIONS
 from controller.operator.component import restricted_namespace
-from controller.runtime.manager import LEASE_PERMISSION
 from controller.shortform.namespaces import PULL_SECRET_PERMISSION
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.install.components import PART_OF, Component, Program
@@ -48,7 +47,7 @@ def role_rules() -> dict[str, list[Json]]:
         PULL_SECRETS_ROLE: rbac_rules([PULL_SECRET_PERMISSION]),
         RANGES_ROLE: _beyond(_rules(Settings()), Settings(range_sources=RANGE_SOURCES)),
         NETWORK_CHECK_ROLE: rbac_rules(MONITOR_PERMISSIONS),
-        "-leader-election": rbac_rules([LEASE_PERMISSION]),
+        "-leader-election": rbac_rules([Permission(Lease, "get", "create", "patch")]),
     }
 
 

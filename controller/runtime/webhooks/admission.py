@@ -12,7 +12,7 @@ import msgspec
 from api.client.client import Client
 from api.errors import MalformedObject
 from api.label_selector import LabelSelector
-from api.model import Json, encode, to_wire
+from api.model import Json, to_wire
 from api.resource import R
 from controller.runtime.tasks import name_of
 from informers.callbacks import log_failure
@@ -80,7 +80,7 @@ class AdmissionWebhook(abc.ABC, Generic[R]):
             request.get("dryRun", False),
             client,
             warnings,
-            lambda: self.kind.decode(encode(raw_old)) if raw_old else None,
+            lambda: self.kind.decode(msgspec.json.encode(raw_old)) if raw_old else None,
         )
         try:
             if not _only_finalizers_differ(raw, raw_old):
@@ -106,7 +106,7 @@ class Validator(AdmissionWebhook[R]):
     function: Callable[[R, Admission[R]], Awaitable[None]]
 
     async def _decide(self, raw: Json, asked: Admission[R]) -> Json:
-        verdict: object = await self.function(self.kind.decode(encode(raw)), asked)  # type: ignore[func-returns-value]
+        verdict: object = await self.function(self.kind.decode(msgspec.json.encode(raw)), asked)  # type: ignore[func-returns-value]
         if verdict is not None:  # `return False` must not admit
             raise TypeError(f"a validator raises Denied or returns None, not {verdict!r}")
         return {}
@@ -124,7 +124,7 @@ class Defaulter(AdmissionWebhook[R]):
     function: Callable[[R, Admission[R]], Awaitable[R]]
 
     async def _decide(self, raw: Json, asked: Admission[R]) -> Json:
-        given = self.kind.decode(encode(raw))
+        given = self.kind.decode(msgspec.json.encode(raw))
         if not isinstance(wanted := await self.function(given, asked), self.kind):
             raise TypeError(f"a defaulter returns a {self.kind.__name__}, not {wanted!r}")
         whole = carried_over(raw, to_wire(given), to_wire(wanted))

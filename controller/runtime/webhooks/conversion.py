@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar
 
+import msgspec
+
 from api.crd.schema import schema_of, with_defaults
-from api.model import Json, encode
+from api.model import Json
 from api.resource import R, Resource
 from informers.callbacks import log_failure
 
@@ -48,10 +50,10 @@ def _converted(raw: Json, api_version: str, converters: Sequence[Converter[Any, 
     stored = next(c.stored for c in ours if c.stored.info.group == api_version.partition("/")[0])
     obj: Resource
     if raw["apiVersion"] == stored.info.api_version:
-        obj = stored.decode(encode(raw))
+        obj = stored.decode(msgspec.json.encode(raw))
     else:
         source = by_version[raw["apiVersion"]]
-        obj = source.to_stored(source.served.decode(encode(raw)))
+        obj = source.to_stored(source.served.decode(msgspec.json.encode(raw)))
     if api_version != stored.info.api_version:
         obj = by_version[api_version].from_stored(obj)
     # A conversion may change no other part of the metadata.

@@ -70,11 +70,14 @@ class Webhooks:
         self.admission: dict[str, AdmissionWebhook[Any]] = {}
         """By a name, which is also its path."""
         self.converters: list[Converter[Any, Any]] = []
-        self.serving = False
         self._context: ssl.SSLContext | None = None
 
     def __bool__(self) -> bool:
         return bool(self.admission or self.converters)
+
+    @property
+    def serving(self) -> bool:
+        return self._context is not None
 
     def add(self, webhook: Webhook) -> None:
         if isinstance(webhook, Converter):
@@ -155,7 +158,7 @@ class Webhooks:
     async def keep_certificate(self, options: WebhookOptions, client: Client) -> None:
         """Until cancelled. Raises SetupError if there is none at first."""
         refresh = self._from_files(options) if options.cert_dir else self._own(options, client)
-        self._context, self.serving = await retry_startup(refresh), True
+        self._context = await retry_startup(refresh)
         while True:
             await asyncio.sleep(_REFRESH_SECONDS)
             try:
