@@ -36,7 +36,7 @@ from controller import (
     add_sandbox_controllers,
     owner_uid,
 )
-from envtest.accounts import Account
+from envtest.accounts import Account, OwnerProbe
 from envtest.clock import FakeClock
 from envtest.cluster import Cluster
 from envtest.proxy import Proxy
@@ -142,8 +142,7 @@ class Env:
         if everywhere:
             await self._clear_the_way(manager)
         if account:
-            await account.grant(manager, self.client)
-            await self.eventually(lambda: account.is_granted(manager), what="its permissions")
+            await self._authorize(account, manager)
         return await self.run(manager)
 
     async def start_sandbox_controllers(self, settings: Settings | None = None) -> Manager:
@@ -332,6 +331,14 @@ class Env:
     async def list(self, kind: type[R], namespace: str = "") -> list[R]:
         """The objects in that namespace, by default the test's."""
         return await self.client.list(kind, namespace or self.namespace)
+
+    async def _authorize(self, account: Account, manager: Manager) -> None:
+        permissions = manager.permissions()
+        await account.grant(permissions, self.client)
+        await self.eventually(lambda: account.is_granted(permissions), what="its permissions")
+        if owners := [each.kind for each in manager.controllers if each.children]:
+            await (probe := OwnerProbe(self.proxy.kubeconfig, owners)).grant(self.client)
+            await self.cluster.wait_for("admission to know the operator's kinds", probe.succeeds)
 
     async def _clear_the_way(self, manager: Manager) -> None:
         """For a manager that sees every namespace, which would work for earlier tests too."""

@@ -12,10 +12,10 @@ import structlog
 import yaml
 from banner import Banner, BannerSpec, operator
 
-from api import ConfigMap, Forbidden, Lease, Namespace, ObjectMeta, Secret
+from api import ConfigMap, Forbidden, Lease, Namespace, ObjectMeta, Resource, Secret
 from api.client.apply import apply
 from api.kinds.apps_v1 import Deployment
-from controller import Controller, Defaulter, Operator, Permission, Validator
+from controller import Controller, Defaulter, Operator, Permission, Validator, child_of
 from envtest import Campaign, Workload
 from envtest.control_plane import free_ports
 from tests.support import restricted_kubeconfig
@@ -176,3 +176,28 @@ async def test_what_setup_adds_decides_the_scope_of_a_test_too(env):
         pass
 
     assert (await env.start(Operator("op", setup=setup))).namespace is None
+
+
+@pytest.mark.slow  # the API server takes up to 30 s
+async def test_an_operator_can_own_children_right_after_its_crd_is_installed(env):
+    class Earlier(Resource, group="owners.example.com", version="v1"):
+        pass
+
+    class Later(Resource, group="owners.example.com", version="v1"):
+        pass
+
+    refused = []
+
+    async def reconcile(owner, ctx):
+        try:
+            await ctx.ensure(ConfigMap(metadata=child_of(owner)))
+        except Forbidden as error:
+            refused.append(error)
+
+    for kind in (Earlier, Later):  # the first child makes admission list the kinds
+        controller = Controller(kind, reconcile, owns=[ConfigMap])
+        await env.start(Operator("owners", crds=[kind], controllers=[controller]))
+        owner = await env.create(kind(metadata=ObjectMeta(name=kind.info.plural)))
+        await env.settled()
+        assert refused == []
+        assert await env.owned_by(owner, ConfigMap)

@@ -36,6 +36,11 @@ from tests.support.hibernation import (
 from tests.support.quotas import limited, set_quota
 
 
+async def staying(env):
+    """A member that gave way is listed until the garbage collector has finished with it."""
+    return {each.uid for each in await env.list(Sandbox) if not each.deleting}
+
+
 async def edit_template(env):
     patch = {"spec": {"podTemplate": {"spec": {"hostname": "mended"}}}}
     await env.patch(await env.find(SandboxTemplate, "tpl"), patch)
@@ -93,7 +98,7 @@ async def test_a_spare_gives_its_quota_to_a_restore_and_no_other_follows_it(sand
     await request_wake(env, box)
     await finish(env, "restore")
     await env.until(box, lambda b: b.ready)
-    assert len(spares & {member.uid for member in await env.owned_by(warm, Sandbox)}) == 1
+    assert len(spares & await staying(env)) == 1
 
 
 @pytest.mark.parametrize("counted", ["pods", "count/services"])
@@ -104,7 +109,7 @@ async def test_of_two_pools_only_one_gives_way_to_a_cold_claim(sandboxes, counte
     await ready_pool(env, 1, template("other", service=True), name="other")
     spares = {member.uid for member in await env.list(Sandbox)}
     await ready(env, claim(env=(EnvVar(name="A", value="b"),)))
-    assert len(spares & {member.uid for member in await env.list(Sandbox)}) == 1
+    assert len(spares & await staying(env)) == 1
 
 
 async def test_a_spare_gives_way_to_a_claim_whose_sandbox_is_refused(sandboxes):
