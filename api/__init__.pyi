@@ -54,6 +54,7 @@ from .sandboxes.egress import Credential as Credential
 from .sandboxes.egress import Egress as Egress
 from .sandboxes.egress import EgressRule as EgressRule
 from .sandboxes.idle import IdleRules as IdleRules
+from .sandboxes.idle import IgnoredRequest as IgnoredRequest
 from .sandboxes.policy import FilesystemRules as FilesystemRules
 from .sandboxes.policy import Peer as Peer
 from .sandboxes.policy import ProcessRules as ProcessRules
@@ -66,12 +67,19 @@ from .sandboxes.sandbox import SandboxSpec as SandboxSpec
 from .sandboxes.sandbox import VolumeClaimTemplate as VolumeClaimTemplate
 from .sandboxes.sandbox import VolumeMetadata as VolumeMetadata
 from .sandboxes.sandbox import VolumeRetention as VolumeRetention
+from .sandboxes.short_form import DeclaredService as DeclaredService
 from .sandboxes.short_form import PolicyReference as PolicyReference
 from .sandboxes.short_form import SandboxResources as SandboxResources
 from .sandboxes.short_form import SandboxStorage as SandboxStorage
 from .sandboxes.short_form import ShortSandbox as ShortSandbox
 from .sandboxes.short_form import ShortSandboxSpec as ShortSandboxSpec
 from .sandboxes.short_form import Variable as Variable
+from .sandboxes.snapshot import SandboxFork as SandboxFork
+from .sandboxes.snapshot import SandboxForkSpec as SandboxForkSpec
+from .sandboxes.snapshot import SandboxRollback as SandboxRollback
+from .sandboxes.snapshot import SandboxRollbackSpec as SandboxRollbackSpec
+from .sandboxes.snapshot import SandboxSnapshot as SandboxSnapshot
+from .sandboxes.snapshot import SandboxSnapshotSpec as SandboxSnapshotSpec
 from .sandboxes.template import NetworkRules as NetworkRules
 from .sandboxes.template import SandboxTemplate as SandboxTemplate
 from .sandboxes.template import SandboxTemplateSpec as SandboxTemplateSpec

@@ -1,5 +1,7 @@
 """The names that sandboxd shares with our other programs. It loads no sandbox kind."""
 
+import msgspec
+
 TRANSPARENT_PROXY_VARIABLE = "SANDBOX_TRANSPARENT_PROXY"
 LOCAL_NAME_SERVER = "127.0.0.53"  # where that serves names
 JAVA_TRUST_STORE = "/etc/sandbox-egress/truststore.p12"
@@ -7,3 +9,28 @@ JAVA_TRUST_STORE = "/etc/sandbox-egress/truststore.p12"
 RESTART_HEADER = "x-sandbox-restart"
 TIMEOUT_HEADER = "x-sandbox-timeout"  # the seconds for which the caller waits
 OLDEST_LANDLOCK = 3  # before that version, a read-only file could still be truncated
+PASSIVE_HEADER = "x-sandbox-passive"  # on a request that does not count as use
+
+SERVICES_VARIABLE = "SANDBOX_SERVICES"
+SERVICE_NAME = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+MOST_SERVICES = 32
+
+PACKED_FILE = "workspace.tar"  # in a snapshot's volume
+LONGEST_HOLD_SECONDS = 30  # for which a sandbox stays paused for a CSI driver
+
+
+class FreezeRules(msgspec.Struct, rename="camel", frozen=True):
+    after_seconds: int
+    with_jobs: bool = False
+
+
+class FreezeState(msgspec.Struct, frozen=True):
+    frozen: bool
+    jobs: bool = False
+    """Background jobs are among what is frozen."""
+    use: str = ""
+    """The kind of use that keeps it from freezing."""
+
+
+class CopyOutcome(msgspec.Struct, rename="camel"):
+    paused_seconds: float

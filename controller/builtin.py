@@ -22,6 +22,10 @@ from controller.sandbox.reconciler import SandboxReconciler
 from controller.secretaccess.reconciler import secret_access_controller
 from controller.settings import Settings
 from controller.shortform.reconciler import ShortFormReconciler
+from controller.snapshot.forks import ForkReconciler
+from controller.snapshot.rollbacks import RollbackReconciler
+from controller.snapshot.seeding import seeding_controller
+from controller.snapshot.snapshots import SnapshotReconciler
 from controller.template.reconciler import TemplateReconciler
 from controller.warmpool.metrics import export_pool_metrics
 from controller.warmpool.reconciler import PoolReconciler
@@ -46,6 +50,10 @@ def add_sandbox_controllers(manager: Manager, settings: Settings | None = None) 
         for controller in retention_controllers():
             manager.add(controller)
         HibernationMetrics(manager)
+    if settings.policies and settings.hibernation and settings.snapshots:
+        for reconciler in (SnapshotReconciler, ForkReconciler, RollbackReconciler):
+            manager.add(reconciler(settings).controller())
+        manager.add(seeding_controller(settings))
     if not settings.extensions:
         return
     time_startups(manager)

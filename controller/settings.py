@@ -73,6 +73,12 @@ class Settings:
 
     hibernation: bool = False
     """With `policies`, also act on their `idle`. SandboxActivity's CRD must be installed."""
+    resize: bool = False
+    """With `hibernation`, a frozen pod gives back its CPU request."""
+    snapshots: bool = False
+    """With `hibernation`, also serve snapshots, forks and rollbacks."""
+    csi_snapshots: bool = False
+    """With `snapshots`, use VolumeSnapshots where a volume's driver has a class for them."""
     archiver_image: str = CONTROL_IMAGE
     archive_helpers: int = 8
 

@@ -21,12 +21,11 @@ from api import (
     NotFound,
     Resource,
     SandboxActivity,
-    SetupError,
 )
 from api.clock import later
 from api.model import Json
 from controller import Permission
-from controller.process.preflight import why_unavailable
+from dataplane.proxy.availability import until_available
 from dataplane.proxy.connections import count_down
 from informers import Informer, Scope
 from workqueue import Clock
@@ -37,7 +36,6 @@ _SWEEP_SECONDS = 0.25
 _RETRY_SECONDS = 0.5
 _REPORT_TIMEOUT_SECONDS = 2
 _WRITES_AT_ONCE = 32
-_RECHECK_SECONDS = 30
 
 
 class ActivityReporter:
@@ -59,7 +57,15 @@ class ActivityReporter:
         self._log = structlog.get_logger()
 
     async def run(self) -> None:
-        await self._until_allowed()
+        warning = "not reporting activity, nor waking sandboxes"
+        await until_available(
+            self._client,
+            SandboxActivity,
+            ACTIVITY_PERMISSIONS,
+            self._namespace,
+            warning,
+            self.settled.set,
+        )
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.informer.run())
@@ -116,7 +122,7 @@ class ActivityReporter:
         """
         margin = timedelta(seconds=activity.status.suspend_after_seconds / 2)
         first_try = self._first_tries.get(activity.key)
-        if first_try and self._clock.now() >= later(activity.spec.active_until, margin):
+        if margin and first_try and self._clock.now() >= later(activity.spec.active_until, margin):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_REPORT_TIMEOUT_SECONDS):
                     await first_try.wait()
@@ -138,7 +144,7 @@ class ActivityReporter:
             return None
         status = activity.status
         if activity.awake:
-            due = status.suspend_after_seconds and activity.spec.active_until <= self._clock.now()
+            due = activity.first_step_seconds and activity.spec.active_until <= self._clock.now()
         else:
             due = key in self._wake_requests and not (activity.wake_requested or status.held)
         return activity if due else None
@@ -163,21 +169,3 @@ class ActivityReporter:
                 self._log.warning("cannot report activity", sandbox=str(key), error=repr(error))
             return False
         return True
-
-    async def _until_allowed(self) -> None:
-        """A cluster that kept the original's CRDs or RBAC lacks ours, and may gain them."""
-        while True:
-            try:
-                kinds = [SandboxActivity]
-                lack = await why_unavailable(
-                    self._client, kinds, ACTIVITY_PERMISSIONS, self._namespace
-                )
-            except SetupError:
-                await asyncio.sleep(_RETRY_SECONDS)
-                continue
-            if not lack:
-                return
-            if not self.settled.is_set():
-                self._log.warning("not reporting activity, nor waking sandboxes", cause=lack)
-            self.settled.set()
-            await asyncio.sleep(_RECHECK_SECONDS)

@@ -153,6 +153,7 @@ class Env:
             settings = Settings(
                 policies=all(kind.info.plural in plurals for kind in ADDED_KINDS),
                 hibernation=SandboxActivity.info.plural in plurals,
+                resize=True,
             )
         manager = self.manager()
         add_sandbox_controllers(manager, settings)

@@ -27,6 +27,7 @@ from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.install.credential_guard import credential_guard
 from sandboxctl.install.manifests import CONFIG_MAP, IMAGE, NAME, NAMESPACE, Install
 from sandboxctl.install.proxies import AUTH_FLAGS, ROUTER
+from sandboxctl.install.snapshot_guard import snapshot_guard
 from sandboxctl.install.user_roles import user_roles
 
 Build: TypeAlias = Callable[[Install], list[Json]]
@@ -144,7 +145,8 @@ def templates() -> dict[str, str]:
         "rbac.yaml": _template(Install.rbac, controller, *for_roles),
         "deployment.yaml": [_CONFIG_MAP, *_template(Install.workload, controller, *for_flags)],
         "user-roles.yaml": _if(
-            "not .Values.namespaced", _template(lambda _: user_roles(), _ALL_OFF)
+            "not .Values.namespaced",
+            _template(lambda _: [*snapshot_guard(), *user_roles()], _ALL_OFF),
         ),
         "dns.yaml": _if(".Values.dns.enabled", _template(Install.dns, _ALL_OFF, _NAMESPACED)),
         "router.yaml": _if(

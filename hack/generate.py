@@ -10,6 +10,7 @@ from hack.python_reference import python_api_page
 from hack.reference import api_page, flags_page, metrics_page
 from sandboxctl.install.manifests import IMAGE, Install, crds
 from sandboxctl.install.sample import sample_pool
+from sandboxctl.install.snapshot_guard import snapshot_guard
 from sandboxctl.install.user_roles import user_roles
 
 ROOT = Path(__file__).parent.parent
@@ -25,7 +26,7 @@ def generated_files() -> dict[str, str]:
         "rbac.yaml": _yaml(*install.rbac()),
         "deployment.yaml": _yaml(*install.workload()),
     }
-    roles = {"roles.yaml": _yaml(*user_roles())}
+    roles = {"snapshot-guard.yaml": _yaml(*snapshot_guard()), "roles.yaml": _yaml(*user_roles())}
     dns = {"dns.yaml": _yaml(*install.dns())}
     router = {"router.yaml": _yaml(*install.router())}
     egress = {"egress.yaml": _yaml(*Install(egress_flags=()).egress())}

@@ -20,6 +20,8 @@ from sandboxctl.commands.doctor import doctor
 from sandboxctl.commands.exec import cp, execute, run, shell
 from sandboxctl.commands.jobs import attach, jobs, kill, logs, port_forward
 from sandboxctl.commands.manifests import manifests, uninstall
+from sandboxctl.commands.services import service
+from sandboxctl.commands.snapshot import fork, rollback, snapshot, upgrade
 from sandboxctl.commands.status import explain, status
 from sandboxctl.commands.token import token
 from sandboxctl.commands.up import demo, load, up
@@ -51,8 +53,9 @@ for command in (
     *(status, explain, doctor),
     *(claim, release, suspend, resume, extend),
     *(archive, restore, archives, stay_awake),
+    *(snapshot, fork, rollback, upgrade),
     *(run, execute, shell, cp, token),
-    *(jobs, logs, attach, kill, port_forward),
+    *(jobs, logs, attach, kill, port_forward, service),
     *(scaffold, types, pack),
 ):
     cli.add_command(command)

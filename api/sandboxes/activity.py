@@ -16,16 +16,18 @@ from api.clock import LATEST, later, micro_time, time_span
 from api.frozen import EMPTY
 from api.model import Json, Model
 from api.resource import Column, Resource
+from api.sandboxes.idle import IgnoredRequest
 from api.sandboxes.names import OUR_GROUP
 
 State: TypeAlias = Literal[
-    "Running", "Suspended", "Archiving", "Archived", "Restoring", "Waking", "Deleting"
+    "Running", "Frozen", "Suspended", "Archiving", "Archived", "Restoring", "Waking", "Deleting"
 ]
 
 SecondsSince: TypeAlias = Mapping[str, Annotated[float, Meta(ge=0)]]
 
 _LONGEST_REPORT_SECONDS = 60
 _PROBE_RESULT = f"{OUR_GROUP}/probe-result"
+_FREEZE_RESULT = f"{OUR_GROUP}/freeze-result"
 
 
 class ProbeResult(Model):
@@ -38,6 +40,30 @@ class ProbeResult(Model):
 
     def patch(self) -> Json:
         return {"metadata": {"annotations": {_PROBE_RESULT: msgspec.json.encode(self).decode()}}}
+
+
+class Freezing(Model):
+    after_seconds: int
+    """Its policy's freezeAfter."""
+    with_jobs: bool = False
+    """Its policy's freezeJobs."""
+
+
+class FreezeResult(Model):
+    """What became of the router's request that the sandbox freeze. It too is an annotation."""
+
+    generation: int
+    rules: Freezing
+    pod_uid: str = ""
+    frozen: bool = False
+    jobs: bool = False
+    """Background jobs are among what is frozen."""
+    use: str = ""
+    """The kind of use that keeps it from freezing."""
+    failure: str = ""
+
+    def patch(self) -> Json:
+        return {"metadata": {"annotations": {_FREEZE_RESULT: msgspec.json.encode(self).decode()}}}
 
 
 class ActivitySpec(Model):
@@ -56,6 +82,10 @@ class ActivityStatus(Model, omit_empty=True):
     """A spare of the Sandbox's hibernation annotation, which `kubectl replace` would drop."""
     suspend_after_seconds: int = 0
     """From its policy, for the proxies; 0 if it is never suspended."""
+    freezing: Freezing | None = None
+    """When the router is to freeze it; unset if never."""
+    ignored_requests: tuple[IgnoredRequest, ...] = ()
+    """From its policy, for the router."""
     probe_requested_at: datetime | None = None
     """When the controller last asked the router to find out whether it is in use."""
     held: bool = False
@@ -95,7 +125,24 @@ class SandboxActivity(
     @property
     def awake(self) -> bool:
         """Whether its pod, once Ready, may be given requests."""
-        return self.status.state in (None, "Running", "Waking")
+        return self.status.state in (None, "Running", "Frozen", "Waking")
+
+    @property
+    def has_started(self) -> bool:
+        """Whether it is awake, and no wake is under way."""
+        return self.status.state in ("Running", "Frozen")
+
+    @property
+    def first_step_seconds(self) -> int:
+        """After how much idleness something happens to it; 0 if nothing does."""
+        freezing = self.status.freezing
+        return freezing.after_seconds if freezing else self.status.suspend_after_seconds
+
+    @property
+    def freeze_result(self) -> FreezeResult | None:
+        with contextlib.suppress(KeyError, msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(self.annotations[_FREEZE_RESULT], type=FreezeResult)
+        return None
 
     @property
     def wake_requested(self) -> bool:
@@ -120,7 +167,7 @@ class SandboxActivity(
     def report(self, now: datetime, seconds: float | None = None) -> Json:
         """The patch that says "in use", for so long. It always changes the spec."""
         if seconds is None:  # one report covers this long, which bounds the rate of writes
-            seconds = min(self.status.suspend_after_seconds / 4, _LONGEST_REPORT_SECONDS)
+            seconds = min(self.first_step_seconds / 4, _LONGEST_REPORT_SECONDS)
         current, step = self.spec.active_until, timedelta(microseconds=1)
         if current >= LATEST:  # "for ever", which can only move back
             until = LATEST - step

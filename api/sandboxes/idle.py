@@ -1,12 +1,13 @@
 """A policy's `idle`: what becomes of a sandbox that nobody uses."""
 
 import re
-from typing import Annotated, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta
 
 from api.crd.markers import limits, validation
 from api.model import Model
+from api.sandboxes.egress import Port
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = "^[1-9][0-9]{0,4}[smhd]$"
@@ -26,9 +27,29 @@ def seconds_in(span: str) -> int | None:
     return int(span[:-1]) * _UNIT_SECONDS[span[-1]] if re.fullmatch(_SPAN, span) else None
 
 
+class IgnoredRequest(Model):
+    """Requests through the router that are not activity, such as health checks."""
+
+    path: Annotated[str, limits(maxLength=256, pattern=r"^/[^?*\s]*[*]?$")]
+    """Without the query. A * at the end stands for any rest."""
+    port: Port | None = None
+    """By default any."""
+    method: Literal["GET", "HEAD", "POST", "PUT", "OPTIONS"] | None = None
+    """By default any."""
+    status: Annotated[int, Meta(ge=200, le=599)] = 200
+    """What the router responds with while the sandbox is frozen or has no pod."""
+
+    def matches(self, method: str, port: int, path: str) -> bool:
+        path, stem = path.partition("?")[0], self.path.removesuffix("*")
+        on_path = path == stem or (stem != self.path and path.startswith(stem))
+        return on_path and self.port in (None, port) and self.method in (None, method)
+
+
 class IdleRules(Model):
-    suspend_after: Span
-    """When it loses its pod, as in 10m. All three times count from its last activity."""
+    freeze_after: Span | None = None
+    """When its processes stop where they are, as in 1m. Each time counts from its last use."""
+    suspend_after: Span | None = None
+    """When it loses its pod, as in 10m; by default never."""
     archive_after: Span | None = None
     """When its volumes move to the namespace's object storage; by default never."""
     delete_after: Span | None = None
@@ -39,6 +60,10 @@ class IdleRules(Model):
     """False suspends it even if background jobs run, or it cannot say whether it is in use."""
     discard_files: bool = False
     """Suspend it even if no volume holds its workspace, whose files are then lost."""
+    freeze_jobs: bool = False
+    """Freeze it even if background jobs run. They then make no progress until its next use."""
+    ignore_requests: Annotated[tuple[IgnoredRequest, ...], limits(maxItems=16)] = ()
+    """Requests that neither keep it up nor wake it."""
 
 
 def _not_before(later: str, earlier: str) -> Meta:
@@ -59,6 +84,18 @@ def _not_before(later: str, earlier: str) -> Meta:
 
 CheckedIdleRules: TypeAlias = Annotated[
     IdleRules,
+    validation(
+        "has(self.suspendAfter)"
+        " || (has(self.freezeAfter) && !has(self.archiveAfter) && !has(self.deleteAfter))",
+        "is required, unless freezeAfter is the only time",
+        ".suspendAfter",
+    ),
+    validation(
+        "!self.?freezeJobs.orValue(false) || has(self.freezeAfter)",
+        "nothing is frozen without freezeAfter",
+        ".freezeJobs",
+    ),
+    _not_before("suspendAfter", "freezeAfter"),
     _not_before("archiveAfter", "suspendAfter"),
     _not_before("deleteAfter", "suspendAfter"),
     _not_before("deleteAfter", "archiveAfter"),

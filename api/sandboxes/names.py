@@ -39,29 +39,41 @@ PEER_NAME = f"{OUR_GROUP}/name"
 POLICY = f"{OUR_GROUP}/policy"  # also read as an annotation, and the name of the scheduling gate
 SECRET = f"{OUR_GROUP}/secret"  # also read as an annotation
 SHORT_FORM_UID = f"{OUR_GROUP}/short-form-uid"
+SNAPSHOT_STORE = f"{OUR_GROUP}/snapshot-store"  # on a Sandbox that holds a snapshot's files
 
 # Annotations that only this implementation knows
 ALLOWED_POLICIES = f"{OUR_GROUP}/allowed-policies"
 ARCHIVE_REQUESTED = f"{OUR_GROUP}/archive-requested"
+AWAITING_FILES = f"{OUR_GROUP}/awaiting-files"  # no request reaches it; the value says from whom
+COLD_START = f"{OUR_GROUP}/cold-start"  # on a claim whose volume is to be a clone
 CONFINEMENT = f"{OUR_GROUP}/confinement"
+CPU_REQUEST = f"{OUR_GROUP}/cpu-request"  # on a pod that has given it back while frozen
+CREATED_FOR = f"{OUR_GROUP}/created-for"  # on a PVC: the UID of a Sandbox that awaited files
 ENFORCES = f"{OUR_GROUP}/enforces"
 HIBERNATION = f"{OUR_GROUP}/hibernation"
 KEEP_ARCHIVE = f"{OUR_GROUP}/keep-archive"
 NETWORK_POLICY = f"{OUR_GROUP}/network-policy"  # "required" or "unmanaged"
+OUTDATED_POD = f"{OUR_GROUP}/outdated-pod"  # on a Sandbox: the UID of a pod to replace
 PUBLISHED = f"{OUR_GROUP}/published"
+READY_ONCE_LISTENING = f"{OUR_GROUP}/ready-once-listening"  # on a pod that probes only sandboxd
 REPLACES = f"{OUR_GROUP}/replaces"  # on a pod: why its Sandbox lost the one before
 REQUESTED_MODE = f"{OUR_GROUP}/requested-mode"  # on a claim, until its Sandbox has that mode
+REQUESTED_UPGRADE = f"{OUR_GROUP}/requested-upgrade"  # on a claim, until it is done or refused
 RESTORES = f"{OUR_GROUP}/restores"  # on a PVC that was made for an archive's files
 RUNS_IN = f"{OUR_GROUP}/runs-in"
 SHORT_FORM = f"{OUR_GROUP}/short-form"
+SNAPSHOT = f"{OUR_GROUP}/snapshot"  # on a template; also read as a label
 SOURCE_CREATED_AT = f"{OUR_GROUP}/source-created-at"
 TRUST_STORE = f"{OUR_GROUP}/trust-store"  # as PUBLISHED, but of the store for Java
 TRUSTED_POLICIES = f"{OUR_GROUP}/trusted-policies"  # on a credential's Secret
+UPGRADE_REFUSED = f"{OUR_GROUP}/upgrade-refused"  # on a claim: why
+VOLUME_SOURCE = f"{OUR_GROUP}/volume-source"  # on a Sandbox that awaits files: see VolumeSource
 USER = f"{OUR_GROUP}/user"
 
 ARCHIVE_FINALIZER = f"{OUR_GROUP}/archive"
 NAMESPACE_FINALIZER = f"{OUR_GROUP}/dedicated-namespace"
 POLICY_FINALIZER = f"{OUR_GROUP}/confines-sandboxes"
+ROLLBACK_FINALIZER = f"{OUR_GROUP}/rollback"
 
 
 def known_creator(label: str | None) -> str:

@@ -149,7 +149,7 @@ class SandboxPolicySpec(Model):
     egress: Egress | None = None
     """HTTP rules and credentials. The sandbox can then reach the egress gateway, and nothing else."""
     idle: CheckedIdleRules | None = None
-    """Suspend, archive and delete it as it goes unused. A request through the router wakes it."""
+    """Freeze, suspend, archive and delete it as it goes unused. A request through the router wakes it."""
 
     @property
     def may_use_dns(self) -> bool:

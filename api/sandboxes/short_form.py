@@ -5,9 +5,10 @@ from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta
 
-from api.crd.markers import limits, validation
+from api.crd.markers import keyed_by, limits, validation
 from api.model import Model
 from api.resource import Column, Key, Resource
+from api.sandboxd import MOST_SERVICES, SERVICE_NAME
 from api.sandboxes.egress import Port
 from api.sandboxes.names import OUR_GROUP, SHORT_FORM
 from api.sandboxes.policy import CheckedPolicySpec, ObjectName
@@ -74,6 +75,19 @@ _Command: TypeAlias = Annotated[
 ]
 
 
+class DeclaredService(Model):
+    """A program that starts with each new pod, once the one before it listens."""
+
+    name: Annotated[str, limits(maxLength=63, pattern=f"^{SERVICE_NAME}$")]
+    """Unique in the sandbox."""
+    command: Annotated[str, limits(minLength=1, maxLength=2048)]
+    """A line for the shell."""
+    port: Port | None = None
+    """The TCP port that it opens. A request for that waits until it has."""
+    cwd: Annotated[str, limits(maxLength=1024)] = ""
+    """Its working folder; by default the workspace."""
+
+
 class ShortSandboxSpec(Model):
     runtime: Runtime = "container"
     """What isolates it. It cannot be changed."""
@@ -93,6 +107,10 @@ class ShortSandboxSpec(Model):
     """It is Ready once this TCP port is open. By default sandboxd's, unless `image` is set without `injectRuntime`."""
     env: Annotated[tuple[Variable, ...], limits(maxItems=256)] = ()
     """Environment variables."""
+    services: Annotated[
+        tuple[DeclaredService, ...], limits(maxItems=MOST_SERVICES), keyed_by("name")
+    ] = ()
+    """What sandboxd starts, in this order, in each new pod."""
     additional_pod_metadata: PodMetadata = PodMetadata()
     """Labels and annotations for its pod, in the domains that the operator allows."""
     storage: Annotated[SandboxStorage, validation("self == oldSelf", _FIXED)] | None = None

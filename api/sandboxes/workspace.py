@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from api.model import Json, unpack
 from api.sandboxes.images import WORKSPACE
-from api.sandboxes.sandbox import Sandbox
+from api.sandboxes.sandbox import Sandbox, VolumeClaimTemplate
 
 _ALIAS = "/app"  # the runtime image links it to the workspace
 _ROOT_FLAG, ROOT_VARIABLE = "--root-dir", "SANDBOX_BASE_DIR"
@@ -29,11 +29,41 @@ def workspace_outlives_pod(sandbox: Sandbox, pod_spec: Json | None = None) -> bo
     if pod_spec is not None:  # admission may have put another container first
         spec, name = pod_spec, container.get("name")
         container = next((each for each in spec["containers"] if each["name"] == name), {})
-    root = _resolved(_root_of(container))
-    mounts = {_resolved(m["mountPath"]): m["name"] for m in container.get("volumeMounts") or ()}
-    holder = next((mounts[path] for path in (root, *root.parents) if path in mounts), None)
+    holder = _mount_of(container).get("name")
     lasting = {each["name"] for each in spec.get("volumes") or () if _LASTING_VOLUMES & each.keys()}
     return holder in lasting | claimed
+
+
+def holding_volume(sandbox: Sandbox) -> VolumeClaimTemplate | None:
+    """The one of its own volumes that the workspace is in."""
+    name = _mount_of(_first_container(unpack(sandbox.spec.pod_template.spec))).get("name")
+    return next((v for v in sandbox.spec.volume_claim_templates if v.metadata.name == name), None)
+
+
+def workspace_volume(sandbox: Sandbox) -> VolumeClaimTemplate | None:
+    """The same, if it holds nothing else."""
+    container = _first_container(unpack(sandbox.spec.pod_template.spec))
+    mount = _mount_of(container)
+    is_whole = mount and _resolved(mount["mountPath"]) == _resolved(_root_of(container))
+    is_part = mount.get("subPath") or mount.get("subPathExpr")
+    return holding_volume(sandbox) if is_whole and not is_part else None
+
+
+def is_workspace_shared(sandbox: Sandbox) -> bool:
+    """Whether it is on a volume that was not made for this Sandbox."""
+    if own := holding_volume(sandbox):
+        return bool(unpack(own.spec).keys() & {"volumeName", "selector"})
+    spec = unpack(sandbox.spec.pod_template.spec)
+    name = _mount_of(_first_container(spec)).get("name")
+    volumes = (each for each in spec.get("volumes") or () if each["name"] == name)
+    return any(each.keys() - {"name", "emptyDir", "ephemeral"} for each in volumes)
+
+
+def _mount_of(container: Json) -> Json:
+    """The one that the workspace is in. Empty if there is none."""
+    root = _resolved(_root_of(container))
+    mounts = {_resolved(m["mountPath"]): m for m in container.get("volumeMounts") or ()}
+    return next((mounts[path] for path in (root, *root.parents) if path in mounts), {})
 
 
 def _root_of(container: Json) -> str:

@@ -9,3 +9,7 @@ resources:
 - sandboxes.sandbox.k8s.io.yaml
 - sandboxpolicies.sandbox.k8s.io.yaml
 - sandboxactivities.sandbox.k8s.io.yaml
+- sandboxsnapshots.sandbox.k8s.io.yaml
+- sandboxforks.sandbox.k8s.io.yaml
+- sandboxrollbacks.sandbox.k8s.io.yaml
+- sandboxcopies.sandbox.k8s.io.yaml

@@ -491,6 +491,15 @@ spec:
               idle:
                 type: object
                 properties:
+                  freezeAfter:
+                    type: string
+                    maxLength: 32
+                    x-kubernetes-validations:
+                    - rule: self.matches('^[1-9][0-9]{0,4}[smhd]$')
+                      message: must be a whole number from 1 to 99999 and one unit, such as 30s, 90m,
+                        12h or 7d
+                    description: When its processes stop where they are, as in 1m. Each time counts from
+                      its last use.
                   suspendAfter:
                     type: string
                     maxLength: 32
@@ -498,8 +507,7 @@ spec:
                     - rule: self.matches('^[1-9][0-9]{0,4}[smhd]$')
                       message: must be a whole number from 1 to 99999 and one unit, such as 30s, 90m,
                         12h or 7d
-                    description: When it loses its pod, as in 10m. All three times count from its last
-                      activity.
+                    description: When it loses its pod, as in 10m; by default never.
                   archiveAfter:
                     type: string
                     maxLength: 32
@@ -528,9 +536,65 @@ spec:
                     type: boolean
                     description: Suspend it even if no volume holds its workspace, whose files are then
                       lost.
-                required:
-                - suspendAfter
+                  freezeJobs:
+                    type: boolean
+                    description: Freeze it even if background jobs run. They then make no progress until
+                      its next use.
+                  ignoreRequests:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        path:
+                          type: string
+                          maxLength: 256
+                          pattern: ^/[^?*\s]*[*]?$
+                          description: Without the query. A * at the end stands for any rest.
+                        port:
+                          type: integer
+                          format: int64
+                          minimum: 1
+                          maximum: 65535
+                          description: By default any.
+                        method:
+                          type: string
+                          enum:
+                          - GET
+                          - HEAD
+                          - OPTIONS
+                          - POST
+                          - PUT
+                          description: By default any.
+                        status:
+                          type: integer
+                          format: int64
+                          minimum: 200
+                          maximum: 599
+                          description: What the router responds with while the sandbox is frozen or has
+                            no pod.
+                          default: 200
+                      description: Requests through the router that are not activity, such as health checks.
+                      required:
+                      - path
+                    maxItems: 16
+                    description: Requests that neither keep it up nor wake it.
                 x-kubernetes-validations:
+                - rule: has(self.suspendAfter) || (has(self.freezeAfter) && !has(self.archiveAfter) &&
+                    !has(self.deleteAfter))
+                  message: is required, unless freezeAfter is the only time
+                  fieldPath: .suspendAfter
+                - rule: '!self.?freezeJobs.orValue(false) || has(self.freezeAfter)'
+                  message: nothing is frozen without freezeAfter
+                  fieldPath: .freezeJobs
+                - rule: '!(has(self.suspendAfter) && self.suspendAfter.matches(''^[1-9][0-9]{0,4}[smhd]$'')
+                    && has(self.freezeAfter) && self.freezeAfter.matches(''^[1-9][0-9]{0,4}[smhd]$''))
+                    || int(self.suspendAfter.substring(0, size(self.suspendAfter) - 1)) * {''s'': 1, ''m'':
+                    60, ''h'': 3600, ''d'': 86400}[self.suspendAfter.substring(size(self.suspendAfter)
+                    - 1)] >= int(self.freezeAfter.substring(0, size(self.freezeAfter) - 1)) * {''s'':
+                    1, ''m'': 60, ''h'': 3600, ''d'': 86400}[self.freezeAfter.substring(size(self.freezeAfter)
+                    - 1)]'
+                  message: 'cannot be less than freezeAfter: both count from the last activity'
+                  fieldPath: .suspendAfter
                 - rule: '!(has(self.archiveAfter) && self.archiveAfter.matches(''^[1-9][0-9]{0,4}[smhd]$'')
                     && has(self.suspendAfter) && self.suspendAfter.matches(''^[1-9][0-9]{0,4}[smhd]$''))
                     || int(self.archiveAfter.substring(0, size(self.archiveAfter) - 1)) * {''s'': 1, ''m'':
@@ -561,8 +625,8 @@ spec:
                 - rule: '!self.?keepArchive.orValue(false) || has(self.archiveAfter)'
                   message: there is no archive to keep without archiveAfter
                   fieldPath: .keepArchive
-                description: Suspend, archive and delete it as it goes unused. A request through the router
-                  wakes it.
+                description: Freeze, suspend, archive and delete it as it goes unused. A request through
+                  the router wakes it.
             x-kubernetes-validations:
             - rule: self.network != 'none' || (self.?allowTo.orValue([]).size() == 0 && self.?allowFrom.orValue([]).size()
                 == 0 && !self.?dns.orValue(false))

@@ -202,6 +202,12 @@ metadata:
     app: agent-sandbox-controller
 rules:
 - apiGroups:
+  - ''
+  resources:
+  - pods/resize
+  verbs:
+  - patch
+- apiGroups:
   - agents.x-k8s.io
   resources:
   - sandboxes
@@ -290,6 +296,185 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: agent-sandbox-controller-policies
+subjects:
+- kind: ServiceAccount
+  name: agent-sandbox-controller
+  namespace: agent-sandbox-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: agent-sandbox-controller-snapshots
+  labels:
+    app: agent-sandbox-controller
+rules:
+- apiGroups:
+  - extensions.agents.x-k8s.io
+  resources:
+  - sandboxclaims
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxcopies
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxes
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxforks
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxforks/finalizers
+  verbs:
+  - update
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxforks/status
+  verbs:
+  - patch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxrollbacks
+  verbs:
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxrollbacks/finalizers
+  verbs:
+  - update
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxrollbacks/status
+  verbs:
+  - patch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots/finalizers
+  verbs:
+  - update
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots/status
+  verbs:
+  - patch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots/unchecked
+  verbs:
+  - create
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: agent-sandbox-controller-snapshots
+  labels:
+    app: agent-sandbox-controller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: agent-sandbox-controller-snapshots
+subjects:
+- kind: ServiceAccount
+  name: agent-sandbox-controller
+  namespace: agent-sandbox-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: agent-sandbox-controller-csi-snapshots
+  labels:
+    app: agent-sandbox-controller
+rules:
+- apiGroups:
+  - snapshot.storage.k8s.io
+  resources:
+  - volumesnapshotclasses
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - snapshot.storage.k8s.io
+  resources:
+  - volumesnapshots
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - storage.k8s.io
+  resources:
+  - storageclasses
+  verbs:
+  - get
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: agent-sandbox-controller-csi-snapshots
+  labels:
+    app: agent-sandbox-controller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: agent-sandbox-controller-csi-snapshots
 subjects:
 - kind: ServiceAccount
   name: agent-sandbox-controller

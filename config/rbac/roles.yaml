@@ -50,6 +50,14 @@ rules:
 - apiGroups:
   - sandbox.k8s.io
   resources:
+  - sandboxcopies
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
   - sandboxes
   verbs:
   - get
@@ -58,7 +66,31 @@ rules:
 - apiGroups:
   - sandbox.k8s.io
   resources:
+  - sandboxforks
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
   - sandboxpolicies
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxrollbacks
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots
   verbs:
   - get
   - list
@@ -127,7 +159,28 @@ rules:
 - apiGroups:
   - sandbox.k8s.io
   resources:
+  - sandboxcopies
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
   - sandboxes
+  verbs:
+  - create
+  - delete
+  - deletecollection
+  - get
+  - list
+  - patch
+  - update
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxforks
   verbs:
   - create
   - delete
@@ -144,6 +197,33 @@ rules:
   verbs:
   - get
   - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxrollbacks
+  verbs:
+  - create
+  - delete
+  - deletecollection
+  - get
+  - list
+  - patch
+  - update
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots
+  verbs:
+  - create
+  - delete
+  - deletecollection
+  - get
+  - list
+  - patch
+  - update
+  - use
   - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -232,7 +312,28 @@ rules:
 - apiGroups:
   - sandbox.k8s.io
   resources:
+  - sandboxcopies
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
   - sandboxes
+  verbs:
+  - create
+  - delete
+  - deletecollection
+  - get
+  - list
+  - patch
+  - update
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxforks
   verbs:
   - create
   - delete
@@ -254,4 +355,31 @@ rules:
   - list
   - patch
   - update
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxrollbacks
+  verbs:
+  - create
+  - delete
+  - deletecollection
+  - get
+  - list
+  - patch
+  - update
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots
+  verbs:
+  - create
+  - delete
+  - deletecollection
+  - get
+  - list
+  - patch
+  - update
+  - use
   - watch

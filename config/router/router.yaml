@@ -41,6 +41,20 @@ rules:
   - list
   - patch
   - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxcopies
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxcopies/status
+  verbs:
+  - patch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

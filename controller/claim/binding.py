@@ -61,7 +61,8 @@ class Binder:
         if template is None and policy_named_by(claim) is not None:
             raise _no_template(pool)
         policy = policy_for(claim, template, ctx.cache)
-        if not (claim.spec.env or claim.spec.volume_claim_templates):
+        is_cold = names.COLD_START in claim.annotations
+        if not (claim.spec.env or claim.spec.volume_claim_templates or is_cold):
             member = self._pick(pool, template, policy, ctx)
             if member and await self._take(claim, member, policy, ctx):
                 return

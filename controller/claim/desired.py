@@ -7,6 +7,7 @@ from api.mergepatch import changes, diff, pruned
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
+from api.sandboxes.snapshot import fork_mark_of
 from controller import WaitingError, compat, controller_reference
 from controller.claim.injection import inject_env, merge_volumes
 from controller.settings import Settings
@@ -39,7 +40,9 @@ def cold_sandbox(claim: SandboxClaim, template: SandboxTemplate, settings: Setti
     }
     if trace := settings.tracer.context_for(claim):
         annotations[names.TRACE_CONTEXT] = trace
-    return sandbox_from(template, spec, claim, claim.name, labels, annotations)
+    return sandbox_from(
+        template, spec, claim, claim.name, labels, annotations | fork_mark_of(claim)
+    )
 
 
 def bound_patch(claim: SandboxClaim, sandbox: Sandbox, template: SandboxTemplate | None) -> Json:
@@ -75,8 +78,8 @@ def take_patch(
     patch = bound_patch(claim, member, template)
     metadata = patch.setdefault("metadata", {})
     metadata["ownerReferences"] = [controller_reference(claim)]
-    if trace:
-        metadata["annotations"] = {names.TRACE_CONTEXT: trace}
+    if annotations := fork_mark_of(claim) | ({names.TRACE_CONTEXT: trace} if trace else {}):
+        metadata["annotations"] = annotations
     return patch
 
 

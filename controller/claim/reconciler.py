@@ -3,6 +3,7 @@
 from api import Key, NetworkPolicy, Sandbox, SandboxClaim, SandboxTemplate, SandboxWarmPool
 from api.sandboxes import names
 from api.sandboxes.claim import FATAL_REASONS
+from api.sandboxes.snapshot import AWAITING
 from controller import (
     Cache,
     Context,
@@ -19,6 +20,7 @@ from controller.claim.giving_up import as_its_caller_needs
 from controller.claim.latency import annotations_patch
 from controller.claim.policy_selection import changed_policy
 from controller.claim.status import failed, mirrored, ready_condition_of, unbound, unready
+from controller.claim.upgrade import upgrade_if_requested
 from controller.claim.watches import watches
 from controller.podsecurity.pod_metadata import check_pod_metadata
 from controller.podsecurity.sandbox_policy import pending_policy_condition
@@ -26,7 +28,7 @@ from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from controller.templates.lookup import active_template, template_key_of
 from workqueue import Priority
 
-_STARTING = ("", "DependenciesNotReady", "SandboxMissing", "SandboxNotReady")
+_STARTING = ("", "DependenciesNotReady", "SandboxMissing", "SandboxNotReady", AWAITING)
 _MODES = ("Running", "Suspended")
 
 
@@ -95,6 +97,8 @@ class ClaimReconciler:
         await _apply_requested_mode(claim, sandbox, ctx)
         check_pod_metadata(claim, self._settings.metadata_domains, sandbox)
         template = active_template(ctx.cache, template_key_of(sandbox, ctx.cache))
+        await upgrade_if_requested(claim, sandbox, template, self._settings, ctx)
+        sandbox = ctx.latest(sandbox)
         patch = {} if sandbox.deleting else bound_patch(claim, sandbox, template)
         if chosen := changed_policy(claim, sandbox, template, ctx.cache):
             await ctx.patch(sandbox, {"metadata": {"labels": {names.POLICY: chosen}}})

@@ -5,6 +5,7 @@ from datetime import datetime
 from api import Condition, Sandbox, SandboxClaim
 from api.sandboxes.claim import BoundSandbox, SandboxClaimStatus
 from api.sandboxes.hibernation import ARCHIVED, IDLE
+from api.sandboxes.snapshot import awaiting_condition
 from controller import Cache, ReconcileError, WaitingError
 
 
@@ -50,6 +51,8 @@ def ready_condition_of(sandbox: Sandbox) -> Condition:
     ready = sandbox.status.condition("Ready")
     if sandbox.deleting:
         return Condition.false("Ready", "SandboxNotReady", "Sandbox is being deleted")
+    if ready and ready.status == "True" and (awaiting := awaiting_condition(sandbox)):
+        return awaiting  # its own status follows by a write
     if ready is None:
         return Condition.false("Ready", "SandboxNotReady", "Sandbox is not ready")
     if ready.reason == "SandboxExpired":

@@ -21,6 +21,8 @@ def _bucket_of(sandbox: Sandbox) -> _Bucket | None:
     owner, status = sandbox.controller_ref, sandbox.status
     if owner is None or not owner.is_a(SandboxWarmPool) or sandbox.deleting or sandbox.suspended:
         return None
+    if names.AWAITING_FILES in sandbox.annotations:
+        return None
     if not (names.POOL_HASH in sandbox.labels and names.TEMPLATE_HASH in sandbox.labels):
         return None
     if status.reason("Ready") not in ("", "DependenciesReady", "DependenciesNotReady"):

@@ -11,11 +11,12 @@ import structlog
 from api import Client, Key, SandboxActivity, Service
 from api.client.kubeconfig import own_namespace
 from api.core import WholePod
-from api.sandboxes import ADDED_KINDS
+from api.sandboxes import ADDED_KINDS, SNAPSHOT_KINDS
 from controller import Manager, Permission, Settings, add_sandbox_controllers
 from controller.cluster_ranges import RANGE_SOURCES
 from controller.enforcement.monitor import MONITOR_PERMISSIONS
 from controller.hibernation.reconciler import ACTIVITY_PERMISSIONS
+from controller.hibernation.resize import RESIZE_PERMISSIONS
 from controller.platform import (
     AWS_NETWORK_POLICY_GROUP,
     OPENSHIFT_GROUP,
@@ -25,6 +26,7 @@ from controller.platform import (
     own_name_servers,
 )
 from controller.process.preflight import check_connection, starting_up, why_unavailable
+from controller.snapshot.csi import CSI_KINDS, CSI_PERMISSIONS
 
 
 class Features:
@@ -44,6 +46,8 @@ class Features:
         async with Client(self._options["kubeconfig"] or None) as client:
             await check_connection(client)
             await self._discover_policies(client)
+            if self.settings.hibernation:
+                await self._discover_snapshots(client)
             await self._discover_platform(client)
             if self.settings.policies or self.settings.extensions:
                 await self._discover_ranges(client)
@@ -63,15 +67,33 @@ class Features:
             add_sandbox_controllers(trial, wanted)
             cause = await why_unavailable(client, ADDED_KINDS, trial.permissions(), self._namespace)
         policies = self._has("policies and the short form", cause, logging.INFO)
-        hibernation = False
+        hibernation = resize = False
         if policies:
             kinds = [SandboxActivity]
             cause = await why_unavailable(client, kinds, ACTIVITY_PERMISSIONS, self._namespace)
             hibernation = self._has("hibernation", cause)
+            if hibernation:
+                cause = await why_unavailable(client, [], RESIZE_PERMISSIONS, self._namespace)
+                resize = self._has("resizing frozen pods", cause)
             needed = [Permission(Service, "list", "watch")]
             cause = await why_unavailable(client, [], needed, self.settings.home_namespace)
             self.sandbox_dns = self._has("names for peers", cause)
-        self.settings = replace(self.settings, policies=policies, hibernation=hibernation)
+        self.settings = replace(
+            self.settings, policies=policies, hibernation=hibernation, resize=resize
+        )
+
+    async def _discover_snapshots(self, client: Client) -> None:
+        def needs(snapshots: bool) -> list[Permission]:
+            add_sandbox_controllers(trial := Manager(), replace(self.settings, snapshots=snapshots))
+            return trial.permissions()
+
+        granted = needs(False)
+        needed = [each for each in needs(True) if each not in granted]
+        cause = await why_unavailable(client, SNAPSHOT_KINDS, needed, self._namespace)
+        if snapshots := self._has("snapshots and forks", cause):
+            cause = await why_unavailable(client, CSI_KINDS, CSI_PERMISSIONS, self._namespace)
+            self._has("CSI snapshots", cause, logging.INFO)
+        self.settings = replace(self.settings, snapshots=snapshots, csi_snapshots=not cause)
 
     async def _discover_platform(self, client: Client) -> None:
         groups, settings = await api_groups(client), self.settings

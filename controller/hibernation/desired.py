@@ -30,14 +30,17 @@ _NOT_ARCHIVED = {
     "kubectl.kubernetes.io/last-applied-configuration",
     "sandbox.k8s.io/touched-at-version",
     names.ARCHIVE_REQUESTED,
+    names.AWAITING_FILES,
     names.CLAIM_UID,
     names.CLIENT_REQUESTED_AT,
     names.FIRST_OBSERVED_AT,
     names.FIRST_READY_AT,
     names.HIBERNATION,
+    names.OUTDATED_POD,
     names.POD_NAME,
     names.SANDBOX_NAME,
     names.TRACE_CONTEXT,
+    names.VOLUME_SOURCE,
     names.WEBHOOK_OBSERVED_AT,
 }
 

@@ -62,7 +62,9 @@ async def require_current_rules(seen: Observed, ctx: Context) -> None:
 async def would_lose_files(seen: Observed, ctx: Context, now: datetime) -> bool:
     """A mount that was added to the template after the pod started does not hold its files."""
     rules, activity = seen.rules, seen.activity
-    if rules is None or rules.discard_files or seen.held(now) or seen.record.hibernating:
+    if rules is None or rules.discard_files or not rules.suspend_after:
+        return False
+    if seen.held(now) or seen.record.hibernating:
         return False
     if not workspace_outlives_pod(seen.sandbox):
         return True

@@ -27,7 +27,7 @@ _KINDS_OF_USE = {
 
 
 class Use(NamedTuple):
-    what: str
+    kind: str
     seconds_ago: float
 
 
@@ -72,7 +72,11 @@ def latest_use(result: ProbeResult, sandbox: Sandbox, rules: IdleRules) -> Use |
     ages = result.seconds_since
     kinds = [kind for kind in (*_KINDS_OF_USE, *ages) if kind in ages and kind not in ignored]
     latest = min(kinds, key=ages.__getitem__, default=None)
-    return None if latest is None else Use(_KINDS_OF_USE.get(latest, "some use"), ages[latest])
+    return None if latest is None else Use(latest, ages[latest])
+
+
+def describe_use(kind: str) -> str:
+    return _KINDS_OF_USE.get(kind, "some use")
 
 
 def _made_by_kubelet(sandbox: Sandbox) -> set[str]:

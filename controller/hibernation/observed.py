@@ -32,6 +32,8 @@ class Observed:
     """The limit on archiver pods leaves room for a job that nobody waits for."""
     countdown_started: datetime | None = None
     """When the API server was last seen to respond during the present silence."""
+    cpu_trouble: str = ""
+    """Why its pod's CPU request does not follow the freeze."""
     sandbox_written: bool = False
     """This reconcile has written the Sandbox, so no earlier write to it can still land."""
 

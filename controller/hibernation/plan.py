@@ -156,7 +156,7 @@ def _while_running(seen: Observed, now: datetime) -> Action:
 def _stop_if_idle(seen: Observed, now: datetime) -> Action:
     """A sandbox that is not Ready stays up: it may be starting, and someone may be waiting."""
     rules, activity = seen.rules, seen.activity
-    if not (rules and activity.status.state == "Running" and (seen.ready or seen.held(now))):
+    if not (rules and activity.has_started and (seen.ready or seen.held(now))):
         return Wait()
     span = idle_schedule.span_until_stop(rules, seen.would_lose_files)
     length, idle_at = idle_schedule.length_of(span), due(span, seen)
@@ -175,12 +175,13 @@ def _stop_if_idle(seen: Observed, now: datetime) -> Action:
             return _after_countdown(seen, asked + idle_schedule.probe_timeout(activity), stop, now)
         retry = asked + idle_schedule.probe_retry_delay(activity)
         return _at(retry, probe, now) if response else Wait()
+    use = idle_schedule.latest_use(response, seen.sandbox, rules)
+    use = use if use and use.seconds_ago < length.total_seconds() else None
+    if use and use.kind == "job" and rules.freeze_jobs:  # To record it would thaw the job.
+        return _at(asked + idle_schedule.probe_retry_delay(activity), probe, now)
     if now > asked + idle_schedule.PROBE_VALID_FOR:
         return probe
-    use = idle_schedule.latest_use(response, seen.sandbox, rules)
-    if use and use.seconds_ago < length.total_seconds():
-        return RecordUse(now - timedelta(seconds=use.seconds_ago))
-    return stop
+    return RecordUse(now - timedelta(seconds=use.seconds_ago)) if use else stop
 
 
 def _after_countdown(seen: Observed, moment: datetime, action: Action, now: datetime) -> Action:

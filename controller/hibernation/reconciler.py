@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from dataclasses import replace
+from datetime import timedelta
 
 from api import NamespaceTerminating, ObjectMeta, Pod, Sandbox, SandboxActivity
 from api.clock import EARLIEST
@@ -20,7 +21,7 @@ from controller import (
     TerminalError,
     child_of,
 )
-from controller.hibernation import guards, records
+from controller.hibernation import freezing, guards, records, resize
 from controller.hibernation.executor import Executor, JobSlots
 from controller.hibernation.observed import Observed
 from controller.hibernation.retention import keeps_archive
@@ -39,6 +40,7 @@ ACTIVITY_PERMISSIONS = [
 ]
 # While a Sandbox has one of these, the garbage collector would take a new archiver pod.
 _COLLECTOR_FINALIZERS = {"orphan", "foregroundDeletion"}
+_RESIZE_RETRY = timedelta(seconds=10)
 _UNFINISHED = RequeueAfter(LONGEST_BACKOFF_SECONDS)  # A watch event normally comes first.
 # No decision about a terminating Sandbox reads its activity, which may have gone.
 _NO_ACTIVITY = SandboxActivity(metadata=ObjectMeta(), spec=ActivitySpec(active_until=EARLIEST))
@@ -63,7 +65,7 @@ class HibernationReconciler:
             name="hibernation",
             when=functools.partial(concerns_hibernation, self._cache),
             watches=watches(),
-            permissions=ACTIVITY_PERMISSIONS,
+            permissions=ACTIVITY_PERMISSIONS + resize.RESIZE_PERMISSIONS * self._settings.resize,
             # The write that records a save adds the finalizer, so the framework need not.
             finalizer=Finalizer(names.ARCHIVE_FINALIZER, self._clean_up, when=lambda *_: False),
             workers=50,
@@ -82,6 +84,8 @@ class HibernationReconciler:
             or names.ARCHIVE_REQUESTED in sandbox.annotations
             or _is_kept_awake(activity, ctx)
         )
+        if not managed:  # Before its activity goes, which is what brings it here after a restart.
+            await self._follow_freeze(sandbox, ctx, frozen=False)
         if found and not (activity and managed):
             await ctx.delete(found)
         if managed:
@@ -106,8 +110,20 @@ class HibernationReconciler:
             executor.seen = replace(executor.seen, would_lose_files=losing)
         await executor.run()
         if executor.seen.activity.status.state != "Deleting":
+            frozen = freezing.is_frozen(executor.observe(), ctx.clock.now())
+            trouble = await self._follow_freeze(seen.sandbox, ctx, frozen=frozen)
+            executor.seen = replace(executor.seen, cpu_trouble=trouble)
             await executor.write_status()
         return executor.seen.record
+
+    async def _follow_freeze(self, sandbox: Sandbox, ctx: Context, *, frozen: bool) -> str:
+        pods = [pod for pod in ctx.cache.owned_by(sandbox, Pod) if not (pod.deleting or pod.ended)]
+        if not (pods and self._settings.resize):
+            return ""
+        trouble = await resize.follow_freeze(sandbox, pods[0], frozen, ctx)
+        if trouble and not frozen:
+            ctx.wake_at(ctx.now + _RESIZE_RETRY)
+        return trouble
 
     async def _clean_up(self, sandbox: Sandbox, ctx: Context) -> RequeueAfter | None:
         """A deleted Sandbox's archive goes with it, unless it is to be kept."""
@@ -147,9 +163,10 @@ def _is_kept_awake(activity: SandboxActivity | None, ctx: Context) -> bool:
 
 def _idle_time_restarts(seen: Observed, ctx: Context) -> bool:
     """A resume counts as activity. So do new rules, because without any no proxy reports."""
-    status = seen.activity.status
-    unreported = status.state == "Running" and not status.suspend_after_seconds
-    return bool(seen.rules and unreported) or (status.held and not seen.held(ctx.now))
+    activity, rules = seen.activity, seen.rules
+    has_steps = rules and (rules.suspend_after or freezing.rules_of(seen, ctx.now))
+    unreported = activity.has_started and not activity.first_step_seconds
+    return bool(has_steps and unreported) or (activity.status.held and not seen.held(ctx.now))
 
 
 async def _create_activity(sandbox: Sandbox, ctx: Context) -> SandboxActivity:

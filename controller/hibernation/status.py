@@ -8,7 +8,7 @@ from api.sandboxes import names
 from api.sandboxes.activity import ActivityStatus, State
 from api.sandboxes.idle import seconds_in
 from api.sandboxes.workspace import workspace_of, workspace_outlives_pod
-from controller.hibernation import idle_schedule
+from controller.hibernation import freezing, idle_schedule
 from controller.hibernation.desired import why_waiting
 from controller.hibernation.observed import Observed
 
@@ -19,25 +19,30 @@ _UNASKED = "set idle.waitForJobs: false to suspend it unasked"
 def state_of(seen: Observed, now: datetime) -> State:
     if seen.record.hibernating:
         return seen.record.phase
-    was_down = seen.activity.status.state not in (None, "Running")
+    was_down = seen.activity.status.state is not None and not seen.activity.has_started
     return "Waking" if was_down and not (seen.ready or seen.held(now)) else "Running"
 
 
 def status_of(seen: Observed, state: State, now: datetime) -> ActivityStatus:
     activity, rules, archive, held = seen.activity, seen.rules, seen.record.archive, seen.held(now)
     why_up = _why_up(seen, rules, now) if rules and state == "Running" and not held else ""
+    of_freezing = [freezing.message(seen, now), seen.cpu_trouble] if state == "Running" else []
     status = activity.status.replace(
         state=state,
-        message="; ".join(filter(None, [why_up, _why_stuck(seen, now)])),
+        message="; ".join(filter(None, [*of_freezing, why_up, _why_stuck(seen, now)])),
+        freezing=freezing.rules_of(seen, now),
+        ignored_requests=rules.ignore_requests if rules else (),
         archive=archive.id if archive else "",
         record=seen.sandbox.annotations.get(names.HIBERNATION, "") if archive else "",
-        suspend_after_seconds=(rules and seconds_in(rules.suspend_after)) or 0,
+        suspend_after_seconds=(rules and seconds_in(rules.suspend_after or "")) or 0,
         probe_requested_at=activity.status.probe_requested_at if state == "Running" else None,
         held=held,
     )
     if state not in ("Running", "Waking") and (activity.awake or held):
         status = status.replace(slept_at_generation=activity.metadata.generation)
-    return _timed(status, activity, now)
+    status = _timed(status, activity, now)
+    is_frozen = state == "Running" and freezing.is_frozen(seen, now)
+    return status.replace(state="Frozen") if is_frozen else status
 
 
 def message_changes_at(seen: Observed, now: datetime) -> datetime | None:
@@ -73,7 +78,7 @@ def _why_up(seen: Observed, rules: IdleRules, now: datetime) -> str:
         return f"kept up: {result.failure}; {_UNASKED}" if rules.wait_for_jobs else ""
     use = idle_schedule.latest_use(result, seen.sandbox, rules)
     recent = use and use.seconds_ago < activity.status.suspend_after_seconds
-    return f"kept up by {use.what}" if use and recent else ""
+    return f"kept up by {idle_schedule.describe_use(use.kind)}" if use and recent else ""
 
 
 def _why_never_suspended(seen: Observed, rules: IdleRules) -> str:

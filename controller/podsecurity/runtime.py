@@ -1,12 +1,18 @@
 """Give a pod what sandboxd needs: itself if asked, a probe, and shared memory. No I/O."""
 
-from api import Resource, Sandbox, ShortSandbox
+from api import Resource, Sandbox, ShortSandbox, unpack
 from api.model import Json
 from api.quantities import parse_quantity
 from api.sandboxes import names
-from api.sandboxes.images import PORTABLE_RUNTIME, SANDBOXD, SANDBOXD_LAST_PORT, WORKSPACE
+from api.sandboxes.images import (
+    PORTABLE_RUNTIME,
+    SANDBOXD,
+    SANDBOXD_LAST_PORT,
+    SANDBOXD_PORTS,
+    WORKSPACE,
+)
 from api.sandboxes.policy import marked_with
-from api.sandboxes.workspace import ROOT_VARIABLE
+from api.sandboxes.workspace import ROOT_VARIABLE, workspace_outlives_pod
 from controller import WaitingError
 
 # The only probe: a sandbox that its own code has slowed must stay reachable.
@@ -45,14 +51,42 @@ def add_runtime(spec: Json, sandbox: Sandbox, runtime_image: str) -> None:
     if not spec.get("containers"):
         return
     container = spec["containers"][0]
-    program = next(iter(container.get("command") or ()), None)
-    has_sandboxd = program == SANDBOXD if program else container.get("image") == runtime_image
-    if has_sandboxd:
+    if has_sandboxd := _has_sandboxd(container, runtime_image):
         _add_probe(container)
     if has_sandboxd or _is_of_a_short_form(sandbox):
         _add_shared_memory(spec, container)
     if injection_of(sandbox):
-        _inject(spec, container, runtime_image)
+        _inject(spec, container, runtime_image, workspace_outlives_pod(sandbox))
+
+
+def is_ready_once_listening(spec: Json, runtime_image: str) -> bool:
+    """Whether its readiness says only that sandboxd has opened its last port."""
+    [container, *others] = spec.get("containers") or [{}]
+    if others or spec.get("readinessGates") or container.get("readinessProbe"):
+        return False
+    if not _has_sandboxd(container, runtime_image):
+        return False
+    return _sandboxd_port_of(container.get("startupProbe") or {}, container) == SANDBOXD_LAST_PORT
+
+
+def probes_beside_sandboxd(sandbox: Sandbox) -> list[str]:
+    """The periodic probes of its first container that another process than sandboxd must answer."""
+    [container, *_] = unpack(sandbox.spec.pod_template.spec).get("containers") or [{}]
+    periodic = (name for name in ("livenessProbe", "readinessProbe") if container.get(name))
+    return [name for name in periodic if not _sandboxd_port_of(container[name], container)]
+
+
+def _sandboxd_port_of(probe: Json, container: Json) -> int | None:
+    check = probe.get("tcpSocket") or probe.get("httpGet") or {}
+    named = {each.get("name"): each.get("containerPort") for each in container.get("ports") or ()}
+    port: int | None = named.get(check["port"], check["port"]) if "port" in check else None
+    is_health = check.get("path", "/") in ("/", "/v1/health")
+    return port if port in SANDBOXD_PORTS and is_health else None
+
+
+def _has_sandboxd(container: Json, runtime_image: str) -> bool:
+    program = next(iter(container.get("command") or ()), None)
+    return program in (SANDBOXD, _LAUNCH[0]) if program else container.get("image") == runtime_image
 
 
 def _is_of_a_short_form(sandbox: Sandbox) -> bool:
@@ -80,8 +114,10 @@ def _add_shared_memory(spec: Json, container: Json) -> None:
         _mount(spec, container, "sandboxd-shm", _SHM, {"medium": "Memory", "sizeLimit": str(size)})
 
 
-def _inject(spec: Json, container: Json, runtime_image: str) -> None:
-    container["command"] = [*_LAUNCH, *container["command"][1:]]
+def _inject(spec: Json, container: Json, runtime_image: str, keeps_files: bool) -> None:
+    has_home = any(each["name"] == "HOME" for each in container.get("env") or ())
+    flags = ["--home-in-root"] if keeps_files and not has_home else []
+    container["command"] = [*_LAUNCH, *flags, *container["command"][1:]]
     container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     has_root = any(each["name"] == ROOT_VARIABLE for each in container.get("env") or ())
     if not (has_root or _is_mounted(container, WORKSPACE)):

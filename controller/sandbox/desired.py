@@ -22,6 +22,8 @@ _RESERVED_KEYS = (
     names.CONFINEMENT,
     names.ARCHIVER,
     names.REPLACES,
+    names.CPU_REQUEST,
+    names.READY_ONCE_LISTENING,
 )
 
 

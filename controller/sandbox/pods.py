@@ -12,6 +12,7 @@ from api.sandboxes.restarts import why_it_went
 from api.sandboxes.sandbox import is_service_name, is_unclaimed, tracked_key
 from controller import Context, ReconcileError, WaitingError, compat
 from controller.podsecurity.pod_names import stem_of
+from controller.podsecurity.runtime import is_ready_once_listening
 from controller.sandbox.children import (
     child_errors,
     create_or_find,
@@ -77,6 +78,9 @@ async def sync_pod(
     if sandbox.suspended or hibernating:
         ctx.state(sandbox, _LastPod).why_gone = ""
         return await _suspend(sandbox, pod, ctx)
+    if owned and owned[0].uid == sandbox.annotations.get(names.OUTDATED_POD):
+        ctx.state(sandbox, _LastPod).why_gone = "had an earlier version of its template"
+        return await _suspend(sandbox, owned[0], ctx)
     _note_loss(sandbox, owned[0] if owned else None, ctx)
     if not owned:
         if has_finished(sandbox):
@@ -148,9 +152,14 @@ async def _suspend(sandbox: Sandbox, pod: Pod | None, ctx: Context) -> PodState:
 
 async def _create(sandbox: Sandbox, gate: SchedulingGate, ctx: Context) -> Pod:
     pod, spec = gate.plan(sandbox, ctx)
+    annotations = dict(pod.annotations)
     if (last := ctx.cache.state.find(sandbox, _LastPod)) and last.why_gone:
-        annotations = {**pod.annotations, names.REPLACES: last.why_gone}
-        pod = pod.replace(metadata=pod.metadata.replace(annotations=annotations))
+        annotations[names.REPLACES] = last.why_gone
+    if is_ready_once_listening(
+        spec, gate.runtime_image
+    ):  # the router then need not wait a second for the probe
+        annotations[names.READY_ONCE_LISTENING] = "true"
+    pod = pod.replace(metadata=pod.metadata.replace(annotations=annotations))
     if pod.name != sandbox.name and is_service_name(sandbox.name):
         spec.setdefault("hostname", sandbox.name)
     with child_errors("SandboxPodCreateFailed"):

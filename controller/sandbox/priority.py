@@ -3,13 +3,14 @@
 from api import Pod, Sandbox, SandboxWarmPool
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
 from api.sandboxes.sandbox import SandboxStatus
+from api.sandboxes.snapshot import AWAITING
 from controller import Cache
 from controller.podsecurity.sandbox_policy import pending_policy_condition
 from workqueue import Priority
 
 # Most pods have an address by then, and the steps before that need never be written.
 _MEMBER_START_SECONDS = 2.0
-_STARTING = ("", "DependenciesNotReady", "SandboxSuspended", IDLE, ARCHIVED, RESTORING)
+_STARTING = ("", "DependenciesNotReady", "SandboxSuspended", AWAITING, IDLE, ARCHIVED, RESTORING)
 
 
 def priority_of(sandbox: Sandbox, cache: Cache) -> Priority:

@@ -66,7 +66,7 @@ class SchedulingGate:
     """Holds a pod until, as admitted, it meets its policy and has its NetworkPolicy."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._settings, self.runtime_image = settings, settings.runtime_image
 
     def pod_name(self, sandbox: Sandbox) -> str:
         return pod_name_for(sandbox, self._settings)

@@ -6,6 +6,7 @@ from datetime import datetime
 from api import Condition, Pod, Sandbox, Selector
 from api.sandboxes.hibernation import NO_RECORD, Record
 from api.sandboxes.sandbox import SandboxStatus
+from api.sandboxes.snapshot import awaiting_condition
 from controller import ReconcileError, TerminalError
 from controller.sandbox.children import pod_selector
 from controller.sandbox.hibernation import readiness
@@ -100,7 +101,9 @@ def _ready(sandbox: Sandbox, found: Observed) -> Condition:
         return _unready("PodTerminating", "Pod is terminating")
     if pods.unmet_policy:
         return pods.unmet_policy.condition()
-    return _dependencies(sandbox, found)
+    ready, awaiting = _dependencies(sandbox, found), awaiting_condition(sandbox)
+    has_trouble = pods.pod and pods.pod.trouble
+    return awaiting if awaiting and not has_trouble else ready
 
 
 def _dependencies(sandbox: Sandbox, found: Observed) -> Condition:

@@ -3,10 +3,14 @@
 from api import PersistentVolumeClaim, Sandbox, VolumeClaimTemplate, unpack
 from api.mergepatch import changes, merge, pruned
 from api.model import Json
+from api.quantities import parse_quantity
 from api.sandboxes import names
 from api.sandboxes.hibernation import Record
 from api.sandboxes.sandbox import volume_key
-from controller import Context, child_of
+from api.sandboxes.snapshot import fork_mark_of
+from api.sandboxes.volume_snapshots import VolumeSource, data_source
+from api.sandboxes.workspace import workspace_volume
+from controller import Context, TerminalError, child_of
 from controller.sandbox.children import (
     adoption,
     child_errors,
@@ -18,7 +22,7 @@ from controller.sandbox.children import (
 )
 from controller.sandbox.hibernation import may_create_volumes, unrestored
 
-_SOURCES = ("dataSource", "dataSourceRef")  # the archive takes their place
+_SOURCES = ("dataSource", "dataSourceRef")  # an archive or a snapshot takes their place
 
 
 async def sync_volumes(sandbox: Sandbox, ctx: Context, record: Record) -> str:
@@ -29,10 +33,14 @@ async def sync_volumes(sandbox: Sandbox, ctx: Context, record: Record) -> str:
             volume = ctx.cache.get(PersistentVolumeClaim, volume_key(sandbox, template))
             if volume is None and not may_create_volumes(record):
                 continue
+            if volume is None and _awaits_its_source(sandbox, template):
+                waiting = f'waiting for the files of volume "{template.metadata.name}"'
+                continue
             if volume is None and (sandbox.status.conditions or record.archive):
                 await ctx.require_current(sandbox)  # it may have been archived meanwhile
             volume = volume or await create_or_find(_new_volume(sandbox, template, record), ctx)
             require_ours_or_adoptable(volume, sandbox)
+            _require_new_if_forked(volume, sandbox)
             if volume.deleting:
                 waiting = f'waiting for PVC "{volume.name}" to be deleted'
             else:
@@ -47,6 +55,21 @@ async def disown_retained_volumes(sandbox: Sandbox, ctx: Context) -> None:
             await ctx.patch(volume, _ownership_patch(volume, sandbox))
 
 
+def _awaits_its_source(sandbox: Sandbox, template: VolumeClaimTemplate) -> bool:
+    """Whoever is to fill its workspace first says whether that volume is to be a clone."""
+    marks = sandbox.annotations
+    undecided = names.AWAITING_FILES in marks and names.VOLUME_SOURCE not in marks
+    return undecided and template is workspace_volume(sandbox)
+
+
+def _require_new_if_forked(volume: PersistentVolumeClaim, sandbox: Sandbox) -> None:
+    """A fork's files would replace those that an earlier Sandbox of its name left."""
+    is_new = volume.annotations.get(names.CREATED_FOR) == sandbox.uid
+    if fork_mark_of(sandbox) and sandbox.launch_type == "cold" and not is_new:
+        cause = f'PVC "{volume.name}" was there before, and may hold other files'
+        raise TerminalError("VolumeInTheWay", cause)
+
+
 def _new_volume(
     sandbox: Sandbox, template: VolumeClaimTemplate, record: Record
 ) -> PersistentVolumeClaim:
@@ -58,13 +81,28 @@ def _new_volume(
     )
     if sandbox.retains_volumes:
         metadata = metadata.replace(owner_references=())
-    if record.archive is None:
-        return PersistentVolumeClaim(metadata=metadata, spec=template.spec)
+    source = None
+    if names.AWAITING_FILES in sandbox.annotations:
+        if template is workspace_volume(sandbox):
+            source = VolumeSource.parse(sandbox.annotations.get(names.VOLUME_SOURCE, ""))
+        metadata = metadata.replace(
+            annotations={**metadata.annotations, names.CREATED_FOR: sandbox.uid}
+        )
     spec = {name: value for name, value in unpack(template.spec).items() if name not in _SOURCES}
+    if record.archive is None:
+        return PersistentVolumeClaim(
+            metadata=metadata, spec=_clone(spec, source) if source else template.spec
+        )
     if capacity := record.capacities.get(template.metadata.name):
         spec = merge(spec, {"resources": {"requests": {"storage": capacity}}})
     marked = {**metadata.annotations, names.RESTORES: record.archive.mark_for(sandbox)}
     return PersistentVolumeClaim(metadata=metadata.replace(annotations=marked), spec=spec)
+
+
+def _clone(spec: Json, source: VolumeSource) -> Json:
+    asked = spec.get("resources", {}).get("requests", {}).get("storage", source.size)
+    size = {"resources": {"requests": {"storage": max(asked, source.size, key=parse_quantity)}}}
+    return merge(spec, size) | data_source(source.snapshot)
 
 
 def _ownership_patch(volume: PersistentVolumeClaim, sandbox: Sandbox) -> Json:

@@ -1,5 +1,7 @@
 """The Sandbox and the policy that a short form stands for. No I/O."""
 
+import msgspec
+
 from api import (
     IdleRules,
     ObjectMeta,
@@ -15,6 +17,7 @@ from api import (
 )
 from api.model import Json
 from api.quantities import parse_quantity
+from api.sandboxd import SERVICES_VARIABLE
 from api.sandboxes import names
 from api.sandboxes.images import (
     RUNTIME_USER,
@@ -152,6 +155,8 @@ def _pod(spec: ShortSandboxSpec, settings: Settings) -> Json:
 def _container(spec: ShortSandboxSpec, settings: Settings) -> Json:
     variables = {"SANDBOX_EXEC_TIMEOUT_SECONDS": str(_COMMAND_SECONDS)}
     variables |= {variable.name: literal(variable.value) for variable in spec.env}
+    if spec.services:
+        variables[SERVICES_VARIABLE] = literal(msgspec.json.encode(spec.services).decode())
     container: Json = {
         "name": "sandbox",
         "image": spec.image or settings.runtime_image,

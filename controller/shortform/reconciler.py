@@ -17,6 +17,7 @@ from api import (
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.short_form import short_form_of
+from api.sandboxes.snapshot import fork_mark_of
 from controller import (
     Cache,
     Context,
@@ -115,7 +116,13 @@ class ShortFormReconciler:
                 await overwrite(new_placeholder(short), ctx)
                 await namespaces.ensure(short, self._settings, ctx)
             await _sync_policy(short, ctx)
-            return await overwrite(new_sandbox(short, self._settings), ctx)
+            desired = new_sandbox(short, self._settings)
+            if (mark := fork_mark_of(short)) and ctx.cache.get(Sandbox, desired.key) is None:
+                annotations = {**desired.annotations, **mark}  # once, since the fork removes it
+                desired = desired.replace(
+                    metadata=desired.metadata.replace(annotations=annotations)
+                )
+            return await overwrite(desired, ctx)
 
     def _has_a_namespace(self, short: ShortSandbox, cache: Cache) -> bool:
         return short.spec.dedicated_namespace and self._settings.dedicated_namespaces

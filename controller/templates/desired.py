@@ -6,6 +6,7 @@ from api import PodMetadata, PodTemplate, Resource, Sandbox, SandboxSpec, Sandbo
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
+from api.sandboxes.snapshot import SEEDING, snapshot_named_by
 from controller import child_of
 from controller.podsecurity.runtime import injection_of
 from controller.settings import Settings
@@ -69,6 +70,9 @@ def sandbox_from(
     }
     if injection := injection_of(template):
         recorded[names.INJECT_RUNTIME] = injection
+    if snapshot := snapshot_named_by(template):
+        recorded[names.SNAPSHOT] = snapshot.name
+        annotations = {names.AWAITING_FILES: SEEDING + snapshot.name, **annotations}
     labels = {**labels, names.TEMPLATE_HASH: names.name_hash(template.name)}
     if (policy := policy_named_by(template)) is not None:
         labels[names.POLICY] = policy

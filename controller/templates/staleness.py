@@ -10,6 +10,7 @@ from api.model import to_json
 from api.quantities import parse_quantity
 from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
+from api.sandboxes.snapshot import snapshot_named_by
 from controller import Cache, compat
 from controller.podsecurity.runtime import injection_of
 from controller.settings import Settings
@@ -41,12 +42,13 @@ class Revision:
         self.pod_template_hash = _content_hash(template.spec.pod_template)
         self._name_hash = names.name_hash(template.name)
         self._injection = injection_of(template)
+        self._snapshot = snapshot_named_by(template)
         self._meaning = _meaning_of(self.spec)
 
     def outdates(self, member: Sandbox) -> bool:
         if member.labels.get(names.TEMPLATE_HASH) != self._name_hash:
             return True
-        if injection_of(member) != self._injection:
+        if injection_of(member) != self._injection or snapshot_named_by(member) != self._snapshot:
             return True
         if member.labels.get(names.TEMPLATE_CONTENT_HASH) == self.content_hash:
             return False
@@ -66,9 +68,19 @@ def revision_of(template: SandboxTemplate, cache: Cache, settings: Settings) -> 
     return cache.state.of(template, Revision, template, settings)
 
 
+def same_pod_spec(one: SandboxSpec, other: SandboxSpec) -> bool:
+    first, second = (msgspec.json.encode(spec.pod_template.spec) for spec in (one, other))
+    return _normal_form(first) == _normal_form(second)
+
+
 def _content(template: SandboxTemplate) -> object:
     # Not its generation: after a restore of etcd, one can come a second time with other content.
-    return template.spec, policy_named_by(template), injection_of(template)
+    return (
+        template.spec,
+        policy_named_by(template),
+        injection_of(template),
+        snapshot_named_by(template),
+    )
 
 
 def _content_hash(content: object) -> str:

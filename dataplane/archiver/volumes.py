@@ -1,11 +1,11 @@
 """The mounted volumes, each a folder under `volumes`."""
 
 import contextlib
-import ctypes
 import os
 from pathlib import Path
 
 from dataplane.archiver import Failure
+from dataplane.filesystem import sync_filesystem
 
 
 def fingerprint(volumes: Path) -> int:
@@ -21,12 +21,9 @@ def fingerprint(volumes: Path) -> int:
 
 def flush(volumes: Path) -> None:
     """The archive may be removed soon after, so the files must be on the disk."""
-    library = ctypes.CDLL(None, use_errno=True)
     for volume in volumes.glob("*"):
-        descriptor = os.open(volume, os.O_RDONLY)
         try:
-            if library.syncfs(descriptor):
-                cause = os.strerror(ctypes.get_errno())
-                raise Failure("HelperFailed", f"cannot flush volume {volume.name}: {cause}")
-        finally:
-            os.close(descriptor)
+            sync_filesystem(volume)
+        except OSError as error:
+            cause = f"cannot flush volume {volume.name}: {error.strerror}"
+            raise Failure("HelperFailed", cause) from None

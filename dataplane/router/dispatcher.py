@@ -15,7 +15,8 @@ from cachetools import TTLCache
 
 from api import Key, Pod, Sandbox
 from api.clock import utc_now
-from api.sandboxd import RESTART_HEADER
+from api.sandboxd import PASSIVE_HEADER, RESTART_HEADER
+from api.sandboxes import names
 from api.sandboxes.hibernation import LASTING_FAILURES, readable_record_of
 from api.sandboxes.images import SANDBOXD_PORTS
 from api.sandboxes.restarts import last_restart
@@ -23,7 +24,15 @@ from dataplane.activity import ActivityReporter
 from dataplane.proxy.connections import ConnectionLimit, count_down
 from dataplane.proxy.http import ProxyError, too_many_requests
 from dataplane.router.auth import Authorizer, Caller, Credentials, Peer
-from dataplane.router.errors import Moved, NotDelivered, NotListening, forbidden, missing
+from dataplane.router.errors import (
+    Moved,
+    NotDelivered,
+    NotListening,
+    ServiceStarting,
+    forbidden,
+    missing,
+)
+from dataplane.router.freezing import IdleFreezer
 from dataplane.router.headers import Headers
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.resolver import Backend, BackendResolver, RoutedSandbox, stays_down
@@ -36,7 +45,7 @@ T = TypeVar("T")
 
 _REDIAL_PAUSES = (0.2, 0.4, 0.8, 0)
 # A pod with no probe is Ready before sandboxd listens.
-_START_SECONDS, _START_POLL_SECONDS = 15, 0.1
+_START_SECONDS, _START_POLL_SECONDS = 15, 0.025
 _PORTS_KEPT = 10_000
 _CLIENT_LEFT = 499
 # A wake gives up at this share of the client's timeout, so that the client still gets the error.
@@ -66,7 +75,8 @@ class Waker:
         if sandbox is None or not may_call(sandbox.uid) or stays_down(sandbox):
             return
         activity = self._activities.of(sandbox)
-        if not (activity or readable_record_of(sandbox).hibernating):
+        awaits_files = names.AWAITING_FILES in sandbox.annotations
+        if not (activity or awaits_files or readable_record_of(sandbox).hibernating):
             return
         with self._activities.waking(sandbox.key):
             if activity and activity.awake:
@@ -102,6 +112,8 @@ class Waker:
             detail = f"The sandbox cannot be restored ({failure.reason}): {key.name}"
             raise ProxyError(502, "Broken", detail)
         if record.hibernating or (activity and not activity.awake):
+            return True
+        if names.AWAITING_FILES in sandbox.annotations:
             return True
         woken = woken or bool(activity and activity.status.state == "Waking")
         return woken and self._resolver.is_starting(key)
@@ -145,6 +157,8 @@ class RequestState:
     backend: Backend | None = None
     in_use: Key | None = None
     """The Sandbox that it keeps awake."""
+    passive: bool = False
+    """Its sandbox's policy says that it is not activity."""
     status: int = _CLIENT_LEFT
     reason: str = ""
 
@@ -158,17 +172,28 @@ class RequestState:
         assert self.target
         restart = self.target.port in SANDBOXD_PORTS and quote(last_restart(self.backend.pod))
         added = {"Authorization": self.authorization, RESTART_HEADER: restart}
+        if self.passive and self.target.port in SANDBOXD_PORTS:
+            added[PASSIVE_HEADER] = "true"
         return [(name, value) for name, value in added.items() if value]
 
     def fail(self, error: ProxyError) -> None:
         self.status, self.reason = error.status, error.reason
 
 
-def _is_starting_sandboxd(pod: Pod, port: int) -> bool:
-    ready = pod.status.condition("Ready")
-    since = ready.last_transition_time if ready else None
+def _is_early(error: NotDelivered, pod: Pod, state: RequestState, began: float) -> bool:
+    """Whether the port is about to open. Raises ProxyError if the request cannot wait for that."""
+    assert state.target
+    if not isinstance(error, NotListening):
+        return False
+    if isinstance(error, ServiceStarting) or not pod.ready:
+        if time.monotonic() < state.wake_deadline:
+            return True
+        detail = f"The sandbox has yet to open port {state.target.port}: {state.target.key.name}"
+        raise ProxyError(503, "NotReady", detail)
+    since = pod.status.since("Ready")
     return (
-        port in SANDBOXD_PORTS
+        state.target.port in SANDBOXD_PORTS
+        and time.monotonic() - began < _START_SECONDS
         and since is not None
         and (utc_now() - since).total_seconds() < _START_SECONDS
     )
@@ -188,8 +213,9 @@ class Dispatcher:
         resolver: BackendResolver,
         metrics: RouterMetrics,
         activities: ActivityReporter,
+        freezer: IdleFreezer,
     ) -> None:
-        self._activities = activities
+        self._activities, self._freezer = activities, freezer
         self._waker = Waker(resolver, activities, metrics, settings.max_waiting_requests)
         self._settings, self._authorizer = settings, authorizer
         self._resolver, self._metrics = resolver, metrics
@@ -232,7 +258,25 @@ class Dispatcher:
         assert state.target
         seconds = min(self._settings.wake_timeout, timeout * _SHARE_OF_TIMEOUT)
         state.wake_deadline = state.wake_deadline or time.monotonic() + seconds
-        await self._waker.wake(state.target.key, state.is_meant_for, state.wake_deadline)
+        state.passive = self._is_ignored(state, state.target)
+        if not state.passive:
+            await self._waker.wake(state.target.key, state.is_meant_for, state.wake_deadline)
+
+    def _is_ignored(self, state: RequestState, target: Target) -> bool:
+        """Raises ProxyError, with the policy's status, if only a wake could deliver it."""
+        sandbox = self._resolver.sandbox(target.key)
+        activity = sandbox and self._activities.of(sandbox)
+        if not (sandbox and activity and activity.status.ignored_requests):
+            return False
+        if state.protocol == "grpc" or stays_down(sandbox) or not state.is_meant_for(sandbox.uid):
+            return False
+        for rule in activity.status.ignored_requests:
+            if rule.matches(state.method, target.port, target.path):
+                if (phase := activity.status.state) != "Running":
+                    detail = f"The sandbox is {phase}, and this request does not wake it."
+                    raise ProxyError(rule.status, "Idle", detail)
+                return True
+        return False
 
     async def deliver(self, state: RequestState, send: Callable[[Backend], Awaitable[T]]) -> T:
         """`send` runs again only after it raised NotDelivered."""
@@ -247,10 +291,7 @@ class Dispatcher:
                 pauses.pop(0)
                 await self.wake(state)
             except NotDelivered as error:
-                is_early = (
-                    isinstance(error, NotListening) and time.monotonic() - began < _START_SECONDS
-                )
-                if is_early and _is_starting_sandboxd(backend.pod, state.target.port):
+                if _is_early(error, backend.pod, state, began):
                     await asyncio.sleep(_START_POLL_SECONDS)
                     continue
                 self._metrics.dial_failures.inc()
@@ -267,12 +308,20 @@ class Dispatcher:
         if state.target.port in SANDBOXD_PORTS:
             state.backend = backend
             return await send(backend)
+        if state.passive:  # sandboxd would take any other connection for use
+            with contextlib.suppress(NotListening):
+                state.backend = backend._replace(on_loopback=True, passive=True)
+                return await send(state.backend)
+        self._freezer.thaw(backend)
         place = (backend.pod_uid, state.target.port)
         on_loopback = place in self._on_loopback
-        with contextlib.suppress(NotListening):
+        try:
             state.backend = backend._replace(on_loopback=on_loopback)
             return await send(state.backend)
-        self._on_loopback.pop(place, None)
+        except NotListening as error:
+            self._on_loopback.pop(place, None)
+            if isinstance(error, ServiceStarting):
+                raise
         state.backend = backend._replace(on_loopback=not on_loopback)
         sent = await send(state.backend)
         if not on_loopback:
@@ -287,7 +336,7 @@ class Dispatcher:
             raise forbidden()
         if target.uid not in ("", backend.sandbox_uid):
             raise missing(target.key.name)
-        if not state.in_use:
+        if not (state.in_use or state.passive):
             self._activities.begin(backend.sandbox)
             state.in_use = backend.sandbox
         return backend

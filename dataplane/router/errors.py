@@ -15,6 +15,17 @@ class NotListening(NotDelivered):
     """The pod is there, but refused the connection."""
 
 
+class ServiceStarting(NotListening):
+    """sandboxd is starting a service that will open the port."""
+
+
+class Declined(Exception):
+    """sandboxd did not open a stream."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
 class Moved(NotDelivered):
     """The pod is no longer the one to dial."""
 

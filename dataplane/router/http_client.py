@@ -55,7 +55,8 @@ def url_of(backend: Backend, target: Target) -> URL:
 
     The query goes in as part of the path, where nothing normalises it.
     """
-    host = f"{backend.pod_uid}.{'loopback' if backend.on_loopback else 'pod'}"
+    where = "passive" if backend.passive else "loopback" if backend.on_loopback else "pod"
+    host = f"{backend.pod_uid}.{where}"
     return URL.build(scheme="http", host=host, port=target.port, path=target.path, encoded=True)
 
 
@@ -73,7 +74,8 @@ class _PodConnector(aiohttp.BaseConnector):
         pod_uid, _dot, where = str(req.url.raw_host).rpartition(".")
         address = await self._backends.address_to_dial(pod_uid)
         handler = StrictResponseHandler(asyncio.get_running_loop())
-        await dial(handler, address, req.url.port or 0, on_loopback=where == "loopback")
+        port, passive = req.url.port or 0, where == "passive"
+        await dial(handler, address, port, on_loopback=where != "pod", passive=passive)
         return handler
 
 

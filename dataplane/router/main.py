@@ -20,7 +20,9 @@ from dataplane.activity import ActivityReporter
 from dataplane.proxy.connections import BACKLOG, drain
 from dataplane.proxy.server import Server, supervised
 from dataplane.router.auth import REVIEW_PERMISSIONS, Authorizer
+from dataplane.router.copier import Copier
 from dataplane.router.dispatcher import Dispatcher
+from dataplane.router.freezing import IdleFreezer
 from dataplane.router.grpc_proxy import GrpcProxy, Http2Pool
 from dataplane.router.http_client import new_session
 from dataplane.router.http_proxy import HttpProxy
@@ -29,6 +31,7 @@ from dataplane.router.listener import Connection, Listener
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.reloading import server_tls
 from dataplane.router.resolver import PERMISSIONS, BackendResolver
+from dataplane.router.sandboxd_client import SandboxdClient
 from dataplane.router.settings import FLAGS, Settings, read_settings
 from workqueue import Clock
 
@@ -39,7 +42,7 @@ class Router(Server[Settings]):
     """The router's process. It accepts no connection until its caches have synced."""
 
     def __init__(self, settings: Settings, clock: Clock | None = None) -> None:
-        self._metrics = RouterMetrics()
+        self._metrics, self._clock = RouterMetrics(), clock or Clock()
         super().__init__(settings, self._metrics)
         self._tls = server_tls(settings)
         self._client = Client(settings.kubeconfig or None, timeout=30)
@@ -76,16 +79,21 @@ class Router(Server[Settings]):
 
     async def _serve_sandboxes(self) -> None:
         settings, pool = self._settings, Http2Pool(self._resolver)
-        dispatcher = Dispatcher(
-            settings, self._authorizer, self._resolver, self._metrics, self._activities
-        )
         async with new_session(self._resolver) as session, contextlib.AsyncExitStack() as stack:
+            sandboxd = SandboxdClient(self._resolver, session)
+            freezer = IdleFreezer(self._resolver, self._activities, sandboxd, self._clock)
+            stack.callback(freezer.stop)
+            dispatcher = Dispatcher(
+                settings, self._authorizer, self._resolver, self._metrics, self._activities, freezer
+            )
             http = HttpProxy(settings, dispatcher, session, self.stopping, draining=asyncio.Event())
             listener = Listener(
                 settings, http, GrpcProxy(settings, dispatcher, pool), self._metrics
             )
             server = await self._listen(listener)
-            for loop in (listener.sweep, JobProber(self._resolver, self._activities, session).run):
+            prober = JobProber(self._resolver, self._activities, session)
+            copier = Copier(self._client, settings.namespace or None, sandboxd, self._activities)
+            for loop in (listener.sweep, prober.run, copier.run):
                 stack.callback(asyncio.create_task(supervised(loop)).cancel)
             for clean_up in (pool.close, listener.abort, server.close):
                 stack.callback(clean_up)

@@ -55,6 +55,8 @@ class Backend(NamedTuple):
     pod: Pod
     on_loopback: bool = False
     """The server that is wanted listens only there, so sandboxd relays to it."""
+    passive: bool = False
+    """With `on_loopback`: sandboxd is told that the connection is not use."""
 
     def authority(self, port: int) -> str:
         if self.on_loopback:  # such a server often refuses any other Host
@@ -64,8 +66,19 @@ class Backend(NamedTuple):
 
 def backend_of(name: str, sandbox: RoutedSandbox | None, owned: Sequence[Pod]) -> Backend:
     """Readiness is read from the pod, because the Sandbox's status lags it by one write."""
-    if sandbox is None or sandbox.deleting or is_unclaimed(sandbox):
+    if sandbox is None or _is_hidden(sandbox):
         raise missing(name)
+    backend = _pod_backend(name, sandbox, owned)
+    if names.AWAITING_FILES in sandbox.annotations:
+        raise ProxyError(503, "NotReady", f"The sandbox is being given its files: {name}")
+    return backend
+
+
+def _is_hidden(sandbox: RoutedSandbox) -> bool:
+    return sandbox.deleting or is_unclaimed(sandbox) or names.SNAPSHOT_STORE in sandbox.labels
+
+
+def _pod_backend(name: str, sandbox: RoutedSandbox, owned: Sequence[Pod]) -> Backend:
     reason = sandbox.status.reason("Ready")
     if reason == "SandboxExpired":
         raise ProxyError(410, "Expired", f"The sandbox has expired: {name}")
@@ -85,16 +98,24 @@ def backend_of(name: str, sandbox: RoutedSandbox | None, owned: Sequence[Pod]) -
 
 
 def address_of(pod: Pod) -> str | None:
-    serving = pod.ready and not (pod.deleting or pod.ended)
+    serving = (pod.ready or _lacks_only_its_probe(pod)) and not (pod.deleting or pod.ended)
     return pod.status.pod_ips[0].ip if serving and pod.status.pod_ips else None
+
+
+def _lacks_only_its_probe(pod: Pod) -> bool:
+    """The kubelet asks once a second whether sandboxd listens. To dial it tells us sooner."""
+    if names.READY_ONCE_LISTENING not in pod.annotations or pod.status.phase != "Running":
+        return False
+    own, inits = pod.status.container_statuses, pod.status.init_container_statuses
+    is_alone = len(own) == 1 and all(each.state.terminated for each in inits)  # no mesh's sidecar
+    return is_alone and not (own[0].last_state.terminated or pod.trouble)
 
 
 def stays_down(sandbox: RoutedSandbox) -> bool:
     """Whether no request may wake it."""
     reason = sandbox.status.reason("Ready")
     finished = reason in _BROKEN_REASONS or reason == "SandboxExpired"
-    gone = sandbox.deleting or is_unclaimed(sandbox)
-    return finished or gone or sandbox.spec.operating_mode == "Suspended"
+    return finished or _is_hidden(sandbox) or sandbox.spec.operating_mode == "Suspended"
 
 
 class BackendResolver:
@@ -160,6 +181,13 @@ class BackendResolver:
             return None
         return sandbox
 
+    def for_copy(self, key: Key, uid: str) -> Backend:
+        """By the cache alone. It also finds a sandbox that no caller may reach."""
+        sandbox = self._sandboxes.store.get(key)
+        if sandbox is None or sandbox.deleting or sandbox.uid != uid:
+            raise missing(key.name)
+        return _pod_backend(key.name, sandbox, self._pods_of(sandbox))
+
     def is_starting(self, key: Key) -> bool:
         """By the cache alone."""
         try:
@@ -170,10 +198,10 @@ class BackendResolver:
 
     def _cached(self, key: Key) -> Backend:
         sandbox = self.sandbox(key)
-        owned = (
-            self._pods.store.lookup(_by_owner, (sandbox.namespace, sandbox.uid)) if sandbox else []
-        )
-        return backend_of(key.name, sandbox, owned)
+        return backend_of(key.name, sandbox, self._pods_of(sandbox) if sandbox else [])
+
+    def _pods_of(self, sandbox: RoutedSandbox) -> list[Pod]:
+        return self._pods.store.lookup(_by_owner, (sandbox.namespace, sandbox.uid))
 
     def _runs_in(self, key: Key) -> Key | None:
         """Where a short form with a dedicated namespace runs. Callers name its own namespace."""

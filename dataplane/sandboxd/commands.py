@@ -46,6 +46,11 @@ class Command:
         return text if shlex.quote(text) == quoted else None
 
 
+def words_of(command: str | list[str]) -> list[str]:
+    """The REST API takes a line for the shell, or a list of arguments."""
+    return [SHELL, "-c", command] if isinstance(command, str) else command
+
+
 # Takes a command whose folder is absolute and checked, and gives one with all its variables.
 Launcher: TypeAlias = Callable[[Command], Command]
 
@@ -68,7 +73,7 @@ class NativeLauncher:
     def __init__(self, root: Root, variables: Mapping[str, str], cpus: int | None) -> None:
         self._variables = dict(variables)
         self._cpus = cpus
-        if not _is_writable(variables.get("HOME", "/")):  # as for a user that the image lacks
+        if not is_writable(variables.get("HOME", "/")):  # as for a user that the image lacks
             self._variables["HOME"] = root.path
         self._root_is_foreign = os.stat(root.path).st_uid != os.getuid()
         self._has_trust_store = os.path.exists(JAVA_TRUST_STORE)
@@ -120,7 +125,7 @@ def _trusting_every_repository(env: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _is_writable(folder: str) -> bool:
+def is_writable(folder: str) -> bool:
     """By trying, since access(2) knows nothing of filesystem rules."""
     try:
         tempfile.TemporaryFile(dir=folder).close()

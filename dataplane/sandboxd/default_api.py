@@ -13,11 +13,11 @@ from aiohttp import web
 from api.sandboxd import TIMEOUT_HEADER
 from dataplane.sandboxd.budget import FREE_BYTES
 from dataplane.sandboxd.commands import SHELL, Command
+from dataplane.sandboxd.core import Core
 from dataplane.sandboxd.errors import CallError, Code, as_text, concerning, invalid
 from dataplane.sandboxd.files import Entry, Files, in_thread, is_folder
 from dataplane.sandboxd.loopback import tunnel
 from dataplane.sandboxd.root import Escape
-from dataplane.sandboxd.services import Services
 from dataplane.sandboxd.transfers import (
     decode_path,
     download,
@@ -52,7 +52,7 @@ class _Result:
 
 @dataclass(frozen=True)
 class DefaultApi:
-    services: Services
+    core: Core
     longest_seconds: float
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -64,30 +64,30 @@ class DefaultApi:
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.method == "CONNECT":
-            with self.services.admitted(request.headers):
-                return await tunnel(request, self.services.usage)
+            with self.core.admitted(request.headers):
+                return await tunnel(request, self.core.usage, self.core.services.is_starting)
         action, _, encoded = request.rel_url.raw_path.lstrip("/").partition("/")
         method = "GET" if request.method == "HEAD" else request.method
         match method, action:  # for the kubelet and the router, which have no token
             case "GET", "":
-                self.services.processes.refuse_if_stopping()
+                self.core.processes.refuse_if_stopping()
                 return json_response({"status": "ok"})
             case "GET", "jobs":
-                return json_response({"running": self.services.processes.reap()})
+                return json_response({"running": self.core.processes.reap()})
             case "GET", "usage":
                 with concerning("/proc"):
-                    return json_response(self.services.usage.report())
-        with self.services.admitted(request.headers):
+                    return json_response({"version": 1, "secondsSince": self.core.usage.ages()})
+        with self.core.admitted(request.headers):
             return await self._serve(request, method, action, decode_path(encoded))
 
     async def _serve(
         self, request: web.BaseRequest, method: str, action: str, asked: str
     ) -> web.StreamResponse:
-        files = self.services.files
+        files = self.core.files
         path = await _meant(files, asked)
         match method, action:
             case "POST", "execute":
-                execution = await json_body(request, self.services.transfers, _Execution)
+                execution = await json_body(request, self.core.transfers, _Execution)
                 with contextlib.ExitStack() as responding:
                     result = await self._execute(request, execution, responding)
                     return await _respond(request, result)
@@ -97,11 +97,11 @@ class DefaultApi:
                 status = await in_thread(files.stat, path)
                 if status is None or is_folder(status):
                     raise CallError(Code.NOT_FOUND, "File not found")
-                return await download(request, files, path, self.services.transfers)
+                return await download(request, files, path, self.core.transfers)
             case "GET", "list":
                 if not is_folder(await in_thread(files.stat, path)):
                     raise CallError(Code.NOT_FOUND, "Path is not a directory")
-                return await self.services.listings.send(request, path, 1, _described)
+                return await self.core.listings.send(request, path, 1, _described)
             case "GET", "exists":
                 exists = await in_thread(files.stat, path) is not None
                 return json_response({"path": as_text(asked), "exists": exists})
@@ -110,12 +110,12 @@ class DefaultApi:
     async def _execute(
         self, request: web.BaseRequest, execution: _Execution, responding: contextlib.ExitStack
     ) -> _Result:
-        stdout, stderr = self.services.capture(responding), self.services.capture(responding)
+        stdout, stderr = self.core.capture(responding), self.core.capture(responding)
         command = Command([SHELL, "-c", execution.command])
         asked = execution.timeout_seconds or _before_caller_leaves(request, command)
         seconds = min(asked or self.longest_seconds, self.longest_seconds)
         try:
-            outcome = await self.services.run(command, seconds, (stdout, stderr), request.headers)
+            outcome = await self.core.run(command, seconds, (stdout, stderr), request.headers)
         except CallError as error:
             if error.code in (Code.TOO_MANY_REQUESTS, Code.UNAVAILABLE, Code.ABORTED):
                 raise
@@ -132,9 +132,9 @@ class DefaultApi:
         filename, content = await file_part(request)
         if not filename:
             raise invalid("the part called file has no filename")
-        files = self.services.files
+        files = self.core.files
         into = files.writing(await _meant(files, filename, creating=True), mode=None)
-        await upload(request, content, into, self.services.transfers)
+        await upload(request, content, into, self.core.transfers)
         return json_response({"message": f"Stored {as_text(filename)}"})
 
 

@@ -14,6 +14,7 @@ import shutil
 import stat
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from dataplane.sandboxd.errors import CallError, Code, concerning, invalid
@@ -26,6 +27,7 @@ Disposition: TypeAlias = Literal["replace", "create", "append"]
 DEFAULT_MODE = 0o644
 STAGING_PREFIX = ".sandboxd-staging-"
 
+_POLL_SECONDS = 0.002
 _NO_REPLACE = 1
 _renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
 
@@ -226,6 +228,42 @@ class Files:
             for name in os.listdir(folder):
                 if name != "lost+found":  # a volume's own, which only its administrator can remove
                     remove_tree(root.child(folder, name))
+
+
+class FileThreads(ThreadPoolExecutor):
+    """The threads of `in_thread`, as the loop's default executor. A copy can pause them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._turn = threading.Condition()
+        self._pauses = self._working = 0
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        def in_turn() -> T:
+            with self._turn:
+                self._turn.wait_for(lambda: not self._pauses)
+                self._working += 1
+            try:
+                return fn(*args, **kwargs)
+            finally:
+                with self._turn:
+                    self._working -= 1
+
+        return super().submit(in_turn)
+
+    @contextlib.asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Work that has begun ends first."""
+        with self._turn:
+            self._pauses += 1
+        try:
+            while self._working:  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_SECONDS)
+            yield
+        finally:
+            with self._turn:
+                self._pauses -= 1
+                self._turn.notify_all()
 
 
 async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import msgspec
 
-from api.sandboxd import TRANSPARENT_PROXY_VARIABLE
+from api.sandboxd import SERVICES_VARIABLE, TRANSPARENT_PROXY_VARIABLE
 from controller.process.flags import Flag, FlagTable, UsageError, boolean
 from dataplane import ports
+from dataplane.sandboxd.core import digest_of
 from dataplane.sandboxd.default_api import TIMEOUT_VARIABLE
 from dataplane.sandboxd.landlock import Rules
-from dataplane.sandboxd.services import digest_of
+from dataplane.sandboxd.services import Service, decode_services
 
 
 def _port(text: str) -> int:
@@ -45,6 +46,10 @@ def _rules(text: str) -> Rules | None:
         raise ValueError(str(error)) from None
 
 
+def _services(text: str) -> list[Service]:
+    return decode_services(text) if text.strip() else []
+
+
 def _digest(text: str) -> bytes | None:
     if text and not re.fullmatch("[0-9a-fA-F]{64}", text.strip()):
         # Not a ValueError, whose report repeats the value: it may be the token itself.
@@ -71,6 +76,9 @@ _FLAGS = (
          variable="SANDBOX_FILESYSTEM", once=True),
     Flag("command-env-prefix", str, "", "Commands get a variable PREFIXNAME as NAME"),
     Flag("injected", boolean, "false", "In another's image: keep its working folder and variables"),
+    Flag("home-in-root", boolean, "false", "Commands' HOME is a copy of the image's, in the root"),
+    Flag("services", _services, "", "As JSON, the services to start", variable=SERVICES_VARIABLE),
+    Flag("snapshot-store", boolean, "false", "The root holds a snapshot, so start no service"),
     Flag("transparent-proxy", boolean, "false", "Take programs that ignore $HTTPS_PROXY there too",
          variable=TRANSPARENT_PROXY_VARIABLE),
     Flag("runtime", _runtime, "native", "With wasm, each command is a WASI module"),

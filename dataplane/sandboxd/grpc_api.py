@@ -16,10 +16,10 @@ from grpclib.server import Stream
 from dataplane import messages
 from dataplane.messages import JOB_SERVICE, PROCESS_SERVICE, WATCHER_SERVICE, Message
 from dataplane.sandboxd.commands import Command
+from dataplane.sandboxd.core import Core
 from dataplane.sandboxd.errors import CallError, Code, as_text, invalid
 from dataplane.sandboxd.files import in_thread
 from dataplane.sandboxd.processes import Process, Size
-from dataplane.sandboxd.services import Services
 from dataplane.sandboxd.watcher import Watcher
 
 Call: TypeAlias = Stream[Message, Message]
@@ -41,7 +41,7 @@ _NANOSECONDS = 10**9
 
 @dataclass(frozen=True)
 class GrpcApi:
-    services: Services
+    core: Core
 
     def __mapping__(self) -> dict[str, Handler]:
         executing = (messages.ExecuteRequest, messages.ExecuteResponse)
@@ -64,7 +64,7 @@ class GrpcApi:
     def _handler(self, shape: Cardinality, method: Method, takes: type, gives: type) -> Handler:
         async def serve(call: Call) -> None:
             try:
-                with self.services.admitted(call.metadata or {}), ExitStack() as held:
+                with self.core.admitted(call.metadata or {}), ExitStack() as held:
                     request = await self._receive(call, takes, held)
                     if (response := await method(request, call, held)) is not None:
                         await call.send_message(response)
@@ -81,9 +81,9 @@ class GrpcApi:
         compressed, size = _PREFIX.unpack(await _read(call, _PREFIX.size))
         if compressed:
             raise CallError(Code.UNIMPLEMENTED, "compressed messages are not supported")
-        budget, most = self.services.transfers, _LARGEST_MESSAGE_BYTES
+        budget, most = self.core.transfers, _LARGEST_MESSAGE_BYTES
         if kind is messages.StdinRequest:
-            budget, most = self.services.inputs, _LARGEST_INPUT_BYTES
+            budget, most = self.core.inputs, _LARGEST_INPUT_BYTES
         if size > most:
             message = f"this message may have {most} bytes at most, not {size}"
             raise CallError(Code.RESOURCE_EXHAUSTED, message)
@@ -94,8 +94,8 @@ class GrpcApi:
         return _decoded(kind, encoded)
 
     async def _execute(self, request: Message, call: Call, held: ExitStack) -> Message:
-        stdout, stderr = self.services.capture(held), self.services.capture(held)
-        outcome = await self.services.run(
+        stdout, stderr = self.core.capture(held), self.core.capture(held)
+        outcome = await self.core.run(
             _command(request.config), None, (stdout, stderr), call.metadata or {}
         )
         return messages.ExecuteResponse(
@@ -103,9 +103,9 @@ class GrpcApi:
         )
 
     async def _execute_with_limits(self, request: Message, call: Call, held: ExitStack) -> Message:
-        most = self.services.output_limit
+        most = self.core.output_limit
         stdout, stderr = (
-            self.services.capture(held, getattr(request, f) if request.HasField(f) else most)
+            self.core.capture(held, getattr(request, f) if request.HasField(f) else most)
             for f in ("stdout_limit", "stderr_limit")
         )
         seconds = None
@@ -113,7 +113,7 @@ class GrpcApi:
             seconds = request.time_limit.seconds + request.time_limit.nanos / _NANOSECONDS
             if seconds <= 0:
                 raise invalid("the time limit must be above 0")
-        outcome = await self.services.run(
+        outcome = await self.core.run(
             _command(request.config), seconds, (stdout, stderr), call.metadata or {}
         )
         whole, nanos = divmod(int(outcome.seconds * _NANOSECONDS), _NANOSECONDS)
@@ -130,11 +130,9 @@ class GrpcApi:
     async def _start(self, request: Message, call: Call, held: ExitStack) -> None:
         command, event = _command(request.config), messages.StartResponse
         terminal = _size(request.pty) if request.HasField("pty") else None
-        with self.services.processes.started(
-            command, interactive=True, terminal=terminal
-        ) as process:
+        with self.core.processes.started(command, interactive=True, terminal=terminal) as process:
             await call.send_message(event(init=messages.Started(process_id=process.pid)))
-            if restart := self.services.restart_notice(call.metadata or {}):
+            if restart := self.core.restart_notice(call.metadata or {}):
                 await call.send_message(event(stderr=restart))
             async for channel, chunk in process.output():
                 await call.send_message(event(**{channel: chunk}))
@@ -142,7 +140,7 @@ class GrpcApi:
 
     async def _attach(self, request: Message, call: Call, held: ExitStack) -> None:
         """As Start, but hanging up leaves the job running."""
-        job, event = self.services.jobs.find(request.job_id), messages.StartResponse
+        job, event = self.core.jobs.find(request.job_id), messages.StartResponse
         if job.process.exit_code is None:  # or its number may be another's
             await call.send_message(event(init=messages.Started(process_id=job.process.pid)))
         async for channel, chunk in job.output(request.offset, request.follow):
@@ -151,22 +149,22 @@ class GrpcApi:
             await _send_exit(call, job.process)
 
     async def _write_stdin(self, request: Message, call: Call, held: ExitStack) -> Message:
-        process = self.services.processes.find(request.process_id)
+        process = self.core.processes.find(request.process_id)
         await (process.end_input() if request.HasField("eof") else process.write(request.input))
         return messages.Empty()
 
     async def _send_signal(self, request: Message, call: Call, held: ExitStack) -> Message:
         if request.signal not in _SIGNALS:
             raise invalid(f"the signal must be 2, 9 or 15: {request.signal}")
-        self.services.processes.find(request.process_id).signal(request.signal)
+        self.core.processes.find(request.process_id).signal(request.signal)
         return messages.Empty()
 
     async def _resize(self, request: Message, call: Call, held: ExitStack) -> Message:
-        self.services.processes.find(request.process_id).resize(_size(request))
+        self.core.processes.find(request.process_id).resize(_size(request))
         return messages.Empty()
 
     async def _watch(self, request: Message, call: Call, held: ExitStack) -> None:
-        root = self.services.files.root
+        root = self.core.files.root
         with contextlib.closing(Watcher(root, request.recursive)) as watcher:
             await in_thread(watcher.begin, root.interpret(request.path))
             await call.send_initial_metadata()  # tells the caller that nothing is missed from now

@@ -87,6 +87,10 @@ class Job:
                 return
             await changed.wait()
 
+    async def ended(self) -> None:
+        while not self.ended_at:
+            await self._changed.wait()
+
     def note_change(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()

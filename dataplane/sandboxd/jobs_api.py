@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import msgspec
 from aiohttp import web
 
-from dataplane.sandboxd.commands import SHELL, Command
+from dataplane.sandboxd.commands import Command, words_of
+from dataplane.sandboxd.core import Core
 from dataplane.sandboxd.errors import CallError, Code, invalid
 from dataplane.sandboxd.jobs import Job
-from dataplane.sandboxd.services import Services
 from dataplane.sandboxd.transfers import flag, json_body, json_response, small_body
 
 _LARGEST_INPUT_BYTES = 2**20
@@ -28,22 +28,18 @@ class _Signal(msgspec.Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class JobsApi:
-    services: Services
+    core: Core
 
     async def serve(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
         """`path` is what follows /v1/jobs."""
-        jobs, budget = self.services.jobs, self.services.transfers
+        jobs, budget = self.core.jobs, self.core.transfers
         match request.method, [name for name in path.split("/") if name]:
             case "GET", []:
                 return json_response({"jobs": [_described(job) for job in jobs.all()]})
             case "POST", []:
                 asked = await json_body(request, budget, _Start)
-                words = (
-                    [SHELL, "-c", asked.command]
-                    if isinstance(asked.command, str)
-                    else asked.command
-                )
-                return json_response(_described(jobs.start(Command(words, asked.env, asked.cwd))))
+                command = Command(words_of(asked.command), asked.env, asked.cwd)
+                return json_response(_described(jobs.start(command)))
             case "GET", [job_id]:
                 return json_response(_described(jobs.find(job_id)))
             case "GET", [job_id, "log"]:
@@ -58,11 +54,11 @@ class JobsApi:
 
     async def _write(self, request: web.BaseRequest, job: Job) -> None:
         closing = flag(request, "close")
-        data = await small_body(request, self.services.transfers, _LARGEST_INPUT_BYTES)
+        data = await small_body(request, self.core.transfers, _LARGEST_INPUT_BYTES)
         if data is None:
             raise invalid("one request can carry 1 MiB of input")
         with contextlib.ExitStack() as waiting:
-            await self.services.inputs.hold(len(data), waiting)
+            await self.core.inputs.hold(len(data), waiting)
             await job.process.write(bytes(data))
         if closing:
             await job.process.end_input()

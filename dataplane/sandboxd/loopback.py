@@ -3,49 +3,78 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from typing import NoReturn
 
 from aiohttp import WSMsgType, web
 
+from api.sandboxd import PASSIVE_HEADER
 from dataplane.ports import TUNNEL_OPENED
 from dataplane.sandboxd.errors import CallError, Code, invalid
 from dataplane.sandboxd.usage import Usage
 
 Ends = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+IsStarting = Callable[[int], bool]  # whether a service is about to listen on that port
 
 _CHUNK_BYTES = 64 * 1024
 _LARGEST_MESSAGE_BYTES = 2**20
+_POLL_SECONDS = 0.02
 _tasks: set[asyncio.Task[None]] = set()
 
 
-async def tunnel(request: web.BaseRequest, usage: Usage) -> web.StreamResponse:
-    """For `CONNECT localhost:PORT`. The connection then leaves aiohttp, and carries any bytes."""
-    host, _, port = request.raw_path.partition(":")
+async def tunnel(
+    request: web.BaseRequest, usage: Usage, is_starting: IsStarting
+) -> web.StreamResponse:
+    """For `CONNECT localhost:PORT`. The connection then carries any bytes."""
+    host, _, text = request.raw_path.partition(":")
     if host != "localhost":
         raise invalid("a CONNECT is for localhost:PORT")
-    server = await _dial(port)
-    assert request.transport
-    taken: socket.socket = request.transport.get_extra_info("socket").dup()
-    request.transport.abort()
+    starting = is_starting(port := _port(text))
+    if (server := await _connect(port)) is None:
+        raise CallError(Code.UNAVAILABLE, "it is starting") if starting else _closed(port)
+    if passive := PASSIVE_HEADER in request.headers:
+        usage.note_accepted()
 
-    async def relay() -> None:
+    async def relay(taken: socket.socket) -> None:
         with contextlib.closing(server[1]), contextlib.suppress(CallError):
             caller = await asyncio.open_connection(sock=taken)
-            with contextlib.closing(caller[1]), usage.request():
+            with contextlib.closing(caller[1]), usage.request(passive=passive):
                 caller[1].write(TUNNEL_OPENED)
                 await splice(caller, server)
 
-    _tasks.add(task := asyncio.create_task(relay()))
-    task.add_done_callback(_tasks.discard)
+    def start(taken: socket.socket) -> None:
+        _tasks.add(task := asyncio.create_task(relay(taken)))
+        task.add_done_callback(_tasks.discard)
+
+    take_connection(request, start)
+
+
+def take_connection(request: web.BaseRequest, use: Callable[[socket.socket], None]) -> NoReturn:
+    """The connection leaves aiohttp, and is for `use` to respond on and to close."""
+    assert request.transport
+    use(request.transport.get_extra_info("socket").dup())
+    request.transport.abort()
     raise asyncio.CancelledError  # aiohttp then sends nothing
 
 
-async def over_websocket(request: web.BaseRequest, port: str) -> web.StreamResponse:
+async def is_listening(port: int) -> bool:
+    if server := await _connect(port):
+        server[1].close()
+    return server is not None
+
+
+async def over_websocket(
+    request: web.BaseRequest, text: str, is_starting: IsStarting
+) -> web.StreamResponse:
     """The same for a caller behind the router. An empty message ends its direction."""
     caller = web.WebSocketResponse(compress=False, max_msg_size=_LARGEST_MESSAGE_BYTES)
     if not caller.can_prepare(request):
         raise invalid("a port is forwarded over a WebSocket")
-    reader, writer = await _dial(port)
+    while is_starting(port := _port(text)):  # noqa: ASYNC110
+        await asyncio.sleep(_POLL_SECONDS)
+    if (server := await _connect(port)) is None:
+        raise _closed(port)
+    reader, writer = server
 
     async def outward() -> None:
         while chunk := await reader.read(_CHUNK_BYTES):
@@ -93,10 +122,18 @@ async def _both(*directions: Coroutine[object, object, None]) -> None:
         pass
 
 
-async def _dial(port: str) -> Ends:
-    if not (port.isascii() and port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536):
-        raise invalid(f"{port[:20]!r} is not a port")
+def _port(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 6 and 0 < int(text) < 65536):
+        raise invalid(f"{text[:20]!r} is not a port")
+    return int(text)
+
+
+async def _connect(port: int) -> Ends | None:
     for address in ("127.0.0.1", "::1"):
         with contextlib.suppress(OSError):
-            return await asyncio.open_connection(address, int(port))
-    raise CallError(Code.NOT_FOUND, f"nothing in the sandbox listens on port {port}")
+            return await asyncio.open_connection(address, port)
+    return None
+
+
+def _closed(port: int) -> CallError:
+    return CallError(Code.NOT_FOUND, f"nothing in the sandbox listens on port {port}")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib.util
 import os
+import signal
 import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
@@ -28,17 +29,18 @@ from dataplane.sandboxd.commands import (
     take_prefixed_variables,
     usable_cpus,
 )
+from dataplane.sandboxd.core import Core
 from dataplane.sandboxd.default_api import DefaultApi
 from dataplane.sandboxd.errors import CallError
 from dataplane.sandboxd.files import Files
 from dataplane.sandboxd.flags import FLAGS, token_digest
 from dataplane.sandboxd.grpc_api import GrpcApi
+from dataplane.sandboxd.home import with_home_in
 from dataplane.sandboxd.landlock import NoLandlock, Rules, Unenforceable, confine
 from dataplane.sandboxd.oom import guard_memory
 from dataplane.sandboxd.processes import Processes
 from dataplane.sandboxd.rest_api import RestApi
 from dataplane.sandboxd.root import Root
-from dataplane.sandboxd.services import Services
 from dataplane.sandboxd.transparent_proxy import transparent_proxy
 from dataplane.sandboxd.usage import Usage
 from dataplane.sandboxd.wasi.launcher import WasiLauncher
@@ -118,27 +120,34 @@ class Sandboxd(Service):
             self._memory,
         )
         with _starting("read /proc"):
-            usage = Usage({http, rest, grpc})
-        services = Services(files, processes, self._digest, usage, options["max-output-bytes"])
+            limit, declared = options["max-output-bytes"], options["services"]
+            core = Core(files, processes, self._digest, limit, {http, rest, grpc}, declared)
+        if options["snapshot-store"]:
+            core.services.disable()
+        await core.copies.recover()
         # The probe's port opens last, so that Ready means that every API responds.
         servers = [
-            (grpc, _grpc(GrpcApi(services), host, grpc)),
-            (rest, _http(RestApi(services), host, rest)),
-            (http, _http(DefaultApi(services, options["exec-timeout-seconds"]), host, http)),
+            (grpc, _grpc(GrpcApi(core), host, grpc)),
+            (rest, _http(RestApi(core), host, rest)),
+            (http, _http(DefaultApi(core, options["exec-timeout-seconds"]), host, http)),
         ]
         async with contextlib.AsyncExitStack() as stack:
             if options["transparent-proxy"] and (proxy := os.environ.get("HTTPS_PROXY")):
                 await stack.enter_async_context(transparent_proxy(proxy))
+            core.services.start_all()
             for port, server in servers:
                 if port:
                     with _starting(f"listen on {host or ''}:{port}"):
                         await stack.enter_async_context(server)
             print(f"sandboxd: serving {root.path}", file=sys.stderr, flush=True)
-            stack.callback(asyncio.create_task(usage.keep_sampling()).cancel)
+            stack.callback(asyncio.create_task(core.usage.keep_sampling()).cancel)
             if self._memory:
                 stack.callback(asyncio.create_task(guard_memory(self._memory, processes)).cancel)
             own = asyncio.create_task(_run_own(self._command, processes, self.stopping))
             await self.stopping.wait()
+            core.services.forget_all()
+            if core.copies.sealed:
+                os.kill(-1, signal.SIGKILL)
             await processes.stop(_STOP_TIMEOUT_SECONDS)
             return await own
 
@@ -148,6 +157,8 @@ class Sandboxd(Service):
             ours = {flag.variable for flag in FLAGS.values()} if options["injected"] else set()
             theirs = self._environment.keys() & os.environ.keys() - ours
             variables = {name: value for name, value in self._environment.items() if name in theirs}
+            if options["home-in-root"]:
+                variables = with_home_in(self._root, variables)
             return NativeLauncher(self._root, variables, self._cpus)
         if importlib.util.find_spec("wasmtime") is None:
             raise FatalError("the wasm runtime needs the package wasmtime, which this image lacks")
@@ -161,6 +172,7 @@ async def _run_own(arguments: list[str], processes: Processes, stop: asyncio.Eve
         return 0
     try:
         with processes.started(Command(arguments)) as process:
+            processes.own_session = process.pid
             async for channel, chunk in process.output():
                 stream = getattr(sys, channel).buffer
                 stream.write(chunk)
@@ -206,7 +218,7 @@ def _starting(action: str) -> Iterator[None]:
 async def _http(api: DefaultApi | RestApi, host: str | None, port: int) -> AsyncIterator[None]:
     # With cancellation, a caller that hangs up takes its command with it.
     server = _HttpServer(api.handle, handler_cancellation=True)
-    server.usage = api.services.usage
+    server.usage = api.core.usage
     runner = web.ServerRunner(server, shutdown_timeout=_LAST_RESPONSES_SECONDS)
     await runner.setup()
     try:
@@ -219,7 +231,7 @@ async def _http(api: DefaultApi | RestApi, host: str | None, port: int) -> Async
 @contextlib.asynccontextmanager
 async def _grpc(api: GrpcApi, host: str | None, port: int) -> AsyncIterator[None]:
     server = _GrpcServer([api], codec=ProtoCodec(), config=_GRPC_WINDOWS)
-    server.usage = api.services.usage
+    server.usage = api.core.usage
     await server.start(host, port)
     try:
         yield

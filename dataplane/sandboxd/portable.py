@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import marshal
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -33,6 +34,7 @@ def build(folder: Path) -> None:
     standard, version = Path(sysconfig.get_path("stdlib")), sysconfig.get_python_version()
     library = folder / sys.platlibdir / f"python{version}"
     files: dict[Path, Path | bytes] = {folder / "bin/python3": Path(sys.executable).resolve()}
+    files[folder / "bin/tar"] = Path(shutil.which("tar") or "/usr/bin/tar")  # for snapshots
     files |= {
         library / "lib-dynload" / path.name: path
         for path in (standard / "lib-dynload").iterdir()

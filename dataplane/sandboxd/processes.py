@@ -13,10 +13,12 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self, TypeAlias
 
+from dataplane.sandboxd import procfs
 from dataplane.sandboxd.budget import Capture
 from dataplane.sandboxd.cgroup import Memory
 from dataplane.sandboxd.commands import Command, Launcher
 from dataplane.sandboxd.errors import CallError, Code, concerning, invalid
+from dataplane.sandboxd.freezer import Freezer
 from dataplane.sandboxd.pid1 import OomScore
 from dataplane.sandboxd.root import Escape, Root
 
@@ -45,7 +47,15 @@ class Process:
     It leads a session of its own. Whoever reaps it must call `reaped`.
     """
 
-    def __init__(self, command: Command, *, interactive: bool, terminal: Size | None) -> None:
+    def __init__(
+        self,
+        command: Command,
+        *,
+        interactive: bool = False,
+        terminal: Size | None = None,
+        redirected: Mapping[int, int] | None = None,
+    ) -> None:
+        """`redirected` has descriptors of ours, by the number that each gets in the process."""
         self._loop = asyncio.get_running_loop()
         self.interrupted = False
         """The sandbox began to stop while it ran, so its exit code is no result."""
@@ -64,6 +74,8 @@ class Process:
             ends = self._open_terminal(terminal) if terminal else self._open_pipes(interactive)
             for end in set(ends):
                 theirs.callback(os.close, end)
+            for number, descriptor in (redirected or {}).items():
+                ends[number] = descriptor
             self.pid = _spawn(command, ends, self._has_terminal)
             unless_started.pop_all()
 
@@ -270,7 +282,7 @@ def _program(command: Command) -> str:
 
 def sessions() -> Iterator[tuple[int, int]]:
     """Every process in sight, with its session."""
-    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+    for pid in procfs.pids():
         with contextlib.suppress(OSError):
             yield pid, os.getsid(pid)
 
@@ -299,6 +311,9 @@ class Processes:
         oom_score: OomScore,
         memory: Memory | None,
     ) -> None:
+        self.freezer = Freezer()
+        self.own_session: int | None = None
+        """Of the container's command, if it has one."""
         self.variables = variables
         """What commands get on top of our own environment."""
         self.keep_in_background: Callable[[Command, Process], None] | None = None
@@ -322,6 +337,7 @@ class Processes:
         launch = self._launcher(Command(command.arguments, env, self._folder(command.cwd)))
         with concerning(command.arguments[0]), self._oom_score.raised():
             process = Process(launch, interactive=interactive, terminal=terminal)
+        self.freezer.note_started(process.pid)
         self._running[process.pid] = process
         self._has_children.set()
         self._attended += 1
@@ -332,6 +348,21 @@ class Processes:
             if not process.interrupted:  # or it has its grace period, and `stop` kills it
                 process.kill()
             self._keep_the_rest(command, process)
+            process.close()
+
+    @contextlib.contextmanager
+    def helper(self, arguments: Sequence[str], redirected: Mapping[int, int]) -> Iterator[Process]:
+        """A program of ours. It has none of the sandbox's variables, and never freezes."""
+        self.refuse_if_stopping()
+        with concerning(arguments[0]):
+            process = Process(Command(arguments, {"LC_ALL": "C"}, "/"), redirected=redirected)
+        self._running[process.pid] = process
+        self.freezer.spared.add(process.pid)
+        try:
+            yield process
+        finally:
+            self.freezer.spared.discard(process.pid)
+            process.kill()
             process.close()
 
     def _keep_the_rest(self, command: Command, process: Process) -> None:
@@ -379,6 +410,7 @@ class Processes:
         self._stopping = True
         for process in self._running.values():
             process.interrupt()
+        self.freezer.release_all()
         everyone = os.getpid() == 1
         if everyone:  # background jobs end with the container, so they are told too
             with contextlib.suppress(ProcessLookupError):

@@ -1,4 +1,4 @@
-"""The REST API: files, jobs, ports, health and metadata, under /v1."""
+"""The REST API: files, jobs, services, ports, health and metadata, under /v1."""
 
 import asyncio
 import contextlib
@@ -14,6 +14,7 @@ import msgspec
 from aiohttp import hdrs, web
 
 from dataplane.sandboxd.archives import unpack
+from dataplane.sandboxd.core import Core
 from dataplane.sandboxd.errors import CallError, Code, as_text, invalid
 from dataplane.sandboxd.files import (
     DEFAULT_MODE,
@@ -26,13 +27,15 @@ from dataplane.sandboxd.files import (
 )
 from dataplane.sandboxd.jobs_api import JobsApi
 from dataplane.sandboxd.loopback import over_websocket
-from dataplane.sandboxd.services import Services
+from dataplane.sandboxd.router_api import RouterApi
+from dataplane.sandboxd.services import Service
 from dataplane.sandboxd.transfers import (
     decode_path,
     download,
     file_headers,
     file_part,
     flag,
+    json_body,
     json_response,
     upload,
     whole_body,
@@ -57,7 +60,7 @@ _LATEST_TIME = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 @dataclass(frozen=True)
 class RestApi:
-    services: Services
+    core: Core
     started: float = field(default_factory=time.monotonic)
     trees: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_TREES_AT_ONCE))
     """Copying or deleting a folder holds the names in it."""
@@ -65,16 +68,19 @@ class RestApi:
 
     @property
     def files(self) -> Files:
-        return self.services.files
+        return self.core.files
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         route, reading = request.rel_url.raw_path, request.method in ("GET", "HEAD")
         try:
             if reading and route == "/v1/health":
-                self.services.processes.refuse_if_stopping()
+                self.core.processes.refuse_if_stopping()
                 uptime = int(time.monotonic() - self.started)
                 return json_response({"status": "ok", "uptime_seconds": uptime})
-            with self.services.admitted(request.headers):
+            if (request.method, route) == ("POST", "/v1/freeze"):
+                self.core.require_token(request.headers)
+                return await RouterApi(self.core).freeze(request)
+            with self.core.admitted(request.headers):
                 return await self._serve(request, route, reading)
         except CallError as error:
             return json_response({"code": error.code.name, "message": error.message}, error)
@@ -83,13 +89,37 @@ class RestApi:
         self, request: web.BaseRequest, route: str, reading: bool
     ) -> web.StreamResponse:
         if reading and route == "/v1/metadata":
-            return json_response(
-                {"env": _public({**os.environ, **self.services.processes.variables})}
-            )
+            return json_response({"env": _public({**os.environ, **self.core.processes.variables})})
         if route == "/v1/jobs" or route.startswith("/v1/jobs/"):
-            return await JobsApi(self.services).serve(request, route.removeprefix("/v1/jobs"))
+            return await JobsApi(self.core).serve(request, route.removeprefix("/v1/jobs"))
         if route.startswith("/v1/ports/"):
-            return await over_websocket(request, route.removeprefix("/v1/ports/"))
+            port = route.removeprefix("/v1/ports/")
+            return await over_websocket(request, port, self.core.services.is_starting)
+        if route == "/v1/services" or route.startswith("/v1/services/"):
+            return await self._serve_services(request, route.removeprefix("/v1/services")[1:])
+        if route.startswith("/v1/copies/"):
+            return await RouterApi(self.core).copy(request, route.removeprefix("/v1/copies/"))
+        if (request.method, route) == ("POST", "/v1/thaw"):  # as every request does
+            return web.Response(status=204)
+        return await self._serve_files(request, route, reading)
+
+    async def _serve_services(self, request: web.BaseRequest, name: str) -> web.StreamResponse:
+        services = self.core.services
+        match request.method, bool(name):
+            case "GET", False:
+                return json_response({"services": await services.describe()})
+            case "PUT", True:
+                asked = await json_body(request, self.core.transfers, Service)
+                await services.put(msgspec.structs.replace(asked, name=decode_path(name)))
+            case "DELETE", True:
+                await services.remove(decode_path(name))
+            case _:
+                raise CallError(Code.NOT_FOUND, f"there is no {request.method} {request.path}")
+        return web.Response(status=204)
+
+    async def _serve_files(
+        self, request: web.BaseRequest, route: str, reading: bool
+    ) -> web.StreamResponse:
         if not (matched := _FILES.fullmatch(route)):
             raise CallError(Code.NOT_FOUND, f"there is no {request.method} {route} in this API")
         encoded = matched[1] or ""
@@ -132,13 +162,13 @@ class RestApi:
                 return web.Response(content_type="application/json")
             folder = msgspec.json.encode(as_text(self.files.root.absolute(path)))
             around = (b'{"path":%s,"entries":' % folder, b"}")
-            listings = self.services.listings
+            listings = self.core.listings
             return await listings.send(request, path, _depth(request), _described, around)
         if request.method == "HEAD":  # it exists, even if it cannot be read
             response = web.StreamResponse(headers=file_headers(status))
             response.content_length = status.st_size
             return response
-        return await download(request, self.files, path, self.services.transfers)
+        return await download(request, self.files, path, self.core.transfers)
 
     async def _put(self, request: web.BaseRequest, path: str) -> None:
         mode, kind = _mode(request), request.query.get("type", "file")
@@ -157,11 +187,11 @@ class RestApi:
         if archive is None:
             mode = DEFAULT_MODE if mode is None else mode
             into = self.files.writing(path, mode, _disposition(request))
-            await upload(request, await _body_of(request), into, self.services.transfers)
+            await upload(request, await _body_of(request), into, self.core.transfers)
             return
         async with entered_in_thread(self.files.scratch()) as stored:
             scratch = contextlib.nullcontext(stored.write)
-            await upload(request, await _body_of(request), scratch, self.services.transfers)
+            await upload(request, await _body_of(request), scratch, self.core.transfers)
             async with self.archives:
                 await in_thread(unpack, stored, self.files, path)
 

@@ -8,10 +8,10 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
+from dataplane.sandboxd import procfs
 from dataplane.sandboxd.errors import CallError, Code
 
 _SAMPLE_SECONDS = 1
@@ -28,7 +28,9 @@ class _Sample(NamedTuple):
     accepted: int
     """Connections, by every server of the pod."""
     accepted_by_us: int
+    has_processes: bool
     has_jobs: bool
+    """A service is no job, since it comes back by itself."""
     execs: frozenset[int]
     has_connections: bool
 
@@ -36,24 +38,29 @@ class _Sample(NamedTuple):
 class Usage:
     """Remembers when each kind of use was last seen. In doubt, it reports use."""
 
-    def __init__(self, own_ports: Collection[int]) -> None:
-        self._own_ports = own_ports
+    def __init__(self, own_ports: Collection[int], services: Callable[[], set[int]]) -> None:
+        """`services` gives their sessions."""
+        self._own_ports, self._services = own_ports, services
         self._ancestors = {1, *_lineage(os.getpid())}
         self._seen: dict[str, float] = {}
-        self._requests = self._accepted = 0
+        self._open = self._requests = self._accepted = 0
+        self._requested_at, self._counters = 0.0, (0, 0)
         self._last = self._take_sample(None)
 
     @contextlib.contextmanager
-    def request(self) -> Iterator[None]:
+    def request(self, *, passive: bool = False) -> Iterator[None]:
         """Around each request but those that only ask about health or usage."""
-        if self._requests >= _MOST_REQUESTS:
+        if self._open >= _MOST_REQUESTS:
             raise CallError(Code.TOO_MANY_REQUESTS, f"{_MOST_REQUESTS} requests are open already")
-        self._requests += 1
+        self._open += 1
+        self._requests += not passive
         try:
             yield
         finally:
-            self._requests -= 1
-            self._seen["request"] = time.monotonic()
+            self._open -= 1
+            self._requests -= not passive
+            self._requested_at = time.monotonic()
+            self._seen |= {} if passive else {"request": self._requested_at}
 
     def note_accepted(self) -> None:
         self._accepted += 1
@@ -61,19 +68,30 @@ class Usage:
     async def keep_sampling(self) -> None:
         while True:
             await asyncio.sleep(_SAMPLE_SECONDS)
-            with contextlib.suppress(OSError):  # out of descriptors, perhaps; `report` then fails
+            with contextlib.suppress(OSError):  # out of descriptors, perhaps; `ages` then fails
                 self._sample()
 
-    def report(self) -> dict[str, object]:
+    @property
+    def has_jobs(self) -> bool:
+        return self._last.has_jobs
+
+    def may_have_changed(self) -> bool:
+        """Far cheaper than a sample. A runtime that lacks the counters shows 0 in them."""
+        now = _last_pid(), _accepted_connections()
+        before, self._counters = self._counters, now
+        return not all(now) or now != before or bool(self._last.execs)
+
+    def ages(self) -> dict[str, float]:
+        """For each kind of use, the seconds since it was last seen."""
         now = self._sample()
-        since = {kind: round(now - moment, 3) for kind, moment in self._seen.items()}
-        return {"version": 1, "secondsSince": since}
+        return {kind: round(now - moment, 3) for kind, moment in self._seen.items()}
 
     def _sample(self) -> float:
         old, new = self._last, self._take_sample(self._last)
-        requested = self._requests or self._seen.get("request", 0) >= old.at
+        requested = self._open or self._requested_at >= old.at
         # Requests and jobs start processes too.
-        spawned = new.last_pid != old.last_pid and not (requested or old.has_jobs or new.has_jobs)
+        explained = requested or old.has_processes or new.has_processes
+        spawned = new.last_pid != old.last_pid and not explained
         found = {
             "request": self._requests,
             "job": new.has_jobs,
@@ -88,53 +106,44 @@ class Usage:
         return new.at
 
     def _take_sample(self, old: _Sample | None) -> _Sample:
-        parents = dict(_processes_beside(self._ancestors))
+        processes, services = dict(_processes_beside(self._ancestors)), self._services()
         accepted = _accepted_connections()
         # The kernel walks the whole node's table to list them, so look only if there may be one.
         may_have = not (old and accepted) or accepted != old.accepted or old.has_connections
         return _Sample(
             at=time.monotonic(),
-            last_pid=int(_read("/proc/loadavg").rpartition(" ")[2] or 0),
+            last_pid=_last_pid(),
             accepted=accepted,
             accepted_by_us=self._accepted,
-            has_jobs=any(parents.values()),
-            # The parent of `kubectl exec`'s process is outside the container, and shows as 0.
-            execs=frozenset(pid for pid, parent in parents.items() if not parent),
+            has_processes=any(each.parent for each in processes.values()),
+            has_jobs=any(p.parent and p.session not in services for p in processes.values()),
+            execs=frozenset(pid for pid, each in processes.items() if not each.parent),
             has_connections=may_have and _has_connections(self._own_ports),
         )
 
 
-def _read(path: str) -> str:
-    """Empty if the process has gone or is hidden, or this runtime lacks the file."""
-    try:
-        return Path(path).read_text(encoding="latin-1")
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return ""
+def _last_pid() -> int:
+    return int(procfs.read("/proc/loadavg").rpartition(" ")[2] or 0)
 
 
-def _parent_of(pid: int) -> int | None:
-    """None once it has ended."""
-    fields = _read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
-    return int(fields[1]) if fields and fields[0] != "Z" else None
-
-
-def _lineage(pid: int | None) -> Iterator[int]:
-    while pid:
+def _lineage(pid: int) -> Iterator[int]:
+    while pid and (stat := procfs.stat_of(pid)):
         yield pid
-        pid = _parent_of(pid)
+        pid = stat.parent
 
 
-def _processes_beside(ancestors: Collection[int]) -> Iterator[tuple[int, int]]:
-    """Each with its parent. A shared process namespace also shows other containers'."""
-    container = _read("/proc/self/cgroup")
-    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-        ours = pid not in ancestors and _read(f"/proc/{pid}/cgroup") == container
-        if ours and (parent := _parent_of(pid)) is not None:
-            yield pid, parent
+def _processes_beside(ancestors: Collection[int]) -> Iterator[tuple[int, procfs.Stat]]:
+    """A shared process namespace also shows other containers'."""
+    container = procfs.read("/proc/self/cgroup")
+    for pid in procfs.pids():
+        ours = pid not in ancestors and procfs.read(f"/proc/{pid}/cgroup") == container
+        if ours and (stat := procfs.stat_of(pid)) and stat.state != "Z":
+            yield pid, stat
 
 
 def _accepted_connections() -> int:
-    rows = [line.split() for line in _read("/proc/net/snmp").splitlines() if line[:4] == "Tcp:"]
+    lines = procfs.read("/proc/net/snmp").splitlines()
+    rows = [line.split() for line in lines if line[:4] == "Tcp:"]
     return int(dict(zip(*rows, strict=False)).get("PassiveOpens", 0)) if len(rows) == 2 else 0
 
 
@@ -142,7 +151,7 @@ def _has_connections(own_ports: Collection[int]) -> bool:
     """To a server of the pod, from outside it. Clients keep idle ones to our own ports."""
     listening, users = set(), {}
     for table in ("tcp", "tcp6"):
-        for line in _read(f"/proc/net/{table}").splitlines()[1:]:
+        for line in procfs.read(f"/proc/net/{table}").splitlines()[1:]:
             fields = line.split()
             local, remote = (int(address.rpartition(":")[2], 16) for address in fields[1:3])
             if fields[3] == _LISTENING:

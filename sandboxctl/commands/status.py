@@ -9,17 +9,18 @@ import msgspec
 from rich.live import Live
 from rich.text import Text
 
-from api import Client, Forbidden, MalformedObject, Resource, Sandbox, SandboxActivity, ShortSandbox
+from api import Client, Forbidden, MalformedObject, Resource, Sandbox
 from api.client.apply import discover
 from api.client.nesting import split_below
 from api.clock import utc_now
 from api.model import Json
+from api.sandboxes.names import OUR_GROUP
 from api.selectors import EVERYTHING
 from informers import InformerFactory, Scope
 from sandboxctl.connection import Target, cluster_command, names_of
 from sandboxctl.diagnosis import Diagnosis, diagnose
 from sandboxctl.output import emit, output_option, printable
-from sandboxctl.overview import KINDS, overview, wide_console
+from sandboxctl.overview import BACKGROUND_KINDS, KINDS, overview, wide_console
 from sandboxctl.resolve import NICKNAMES, in_charge_of, resolve
 
 _REDRAW_SECONDS = 0.25
@@ -31,7 +32,7 @@ _DEEPEST = 100
 @click.option("-w", "--watch", is_flag=True, help="Keep it up to date until interrupted.")
 @output_option
 async def status(target: Target, all_namespaces: bool, watch: bool, output: str | None) -> None:
-    """Show pools, claims and sandboxes, and where idleness has taken them."""
+    """Show pools, claims, sandboxes and snapshots, and where idleness has taken them."""
     if watch and output:
         raise click.UsageError(
             "--watch prints tables; for a stream of objects use `kubectl get -w`."
@@ -41,7 +42,7 @@ async def status(target: Target, all_namespaces: bool, watch: bool, output: str 
         items = await _list_all(client, namespace)
         listed = [(kind, item) for kind in items for item in items[kind]]
         if output:
-            manifests = [_manifest(item) for _, item in listed]
+            manifests = [_manifest(item) for kind, item in listed if kind in KINDS]
             emit({"apiVersion": "v1", "kind": "List", "items": manifests}, output)
         elif watch:
             await _follow(client, list(items), namespace)
@@ -73,10 +74,10 @@ async def _list_all(
     client: Client, namespace: str | None
 ) -> dict[type[Resource], list[msgspec.Raw]]:
     items = {}
-    for kind in KINDS:
+    for kind in (*KINDS, *BACKGROUND_KINDS):
         served = await discover(client, kind.info.api_version)
         # Roles that were written for the four kinds still work.
-        tolerated = [Forbidden] if kind in (ShortSandbox, SandboxActivity) else []
+        tolerated = [Forbidden] if kind.info.group == OUR_GROUP or kind in BACKGROUND_KINDS else []
         if any(info.plural == kind.info.plural for info in served):
             with contextlib.suppress(*tolerated):
                 pages = client.pages(kind, namespace, EVERYTHING)

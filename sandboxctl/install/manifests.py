@@ -15,10 +15,12 @@ from controller.cluster_ranges import RANGE_SOURCES
 from controller.enforcement.monitor import MONITOR_PERMISSIONS
 from controller.operator.component import restricted_namespace
 from controller.shortform.namespaces import PULL_SECRET_PERMISSION
+from controller.snapshot.csi import CSI_PERMISSIONS
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.install.components import PART_OF, Component, Program
 from sandboxctl.install.credential_guard import credential_guard
 from sandboxctl.install.proxies import ROUTER, dns_program, gateway_program, router_program
+from sandboxctl.install.snapshot_guard import snapshot_guard
 from sandboxctl.install.user_roles import user_roles
 
 NAME = "agent-sandbox-controller"
@@ -26,6 +28,7 @@ NAMESPACE = "agent-sandbox-system"
 IMAGE = CONTROL_IMAGE
 CONFIG_MAP = "agent-sandbox-config"
 NAMESPACES_ROLE = "-namespaces"
+CSI_ROLE = "-csi-snapshots"
 RANGES_ROLE = "-cluster-ranges"
 NETWORK_CHECK_ROLE = "-network-check"
 PULL_SECRETS_ROLE = "-pull-secrets"
@@ -39,10 +42,13 @@ def role_rules() -> dict[str, list[Json]]:
     """By role name suffix, from what the reconcilers declare."""
     core, policies = _rules(Settings(extensions=False)), Settings(extensions=False, policies=True)
     dedicated = replace(policies, dedicated_namespaces=True, image_pull_secrets=("any",))
+    hibernating = Settings(policies=True, hibernation=True)
     return {
         "": core,
         "-extensions": _beyond(core, Settings()),
-        "-policies": _beyond(core, replace(policies, hibernation=True)),
+        "-policies": _beyond(core, replace(policies, hibernation=True, resize=True)),
+        "-snapshots": _beyond(_rules(hibernating), replace(hibernating, snapshots=True)),
+        CSI_ROLE: rbac_rules(CSI_PERMISSIONS),
         NAMESPACES_ROLE: _beyond(_rules(policies), dedicated),
         PULL_SECRETS_ROLE: rbac_rules([PULL_SECRET_PERMISSION]),
         RANGES_ROLE: _beyond(_rules(Settings()), Settings(range_sources=RANGE_SOURCES)),
@@ -90,7 +96,7 @@ class Install:
         return [*([] if self.namespaced else crds()), *self.without_crds()]
 
     def without_crds(self) -> list[Json]:
-        shared = [] if self.namespaced else [self.own_namespace(), *user_roles()]
+        shared = [] if self.namespaced else [self.own_namespace(), *snapshot_guard(), *user_roles()]
         # sandbox-dns first: a pod that starts before it has an address never resolves its peers.
         controller = self.rbac() + self.workload()
         return [*shared, *self.dns(), *controller, *self.router(), *self.egress()]
@@ -104,6 +110,7 @@ class Install:
             "-extensions": self.extensions,
             NAMESPACES_ROLE: self.dedicated_namespaces,
             PULL_SECRETS_ROLE: self.dedicated_namespaces,
+            CSI_ROLE: not self.namespaced,
             RANGES_ROLE: not self.namespaced,
         }
         for suffix, rules in role_rules().items():

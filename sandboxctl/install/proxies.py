@@ -17,6 +17,7 @@ from dataplane.egress.cluster_addresses import RANGE_PERMISSIONS
 from dataplane.egress.credentials import GUARD_KINDS, SECRET_PERMISSION
 from dataplane.egress.main import Gateway
 from dataplane.egress.settings import read_settings
+from dataplane.router.copier import COPY_PERMISSIONS
 from dataplane.router.resolver import PERMISSIONS
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.install.components import Component, Program
@@ -27,7 +28,7 @@ ROUTER = "sandbox-router"
 SECRET_KEY = "key"  # in the Secret that is named like the router
 SERVICE = f"{ROUTER}-svc"
 
-ROUTER_RULES = rbac_rules([*PERMISSIONS, *ACTIVITY_PERMISSIONS])
+ROUTER_RULES = rbac_rules([*PERMISSIONS, *ACTIVITY_PERMISSIONS, *COPY_PERMISSIONS])
 DNS_RULES = rbac_rules(DNS_PERMISSIONS)
 
 _SECRET_FOLDER = "/etc/sandbox-router"

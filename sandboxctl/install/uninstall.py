@@ -23,7 +23,10 @@ from api import (
     Resource,
     Sandbox,
     SandboxClaim,
+    SandboxFork,
     SandboxPolicy,
+    SandboxRollback,
+    SandboxSnapshot,
     SandboxTemplate,
     SandboxWarmPool,
     Secret,
@@ -44,12 +47,16 @@ from dataplane.egress import publisher
 from sandboxctl.install.components import PART_OF
 from sandboxctl.install.credential_guard import credential_guard
 from sandboxctl.install.manifests import Install, crds
+from sandboxctl.install.snapshot_guard import snapshot_guard
 from sandboxctl.install.user_roles import user_roles
 
 _TIMEOUT_SECONDS = 180
 _POLL_SECONDS = 0.25
 _MOST_ROUNDS = 5
 _OWNERS_FIRST = (
+    SandboxRollback,
+    SandboxFork,
+    SandboxSnapshot,
     ShortSandbox,
     SandboxClaim,
     SandboxWarmPool,
@@ -122,6 +129,8 @@ class Uninstaller:
         for short in await self._held_by(ShortSandbox, names.NAMESPACE_FINALIZER):
             await self._remove_finalizer(short, names.NAMESPACE_FINALIZER)
             self.say(f"namespace {short.sandbox_key.namespace} no longer goes with {short.key}")
+        for rollback in await self._held_by(SandboxRollback, names.ROLLBACK_FINALIZER):
+            await self._remove_finalizer(rollback, names.ROLLBACK_FINALIZER)
         for kind in (Sandbox, ShortSandbox, SandboxPolicy):
             for obj in await self._held_by(_metadata_only(kind), names.ARCHIVE_FINALIZER):
                 await self._remove_finalizer(obj, names.ARCHIVE_FINALIZER)
@@ -147,7 +156,9 @@ class Uninstaller:
             for namespace in await self.client.list(Namespace, None, _DEDICATED):
                 await self.client.delete(namespace)
                 self.say(f"deleted namespace/{namespace.name}")
-            await self._delete_manifests([*crds(), *credential_guard(), *user_roles()])
+            await self._delete_manifests(
+                [*crds(), *credential_guard(), *snapshot_guard(), *user_roles()]
+            )
 
     async def _delete_what_the_network_check_made(self) -> None:
         for kind in (Pod, ConfigMap):

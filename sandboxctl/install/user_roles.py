@@ -7,7 +7,10 @@ from api import (
     Sandbox,
     SandboxActivity,
     SandboxClaim,
+    SandboxFork,
     SandboxPolicy,
+    SandboxRollback,
+    SandboxSnapshot,
     SandboxTemplate,
     SandboxWarmPool,
     ShortSandbox,
@@ -15,6 +18,7 @@ from api import (
 from api.model import Json
 from api.rbac import rbac_rules
 from api.sandboxes import ALL_KINDS
+from api.sandboxes.snapshot import USE_VERB
 from controller import Permission
 from controller.operator.component import RBAC, manifest
 from dataplane.router.auth import ACCESS_SUBRESOURCE, ACCESS_VERB
@@ -27,6 +31,8 @@ _VIEW = [Permission(kind, "get", "list", "watch") for kind in ALL_KINDS]
 _EDIT = [
     *_VIEW,
     *(Permission(kind, *_WRITE) for kind in (SandboxClaim, ShortSandbox)),
+    *(Permission(kind, *_WRITE) for kind in (SandboxSnapshot, SandboxFork, SandboxRollback)),
+    Permission(SandboxSnapshot, USE_VERB),
     Permission(Sandbox, ACCESS_VERB, subresource=ACCESS_SUBRESOURCE),
     Permission(SandboxActivity, "patch"),
 ]

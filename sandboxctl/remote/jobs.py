@@ -1,4 +1,4 @@
-"""A background job, as `sandboxd` describes it."""
+"""Background jobs and services, as `sandboxd` describes them."""
 
 from datetime import datetime
 from typing import Annotated
@@ -22,3 +22,22 @@ class Job(msgspec.Struct):
 
 class JobList(msgspec.Struct):
     jobs: list[Job]
+
+
+class Service(msgspec.Struct):
+    name: str
+    command: str | list[str]
+    state: str
+    port: int | None = None
+    job: str = ""
+    exit_code: int | None = None
+    message: str = ""
+
+    @property
+    def summary(self) -> str:
+        ended = "" if self.exit_code is None else f" with {self.exit_code}"
+        return f"{self.state}{ended}{self.message and ': '}{self.message}"
+
+
+class ServiceList(msgspec.Struct):
+    services: list[Service]

@@ -63,6 +63,7 @@ spec:
                 - Archived
                 - Archiving
                 - Deleting
+                - Frozen
                 - Restoring
                 - Running
                 - Suspended
@@ -82,6 +83,56 @@ spec:
                 type: integer
                 format: int64
                 description: From its policy, for the proxies; 0 if it is never suspended.
+              freezing:
+                type: object
+                properties:
+                  afterSeconds:
+                    type: integer
+                    format: int64
+                    description: Its policy's freezeAfter.
+                  withJobs:
+                    type: boolean
+                    description: Its policy's freezeJobs.
+                required:
+                - afterSeconds
+                description: When the router is to freeze it; unset if never.
+              ignoredRequests:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    path:
+                      type: string
+                      maxLength: 256
+                      pattern: ^/[^?*\s]*[*]?$
+                      description: Without the query. A * at the end stands for any rest.
+                    port:
+                      type: integer
+                      format: int64
+                      minimum: 1
+                      maximum: 65535
+                      description: By default any.
+                    method:
+                      type: string
+                      enum:
+                      - GET
+                      - HEAD
+                      - OPTIONS
+                      - POST
+                      - PUT
+                      description: By default any.
+                    status:
+                      type: integer
+                      format: int64
+                      minimum: 200
+                      maximum: 599
+                      description: What the router responds with while the sandbox is frozen or has no
+                        pod.
+                      default: 200
+                  description: Requests through the router that are not activity, such as health checks.
+                  required:
+                  - path
+                description: From its policy, for the router.
               probeRequestedAt:
                 type: string
                 format: date-time

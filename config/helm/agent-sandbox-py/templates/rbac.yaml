@@ -254,6 +254,12 @@ metadata:
     app: agent-sandbox-controller
 rules:
 - apiGroups:
+  - ''
+  resources:
+  - pods/resize
+  verbs:
+  - patch
+- apiGroups:
   - agents.x-k8s.io
   resources:
   - sandboxes
@@ -353,6 +359,153 @@ roleRef:
   kind: ClusterRole
 {{- end }}
   name: agent-sandbox-controller-policies
+subjects:
+- kind: ServiceAccount
+  name: agent-sandbox-controller
+  namespace: {{ quote $namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+{{- if .Values.namespaced }}
+kind: Role
+{{- else }}
+kind: ClusterRole
+{{- end }}
+metadata:
+  name: agent-sandbox-controller-snapshots
+{{- if .Values.namespaced }}
+  namespace: {{ quote $namespace }}
+{{- end }}
+  labels:
+    app: agent-sandbox-controller
+rules:
+- apiGroups:
+  - extensions.agents.x-k8s.io
+  resources:
+  - sandboxclaims
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxcopies
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxes
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxforks
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxforks/finalizers
+  verbs:
+  - update
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxforks/status
+  verbs:
+  - patch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxrollbacks
+  verbs:
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxrollbacks/finalizers
+  verbs:
+  - update
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxrollbacks/status
+  verbs:
+  - patch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots/finalizers
+  verbs:
+  - update
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots/status
+  verbs:
+  - patch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots/unchecked
+  verbs:
+  - create
+---
+apiVersion: rbac.authorization.k8s.io/v1
+{{- if .Values.namespaced }}
+kind: RoleBinding
+{{- else }}
+kind: ClusterRoleBinding
+{{- end }}
+metadata:
+  name: agent-sandbox-controller-snapshots
+{{- if .Values.namespaced }}
+  namespace: {{ quote $namespace }}
+{{- end }}
+  labels:
+    app: agent-sandbox-controller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+{{- if .Values.namespaced }}
+  kind: Role
+{{- else }}
+  kind: ClusterRole
+{{- end }}
+  name: agent-sandbox-controller-snapshots
 subjects:
 - kind: ServiceAccount
   name: agent-sandbox-controller
@@ -565,6 +718,60 @@ subjects:
 - kind: ServiceAccount
   name: agent-sandbox-controller
   namespace: {{ quote $namespace }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: agent-sandbox-controller-csi-snapshots
+  labels:
+    app: agent-sandbox-controller
+rules:
+- apiGroups:
+  - snapshot.storage.k8s.io
+  resources:
+  - volumesnapshotclasses
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - snapshot.storage.k8s.io
+  resources:
+  - volumesnapshots
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - storage.k8s.io
+  resources:
+  - storageclasses
+  verbs:
+  - get
+  - list
+  - watch
+{{- end }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: agent-sandbox-controller-csi-snapshots
+  labels:
+    app: agent-sandbox-controller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: agent-sandbox-controller-csi-snapshots
+subjects:
+- kind: ServiceAccount
+  name: agent-sandbox-controller
+  namespace: {{ quote $namespace }}
+{{- end }}
 {{- if not (.Values.namespaced) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -5,6 +5,57 @@
 {{- $annotations := .Values.podAnnotations | default dict }}
 {{- if not .Values.namespaced }}
 ---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: sandbox-snapshot-guard
+  labels:
+    app.kubernetes.io/part-of: agent-sandbox-py
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - sandbox.k8s.io
+      apiVersions:
+      - '*'
+      operations:
+      - CREATE
+      resources:
+      - sandboxsnapshots
+      - sandboxforks
+      - sandboxrollbacks
+  variables:
+  - name: sandbox
+    expression: dyn(object.spec).?sandbox.orValue('')
+  - name: snapshot
+    expression: dyn(object.spec).?snapshot.orValue('')
+  - name: unchecked
+    expression: authorizer.group('sandbox.k8s.io').resource('sandboxsnapshots').namespace(request.namespace).subresource('unchecked').check('create').allowed()
+  validations:
+  - expression: object.metadata.name != 'is-the-guard-installed'
+    messageExpression: '''this name is reserved'''
+    reason: Forbidden
+  - expression: variables.sandbox == '' || authorizer.group('agents.x-k8s.io').resource('sandboxes').namespace(request.namespace).subresource('proxy').name(variables.sandbox).check('create').allowed()
+      || variables.unchecked
+    messageExpression: '''you may not enter that sandbox: that needs create sandboxes/proxy on '' + string(variables.sandbox)'
+    reason: Forbidden
+  - expression: variables.snapshot == '' || authorizer.group('sandbox.k8s.io').resource('sandboxsnapshots').namespace(request.namespace).name(variables.snapshot).check('use').allowed()
+      || variables.unchecked
+    messageExpression: '''you may not use the SandboxSnapshot '' + string(variables.snapshot)'
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: sandbox-snapshot-guard
+  labels:
+    app.kubernetes.io/part-of: agent-sandbox-py
+spec:
+  policyName: sandbox-snapshot-guard
+  validationActions:
+  - Deny
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -56,6 +107,14 @@ rules:
 - apiGroups:
   - sandbox.k8s.io
   resources:
+  - sandboxcopies
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
   - sandboxes
   verbs:
   - get
@@ -64,7 +123,31 @@ rules:
 - apiGroups:
   - sandbox.k8s.io
   resources:
+  - sandboxforks
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
   - sandboxpolicies
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxrollbacks
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots
   verbs:
   - get
   - list
@@ -133,7 +216,28 @@ rules:
 - apiGroups:
   - sandbox.k8s.io
   resources:
+  - sandboxcopies
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
   - sandboxes
+  verbs:
+  - create
+  - delete
+  - deletecollection
+  - get
+  - list
+  - patch
+  - update
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxforks
   verbs:
   - create
   - delete
@@ -150,6 +254,33 @@ rules:
   verbs:
   - get
   - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxrollbacks
+  verbs:
+  - create
+  - delete
+  - deletecollection
+  - get
+  - list
+  - patch
+  - update
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots
+  verbs:
+  - create
+  - delete
+  - deletecollection
+  - get
+  - list
+  - patch
+  - update
+  - use
   - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -238,7 +369,28 @@ rules:
 - apiGroups:
   - sandbox.k8s.io
   resources:
+  - sandboxcopies
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
   - sandboxes
+  verbs:
+  - create
+  - delete
+  - deletecollection
+  - get
+  - list
+  - patch
+  - update
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxforks
   verbs:
   - create
   - delete
@@ -260,5 +412,32 @@ rules:
   - list
   - patch
   - update
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxrollbacks
+  verbs:
+  - create
+  - delete
+  - deletecollection
+  - get
+  - list
+  - patch
+  - update
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots
+  verbs:
+  - create
+  - delete
+  - deletecollection
+  - get
+  - list
+  - patch
+  - update
+  - use
   - watch
 {{- end }}

@@ -1,0 +1,127 @@
+"""Reconcile a SandboxRollback: close the sandbox, replace its files, and open it again."""
+
+import contextlib
+import functools
+from collections.abc import Iterable
+
+from api import Key, Sandbox
+from api.sandboxes import names
+from api.sandboxes.copy import SandboxCopy
+from api.sandboxes.hibernation import is_held
+from api.sandboxes.snapshot import SandboxRollback, SandboxSnapshot
+from api.sandboxes.volume_snapshots import NO_SOURCE
+from controller import Cache, Context, Controller, Permission, Watch
+from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
+from controller.snapshot.filling import (
+    COPYING,
+    Filling,
+    by_needed_snapshot,
+    cancel_copy,
+    copy_key,
+    owners_of_copies_with,
+    stop_awaiting,
+    usable_snapshot,
+)
+from controller.snapshot.progress import Failed, Pending, report, require_guard
+from controller.snapshot.source import (
+    confinement_of,
+    decode_source,
+    require_own_workspace,
+    require_usable,
+)
+from workqueue import Priority
+
+
+class RollbackReconciler:
+    """A sandbox is closed to requests for as long as its files may yet be replaced.
+
+    The finalizer, which is there for just that time, keeps a deletion from leaving it closed.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def controller(self) -> Controller[SandboxRollback]:
+        return Controller(
+            SandboxRollback,
+            self.reconcile,
+            owns=[SandboxCopy],
+            watches=[
+                Watch(Sandbox, _rollbacks_of),
+                Watch(Sandbox, functools.partial(owners_of_copies_with, kind=SandboxRollback)),
+                Watch(SandboxSnapshot, _rollbacks_to),
+            ],
+            permissions=[Permission(SandboxRollback, "patch")],
+            include_deleting=True,
+            priority=lambda rollback, cache: Priority.HIGH,
+            longest_backoff=LONGEST_BACKOFF_SECONDS,
+        )
+
+    async def reconcile(self, rollback: SandboxRollback, ctx: Context) -> None:
+        if not (rollback.status.finished or rollback.deleting):
+            try:
+                await self._roll_back(rollback, ctx)
+                await report(rollback, None, ctx)
+            except (Failed, Pending) as outcome:
+                await report(rollback, outcome, ctx)
+        rollback = ctx.latest(rollback)
+        is_over = rollback.status.finished or rollback.deleting
+        if is_over and names.ROLLBACK_FINALIZER in rollback.metadata.finalizers:
+            with contextlib.suppress(Pending):
+                await cancel_copy(rollback, ctx)
+                if sandbox := await ctx.fetch(Sandbox, _sandbox_key(rollback)):
+                    await stop_awaiting(sandbox, _mark(rollback), ctx)
+                await ctx.remove_finalizer(rollback, names.ROLLBACK_FINALIZER)
+
+    async def _roll_back(self, rollback: SandboxRollback, ctx: Context) -> None:
+        copy = ctx.cache.get(SandboxCopy, copy_key(rollback))
+        if copy and copy.status.phase == "Succeeded":  # whatever has become of the snapshot
+            return
+        if copy and copy.status.phase == "Committing":
+            raise Pending(COPYING)
+        if not rollback.status.phase:
+            await require_guard(rollback.namespace, ctx)
+        key, snapshot_key = _sandbox_key(rollback), Key(rollback.namespace, rollback.spec.snapshot)
+        sandbox = require_usable(ctx.cache.get(Sandbox, key) or await ctx.fetch(Sandbox, key), key)
+        if sandbox.created > rollback.created:
+            raise Failed("SandboxNotFound", f'Sandbox "{key.name}" was deleted')
+        found = ctx.cache.get(SandboxSnapshot, snapshot_key)
+        snapshot = usable_snapshot(
+            snapshot_key, found or await ctx.fetch(SandboxSnapshot, snapshot_key)
+        )
+        source, rules = decode_source(snapshot.status.source), confinement_of(sandbox, ctx.cache)
+        if source.uid != sandbox.uid and source.confinement != rules:
+            cause = f"the snapshot was taken under {source.confinement}, and not under {rules}"
+            raise Failed("PolicyDiffers", cause)
+        require_own_workspace(sandbox)
+        if is_held(sandbox, ctx.now):
+            raise Failed("SandboxSuspended", f'Sandbox "{key.name}" is suspended, or has ended')
+        if (mark := sandbox.annotations.get(names.AWAITING_FILES)) is None:
+            rollback = await ctx.add_finalizer(rollback, names.ROLLBACK_FINALIZER)
+            await ctx.require_current(rollback)
+            closing = {names.AWAITING_FILES: _mark(rollback), names.VOLUME_SOURCE: NO_SOURCE}
+            sandbox = await ctx.patch(sandbox, {"metadata": {"annotations": closing}})
+        elif mark != _mark(rollback):
+            raise Pending(f'Sandbox "{key.name}" is being given other files')
+        filling = Filling(rollback, [sandbox], self._settings, ctx)
+        await filling.from_snapshot(snapshot, may_clone=False)
+
+
+def _mark(rollback: SandboxRollback) -> str:
+    return f"rollback/{rollback.name}/{rollback.uid}"
+
+
+def _sandbox_key(rollback: SandboxRollback) -> Key:
+    return Key(rollback.namespace, rollback.spec.sandbox)
+
+
+def _by_sandbox(rollback: SandboxRollback) -> Iterable[Key]:
+    return () if rollback.status.finished else (_sandbox_key(rollback),)
+
+
+def _rollbacks_of(sandbox: Sandbox, cache: Cache) -> Iterable[Key]:
+    return (each.key for each in cache.lookup(SandboxRollback, _by_sandbox, sandbox.key))
+
+
+def _rollbacks_to(snapshot: SandboxSnapshot, cache: Cache) -> Iterable[Key]:
+    return (each.key for each in cache.lookup(SandboxRollback, by_needed_snapshot, snapshot.key))

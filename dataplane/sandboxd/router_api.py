@@ -1,0 +1,69 @@
+"""The part of the REST API that the router calls for itself: freezes, and copies."""
+
+import contextlib
+import functools
+import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+import msgspec
+from aiohttp import web
+
+from api.sandboxd import CopyOutcome, FreezeRules
+from dataplane.ports import TUNNEL_OPENED
+from dataplane.sandboxd.core import Core
+from dataplane.sandboxd.errors import CallError, Code, concerning
+from dataplane.sandboxd.loopback import take_connection
+from dataplane.sandboxd.transfers import flag, json_body, json_response
+
+
+@dataclass(frozen=True)
+class RouterApi:
+    core: Core
+
+    async def freeze(self, request: web.BaseRequest) -> web.StreamResponse:
+        """A line of JSON for each state, until the caller hangs up."""
+        rules = await json_body(request, self.core.transfers, FreezeRules)
+        response = web.StreamResponse()
+        async with contextlib.aclosing(self.core.idle.follow(rules)) as states:
+            with contextlib.suppress(ConnectionError):
+                async for state in states:
+                    await response.prepare(request)
+                    await response.write(msgspec.json.encode(state) + b"\n")
+        return response
+
+    async def copy(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
+        """`path` is what follows /v1/copies/."""
+        copies, (name, _, action) = self.core.copies, path.partition("/")
+        match request.method, action:
+            case "POST", "send" if staged := request.query.get("staged"):
+                self._stream(request, name, functools.partial(copies.send_staged, staged))
+            case "POST", "send":
+                packed = flag(request, "packed")
+                self._stream(request, name, copies.send_packed if packed else copies.send_workspace)
+            case "POST", "hold":
+                self._stream(request, name, copies.hold)
+            case "POST", "receive":
+                receive = functools.partial(copies.receive, name, flag(request, "packed"))
+                self._stream(request, name, receive)
+            case "GET", "":
+                return json_response(CopyOutcome(paused_seconds=await copies.outcome(name)))
+            case "POST", "commit":
+                await copies.commit(name, flag(request, "seal"))
+            case "DELETE", "":
+                await copies.discard(name)
+            case _:
+                raise CallError(Code.NOT_FOUND, f"there is no {request.method} {request.path}")
+        return web.Response(status=204)
+
+    def _stream(
+        self, request: web.BaseRequest, name: str, work: Callable[[socket.socket], Awaitable[float]]
+    ) -> NoReturn:
+        async def as_a_request(stream: socket.socket) -> float:
+            with self.core.usage.request():
+                with concerning("the router"):
+                    stream.sendall(TUNNEL_OPENED)
+                return await work(stream)
+
+        take_connection(request, lambda stream: self.core.copies.open(name, stream, as_a_request))
