@@ -8,13 +8,13 @@ PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup --no-loadscope-re
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 export PYTHONDONTWRITEBYTECODE =
 
-.PHONY: demo test pytest test-unit test-slow test-images faults faults-hibernation soak bench lint format generate constraints dist setup clean
+.PHONY: demo test pytest test-unit test-slow test-images faults faults-hibernation faults-snapshots soak bench lint format generate constraints dist setup clean
 
 demo: .venv/.base  ## A sandbox's life on a local cluster, or on that of CONTEXT=kind-kind
 	@$(BIN)/sandboxctl demo $(if $(CONTEXT),--context='$(CONTEXT)') $(ARGS)
 
 # Memory for time: the cluster's programs collect their garbage less often.
-pytest test-slow faults faults-hibernation: export GOGC ?= 300
+pytest test-slow faults faults-hibernation faults-snapshots: export GOGC ?= 300
 
 test: lint pytest  ## Linters, then unit, integration and end-to-end tests
 
@@ -37,6 +37,9 @@ faults: .venv/.dev  ## Every fault schedule, or ARGS=<seed>
 
 faults-hibernation: .venv/.dev  ## Kill the controller, the archiver and the storage at each step
 	$(BIN)/python -m tests.faults.hibernation $(ARGS)
+
+faults-snapshots: .venv/.dev  ## Kill the controller, the router and sandboxd at each step of a copy
+	$(BIN)/python -m tests.faults.snapshots $(ARGS)
 
 soak: .venv/.dev  ## 20 minutes of churn
 	$(BIN)/python -m tests.faults.soak $(ARGS)

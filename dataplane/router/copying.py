@@ -18,6 +18,7 @@ from api.sandboxes.copy import CopyEnd, SandboxCopy
 from api.sandboxes.hibernation import readable_record_of
 from dataplane.activity import ActivityReporter
 from dataplane.proxy.http import ProxyError
+from dataplane.pump import pump
 from dataplane.router.resolver import Backend
 from dataplane.router.sandboxd_client import UNREACHABLE, Refusal, SandboxdClient
 
@@ -30,7 +31,6 @@ _STALL_SECONDS = 60
 _CALL_SECONDS = 600
 _CLEAN_UP_SECONDS = 2
 _POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.002, 0.05
-_CHUNK_BYTES = 256 * 1024
 _LONGEST_PAUSE_MS = 2**31 - 1
 _TARGETS_AT_ONCE = 4
 
@@ -103,7 +103,7 @@ class Copying:
                 inlet = await self._open(source, f"{sending}/send?{what}")
             with inlet, contextlib.suppress(OSError):
                 async with asyncio.timeout(_STREAM_SECONDS):
-                    size = await _pump(inlet, outlet)
+                    size = await pump(inlet.fileno(), outlet.fileno(), _STALL_SECONDS)
             with contextlib.suppress(OSError):
                 outlet.shutdown(socket.SHUT_WR)
             # When one end fails, the other is only interrupted. Both are asked for the cause.
@@ -174,17 +174,6 @@ class Copying:
     @property
     def _name(self) -> str:
         return f"{self.copy.uid}-{self.attempt}"
-
-
-async def _pump(inlet: socket.socket, outlet: socket.socket) -> int:
-    """Returns how many bytes it passed on."""
-    loop, buffer, total = asyncio.get_running_loop(), memoryview(bytearray(_CHUNK_BYTES)), 0
-    async with asyncio.timeout(_STALL_SECONDS) as stall:
-        while size := await loop.sock_recv_into(inlet, buffer):
-            await loop.sock_sendall(outlet, buffer[:size])
-            total += size
-            stall.reschedule(loop.time() + _STALL_SECONDS)
-    return total
 
 
 async def _for_each(targets: list[Backend], work: Callable[[Backend], Awaitable[object]]) -> None:

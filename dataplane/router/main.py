@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import sys
 from collections.abc import Sequence
 
 from api import Client, Sandbox
@@ -118,3 +119,7 @@ class Router(Server[Settings]):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     return run_program(FLAGS, lambda line: Router(read_settings(line.given, os.environ)), arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,24 +1,26 @@
 """Both ends of a copy of the workspace, as for a snapshot, a fork or a rollback.
 
-The router joins a socket of the source to one of the target. GNU tar reads or writes each directly,
-so no byte passes through Python here. The target keeps its own files until the router commits.
+The router joins a socket of the source to one of the target. GNU tar works at each end. The
+target keeps its own files until the router commits.
 """
 
 import asyncio
 import contextlib
+import fcntl
 import functools
 import os
 import signal
 import socket
-import struct
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from io import FileIO
 from pathlib import Path
 
 from api.sandboxd import LONGEST_HOLD_SECONDS, PACKED_FILE
 from dataplane.filesystem import sync_filesystem
+from dataplane.pump import CHUNK_BYTES, pump
 from dataplane.sandboxd import procfs
 from dataplane.sandboxd.budget import FREE_BYTES
 from dataplane.sandboxd.errors import CallError, Code, concerning
@@ -46,10 +48,7 @@ _PACKING = (
 )
 _UNPACKING = ("--extract", "--read-full-records", "--same-permissions", "--warning=no-timestamp")
 _DD = ("bs=1M", "status=none")
-_SIGNS_OF_A_BROKEN_STREAM = (
-    *("tar: -: ", "Unexpected EOF", "does not look like a tar archive", "Unaligned block"),
-    *("'standard input'", "'standard output'"),
-)
+_SIGNS_OF_AN_EARLY_END = ("Unexpected EOF", "does not look like a tar archive", "Unaligned block")
 
 
 class Copies:
@@ -109,7 +108,9 @@ class Copies:
         return 0
 
     async def send_packed(self, stream: socket.socket) -> float:
-        await self._run([*_program("dd"), f"if={self._root.path}/{PACKED_FILE}", *_DD], stream, 1)
+        await self._run(
+            [*_program("dd"), f"if={self._root.path}/{PACKED_FILE}", *_DD], stream, sending=True
+        )
         return 0
 
     async def hold(self, stream: socket.socket) -> float:
@@ -134,7 +135,7 @@ class Copies:
         self._in_background(self._discard_after(_STAGED_KEPT_SECONDS, name))
         async with self._receiving:
             await self._blocking(self._replacement.begin)
-            await self._run(store or unpack, stream, 0)
+            await self._run(store or unpack, stream, sending=False)
         return 0
 
     async def commit(self, name: str, seal: bool) -> None:
@@ -205,26 +206,31 @@ class Copies:
 
     async def _pack(self, folder: str, left_out: Sequence[str], stream: socket.socket) -> None:
         options = [*_PACKING, *(f"--exclude=./{path}" for path in left_out), *_TAR_OPTIONS]
-        await self._run([*_program("tar"), *options, f"--directory={folder}", "."], stream, 1)
+        await self._run(
+            [*_program("tar"), *options, f"--directory={folder}", "."], stream, sending=True
+        )
 
-    async def _run(self, arguments: Sequence[str], stream: socket.socket, descriptor: int) -> None:
-        stream.setblocking(True)
-        for option, seconds in (
-            (socket.SO_SNDTIMEO, _STALL_SECONDS),
-            (socket.SO_RCVTIMEO, _WAIT_FOR_DATA_SECONDS),
-        ):
-            stream.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", seconds, 0))
+    async def _run(self, arguments: Sequence[str], stream: socket.socket, sending: bool) -> None:
+        """With `sending` the program's output goes to the stream, and otherwise its input comes."""
         if not os.access(arguments[0], os.X_OK):
             raise CallError(Code.FAILED_PRECONDITION, f"its image lacks {arguments[0]}")
-        errors = b""
-        with self._processes.helper(arguments, {descriptor: stream.fileno()}) as process:
-            async for _, chunk in process.output():
-                errors = (errors + chunk)[:FREE_BYTES]
-        if code := process.result():
-            said = os.fsdecode(errors).partition("\n")[0][:300]
-            # A signal, such as SIGPIPE, or a stall says nothing against the files.
-            if code < 0 or any(sign in said for sign in _SIGNS_OF_A_BROKEN_STREAM):
-                raise CallError(Code.ABORTED, "the copy was interrupted")
+        reading, writing = os.pipe()
+        with FileIO(reading, "r") as reader, FileIO(writing, "w") as writer:
+            with contextlib.suppress(OSError):  # our user may be over the kernel's allowance
+                fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, CHUNK_BYTES)
+            ours, theirs = (reader, writer) if sending else (writer, reader)
+            with self._processes.helper(arguments, {int(sending): theirs.fileno()}) as process:
+                theirs.close()
+                async with asyncio.TaskGroup() as tasks:
+                    whole = tasks.create_task(_relay(ours, stream, sending))
+                    errors = b""
+                    async for _, chunk in process.output():
+                        errors = (errors + chunk)[:FREE_BYTES]
+        said, code = os.fsdecode(errors).partition("\n")[0][:300], process.result()
+        # To the target, a router that dies looks like the end of the data.
+        if not whole.result() or code < 0 or any(sign in said for sign in _SIGNS_OF_AN_EARLY_END):
+            raise CallError(Code.ABORTED, "the copy was interrupted")
+        if code:
             raise CallError(Code.FAILED_PRECONDITION, said or f"tar exited with {code}")
 
     def _require_staged(self, name: str) -> None:
@@ -244,6 +250,19 @@ class Copies:
     def _in_background(self, work: Coroutine[object, object, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
+
+
+async def _relay(pipe: FileIO, stream: socket.socket, sending: bool) -> bool:
+    """Returns whether the stream held. It closes the pipe, which ends the program."""
+    ends = (pipe.fileno(), stream.fileno())
+    source, target = ends if sending else ends[::-1]
+    with pipe:
+        os.set_blocking(pipe.fileno(), False)
+        try:
+            await pump(source, target, _STALL_SECONDS if sending else _WAIT_FOR_DATA_SECONDS)
+        except OSError as error:
+            return isinstance(error, BrokenPipeError) and not sending  # the program gave up
+    return True
 
 
 def _program(name: str) -> list[str]:

@@ -93,7 +93,7 @@ async def snapshot(
             click.echo(taken.name)
         ready = taken.status.condition("Ready")
         said = f"snapshot/{taken.name} taken; {name} paused for {taken.status.paused_ms} ms"
-        click.echo(". ".join(filter(None, [said, ready and ready.message])), err=True)
+        click.echo(". ".join(filter(None, [said, ready.message if ready else ""])), err=True)
         if archive:
             await _until_archived(session, taken, timeout)
 

@@ -16,6 +16,12 @@ from yarl import URL
 from envtest.control_plane import free_ports
 from tests.support import BIN
 
+# As in a container, and as a user who has no capabilities.
+AS_PROCESS_ONE = (
+    *("unshare", "--map-user=1000", "--map-group=1000"),
+    *("--pid", "--fork", "--kill-child", "--mount-proc"),
+)
+
 
 class Daemon(NamedTuple):
     process: subprocess.Popen
@@ -60,8 +66,8 @@ def running_sandboxd(root, *flags, wrapper=(), env=None, ports=None):
             process.kill()
 
 
-async def call(port, method, path, *, scheme="http", **options):
-    url = URL.build(scheme=scheme, host="127.0.0.1", port=port, path=path, encoded=True)
+async def call(port, method, path, *, scheme="http", host="127.0.0.1", **options):
+    url = URL.build(scheme=scheme, host=host, port=port, path=path, encoded=True)
     async with (
         aiohttp.ClientSession(auto_decompress=False) as session,
         session.request(method, url, allow_redirects=False, **options) as response,
