@@ -22,7 +22,7 @@ _ARCHIVE_TROUBLE = (
 MORE_MEMORY = "Raise the container's memory limit."
 
 _BY_REASON = {
-    "AwaitingFiles": "If this lasts, see its events, or `kubectl get sandboxcopies -n {namespace}`.",
+    "AwaitingFiles": "If this lasts, see `kubectl -n {namespace} get events,sandboxcopies`.",
     "ClaimExpired": "Release it, or get a new sandbox: sandboxctl extend -n {namespace} {name} 1h",
     "DedicatedNamespacesDisabled": "Ask the operator, or do without dedicatedNamespace.",
     "LandlockUnavailable": "Use a newer node or another runtime, or set filesystem.bestEffort.",

@@ -99,9 +99,7 @@ class Copier:
 
     async def _attempt(self, attempt: "_Attempt", changed: asyncio.Event) -> None:
         copy = attempt.copy
-        # A pause that was broken cannot be taken up again: the controller has relied on it.
-        is_last = attempt.number >= (_MOST_ATTEMPTS if copy.spec.targets else 1)
-        if attempt.number > (_MOST_ATTEMPTS if copy.spec.targets else 1):
+        if not _may_be_retried(copy):
             await attempt.fail("the router that was at work on it stopped")
             return
         await attempt.write(phase=copy.status.phase or "Copying", attempts=attempt.number)
@@ -123,12 +121,17 @@ class Copier:
                 )
                 await attempt.write(phase="Succeeded", message=None, **result)
             except CopyFailed as failure:
-                if is_last or not failure.may_pass:
+                if not (failure.may_pass and _may_be_retried(attempt.latest())):
                     await attempt.fail(str(failure))
                 else:
                     await attempt.write(message=str(failure))
                     await asyncio.sleep(_RETRY_SECONDS * attempt.number)
             beating.cancel()
+
+
+def _may_be_retried(copy: SandboxCopy) -> bool:
+    """A pause that has broken cannot be taken up again: the controller may have relied on it."""
+    return copy.status.attempts < _MOST_ATTEMPTS and copy.status.phase != "Paused"
 
 
 class _Attempt:

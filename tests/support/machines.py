@@ -7,7 +7,6 @@ stand-in for a CSI driver copies folders.
 import asyncio
 import contextlib
 import secrets
-import shutil
 from pathlib import Path
 
 from api import Forbidden, PersistentVolumeClaim, Pod, crd_for, unpack
@@ -17,6 +16,7 @@ from api.sandboxes.volume_snapshots import VolumeSnapshot, VolumeSnapshotClass
 from controller import Controller, Manager
 from controller.snapshot.progress import Failed, require_guard
 from dataplane.ports import TUNNEL_OPENED
+from envtest import commands
 from sandboxctl.install.snapshot_guard import snapshot_guard
 from tests.support import BIN, pod_template, template, volume, whole
 from tests.support.sandboxd import AS_PROCESS_ONE, call
@@ -175,7 +175,7 @@ class Machines:
         source = claim and unpack(claim.spec).get("dataSource")
         if source and not folder.exists():
             taken = await self._env.find(VolumeSnapshot, source["name"])
-            shutil.copytree(self._disks / taken.uid, folder, symlinks=True)
+            await commands.run("cp", "-a", self._disks / taken.uid, folder)
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
@@ -187,6 +187,6 @@ class Machines:
             claim = await self._env.find(PersistentVolumeClaim, name)
             if self.at_cut:
                 await self.at_cut()
-            shutil.copytree(self._disks / claim.uid, self._disks / taken.uid, symlinks=True)
+            await commands.run("cp", "-a", self._disks / claim.uid, self._disks / taken.uid)
         status = taken.status.replace(creation_time=micro_time(utc_now()), ready_to_use=True)
         await ctx.set_status(taken, status)
