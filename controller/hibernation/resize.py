@@ -33,8 +33,7 @@ class _Request:
 async def follow_freeze(sandbox: Sandbox, pod: Pod, frozen: bool, ctx: Context) -> str:
     """Returns why its request is not as it should be. Call it again later, unless it is frozen."""
     if not frozen:
-        if request := ctx.cache.state.find(pod, _Request):
-            request.lowered = False
+        ctx.cache.state.pop(pod, _Request)
         return await _raise_request(sandbox, pod, ctx) if CPU_REQUEST in pod.annotations else ""
     request = ctx.state(pod, _Request)
     if not (request.lowered or request.why_kept):

@@ -6,14 +6,15 @@ the files, and no request reaches it.
 
 from collections.abc import Iterable
 
-from api import Condition, Forbidden, Key, NamespaceTerminating, Sandbox
+from api import Condition, Key, Sandbox
 from api.clock import micro_time
 from api.sandboxes import names
 from api.sandboxes.hibernation import readable_record_of
 from api.sandboxes.snapshot import ARCHIVED, SandboxFork, SandboxForkSpec, SandboxSnapshot
 from controller import Cache, Context, child_of
+from controller.snapshot.filling import helper_key
 from controller.snapshot.forks import fork_awaited_by, sandboxes_of
-from controller.snapshot.progress import Failed, Pending
+from controller.snapshot.progress import Failed, Pending, create_or_fail
 from controller.snapshot.source import decode_source
 
 
@@ -38,14 +39,14 @@ async def archive(snapshot: SandboxSnapshot, ctx: Context) -> None:
         await ctx.set_status(snapshot, status.replace(archive=archive_id), if_unchanged=True)
         if condition.reason == "Pending":
             return
-    for fork in ctx.cache.owned_by(snapshot, SandboxFork):
+    if fork := _own_fork(snapshot, ctx.cache):
         await ctx.delete(fork)
 
 
 async def _archived(snapshot: SandboxSnapshot, ctx: Context) -> str:
     if decode_source(snapshot.status.source).volume is None:
         raise Failed("NotArchivable", "no volume held the sandbox's workspace")
-    [fork] = ctx.cache.owned_by(snapshot, SandboxFork) or [await _create_fork(snapshot, ctx)]
+    fork = _own_fork(snapshot, ctx.cache) or await _create_fork(snapshot, ctx)
     ready = fork.status.condition("Ready")
     if ready and fork.status.phase == "Failed":
         raise Failed(ready.reason, ready.message)
@@ -65,14 +66,14 @@ async def _archived(snapshot: SandboxSnapshot, ctx: Context) -> str:
 
 async def _create_fork(snapshot: SandboxSnapshot, ctx: Context) -> SandboxFork:
     await ctx.require_current(snapshot)  # or a second archive would be made
-    name = f"{snapshot.name[:41].rstrip('-')}-{snapshot.uid[:8]}"
     spec = SandboxForkSpec(snapshot=snapshot.name, direct=True)
-    try:
-        return await ctx.create(SandboxFork(metadata=child_of(snapshot, name), spec=spec))
-    except NamespaceTerminating:
-        raise
-    except Forbidden as error:
-        raise Failed("Refused", error.message) from None
+    metadata = child_of(snapshot, helper_key(snapshot).name)
+    return await create_or_fail(SandboxFork(metadata=metadata, spec=spec), ctx)
+
+
+def _own_fork(snapshot: SandboxSnapshot, cache: Cache) -> SandboxFork | None:
+    fork = cache.get(SandboxFork, helper_key(snapshot))
+    return fork if fork and fork.spec.snapshot == snapshot.name and fork.spec.count == 1 else None
 
 
 def snapshots_archiving(sandbox: Sandbox, cache: Cache) -> Iterable[Key]:

@@ -1,7 +1,7 @@
 """Take a snapshot with a CSI driver, while a router keeps the sandbox paused."""
 
-from api import Key, Sandbox
-from api.sandboxes.copy import CopySpec
+from api import Key
+from api.sandboxes.copy import CopyEnd, CopySpec
 from api.sandboxes.snapshot import SandboxSnapshot
 from api.sandboxes.volume_snapshots import (
     DEFAULT_CLASS,
@@ -13,8 +13,8 @@ from api.sandboxes.volume_snapshots import (
 )
 from controller import Cache, Context, Permission, child_of
 from controller.settings import Settings
-from controller.snapshot.filling import delete_copy, end_of, ensure_copy, why_unfinished
-from controller.snapshot.progress import Failed, Pending
+from controller.snapshot.filling import delete_copy, ensure_copy, why_unfinished
+from controller.snapshot.progress import Failed, Pending, create_or_fail
 from controller.snapshot.source import Source
 
 CSI_KINDS = (VolumeSnapshot, VolumeSnapshotClass, StorageClass)
@@ -51,7 +51,7 @@ def class_for(source: Source, settings: Settings, cache: Cache) -> str | None:
 
 
 async def take(
-    snapshot: SandboxSnapshot, sandbox: Sandbox, volume: str, class_name: str, ctx: Context
+    snapshot: SandboxSnapshot, sandbox: CopyEnd, volume: str, class_name: str, ctx: Context
 ) -> tuple[str, int]:
     """Returns the VolumeSnapshot's name, and the pause in milliseconds. Raises Pending or Failed.
 
@@ -59,7 +59,7 @@ async def take(
     router confirms that this pause lasted until the driver had cut it.
     """
     try:
-        pause = await ensure_copy(snapshot, CopySpec(source=end_of(sandbox)), ctx)
+        pause = await ensure_copy(snapshot, CopySpec(source=sandbox), ctx)
     except Failed:
         pauses = ctx.state(snapshot, _Pauses)
         if pauses.broken + 1 >= _MOST_PAUSES:
@@ -79,7 +79,9 @@ async def take(
             raise Failed("SnapshotLost", f'VolumeSnapshot "{name}" was deleted')
         source = VolumeSnapshotSource(persistent_volume_claim_name=volume)
         spec = VolumeSnapshotSpec(source=source, volume_snapshot_class_name=class_name)
-        taken = await ctx.create(VolumeSnapshot(metadata=child_of(snapshot, name), spec=spec))
+        taken = await create_or_fail(
+            VolumeSnapshot(metadata=child_of(snapshot, name), spec=spec), ctx
+        )
     if taken.status.creation_time and not pause.spec.released:
         await ctx.patch(pause, {"spec": {"released": True}})
     if not (pause.status.phase == "Succeeded" and taken.status.ready_to_use):

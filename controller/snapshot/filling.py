@@ -13,7 +13,7 @@ from api.sandboxes.volume_snapshots import NO_SOURCE, VolumeSource
 from api.sandboxes.workspace import workspace_volume
 from controller import Cache, Context, child_of
 from controller.settings import Settings
-from controller.snapshot.progress import Failed, Pending
+from controller.snapshot.progress import Failed, Pending, create_or_fail
 from controller.snapshot.source import decode_source
 from controller.snapshot.store import ensure_store, store_key
 
@@ -26,6 +26,11 @@ def copy_key(owner: Resource) -> Key:
     return Key(owner.namespace, f"{owner.name[:40].rstrip('-.')}-{owner.uid}")
 
 
+def helper_key(owner: SandboxSnapshot | SandboxFork) -> Key:
+    """Of a fork's own snapshot, or a snapshot's own fork. Users can edit owners, but not names."""
+    return Key(owner.namespace, f"{owner.name[:41].rstrip('-')}-{owner.uid[:8]}")
+
+
 def end_of(sandbox: Sandbox, *, packed: bool = False) -> CopyEnd:
     return CopyEnd(name=sandbox.name, uid=sandbox.uid, packed=packed)
 
@@ -34,7 +39,7 @@ async def ensure_copy(owner: Resource, spec: CopySpec, ctx: Context) -> SandboxC
     """An owner has one. Raises Failed if that has."""
     if (copy := ctx.cache.get(SandboxCopy, key := copy_key(owner))) is None:
         await ctx.require_current(owner)  # if it has finished, a second copy would undo later work
-        copy = await ctx.create(SandboxCopy(metadata=child_of(owner, key.name), spec=spec))
+        copy = await create_or_fail(SandboxCopy(metadata=child_of(owner, key.name), spec=spec), ctx)
     if copy.status.phase == "Failed":
         raise Failed("CopyFailed", copy.status.message)
     return copy

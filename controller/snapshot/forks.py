@@ -11,11 +11,7 @@ from datetime import timedelta
 from typing import Any, TypeAlias
 
 from api import (
-    AlreadyExists,
-    Forbidden,
-    Invalid,
     Key,
-    NamespaceTerminating,
     ObjectMeta,
     PersistentVolumeClaim,
     Pod,
@@ -24,6 +20,7 @@ from api import (
     SandboxClaim,
     ShortSandbox,
 )
+from api.mergepatch import changes, pruned
 from api.sandboxes import names
 from api.sandboxes.claim import FATAL_REASONS
 from api.sandboxes.copy import CopyEnd, SandboxCopy
@@ -44,11 +41,12 @@ from controller.snapshot.filling import (
     Filling,
     by_needed_snapshot,
     delete_copy,
+    helper_key,
     owners_of_copies_with,
     stop_awaiting,
     usable_snapshot,
 )
-from controller.snapshot.progress import Failed, Pending, report, require_guard
+from controller.snapshot.progress import Failed, Pending, create_or_fail, report, require_guard
 from controller.snapshot.source import (
     Source,
     confinement_of,
@@ -138,12 +136,11 @@ class _Forking:
             key = Key(fork.namespace, fork.spec.snapshot)
             found = ctx.cache.get(SandboxSnapshot, key) or await ctx.fetch(SandboxSnapshot, key)
             return self._source_of(snapshot := usable_snapshot(key, found)), snapshot
-        if own := ctx.cache.owned_by(fork, SandboxSnapshot):
-            return self._source_of(snapshot := usable_snapshot(own[0].key, own[0])), snapshot
+        if own := _own_snapshot(fork, ctx.cache):
+            return self._source_of(snapshot := usable_snapshot(own.key, own)), snapshot
         key = Key(fork.namespace, fork.spec.sandbox or "")
-        sandbox = require_usable(ctx.cache.get(Sandbox, key) or await ctx.fetch(Sandbox, key), key)
-        if sandbox.created > fork.created:  # the author was checked against its predecessor
-            raise Failed("SandboxNotFound", f'Sandbox "{key.name}" was deleted')
+        found_sandbox = ctx.cache.get(Sandbox, key) or await ctx.fetch(Sandbox, key)
+        sandbox = require_usable(found_sandbox, key, fork)
         if names.AWAITING_FILES in sandbox.annotations:
             ctx.wake_at(ctx.now + _SOURCE_RECHECK)
             raise Pending(f'Sandbox "{key.name}" is being given other files')
@@ -152,9 +149,9 @@ class _Forking:
         if not (fork.spec.direct or fork.status.forks) and csi.class_for(
             source, self.settings, ctx.cache
         ):
-            name = f"{fork.name[:41].rstrip('-')}-{fork.uid[:8]}"
+            name = helper_key(fork).name
             spec = SandboxSnapshotSpec(sandbox=sandbox.name)
-            await self._create(SandboxSnapshot(metadata=child_of(fork, name), spec=spec))
+            await create_or_fail(SandboxSnapshot(metadata=child_of(fork, name), spec=spec), ctx)
             raise Pending(f'waiting for SandboxSnapshot "{name}"')
         return source, None
 
@@ -184,8 +181,10 @@ class _Forking:
         for each in wanted:
             await self._require_free(each.key)
         for each in wanted:
-            made = await self._create(each)
-            created[made.name] = MadeFork(kind=made.info.kind, name=made.name, uid=made.uid)
+            made = await create_or_fail(each, ctx)
+            created[made.name] = MadeFork(
+                kind="SandboxClaim" if source.claim else "Sandbox", name=made.name, uid=made.uid
+            )
         self.fork = await report(fork, Pending(COPYING), ctx, forks=tuple(created.values()))
 
     async def _require_free(self, key: Key) -> None:
@@ -196,14 +195,6 @@ class _Forking:
                 await self.ctx.require_current(self.fork)
                 await self.ctx.delete(holder)  # an earlier leader's, or else an imitation
                 raise Pending(f'waiting for an unfinished "{key.name}" to go')
-
-    async def _create(self, obj: Any) -> Any:
-        try:
-            return await self.ctx.create(obj)
-        except (AlreadyExists, NamespaceTerminating):
-            raise
-        except (Forbidden, Invalid) as error:
-            raise Failed("Refused", error.message) from None
 
     async def _fill(self, source: Source, snapshot: SandboxSnapshot | None) -> int:
         """Returns for how many milliseconds the source was paused."""
@@ -223,18 +214,19 @@ class _Forking:
         return snapshot.status.paused_ms if snapshot.controlled_by(self.fork) else 0
 
     async def _let_go(self, made: MadeFork) -> None:
-        """The claim first: if its Sandbox is ever lost, the next one must not wait for files."""
+        """In this order, no interruption leaves a sandbox that waits for files for good."""
         ctx = self.ctx
         if (each := _cached(made, self.fork, ctx.cache)) is None:
             return
-        if names.AWAITING_FILES in each.annotations:
-            owners = [o for o in each.metadata.owner_references if o.uid != self.fork.uid]
-            marks = dict.fromkeys([names.AWAITING_FILES, names.COLD_START])
-            await ctx.patch(
-                each, {"metadata": {"ownerReferences": owners or None, "annotations": marks}}
-            )
+        marks = changes(each.annotations, dict.fromkeys([names.AWAITING_FILES, names.COLD_START]))
+        each = await ctx.patch(each, pruned({"metadata": {"annotations": marks}}))
         for sandbox in ctx.cache.owned_by(each, Sandbox):
             await stop_awaiting(sandbox, _mark(self.fork), ctx)
+        if (each := _cached(made, self.fork, ctx.cache)) is None:  # its status follows at once
+            return
+        owners = [owner for owner in each.metadata.owner_references if owner.uid != self.fork.uid]
+        if len(owners) < len(each.metadata.owner_references):
+            await ctx.patch(each, {"metadata": {"ownerReferences": owners or None}})
 
 
 async def sandboxes_of(fork: SandboxFork, ctx: Context) -> list[Sandbox]:
@@ -257,13 +249,18 @@ async def sandboxes_of(fork: SandboxFork, ctx: Context) -> list[Sandbox]:
 
 async def _tidy(fork: SandboxFork, ctx: Context) -> None:
     await delete_copy(fork, ctx)
-    for snapshot in ctx.cache.owned_by(fork, SandboxSnapshot):
+    if snapshot := _own_snapshot(fork, ctx.cache):
         await ctx.delete(snapshot)
     for name in fork.fork_names if fork.status.phase == "Failed" else ():
         for kind in (SandboxClaim, ShortSandbox):
             each = ctx.cache.tracked(kind) and ctx.cache.get(kind, Key(fork.namespace, name))
             if each and each.annotations.get(names.AWAITING_FILES) == _mark(fork):
                 await ctx.delete_if_unchanged(each)
+
+
+def _own_snapshot(fork: SandboxFork, cache: Cache) -> SandboxSnapshot | None:
+    snapshot = cache.get(SandboxSnapshot, helper_key(fork))
+    return snapshot if snapshot and snapshot.spec.sandbox == fork.spec.sandbox else None
 
 
 def _is_for_archive(fork: SandboxFork) -> bool:

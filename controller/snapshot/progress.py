@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from api import Condition, Forbidden, Invalid, NamespaceTerminating, ObjectMeta
+from api.resource import R
 from api.sandboxes.snapshot import (
     GUARD,
     GUARD_PROBE,
@@ -49,6 +50,16 @@ async def report(
     if isinstance(outcome, Failed):
         ctx.warn(request, outcome.reason, str(outcome))
     return request
+
+
+async def create_or_fail(obj: R, ctx: Context) -> R:
+    """Nothing says when a quota will have room, and a sandbox may be closed meanwhile."""
+    try:
+        return await ctx.create(obj)
+    except NamespaceTerminating:
+        raise
+    except (Forbidden, Invalid) as error:
+        raise Failed("Refused", error.message) from None
 
 
 async def require_guard(namespace: str, ctx: Context) -> None:

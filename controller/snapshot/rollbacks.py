@@ -3,12 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Iterable
+from datetime import timedelta
 
 from api import Key, Sandbox
 from api.sandboxes import names
 from api.sandboxes.copy import SandboxCopy
 from api.sandboxes.hibernation import is_held
-from api.sandboxes.snapshot import SandboxRollback, SandboxSnapshot
+from api.sandboxes.snapshot import SandboxFork, SandboxRollback, SandboxSnapshot
 from api.sandboxes.volume_snapshots import NO_SOURCE
 from controller import Cache, Context, Controller, Permission, Watch
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
@@ -30,6 +31,8 @@ from controller.snapshot.source import (
     require_usable,
 )
 from workqueue import Priority
+
+_READER_RECHECK = timedelta(seconds=1)
 
 
 class RollbackReconciler:
@@ -62,8 +65,11 @@ class RollbackReconciler:
             try:
                 await self._roll_back(rollback, ctx)
                 await report(rollback, None, ctx)
-            except (Failed, Pending) as outcome:
-                await report(rollback, outcome, ctx)
+            except Pending as pending:
+                await report(rollback, pending, ctx)
+            except Failed as failure:
+                if await _has_changed_nothing(rollback, ctx):
+                    await report(rollback, failure, ctx)
         rollback = ctx.latest(rollback)
         is_over = rollback.status.finished or rollback.deleting
         if is_over and names.ROLLBACK_FINALIZER in rollback.metadata.finalizers:
@@ -82,9 +88,8 @@ class RollbackReconciler:
         if not rollback.status.phase:
             await require_guard(rollback.namespace, ctx)
         key, snapshot_key = _sandbox_key(rollback), Key(rollback.namespace, rollback.spec.snapshot)
-        sandbox = require_usable(ctx.cache.get(Sandbox, key) or await ctx.fetch(Sandbox, key), key)
-        if sandbox.created > rollback.created:
-            raise Failed("SandboxNotFound", f'Sandbox "{key.name}" was deleted')
+        named = ctx.cache.get(Sandbox, key) or await ctx.fetch(Sandbox, key)
+        sandbox = require_usable(named, key, rollback)
         found = ctx.cache.get(SandboxSnapshot, snapshot_key)
         snapshot = usable_snapshot(
             snapshot_key, found or await ctx.fetch(SandboxSnapshot, snapshot_key)
@@ -97,6 +102,7 @@ class RollbackReconciler:
         if is_held(sandbox, ctx.now):
             raise Failed("SandboxSuspended", f'Sandbox "{key.name}" is suspended, or has ended')
         if (mark := sandbox.annotations.get(names.AWAITING_FILES)) is None:
+            await _require_no_reader(sandbox, ctx)
             rollback = await ctx.add_finalizer(rollback, names.ROLLBACK_FINALIZER)
             await ctx.require_current(rollback)
             closing = {names.AWAITING_FILES: _mark(rollback), names.VOLUME_SOURCE: NO_SOURCE}
@@ -105,6 +111,27 @@ class RollbackReconciler:
             raise Pending(f'Sandbox "{key.name}" is being given other files')
         filling = Filling(rollback, [sandbox], self._settings, ctx)
         await filling.from_snapshot(snapshot, may_clone=False)
+
+
+async def _has_changed_nothing(rollback: SandboxRollback, ctx: Context) -> bool:
+    """The cache may lack a commit. If so, the copy's next change brings us back."""
+    copy = await ctx.fetch(SandboxCopy, copy_key(rollback))
+    if copy and copy.status.phase in ("Committing", "Succeeded"):
+        return False
+    if copy and not copy.status.finished:
+        await ctx.delete_if_unchanged(copy)
+    return True
+
+
+async def _require_no_reader(sandbox: Sandbox, ctx: Context) -> None:
+    """A snapshot or a fork that was asked for earlier must get the files as they were."""
+    snapshots = await ctx.fetch_all(SandboxSnapshot, sandbox.namespace)
+    forks = await ctx.fetch_all(SandboxFork, sandbox.namespace)
+    readers: list[SandboxSnapshot | SandboxFork] = [*snapshots, *forks]
+    for reader in readers:
+        if reader.spec.sandbox == sandbox.name and not (reader.status.finished or reader.deleting):
+            ctx.wake_at(ctx.now + _READER_RECHECK)
+            raise Pending(f'waiting for {reader.info.kind} "{reader.name}"')
 
 
 def _mark(rollback: SandboxRollback) -> str:

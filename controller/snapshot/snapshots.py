@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
-from api import Forbidden, Key, NamespaceTerminating, Sandbox, SandboxPolicy, SandboxTemplate
+from api import Key, Sandbox, SandboxPolicy, SandboxTemplate
 from api.clock import later
 from api.sandboxes import names
-from api.sandboxes.copy import CopySpec, SandboxCopy
+from api.sandboxes.copy import CopyEnd, CopySpec, SandboxCopy
 from api.sandboxes.idle import seconds_in
 from api.sandboxes.snapshot import SandboxFork, SandboxRollback, SandboxSnapshot, snapshot_named_by
 from api.sandboxes.volume_snapshots import StorageClass, VolumeSnapshot, VolumeSnapshotClass
@@ -19,13 +19,14 @@ from controller.snapshot.archiving import archive, snapshots_archiving
 from controller.snapshot.filling import (
     by_needed_snapshot,
     copied,
+    copy_key,
     delete_copy,
     end_of,
     owners_of_copies_with,
 )
 from controller.snapshot.progress import Failed, Pending, report, require_guard
 from controller.snapshot.seeding import by_awaited_snapshot
-from controller.snapshot.source import decode_source, require_usable, source_of, volumes_left_out
+from controller.snapshot.source import Source, decode_source, require_usable, source_of
 from controller.snapshot.store import ensure_store, store_key
 
 # The admission policy lets whoever has this ask for anything. No such path exists.
@@ -81,36 +82,33 @@ class SnapshotReconciler:
         key = Key(snapshot.namespace, snapshot.spec.sandbox)
         if not snapshot.status.source:
             snapshot = await self._begin(snapshot, key, ctx)
-        source, found = decode_source(snapshot.status.source), ctx.cache.get(Sandbox, key)
-        found = found or await ctx.fetch(Sandbox, key)
-        sandbox = require_usable(found if found and found.uid == source.uid else None, key)
-        if names.AWAITING_FILES in sandbox.annotations:
-            ctx.wake_at(ctx.now + _SOURCE_RECHECK)
-            raise Pending(f'Sandbox "{sandbox.name}" is being given other files')
-        left_out = ", ".join(volumes_left_out(sandbox))
+        source = decode_source(snapshot.status.source)
+        copy = ctx.cache.get(SandboxCopy, copy_key(snapshot))
+        if not (copy and copy.status.phase == "Succeeded"):  # after that, the source may go
+            found = ctx.cache.get(Sandbox, key) or await ctx.fetch(Sandbox, key)
+            same = found if found and found.uid == source.uid else None
+            if names.AWAITING_FILES in require_usable(same, key, snapshot).annotations:
+                ctx.wake_at(ctx.now + _SOURCE_RECHECK)
+                raise Pending(f'Sandbox "{key.name}" is being given other files')
+        left_out = ", ".join(source.other_volumes)
         note = left_out and f"It holds only the workspace, and not these volumes: {left_out}"
-        try:
-            return {"note": note, **await self._save(snapshot, sandbox, ctx)}
-        except NamespaceTerminating:
-            raise
-        except Forbidden as error:  # by a quota, as a rule
-            raise Failed("Refused", error.message) from None
+        return {"note": note, **await self._save(snapshot, source, ctx)}
 
     async def _begin(self, snapshot: SandboxSnapshot, key: Key, ctx: Context) -> SandboxSnapshot:
         await require_guard(snapshot.namespace, ctx)
-        source = source_of(require_usable(await ctx.fetch(Sandbox, key), key), ctx.cache)
+        source = source_of(require_usable(await ctx.fetch(Sandbox, key), key, snapshot), ctx.cache)
         by_csi = not snapshot.spec.direct and csi.class_for(source, self._settings, ctx.cache)
         fields = {"source": source.encoded(), "method": "CSI" if by_csi else "Copy"}
         return await report(snapshot, Pending("it is being taken"), ctx, **fields)
 
     async def _save(
-        self, snapshot: SandboxSnapshot, sandbox: Sandbox, ctx: Context
+        self, snapshot: SandboxSnapshot, source: Source, ctx: Context
     ) -> dict[str, Any]:
+        sandbox = CopyEnd(name=source.name, uid=source.uid)
         if snapshot.status.method == "Copy":
             store = end_of(await ensure_store(snapshot, self._settings, ctx), packed=True)
-            done = await copied(snapshot, CopySpec(source=end_of(sandbox), targets=(store,)), ctx)
+            done = await copied(snapshot, CopySpec(source=sandbox, targets=(store,)), ctx)
             return {"paused_ms": done.paused_ms, "size_bytes": done.size_bytes}
-        source = decode_source(snapshot.status.source)
         if not (source.volume and (chosen := csi.class_for(source, self._settings, ctx.cache))):
             raise Failed("Refused", "its VolumeSnapshotClass has gone")
         name, paused = await csi.take(snapshot, sandbox, source.volume.name, chosen, ctx)

@@ -11,6 +11,7 @@ from api import (
     Model,
     ObjectMeta,
     PersistentVolumeClaim,
+    Resource,
     Sandbox,
     SandboxClaim,
     SandboxClaimSpec,
@@ -54,6 +55,7 @@ class Source(Model):
     labels: Mapping[str, str] = EMPTY
     annotations: Mapping[str, str] = EMPTY
     volume: Volume | None = None
+    other_volumes: tuple[str, ...] = ()
     user: int | None = None
     """Whom its pod runs as, if its spec says."""
     accepted_network_policies: tuple[str, ...] = ()
@@ -90,17 +92,19 @@ def source_of(sandbox: Sandbox, cache: Cache) -> Source:
     owner, policy = _owner_of(sandbox, cache), policy_of(sandbox, cache)
     pod = unpack(sandbox.spec.pod_template.spec)
     context = pod.get("securityContext", {}) | pod["containers"][0].get("securityContext", {})
+    volumes = sandbox.spec.volume_claim_templates
     source = Source(
         name=sandbox.name,
         uid=sandbox.uid,
         confinement=confinement_of(sandbox, cache),
         volume=_volume_of(sandbox, cache),
+        other_volumes=tuple(v.metadata.name for v in volumes if v is not holding_volume(sandbox)),
         user=(policy and policy.spec.process.run_as_user) or context.get("runAsUser"),
         accepted_network_policies=policy.spec.accept_network_policies if policy else (),
         pull_secrets=tuple(filter(None, (s.get("name") for s in pod.get("imagePullSecrets", ())))),
     )
     if isinstance(owner, SandboxClaim):
-        return source.replace(claim=owner.spec, labels=_policy_label(sandbox))
+        return source.replace(claim=owner.spec, labels=_policy_label(owner))
     if isinstance(owner, ShortSandbox):
         # Admission takes the controller's word for a copy, and may never have seen the original.
         age = {names.SOURCE_CREATED_AT: first_written(owner).isoformat()}
@@ -120,7 +124,7 @@ def confinement_of(sandbox: Sandbox, cache: Cache) -> str:
     return f'whatever confines Sandbox "{sandbox.name}" ({sandbox.uid})'
 
 
-def require_usable(sandbox: Sandbox | None, key: Key) -> Sandbox:
+def require_usable(sandbox: Sandbox | None, key: Key, request: Resource) -> Sandbox:
     """For one that a user names, to copy from or to."""
     if (
         sandbox is None
@@ -129,6 +133,8 @@ def require_usable(sandbox: Sandbox | None, key: Key) -> Sandbox:
         or names.SNAPSHOT_STORE in sandbox.labels
     ):
         raise Failed("SandboxNotFound", f'there is no Sandbox "{key.name}"')
+    if sandbox.created > request.created:  # the author was checked against its predecessor
+        raise Failed("SandboxNotFound", f'Sandbox "{key.name}" is newer than the request')
     if names.RUNS_IN in sandbox.annotations or names.SHORT_FORM in sandbox.annotations:
         raise Failed("NotSupported", f'Sandbox "{key.name}" has a dedicated namespace')
     return sandbox
@@ -141,11 +147,6 @@ def require_own_workspace(sandbox: Sandbox) -> None:
             "WorkspaceShared",
             f'{workspace_of(sandbox)} of Sandbox "{sandbox.name}" is on a shared volume',
         )
-
-
-def volumes_left_out(sandbox: Sandbox) -> list[str]:
-    holder = holding_volume(sandbox)
-    return [v.metadata.name for v in sandbox.spec.volume_claim_templates if v is not holder]
 
 
 def _owner_of(sandbox: Sandbox, cache: Cache) -> SandboxClaim | ShortSandbox | None:
@@ -167,7 +168,7 @@ def _volume_of(sandbox: Sandbox, cache: Cache) -> Volume | None:
     return Volume(name=name, size=size, storage_class=spec.get("storageClassName"))
 
 
-def _policy_label(obj: Sandbox | ShortSandbox) -> dict[str, str]:
+def _policy_label(obj: SandboxClaim | ShortSandbox) -> dict[str, str]:
     name = policy_named_by(obj)
     return {} if name is None else {names.POLICY: name}
 

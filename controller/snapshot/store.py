@@ -22,6 +22,7 @@ from api.sandboxes.snapshot import SandboxSnapshot
 from api.sandboxes.volume_snapshots import data_source
 from controller import Context, child_of
 from controller.settings import Settings
+from controller.snapshot.progress import create_or_fail
 from controller.snapshot.source import Source, decode_source
 
 _VOLUME = "files"
@@ -43,7 +44,7 @@ async def ensure_store(snapshot: SandboxSnapshot, settings: Settings, ctx: Conte
     if ctx.cache.get(SandboxPolicy, key) is None:
         accepted = source.accepted_network_policies
         rules = SandboxPolicySpec(idle=_IDLE, accept_network_policies=accepted)
-        await ctx.create(SandboxPolicy(metadata=child_of(snapshot, key.name), spec=rules))
+        await create_or_fail(SandboxPolicy(metadata=child_of(snapshot, key.name), spec=rules), ctx)
     if (store := ctx.cache.get(Sandbox, key)) is None:
         labels = {names.POLICY: key.name, names.SNAPSHOT_STORE: snapshot.name}
         spec = SandboxSpec(
@@ -52,7 +53,7 @@ async def ensure_store(snapshot: SandboxSnapshot, settings: Settings, ctx: Conte
             failed_pod_policy="Recreate",
         )
         metadata = child_of(snapshot, key.name, labels=labels)
-        store = await ctx.create(Sandbox(metadata=metadata, spec=spec))
+        store = await create_or_fail(Sandbox(metadata=metadata, spec=spec), ctx)
     return store
 
 

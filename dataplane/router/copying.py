@@ -82,7 +82,10 @@ class Copying:
                     for each in waits:
                         each.cancel()
                     await asyncio.wait(waits)
-                done.pop().result()
+                if waits[1] not in done:
+                    await self._paused_ms(source, "")  # which raises the cause, if it knows one
+                    raise CopyFailed("the pause was interrupted", may_pass=True)
+                waits[1].result()
         return {"pausedMs": await self._paused_ms(source, "")}
 
     async def _stage(self, source: Backend, targets: list[Backend]) -> dict[str, int]:
@@ -124,7 +127,7 @@ class Copying:
         said = await self._call(backend, "GET", suffix)
         try:
             seconds = msgspec.json.decode(said, type=CopyOutcome).paused_seconds
-        except ValueError:
+        except (ValueError, RecursionError):
             raise CopyFailed(f"{backend.sandbox.name} is no sandboxd", may_pass=False) from None
         return round(min(max(seconds * 1000, 0), _LONGEST_PAUSE_MS))
 

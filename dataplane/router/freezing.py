@@ -13,6 +13,7 @@ from typing import NamedTuple
 import aiohttp
 import msgspec
 import structlog
+from aiohttp.http import HttpProcessingError
 
 from api import ApiError, Key, MalformedObject, SandboxActivity
 from api.clock import later
@@ -129,7 +130,7 @@ class IdleFreezer:
                     )
                 except TimeoutError:
                     pass
-                except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ValueError):
+                except (aiohttp.ClientError, HttpProcessingError, ValueError, RecursionError):
                     return
                 await self._record(backend.sandbox, result)
                 if (count := count + 1) > _STATES_AT_ONCE:

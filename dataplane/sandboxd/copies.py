@@ -27,7 +27,7 @@ from dataplane.sandboxd.errors import CallError, Code, concerning
 from dataplane.sandboxd.files import STAGING_PREFIX, FileThreads
 from dataplane.sandboxd.freezer import require_process_one
 from dataplane.sandboxd.processes import Processes
-from dataplane.sandboxd.replacement import Replacement
+from dataplane.sandboxd.replacement import Replacement, settle_or_warn
 from dataplane.sandboxd.root import Root
 from dataplane.sandboxd.services import Services
 
@@ -66,13 +66,7 @@ class Copies:
         self.sealed = False
         """Its files are to stay just as they were received, so nothing may run again."""
         asyncio.get_running_loop().set_default_executor(self._file_threads)
-
-    async def recover(self) -> None:
-        try:
-            await self._blocking(self._replacement.settle)
-        except CallError as error:
-            print(f"sandboxd: cannot finish replacing the files: {error}", file=sys.stderr)
-        self._in_background(self._blocking(self._replacement.empty_trash))
+        self._emptying = self._in_background(self._blocking(self._replacement.empty_trash))
 
     def open(
         self, name: str, stream: socket.socket, work: Callable[[socket.socket], Awaitable[float]]
@@ -96,6 +90,7 @@ class Copies:
         return task.result()
 
     async def send_workspace(self, stream: socket.socket) -> float:
+        await asyncio.wait([self._emptying])  # or tar would find the workspace changing
         began = time.monotonic()
         async with self._paused(_LONGEST_PAUSE_SECONDS):
             await self._pack(self._root.path, self._replacement.foreign(), stream)
@@ -141,10 +136,8 @@ class Copies:
     async def commit(self, name: str, seal: bool) -> None:
         """The staged files replace the workspace's. What ran on the old ones ends first."""
         await self.outcome(name)
-        work = asyncio.create_task(self._commit(name, seal))
-        self._tasks.add(work)
-        work.add_done_callback(self._tasks.discard)
-        await asyncio.shield(work)  # a router that dies now must not stop it half way
+        # A router that dies now must not stop it half way.
+        await asyncio.shield(self._in_background(self._commit(name, seal)))
 
     async def discard(self, name: str) -> None:
         if self._staged == name:
@@ -152,7 +145,8 @@ class Copies:
             async with self._receiving:
                 if self._staged == name:
                     self._staged = ""
-                    await self.recover()
+                    await self._blocking(functools.partial(settle_or_warn, self._root))
+                    self._empty_trash()
 
     async def _commit(self, name: str, seal: bool) -> None:
         sync = functools.partial(sync_filesystem, self._root.path)
@@ -170,7 +164,7 @@ class Copies:
                     self.sealed = True
                     await self._freezer.hold(self)
             finally:
-                self._in_background(self._blocking(self._replacement.empty_trash))
+                self._empty_trash()
                 if not self.sealed:
                     self._services.start_all()
 
@@ -231,7 +225,9 @@ class Copies:
         if not whole.result() or code < 0 or any(sign in said for sign in _SIGNS_OF_AN_EARLY_END):
             raise CallError(Code.ABORTED, "the copy was interrupted")
         if code:
-            raise CallError(Code.FAILED_PRECONDITION, said or f"tar exited with {code}")
+            may_pass = "changed as we read it" in said  # another container wrote to it
+            status = Code.ABORTED if may_pass else Code.FAILED_PRECONDITION
+            raise CallError(status, said or f"tar exited with {code}")
 
     def _require_staged(self, name: str) -> None:
         if self._staged != name:
@@ -247,9 +243,17 @@ class Copies:
         except OSError as error:
             raise CallError(Code.FAILED_PRECONDITION, str(error)) from None
 
-    def _in_background(self, work: Coroutine[object, object, None]) -> None:
+    def _empty_trash(self) -> None:
+        async def after(earlier: asyncio.Task[None]) -> None:
+            await asyncio.wait([earlier])
+            await self._blocking(self._replacement.empty_trash)
+
+        self._emptying = self._in_background(after(self._emptying))
+
+    def _in_background(self, work: Coroutine[object, object, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
+        return task
 
 
 async def _relay(pipe: FileIO, stream: socket.socket, sending: bool) -> bool:

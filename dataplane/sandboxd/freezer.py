@@ -39,6 +39,8 @@ class Freezer:
         self._known: dict[int, int | None] = {}
         """Parents first, each with its CPU time once it has been seen stopped."""
         self._stopped_before: set[int] = set()
+        self._late_sessions: set[int] = set()
+        """Of commands that came during the freeze, and may have forked before they stopped."""
 
     @property
     def frozen(self) -> bool:
@@ -77,6 +79,7 @@ class Freezer:
         """A command that comes during a freeze waits for its end."""
         if self.frozen and pid not in self.spared:
             self._known[pid] = None
+            self._late_sessions.add(pid)
             _signal([-pid], signal.SIGSTOP)
 
     async def _keep_stopped(self) -> None:
@@ -97,7 +100,8 @@ class Freezer:
             for pid in self._others():
                 if stat := procfs.stat_of(pid):
                     children[max(stat.parent, 1)].append(pid)
-                    self._stopped_before |= {pid} if stat.state == "T" else set()
+                    if stat.state == "T" and stat.session not in self._late_sessions:
+                        self._stopped_before.add(pid)
         generation = children.pop(1, [])
         while generation:
             self._known |= dict.fromkeys(generation)
@@ -120,8 +124,9 @@ class Freezer:
             return False
         self._stop_all()
         strikes.update(resumed)
-        # What the container runtime starts is no evasion.
-        strikes[_EVERYONE] += bool(resumed) or all(not s or s.parent for s in new.values())
+        # What we or the container runtime have started is no evasion.
+        is_ours = (s and (not s.parent or s.session in self._late_sessions) for s in new.values())
+        strikes[_EVERYONE] += bool(resumed) or not any(is_ours)
         victims = [pid for pid in resumed if strikes[pid] >= _STRIKES_OF_A_PROCESS]
         if strikes[_EVERYONE] >= _STRIKES_OF_ALL:
             victims, strikes[_EVERYONE] = [_EVERYONE], 0
@@ -148,7 +153,7 @@ class Freezer:
         with contextlib.suppress(OSError):
             self._known |= dict.fromkeys(self._others())
         order = [pid for pid in reversed(self._known) if pid not in self._stopped_before]
-        self._known, self._stopped_before = {}, set()
+        self._known, self._stopped_before, self._late_sessions = {}, set(), set()
         _signal(order, signal.SIGCONT)
 
     def _others(self) -> list[int]:

@@ -32,11 +32,13 @@ async def tunnel(
     starting = is_starting(port := _port(text))
     if (server := await _connect(port)) is None:
         raise CallError(Code.UNAVAILABLE, "it is starting") if starting else _closed(port)
+    held = contextlib.ExitStack()
+    held.callback(server[1].close)
     if passive := PASSIVE_HEADER in request.headers:
-        usage.note_accepted()
+        held.enter_context(usage.ignoring(server[1].get_extra_info("sockname")[1]))
 
     async def relay(taken: socket.socket) -> None:
-        with contextlib.closing(server[1]), contextlib.suppress(CallError):
+        with held, contextlib.suppress(CallError):
             caller = await asyncio.open_connection(sock=taken)
             with contextlib.closing(caller[1]), usage.request(passive=passive):
                 caller[1].write(TUNNEL_OPENED)

@@ -39,6 +39,7 @@ from dataplane.sandboxd.home import with_home_in
 from dataplane.sandboxd.landlock import NoLandlock, Rules, Unenforceable, confine
 from dataplane.sandboxd.oom import guard_memory
 from dataplane.sandboxd.processes import Processes
+from dataplane.sandboxd.replacement import settle_or_warn
 from dataplane.sandboxd.rest_api import RestApi
 from dataplane.sandboxd.root import Root
 from dataplane.sandboxd.transparent_proxy import transparent_proxy
@@ -109,6 +110,7 @@ class Sandboxd(Service):
         options, root, host = self._options, self._root, self._options["listen-host"] or None
         http, rest, grpc = (options[f"{api}-port"] for api in ("http", "rest", "grpc"))
         pid1.stop_only_from_outside(self.stop)
+        settle_or_warn(root)  # before anything else looks at the files, or makes one
         files, variables = Files(root), take_prefixed_variables(options["command-env-prefix"])
         processes = Processes(
             root,
@@ -124,7 +126,6 @@ class Sandboxd(Service):
             core = Core(files, processes, self._digest, limit, {http, rest, grpc}, declared)
         if options["snapshot-store"]:
             core.services.disable()
-        await core.copies.recover()
         # The probe's port opens last, so that Ready means that every API responds.
         servers = [
             (grpc, _grpc(GrpcApi(core), host, grpc)),

@@ -18,6 +18,8 @@ class Stat(NamedTuple):
     session: int
     ticks: int
     """The CPU time of all its threads."""
+    faults: int
+    """Minor page faults, its own and its ended children's. Every fork causes some."""
 
 
 def read(path: str) -> str:
@@ -36,7 +38,8 @@ def pids() -> Iterator[int]:
 def stat_of(pid: int | str) -> Stat | None:
     if not (fields := read(f"/proc/{pid}/stat").rpartition(") ")[2].split()):
         return None
-    return Stat(fields[0], int(fields[1]), int(fields[3]), int(fields[11]) + int(fields[12]))
+    ticks, faults = int(fields[11]) + int(fields[12]), int(fields[7]) + int(fields[8])
+    return Stat(fields[0], int(fields[1]), int(fields[3]), ticks, faults)
 
 
 def thread_states(pid: int) -> set[str]:

@@ -8,6 +8,8 @@ import contextlib
 import os
 import secrets
 import stat
+import sys
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -57,7 +59,10 @@ class Replacement:
             self._move_out()
         if self._incoming.exists():
             self._incoming.chmod(0o700)
-            _move(self._names_in(self._incoming), self._incoming, self._top)
+            coming = self._names_in(self._incoming)
+            if in_the_way := [name for name in coming if os.path.lexists(self._top / name)]:
+                _move(in_the_way, self._top, Path(tempfile.mkdtemp(dir=self._staging)))
+            _move(coming, self._incoming, self._top)
         self._discard()
 
     def empty_trash(self) -> None:
@@ -80,6 +85,13 @@ class Replacement:
     def _names_in(self, folder: Path) -> list[str]:
         foreign = self.foreign()
         return [n for n in os.listdir(folder) if not (n in foreign or n.startswith(STAGING_PREFIX))]
+
+
+def settle_or_warn(root: Root) -> None:
+    try:
+        Replacement(root).settle()
+    except (OSError, CallError) as error:
+        print(f"sandboxd: cannot finish replacing the files: {error}", file=sys.stderr)
 
 
 def _move(names: Iterable[str], source: Path, target: Path) -> None:

@@ -17,6 +17,9 @@ from dataplane.sandboxd.errors import CallError, Code, concerning
 from dataplane.sandboxd.loopback import take_connection
 from dataplane.sandboxd.transfers import flag, json_body, json_response
 
+# A router whose node has died is noticed within 10 s.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 4, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 3}
+
 
 @dataclass(frozen=True)
 class RouterApi:
@@ -25,6 +28,7 @@ class RouterApi:
     async def freeze(self, request: web.BaseRequest) -> web.StreamResponse:
         """A line of JSON for each state, until the caller hangs up."""
         rules = await json_body(request, self.core.transfers, FreezeRules)
+        _close_if_peer_dies(request)
         response = web.StreamResponse()
         async with contextlib.aclosing(self.core.idle.follow(rules)) as states:
             with contextlib.suppress(ConnectionError):
@@ -66,4 +70,15 @@ class RouterApi:
                     stream.sendall(TUNNEL_OPENED)
                 return await work(stream)
 
+        _close_if_peer_dies(request)
         take_connection(request, lambda stream: self.core.copies.open(name, stream, as_a_request))
+
+
+def _close_if_peer_dies(request: web.BaseRequest) -> None:
+    """Nothing is sent during a freeze, so only the kernel can find out."""
+    assert request.transport
+    connection = request.transport.get_extra_info("socket")
+    with contextlib.suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEPALIVE.items():
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)

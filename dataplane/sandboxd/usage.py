@@ -28,7 +28,8 @@ class _Sample(NamedTuple):
     accepted: int
     """Connections, by every server of the pod."""
     accepted_by_us: int
-    has_processes: bool
+    service_work: int
+    """It changes if a service has done enough to have started a process."""
     has_jobs: bool
     """A service is no job, since it comes back by itself."""
     execs: frozenset[int]
@@ -42,6 +43,7 @@ class Usage:
         """`services` gives their sessions."""
         self._own_ports, self._services = own_ports, services
         self._ancestors = {1, *_lineage(os.getpid())}
+        self._passive_ports: set[int] = set()
         self._seen: dict[str, float] = {}
         self._open = self._requests = self._accepted = 0
         self._requested_at, self._counters = 0.0, (0, 0)
@@ -61,6 +63,16 @@ class Usage:
             self._requests -= not passive
             self._requested_at = time.monotonic()
             self._seen |= {} if passive else {"request": self._requested_at}
+
+    @contextlib.contextmanager
+    def ignoring(self, port: int) -> Iterator[None]:
+        """Around a connection of ours, from this port, that is not use."""
+        self.note_accepted()
+        self._passive_ports.add(port)
+        try:
+            yield
+        finally:
+            self._passive_ports.discard(port)
 
     def note_accepted(self) -> None:
         self._accepted += 1
@@ -89,8 +101,10 @@ class Usage:
     def _sample(self) -> float:
         old, new = self._last, self._take_sample(self._last)
         requested = self._open or self._requested_at >= old.at
-        # Requests and jobs start processes too.
-        explained = requested or old.has_processes or new.has_processes
+        # Requests, jobs and services start processes too.
+        explained = (
+            requested or old.has_jobs or new.has_jobs or old.service_work != new.service_work
+        )
         spawned = new.last_pid != old.last_pid and not explained
         found = {
             "request": self._requests,
@@ -115,10 +129,12 @@ class Usage:
             last_pid=_last_pid(),
             accepted=accepted,
             accepted_by_us=self._accepted,
-            has_processes=any(each.parent for each in processes.values()),
+            service_work=sum(
+                p.faults + p.ticks for p in processes.values() if p.session in services
+            ),
             has_jobs=any(p.parent and p.session not in services for p in processes.values()),
             execs=frozenset(pid for pid, each in processes.items() if not each.parent),
-            has_connections=may_have and _has_connections(self._own_ports),
+            has_connections=may_have and _has_connections(self._own_ports, self._passive_ports),
         )
 
 
@@ -147,7 +163,7 @@ def _accepted_connections() -> int:
     return int(dict(zip(*rows, strict=False)).get("PassiveOpens", 0)) if len(rows) == 2 else 0
 
 
-def _has_connections(own_ports: Collection[int]) -> bool:
+def _has_connections(own_ports: Collection[int], passive_ports: Collection[int]) -> bool:
     """To a server of the pod, from outside it. Clients keep idle ones to our own ports."""
     listening, users = set(), {}
     for table in ("tcp", "tcp6"):
@@ -163,5 +179,5 @@ def _has_connections(own_ports: Collection[int]) -> bool:
         if (remote, local) in users
         else local not in own_ports
         for local, remote in users
-        if local in listening
+        if local in listening and remote not in passive_ports
     )

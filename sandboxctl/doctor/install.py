@@ -20,7 +20,7 @@ from api import (
     unpack,
 )
 from api.model import Json
-from api.sandboxes import ALL_KINDS, KINDS, names
+from api.sandboxes import ALL_KINDS, KINDS, names, snapshot
 from api.sandboxes.egress import GATEWAY
 from api.sandboxes.policy import SANDBOX_DNS
 from api.sandboxes.short_form import Runtime
@@ -36,12 +36,14 @@ from dataplane.router import settings as router_settings
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.doctor.findings import Checks, Finding
 from sandboxctl.install.manifests import (
+    CSI_ROLE,
     IMAGE,
     NAME,
     NAMESPACES_ROLE,
     NETWORK_CHECK_ROLE,
     PULL_SECRETS_ROLE,
     RANGES_ROLE,
+    SNAPSHOTS_ROLE,
     role_rules,
 )
 from sandboxctl.install.proxies import DNS_RULES, ROUTER, ROUTER_RULES, SERVICE, egress_rules
@@ -92,6 +94,7 @@ def install_checks(client: Client, namespace: str) -> Checks:
     for name, title in _PROGRAMS.items():
         checks[title] = _check_program(client, Key(namespace, name))
     checks[_ROUTER_ACCESS] = _check_router_access(client, namespace)
+    checks["Snapshots"] = _check_snapshot_guard(client)
     checks["Runtimes"] = _check_runtimes(client, Key(namespace, NAME))
     return checks
 
@@ -145,6 +148,15 @@ async def _check_program(client: Client, key: Key) -> AsyncIterator[Finding]:
                 yield Finding("Credentials", "failed", f"in {policy.namespace}, {said.message}")
 
 
+async def _check_snapshot_guard(client: Client) -> AsyncIterator[Finding]:
+    for kind in GUARD_KINDS:
+        if await client.find(kind, Key("", snapshot.GUARD)) is None:
+            detail = f"there is no {kind.info.kind} {snapshot.GUARD}, so none is served"
+            yield Finding("Snapshots", "note", detail, "Apply config/rbac/snapshot-guard.yaml.")
+            return
+    yield Finding("Snapshots", "ok", f"the admission policy {snapshot.GUARD} is bound")
+
+
 async def _check_guard(client: Client) -> Finding:
     check = "Gateway's guard"
     for kind in GUARD_KINDS:
@@ -192,10 +204,13 @@ def _needs(deployment: Deployment) -> list[tuple[str, Json]]:
         return bool(FLAGS[flag].checked(flags.get(flag, FLAGS[flag].default)))
 
     lease = flags.get("leader-election-namespace") or deployment.namespace
+    has_policies = flags.get("policies") != "false"
     where = {
         "": scope,
         "-extensions": scope if is_on("extensions") else None,
-        "-policies": scope if flags.get("policies") != "false" else None,
+        "-policies": scope if has_policies else None,
+        SNAPSHOTS_ROLE: scope if has_policies else None,
+        CSI_ROLE: "" if has_policies and not scope else None,
         NAMESPACES_ROLE: "" if is_on("dedicated-namespaces") else None,
         PULL_SECRETS_ROLE: deployment.namespace if is_on("dedicated-namespaces") else None,
         RANGES_ROLE: None if scope else "",

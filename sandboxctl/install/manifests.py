@@ -28,6 +28,7 @@ NAMESPACE = "agent-sandbox-system"
 IMAGE = CONTROL_IMAGE
 CONFIG_MAP = "agent-sandbox-config"
 NAMESPACES_ROLE = "-namespaces"
+SNAPSHOTS_ROLE = "-snapshots"
 CSI_ROLE = "-csi-snapshots"
 RANGES_ROLE = "-cluster-ranges"
 NETWORK_CHECK_ROLE = "-network-check"
@@ -47,7 +48,7 @@ def role_rules() -> dict[str, list[Json]]:
         "": core,
         "-extensions": _beyond(core, Settings()),
         "-policies": _beyond(core, replace(policies, hibernation=True, resize=True)),
-        "-snapshots": _beyond(_rules(hibernating), replace(hibernating, snapshots=True)),
+        SNAPSHOTS_ROLE: _beyond(_rules(hibernating), replace(hibernating, snapshots=True)),
         CSI_ROLE: rbac_rules(CSI_PERMISSIONS),
         NAMESPACES_ROLE: _beyond(_rules(policies), dedicated),
         PULL_SECRETS_ROLE: rbac_rules([PULL_SECRET_PERMISSION]),

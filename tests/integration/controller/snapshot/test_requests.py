@@ -22,6 +22,8 @@ from api import (
 )
 from api.sandboxes import names
 from api.sandboxes.copy import SandboxCopy
+from controller import controller_reference
+from envtest import faults
 from envtest.proxy import Reply
 from tests.support import (
     assert_one_line,
@@ -42,6 +44,7 @@ from tests.support import (
     short_form,
     template,
     under,
+    until_message,
     whole,
     write_to,
 )
@@ -305,3 +308,36 @@ async def test_a_claim_moves_to_its_templates_current_version_on_the_same_volume
     await env.patch(tpl, {"spec": {"podTemplate": {"spec": pod_template().spec}}})
     assert_one_line(await ctl(env, "upgrade", "claim"), 1, "on another volume, or on none")
     assert (await env.get(pod)).uid == pod.uid
+
+
+async def test_a_rollback_waits_for_a_snapshot_that_was_asked_for_first(copying):
+    env = copying
+    await ready(env, short_form())
+    await served(env, snapshot(sandbox="agent"))
+    await env.create(snapshot("latest", sandbox="agent"))
+    asked = await env.create(rollback(sandbox="agent"))
+    await until_message(env, asked, 'waiting for SandboxSnapshot "latest"')
+    assert names.AWAITING_FILES not in (await env.find(Sandbox, "agent")).annotations
+
+
+async def test_a_rollback_that_is_refused_opens_its_sandbox_again(copying):
+    env = copying
+    source = await ready(env, short_form())
+    await served(env, snapshot(sandbox="agent"))
+    env.proxy.inject(write_to(SandboxCopy, "POST"), faults.refuse(403, "exceeded quota"))
+    assert await refused(env, rollback(sandbox="agent")) == ("Refused", "exceeded quota")
+    await env.settled()
+    assert (await env.get(source)).ready
+
+
+async def test_a_fork_takes_no_snapshot_for_its_own_that_merely_names_it_as_owner(copying):
+    env = copying
+    for name in ("his", "hers"):
+        await ready(env, short_form(name))
+    his = await served(env, snapshot(sandbox="his"))
+    asked = await env.create(fork(sandbox="hers"))
+    copy = await next_copy(env)
+    await env.patch(his, {"metadata": {"ownerReferences": [controller_reference(asked)]}})
+    await env.delete(copy)
+    await env.until_gone(copy)
+    assert (await next_copy(env)).spec.source.name == "hers"

@@ -238,3 +238,33 @@ async def test_beside_other_processes_it_freezes_nothing(tmp_path):
     with running_sandboxd(tmp_path) as daemon:
         refused = await call(daemon.rest, "POST", "/v1/freeze", json={"afterSeconds": 1})
         assert (refused.status, "not process 1" in refused.json["message"]) == (412, True)
+
+
+async def test_commands_that_come_as_pauses_begin_and_during_them_all_run_and_kill_nothing(start):
+    daemon = start("box")
+    await in_background(daemon, COUNT)
+    commands = []
+    async with paused(daemon):
+        for _ in range(80):
+            commands.append(
+                asyncio.ensure_future(execute(daemon, "/bin/true; /bin/true; echo ran"))
+            )
+            await asyncio.sleep(0.025)
+    for _ in range(30):
+        commands.append(asyncio.ensure_future(execute(daemon, "sleep 0.01; echo ran")))
+        async with paused(daemon):
+            pass
+    results = await asyncio.wait_for(asyncio.gather(*commands), 20)
+    assert {result["stdout"] for result in results} == {"ran\n"}
+    assert not await stands_still(daemon, 0.3)
+
+
+async def test_a_copy_right_after_a_replacement_does_not_meet_the_old_files_going(start):
+    daemon = start("box")
+    content = await tar_of(daemon)
+    await execute(daemon, "mkdir many; cd many; seq 5000 | xargs touch")
+    await stage(daemon, content)
+    await commit(daemon)
+    await tar_of(daemon)
+    assert (await call(daemon.rest, "GET", "/v1/copies/out")).status == 200
+    assert names_in(daemon) == []

@@ -12,7 +12,7 @@ from api.sandboxes import names
 from api.sandboxes.activity import ProbeResult
 from api.sandboxes.hibernation import Archive, Failure, Job, Record
 from controller.hibernation import plan, records
-from controller.hibernation.idle_schedule import latest_use
+from controller.hibernation.idle_schedule import describe_use, latest_use
 from controller.hibernation.observed import Observed
 from controller.hibernation.plan import Wait, next_action
 from controller.hibernation.records import Outcome
@@ -325,4 +325,4 @@ def test_what_counts_as_use(ages, container, waits, what):
     result = ProbeResult(requested_at=NOW, seconds_since=ages)
     probed = sandbox(pod_template=pod_template(container=container))
     use = latest_use(result, probed, rules(wait_for_jobs=waits))
-    assert (use and use.what) == what
+    assert (use and describe_use(use.kind)) == what

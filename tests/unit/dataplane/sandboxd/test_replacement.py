@@ -110,3 +110,8 @@ def test_the_home_folder_is_copied_once_and_what_is_large_is_linked(tmp_path, mo
     assert (root / ".home/.profile").read_text() == "user's"
     monkeypatch.setattr(procfs, "mount_points", lambda: {"/", str(old / ".ssh")})
     assert with_home_in(Root(str(root)), given) == given
+
+
+def test_what_was_made_after_a_swap_was_cut_short_gives_way(tmp_path):
+    write(tmp_path, {".sandboxd-staging-copy/incoming/added/in": "new", "added/other": "late"})
+    assert restart(tmp_path) == {"added/in": "new"}
