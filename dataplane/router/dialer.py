@@ -6,7 +6,6 @@ import socket
 from api.sandboxd import PASSIVE_HEADER
 from dataplane import ports
 from dataplane.router.errors import Declined, NotDelivered, NotListening, ServiceStarting
-from dataplane.router.timeouts import DIAL_SECONDS
 
 _STATUS = slice(len("HTTP/1.1 "), len("HTTP/1.1 200"))
 
@@ -15,6 +14,7 @@ async def dial(
     protocol: asyncio.Protocol,
     address: str,
     port: int,
+    seconds: float,
     *,
     on_loopback: bool = False,
     passive: bool = False,
@@ -22,7 +22,7 @@ async def dial(
     """Raises NotDelivered. With `passive`, sandboxd does not take its tunnel for use."""
     loop = asyncio.get_running_loop()
     try:
-        async with asyncio.timeout(DIAL_SECONDS):
+        async with asyncio.timeout(seconds):
             if on_loopback:
                 target, mark = f"localhost:{port}", f"{PASSIVE_HEADER}: true\r\n" * passive
                 head = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{mark}\r\n"

@@ -183,8 +183,6 @@ class RequestState:
 def _is_early(error: NotDelivered, pod: Pod, state: RequestState, began: float) -> bool:
     """Whether the port is about to open. Raises ProxyError if the request cannot wait for that."""
     assert state.target
-    if not isinstance(error, NotListening):
-        return False
     if isinstance(error, ServiceStarting) or not pod.ready:
         if time.monotonic() < state.wake_deadline:
             return True
@@ -192,7 +190,8 @@ def _is_early(error: NotDelivered, pod: Pod, state: RequestState, began: float) 
         raise ProxyError(503, "NotReady", detail)
     since = pod.status.since("Ready")
     return (
-        state.target.port in SANDBOXD_PORTS
+        isinstance(error, NotListening)
+        and state.target.port in SANDBOXD_PORTS
         and time.monotonic() - began < _START_SECONDS
         and since is not None
         and (utc_now() - since).total_seconds() < _START_SECONDS

@@ -46,7 +46,8 @@ class Http2Pool:
                 return connection
             connection.close()
         address = await self._resolver.address_to_dial(pod_uid)
-        return await Http2Connection.dial(address, port, on_loopback)
+        seconds = self._resolver.dial_seconds(pod_uid)
+        return await Http2Connection.dial(address, port, seconds, on_loopback)
 
     def release(self, pod_uid: str, port: int, connection: Http2Connection) -> None:
         key = (pod_uid, port)

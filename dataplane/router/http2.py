@@ -171,10 +171,10 @@ class Http2Connection(asyncio.Protocol):
         self._heads_allowed = 0
 
     @classmethod
-    async def dial(cls, address: str, port: int, on_loopback: bool) -> Self:
+    async def dial(cls, address: str, port: int, seconds: float, on_loopback: bool) -> Self:
         connection = cls()
         try:
-            await dial(connection, address, port, on_loopback=on_loopback)
+            await dial(connection, address, port, seconds, on_loopback=on_loopback)
         except BaseException:
             connection.connection_lost(None)  # uvloop drops a cancelled dial's transport silently
             raise

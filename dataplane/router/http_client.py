@@ -75,7 +75,8 @@ class _PodConnector(aiohttp.BaseConnector):
         address = await self._backends.address_to_dial(pod_uid)
         handler = StrictResponseHandler(asyncio.get_running_loop())
         port, passive = req.url.port or 0, where == "passive"
-        await dial(handler, address, port, on_loopback=where != "pod", passive=passive)
+        seconds = self._backends.dial_seconds(pod_uid)
+        await dial(handler, address, port, seconds, on_loopback=where != "pod", passive=passive)
         return handler
 
 

@@ -18,6 +18,7 @@ from dataplane.proxy.pod_check import NEW_CONNECTION_SECONDS, LivePodCheck, live
 from dataplane.router.errors import Moved, missing
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.settings import Settings
+from dataplane.router.timeouts import DIAL_SECONDS, NEW_POD_DIAL_SECONDS
 from informers import Change, Informer, InformerFactory, Scope
 from workqueue import TokenBucket
 
@@ -168,6 +169,10 @@ class BackendResolver:
         if (pod := self._pod(pod_uid)) and (address := address_of(pod)):
             return address
         raise Moved
+
+    def dial_seconds(self, pod_uid: str) -> float:
+        pod = self._pod(pod_uid)
+        return NEW_POD_DIAL_SECONDS if pod and not pod.ready else DIAL_SECONDS
 
     def subscribe(self, handler: Callable[[Change[Any]], None]) -> None:
         self._sandboxes.subscribe(handler)

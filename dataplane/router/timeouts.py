@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 DIAL_SECONDS = 2
+# A network plugin may drop the first packets to a new pod, and TCP resends only after a second.
+NEW_POD_DIAL_SECONDS = 0.1
 KEEPALIVE_SECONDS = 30
 
 _GRPC_UNITS = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}

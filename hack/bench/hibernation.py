@@ -62,11 +62,12 @@ async def measure_on(cluster: Cluster, results: Results, runs: int) -> None:
     command = cluster.on_node(sys.executable, "-m", "hack.bench.hibernation", *arguments)
     for _ in range(runs):
         found = json.loads(await commands.run(*command))
-        own, whole = (median(times) * 1000 for times in zip(*found["wakes"], strict=True))
-        added = median(whole - own for own, whole in found["wakes"]) * 1000
-        results.add("Wake: until the response, p50", whole, "ms")
-        results.add("Wake: the pod's own start, p50", own, "ms")
-        results.add("Wake: added to that, p50", added, "ms", most=100)
+        steps = zip(*found["wakes"], strict=True)
+        created, running, ready, whole = (median(times) * 1000 for times in steps)
+        results.add("Wake: until the response, p50", whole, "ms", most=1500)
+        results.add("Wake: until its pod may be scheduled", created, "ms")
+        results.add("Wake: until the kubelet reports it running", running, "ms")
+        results.add("Wake: until the kubelet reports it Ready", ready, "ms")
         for size, cycle in found["cycles"].items():
             for verb, took in cycle.items():
                 results.add(f"{size}: {verb}", took["ours"], "s")
@@ -104,14 +105,15 @@ class Run:
         await self._client.delete(short)
         return {"wakes": wakes, "cycles": cycles}
 
-    async def _wake(self) -> tuple[float, float]:
-        """The pod's own start runs from when nothing of ours holds it back, until it is Ready."""
+    async def _wake(self) -> list[float]:
+        """The seconds from the request to each step of the pod, and to the response."""
         began = await self._until_suspended()
         await self._ask("GET", "/")
         responded = time.monotonic()
         let_go = await self._when(Pod, self._key, lambda p: not p.spec.scheduling_gates, began)
         ready = await self._when(Pod, self._key, lambda p: p.ready, began)
-        return ready - let_go, responded - began
+        running = await self._when(Pod, self._key, lambda p: p.status.pod_ips, began)
+        return [moment - began for moment in (let_go, running, ready, responded)]
 
     async def _cycle(self, mebibytes: int) -> dict[str, dict[str, float]]:
         fill = f"head -c {mebibytes * _MEBIBYTE} /dev/urandom > data && sync"
