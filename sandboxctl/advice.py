@@ -47,6 +47,7 @@ _BY_REASON = {
     "SandboxRestoring": "Its files are on their way. Follow it with `sandboxctl status`.",
     "SandboxMissing": "Its Sandbox was deleted. If the work had finished, release the claim.",
     "SandboxSuspended": "Resume it with `sandboxctl resume -n {namespace} {name}`.",
+    "SnapshotNotFound": "Take that snapshot, or correct the template's sandbox.k8s.io/snapshot.",
     "TemplateNotFound": "Create the template that the pool names.",
     "WarmPoolNotFound": "Create the pool, or correct its name.",
     "VolumeClaimTemplatesError": "Correct them, or the template's volumeClaimTemplatesPolicy.",

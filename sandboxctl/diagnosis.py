@@ -12,11 +12,13 @@ from api import (
     Key,
     NetworkPolicy,
     NotFound,
+    NotServed,
     Pod,
     Resource,
     Sandbox,
     SandboxClaim,
     SandboxPolicy,
+    SandboxSnapshot,
     SandboxTemplate,
     SandboxWarmPool,
     Secret,
@@ -29,6 +31,7 @@ from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING, readable_record
 from api.sandboxes.policy import POLICY_FAULTS, POLICY_NOT_FOUND, POLICY_VIOLATED, policy_named_by
 from api.sandboxes.restarts import replacement_of
 from api.sandboxes.sandbox import tracked_key
+from api.sandboxes.snapshot import snapshot_named_by
 from controller.networkrules.conflicts import is_accepted, opens_at_all
 from controller.podsecurity.hardening import harden
 from controller.podsecurity.sandbox_policy import fixed_rules_of, verified_rules
@@ -192,6 +195,11 @@ class _Walk:
             with contextlib.suppress(Forbidden):
                 policy = await self.client.find(SandboxPolicy, Key(self.namespace, name))
                 fault = _clash(template, policy, name)
+        if key := not fault and snapshot_named_by(template):
+            with contextlib.suppress(Forbidden, NotServed):
+                found = await self.client.find(SandboxSnapshot, key)
+                if found is None or found.status.phase == "Failed":
+                    fault = "SnapshotNotFound", f'there is no usable SandboxSnapshot "{key.name}"'
         if fault:
             self._add(template, False, ": ".join(fault)).advice = advice_for(*fault, template)
         else:

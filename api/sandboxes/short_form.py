@@ -10,6 +10,7 @@ from api.model import Model
 from api.resource import Column, Key, Resource
 from api.sandboxd import MOST_SERVICES, SERVICE_NAME
 from api.sandboxes.egress import Port
+from api.sandboxes.images import SANDBOXD_PORTS
 from api.sandboxes.names import OUR_GROUP, SHORT_FORM
 from api.sandboxes.policy import CheckedPolicySpec, ObjectName
 from api.sandboxes.sandbox import (
@@ -75,6 +76,9 @@ _Command: TypeAlias = Annotated[
 ]
 
 
+_NOT_SANDBOXDS = validation(f"!(self in {list(SANDBOXD_PORTS)})", "is a port of sandboxd")
+
+
 class DeclaredService(Model):
     """A program that starts with each new pod, once the one before it listens."""
 
@@ -82,7 +86,7 @@ class DeclaredService(Model):
     """Unique in the sandbox."""
     command: Annotated[str, limits(minLength=1, maxLength=2048)]
     """A line for the shell."""
-    port: Port | None = None
+    port: Annotated[Port, _NOT_SANDBOXDS] | None = None
     """The TCP port that it opens. A request for that waits until it has."""
     cwd: Annotated[str, limits(maxLength=1024)] = ""
     """Its working folder; by default the workspace."""

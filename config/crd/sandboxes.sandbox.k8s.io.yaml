@@ -758,6 +758,9 @@ spec:
                       format: int64
                       minimum: 1
                       maximum: 65535
+                      x-kubernetes-validations:
+                      - rule: '!(self in [8080, 8888, 9090])'
+                        message: is a port of sandboxd
                       description: The TCP port that it opens. A request for that waits until it has.
                     cwd:
                       type: string

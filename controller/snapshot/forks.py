@@ -140,7 +140,7 @@ class _Forking:
             return self._source_of(snapshot := usable_snapshot(own.key, own)), snapshot
         key = Key(fork.namespace, fork.spec.sandbox or "")
         found_sandbox = ctx.cache.get(Sandbox, key) or await ctx.fetch(Sandbox, key)
-        sandbox = require_usable(found_sandbox, key, fork)
+        sandbox = require_usable(found_sandbox, key, fork, ctx.now)
         if names.AWAITING_FILES in sandbox.annotations:
             ctx.wake_at(ctx.now + _SOURCE_RECHECK)
             raise Pending(f'Sandbox "{key.name}" is being given other files')

@@ -8,7 +8,6 @@ from datetime import timedelta
 from api import Key, Sandbox
 from api.sandboxes import names
 from api.sandboxes.copy import SandboxCopy
-from api.sandboxes.hibernation import is_held
 from api.sandboxes.snapshot import SandboxFork, SandboxRollback, SandboxSnapshot
 from api.sandboxes.volume_snapshots import NO_SOURCE
 from controller import Cache, Context, Controller, Permission, Watch
@@ -89,7 +88,7 @@ class RollbackReconciler:
             await require_guard(rollback.namespace, ctx)
         key, snapshot_key = _sandbox_key(rollback), Key(rollback.namespace, rollback.spec.snapshot)
         named = ctx.cache.get(Sandbox, key) or await ctx.fetch(Sandbox, key)
-        sandbox = require_usable(named, key, rollback)
+        sandbox = require_usable(named, key, rollback, ctx.now)
         found = ctx.cache.get(SandboxSnapshot, snapshot_key)
         snapshot = usable_snapshot(
             snapshot_key, found or await ctx.fetch(SandboxSnapshot, snapshot_key)
@@ -99,8 +98,6 @@ class RollbackReconciler:
             cause = f"the snapshot was taken under {source.confinement}, and not under {rules}"
             raise Failed("PolicyDiffers", cause)
         require_own_workspace(sandbox)
-        if is_held(sandbox, ctx.now):
-            raise Failed("SandboxSuspended", f'Sandbox "{key.name}" is suspended, or has ended')
         if (mark := sandbox.annotations.get(names.AWAITING_FILES)) is None:
             await _require_no_reader(sandbox, ctx)
             rollback = await ctx.add_finalizer(rollback, names.ROLLBACK_FINALIZER)

@@ -87,7 +87,7 @@ class SnapshotReconciler:
         if not (copy and copy.status.phase == "Succeeded"):  # after that, the source may go
             found = ctx.cache.get(Sandbox, key) or await ctx.fetch(Sandbox, key)
             same = found if found and found.uid == source.uid else None
-            if names.AWAITING_FILES in require_usable(same, key, snapshot).annotations:
+            if names.AWAITING_FILES in require_usable(same, key, snapshot, ctx.now).annotations:
                 ctx.wake_at(ctx.now + _SOURCE_RECHECK)
                 raise Pending(f'Sandbox "{key.name}" is being given other files')
         left_out = ", ".join(source.other_volumes)
@@ -96,7 +96,8 @@ class SnapshotReconciler:
 
     async def _begin(self, snapshot: SandboxSnapshot, key: Key, ctx: Context) -> SandboxSnapshot:
         await require_guard(snapshot.namespace, ctx)
-        source = source_of(require_usable(await ctx.fetch(Sandbox, key), key, snapshot), ctx.cache)
+        sandbox = require_usable(await ctx.fetch(Sandbox, key), key, snapshot, ctx.now)
+        source = source_of(sandbox, ctx.cache)
         by_csi = not snapshot.spec.direct and csi.class_for(source, self._settings, ctx.cache)
         fields = {"source": source.encoded(), "method": "CSI" if by_csi else "Copy"}
         return await report(snapshot, Pending("it is being taken"), ctx, **fields)

@@ -22,6 +22,7 @@ from api import (
 )
 from api.model import Json
 from api.sandboxes import names
+from api.sandboxes.hibernation import is_held
 from api.sandboxes.policy import first_written, policy_named_by
 from api.sandboxes.sandbox import is_unclaimed, volume_key
 from api.sandboxes.workspace import (
@@ -116,7 +117,7 @@ def confinement_of(sandbox: Sandbox, cache: Cache) -> str:
     owner, name = _owner_of(sandbox, cache), policy_named_by(sandbox)
     if isinstance(owner, ShortSandbox) and not (owner.spec.policy_ref or _policy_label(owner)):
         own = (owner.spec.policy or SandboxPolicySpec()).replace(idle=None)
-        return f"a policy of its own ({fingerprint(own)})"
+        return f"a short form's own policy with the digest {fingerprint(own)}"
     if name is not None:
         return f'SandboxPolicy "{name}"'
     if sandbox.template_name:
@@ -124,7 +125,7 @@ def confinement_of(sandbox: Sandbox, cache: Cache) -> str:
     return f'whatever confines Sandbox "{sandbox.name}" ({sandbox.uid})'
 
 
-def require_usable(sandbox: Sandbox | None, key: Key, request: Resource) -> Sandbox:
+def require_usable(sandbox: Sandbox | None, key: Key, request: Resource, now: datetime) -> Sandbox:
     """For one that a user names, to copy from or to."""
     if (
         sandbox is None
@@ -132,11 +133,15 @@ def require_usable(sandbox: Sandbox | None, key: Key, request: Resource) -> Sand
         or is_unclaimed(sandbox)
         or names.SNAPSHOT_STORE in sandbox.labels
     ):
-        raise Failed("SandboxNotFound", f'there is no Sandbox "{key.name}"')
+        cause = f'there is no Sandbox "{key.name}"; for a claim, give its status.sandbox.name'
+        raise Failed("SandboxNotFound", cause)
     if sandbox.created > request.created:  # the author was checked against its predecessor
         raise Failed("SandboxNotFound", f'Sandbox "{key.name}" is newer than the request')
     if names.RUNS_IN in sandbox.annotations or names.SHORT_FORM in sandbox.annotations:
         raise Failed("NotSupported", f'Sandbox "{key.name}" has a dedicated namespace')
+    if is_held(sandbox, now):
+        cause = f'Sandbox "{key.name}" is suspended, or has ended; resume it first'
+        raise Failed("SandboxSuspended", cause)
     return sandbox
 
 

@@ -22,7 +22,7 @@ class Member:
     overdue: bool = False
     """It has had its time to become Ready."""
     troubled: bool = False
-    """A container cannot be pulled or started, keeps exiting, or runs and is not ready."""
+    """A container cannot start, keeps exiting or is not ready, or it lacks a snapshot's files."""
     unfit: bool = False
     """It started under other rules than its template's policy now has, so it is not handed out."""
 

@@ -20,6 +20,7 @@ from api import (
 )
 from api.clock import later, time_span
 from api.mergepatch import changes
+from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.warmpool import SandboxWarmPoolStatus
 from controller import (
@@ -166,7 +167,8 @@ class _Scaling:
         self._checks.append(recheck if overdue else due)
         pods = self.ctx.cache.owned_by(sandbox, Pod)
         troubled = any(p.trouble or (p.status.phase == "Running" and not p.ready) for p in pods)
-        return Member(sandbox, stale, overdue, troubled)
+        awaits_files = names.AWAITING_FILES in sandbox.annotations
+        return Member(sandbox, stale, overdue, troubled or awaits_files)
 
     def _is_unfit(self, member: Sandbox, name: str | None) -> bool:
         pods = self.ctx.cache.owned_by(member, Pod)

@@ -99,6 +99,9 @@ class Services:
                 _check([*self._in_spec, *services])
             except ValueError as error:
                 raise invalid(str(error)) from None
+            is_its_own = service.name in added and added[service.name].port == service.port
+            if (port := service.port) and not is_its_own and await self._is_taken(port):
+                raise CallError(Code.CONFLICT, f"port {port} is in use")
             await in_thread(self._save, services)
             await self._stop(service.name)
             self._start([service])
@@ -110,6 +113,9 @@ class Services:
                 raise CallError(Code.NOT_FOUND, f"there is no service {name[:70]}")
             await in_thread(self._save, [each for each in added if each.name != name])
             await self._stop(name)
+
+    async def _is_taken(self, port: int) -> bool:
+        return self.is_starting(port) or await is_listening(port)
 
     async def _editable(self, name: str) -> list[Service]:
         if any(each.name == name for each in self._in_spec):

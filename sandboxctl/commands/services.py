@@ -1,17 +1,21 @@
 """`service add`, `service remove` and `service list`: programs that come back with each new pod."""
 
+import asyncio
 from urllib.parse import quote
 
 import click
 import msgspec
 
+from api import SetupError
 from sandboxctl.commands.exec import connected, route_options, warn
 from sandboxctl.connection import Target, cluster_command
 from sandboxctl.options import pair, served_name, unicode_text
 from sandboxctl.output import emit, output_option, printable
 from sandboxctl.overview import table_of, wide_console
-from sandboxctl.remote.client import Route
-from sandboxctl.remote.jobs import ServiceList
+from sandboxctl.remote.client import Route, SandboxdClient
+from sandboxctl.remote.jobs import Service, ServiceList
+
+_POLL_SECONDS = 0.1
 
 _service = click.argument("service", type=unicode_text)
 
@@ -39,14 +43,18 @@ async def add(
     cwd: str,
     route: Route,
 ) -> None:
-    """Start COMMAND as SERVICE in a claim or sandbox. Put -- before a command that has options."""
+    """Start COMMAND as SERVICE in a claim or sandbox, and wait for its port. Put -- before it."""
     body = {"command": command, "port": port, "env": dict(env), "cwd": cwd}
     async with connected(target, name, route) as sandboxd:
         async with sandboxd.request("PUT", _path(service), json=body):
             pass
-        listed = await sandboxd.json("GET", "/v1/services", ServiceList)
-    states = (each.summary for each in listed.services if each.name == service)
-    click.echo(printable(f"service {service} added: {next(states, '')}"))
+        while (added := await _find(sandboxd, service)).state in ("Waiting", "Starting"):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+    if added.state == "Failed" or added.exit_code:
+        log = f"Read why with `sandboxctl logs {name} {added.job}`. " if added.job else ""
+        cause = f"service {service} was added, but does not run: {added.summary}"
+        raise SetupError(printable(cause), printable(f"{log}Add it again, or remove it."))
+    click.echo(f"service {service} added")
 
 
 @cluster_command(name="remove")
@@ -85,6 +93,13 @@ async def list_services(target: Target, name: str, output: str | None, route: Ro
         wide_console().print(table_of(rows))
     else:
         warn(f"{name} has no services")
+
+
+async def _find(sandboxd: SandboxdClient, service: str) -> Service:
+    for each in (await sandboxd.json("GET", "/v1/services", ServiceList)).services:
+        if each.name == service:
+            return each
+    raise SetupError(f"service {service} was removed meanwhile", "Add it again.")
 
 
 def _path(service: str) -> str:

@@ -10,6 +10,7 @@ import click
 
 from api import (
     AlreadyExists,
+    Forbidden,
     NotFound,
     ObjectMeta,
     Sandbox,
@@ -21,6 +22,7 @@ from api import (
     SandboxSnapshot,
     SandboxSnapshotSpec,
     SetupError,
+    ShortSandbox,
 )
 from api.clock import micro_time, utc_now
 from api.sandboxes import names
@@ -34,7 +36,7 @@ from sandboxctl.wait import wait_for, wait_until_ready
 
 Request = TypeVar("Request", SandboxSnapshot, SandboxFork, SandboxRollback)
 
-_SEE = "See docs/snapshots.md."
+_SEE = "The manual's page on snapshots explains each reason."
 
 _timeout_option = duration_option("--timeout", "15m", "How long to wait.")
 _direct_option = click.option(
@@ -50,7 +52,7 @@ def _new_name(text: str) -> str:
 
 def _span(text: str) -> str:
     if seconds_in(text) is None:
-        raise ValueError("expected a whole number and one unit, such as 90m or 30d.")
+        raise ValueError("expected a number from 1 to 99999 and one unit, such as 90m or 30d.")
     return text
 
 
@@ -69,7 +71,7 @@ def _name_option(meaning: str) -> Callable[[Callable[..., object]], Callable[...
     metavar="DURATION",
     help="Delete it after this long.",
 )
-@click.option("--archive", is_flag=True, help="Also put it in object storage.")
+@click.option("--archive", is_flag=True, help="Also put it in object storage, and print its ID.")
 @_direct_option
 @_timeout_option
 async def snapshot(
@@ -116,7 +118,7 @@ async def fork(
         if source := _snapshot_in(name):
             spec = spec.replace(snapshot=source)
         else:
-            spec = spec.replace(sandbox=(await resolve_sandbox(session, name)).name)
+            spec = spec.replace(sandbox=(await _sandbox_named(session, name)).name)
         asked = SandboxFork(metadata=_named(session, new_name or _after(name)), spec=spec)
         async with _served(session, asked, timeout, keep=False) as done:
             click.echo("\n".join(done.fork_names))
@@ -132,7 +134,7 @@ async def rollback(target: Target, name: str, snapshot: str, timeout: float) -> 
     Its commands and jobs are killed, and its services start again. It keeps its name and its pod.
     """
     async with target.connect(SandboxRollback) as session:
-        sandbox, source = await resolve_sandbox(session, name), _snapshot_in(snapshot) or snapshot
+        sandbox, source = await _sandbox_named(session, name), _snapshot_in(snapshot) or snapshot
         spec = SandboxRollbackSpec(sandbox=sandbox.name, snapshot=source)
         asked = SandboxRollback(metadata=_named(session, _after(name)), spec=spec)
         async with _served(session, asked, timeout, keep=False):
@@ -217,15 +219,29 @@ async def _until_archived(session: Session, taken: SandboxSnapshot, seconds: flo
         return latest.status.reason(ARCHIVED) not in ("", "Pending")
 
     try:
-        latest = await wait_for(session.client, taken, decided, seconds, "archived")
+        with ending_on_signals():
+            latest = await wait_for(session.client, taken, decided, seconds, "archived")
+    except click.exceptions.Exit:
+        click.echo("The archiving goes on: `sandboxctl status` will show its ID", err=True)
+        raise
     except SetupError as error:
         raise SetupError(error.cause, "The request stands: see `sandboxctl status`.") from None
     if not latest.status.archive and (said := latest.status.condition(ARCHIVED)):
         cause = f"it was not archived ({said.reason}): {said.message}"
         raise SetupError(printable(cause), "The snapshot stays. See docs/hibernation.md.")
-    click.echo(
-        f"`sandboxctl restore {latest.status.archive}` brings it back from storage", err=True
-    )
+    click.echo(latest.status.archive)
+    click.echo("archived; `sandboxctl restore` takes that ID", err=True)
+
+
+async def _sandbox_named(session: Session, name: str) -> Sandbox | ShortSandbox:
+    try:
+        return await resolve_sandbox(session, name)
+    except SetupError as error:
+        with contextlib.suppress(Forbidden):
+            if await session.client.find(SandboxSnapshot, session.key(name)):
+                usage = f"`fork snapshot/{name}`, or `rollback SANDBOX {name}`"
+                raise SetupError(error.cause, f"That is a snapshot: write {usage}.") from None
+        raise
 
 
 def _named(session: Session, name: str) -> ObjectMeta:

@@ -126,6 +126,7 @@ class Run:
         trial, reached, struck = self.trial, asyncio.Event(), asyncio.Event()
 
         async def hold():
+            await self._note_copy()
             reached.set()
             await struck.wait()
 
@@ -134,6 +135,7 @@ class Run:
             return lambda call: is_status(call) and f'"{phase}"'.encode() in call.body
 
         async def then_hold(forward):
+            await self._note_copy()
             reply = await forward()
             reached.set()
             return reply
@@ -143,6 +145,7 @@ class Run:
         elif self._step == "swapping":
             trial.proxy.inject(writes("Committing"), then_hold)
         elif self._step == "streaming":
+            await trial.eventually(self._note_copy)
             await self._until_streaming()
             reached.set()
         else:
@@ -154,6 +157,14 @@ class Run:
         finally:
             struck.set()
 
+    async def _note_copy(self):
+        """Beforehand, because it may have finished by the time that the blow falls."""
+        for copy in await self.trial.list(SandboxCopy):
+            if not copy.status.finished:
+                self._copy = copy.spec
+                return copy
+        return None
+
     async def _until_streaming(self):
         disks = self.trial.cluster.scratch / self.trial.namespace / "disks"
         while not any(disks.glob("*/.sandboxd-staging-copy/new/*")):  # noqa: ASYNC110
@@ -164,10 +175,7 @@ class Run:
             self._routers.stop("router")
             self._start_router()
         else:
-            [copy] = [
-                each for each in await self.trial.list(SandboxCopy) if not each.status.finished
-            ]
-            end = copy.spec.source if self._victim == "source" else copy.spec.targets[0]
+            end = self._copy.source if self._victim == "source" else self._copy.targets[0]
             await self.trial.eventually(lambda: asyncio.sleep(0, self.machines.has(end.name)))
             await self.machines.kill(end.name)
 
@@ -202,7 +210,7 @@ def campaign(*workloads):
         SANDBOXES.kinds,
         workloads,
         invariants=[no_copy_commits_into_an_open_sandbox],
-        incidental={*SANDBOXES.incidental, "podIPs"},
+        incidental={*SANDBOXES.incidental, "podIP", "podIPs"},
         crds=[*ALL_KINDS, *CSI_CRDS],
         popen=forking_popen,
         patience_seconds=90,

@@ -29,7 +29,17 @@ from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.install.proxies import ROUTER, SERVICE
 from sandboxctl.install.sample import sample_pool
 from tests.e2e.product.test_hibernation import tenant
-from tests.support import policy, ready, ready_policy, said, short_form, under, whole
+from tests.support import (
+    assert_one_line,
+    ctl,
+    policy,
+    ready,
+    ready_policy,
+    said,
+    short_form,
+    under,
+    whole,
+)
 from tests.support.hibernation import until_state
 
 pytestmark = [pytest.mark.usefixtures("at_home"), pytest.mark.slow]
@@ -144,6 +154,8 @@ async def services_come_back_and_health_checks_neither_keep_it_up_nor_wake_it(en
     box, get = await ready(env, made), await browser(env)
     await sh(env, "agent", "echo fine > ping; echo page > page")
     await said(env, "service", "add", "agent", "mark", "--", "sh", "-c", "echo started >> marks")
+    assert_one_line(await ctl(env, "service", "add", "agent", "bad", "nosuch"), 1, "No such file")
+    await said(env, "service", "remove", "agent", "bad")
     answers = set()
 
     async def check():

@@ -30,9 +30,11 @@ from tests.support import (
     claim,
     ctl,
     in_seconds,
+    members,
     pod_of,
     pod_template,
     policy,
+    pool,
     ready,
     ready_policy,
     ready_pool,
@@ -341,3 +343,22 @@ async def test_a_fork_takes_no_snapshot_for_its_own_that_merely_names_it_as_owne
     await env.delete(copy)
     await env.until_gone(copy)
     assert (await next_copy(env)).spec.source.name == "hers"
+
+
+async def test_a_suspended_sandbox_is_neither_copied_nor_rolled_back(copying):
+    source = await ready(copying, short_form())
+    await copying.patch(source, {"spec": {"operatingMode": "Suspended"}})
+    await copying.settled()
+    for request in (snapshot(sandbox="agent"), fork(sandbox="agent"), rollback(sandbox="agent")):
+        assert (await refused(copying, request))[0] == "SandboxSuspended"
+    assert_one_line(await ctl(copying, "fork", "before"), 1, "fork snapshot/before")
+
+
+async def test_correcting_a_templates_snapshot_replaces_the_members_that_wait_for_it(copying):
+    env = copying
+    tpl = await env.create(with_workspace(meta={"annotations": {names.SNAPSHOT: "typo"}}))
+    [stuck] = await members(env, warm := await env.create(pool()), len)
+    assert 'no usable SandboxSnapshot "typo"' in await said(env, "explain", "template/tpl")
+    await env.patch(tpl, {"metadata": {"annotations": {names.SNAPSHOT: None}}})
+    await env.until_gone(stuck)
+    await env.until(warm, lambda p: p.status.ready_replicas == 1)

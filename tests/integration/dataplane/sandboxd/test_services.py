@@ -42,6 +42,9 @@ async def test_services_start_again_in_order_and_their_ports_say_that_they_are_c
             await call(daemon.rest, "PUT", "/v1/services/db", json=server("db", db))
         ).status == 409
         await until(lambda: order.exists() and len(order.read_text().split()) == 2)
+        for taken in (db, daemon.http):
+            second = await call(daemon.rest, "PUT", "/v1/services/dup", json=server("dup", taken))
+            assert (second.status, second.json["message"]) == (409, f"port {taken} is in use")
     order.unlink()
 
     with running_sandboxd(tmp_path, env=in_spec) as daemon:

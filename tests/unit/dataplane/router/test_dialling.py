@@ -12,6 +12,9 @@ class Loopback:
     async def address_to_dial(self, pod_uid):
         return "127.0.0.1"
 
+    def dial_seconds(self, pod_uid):
+        return 2
+
 
 async def cancel_dials_at_every_step():
     loop, errors, pool = asyncio.get_running_loop(), [], Http2Pool(Loopback())
