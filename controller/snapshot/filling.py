@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from api import Key, PersistentVolumeClaim, Pod, Resource, Sandbox, unpack
 from api.sandboxes import names
@@ -16,6 +17,7 @@ from controller.settings import Settings
 from controller.snapshot.progress import Failed, Pending, create_or_fail
 from controller.snapshot.source import decode_source
 from controller.snapshot.store import ensure_store, store_key
+from informers import Change
 
 COPYING = "waiting for a router to copy the files"
 
@@ -84,13 +86,9 @@ async def delete_copy(owner: Resource, ctx: Context) -> None:
         await ctx.delete(copy)
 
 
-def owners_of_copies_with(sandbox: Sandbox, cache: Cache, kind: type[Resource]) -> Iterable[Key]:
-    copies = cache.lookup(SandboxCopy, _by_end, sandbox.key)
-    return filter(None, (copy.controller_key(kind) for copy in copies))
-
-
-def _by_end(copy: SandboxCopy) -> Iterable[Key]:
-    return [Key(copy.namespace, end.name) for end in (copy.spec.source, *copy.spec.targets)]
+def awaits_files(change: Change[Any]) -> bool:
+    """For the watches on kinds that every claim changes, so that a claim pays next to nothing."""
+    return any(names.AWAITING_FILES in each.annotations for each in change.versions)
 
 
 async def stop_awaiting(sandbox: Sandbox, mark: str, ctx: Context) -> None:

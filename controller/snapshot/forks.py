@@ -4,10 +4,8 @@ Until then each is owned by the SandboxFork, and so goes with it. Anyone who may
 imitate the marks of a fork. So files go only to objects whose UIDs the status has.
 """
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any, TypeAlias
 
 from api import (
@@ -39,10 +37,10 @@ from controller.snapshot import csi
 from controller.snapshot.filling import (
     COPYING,
     Filling,
+    awaits_files,
     by_needed_snapshot,
     delete_copy,
     helper_key,
-    owners_of_copies_with,
     stop_awaiting,
     usable_snapshot,
 )
@@ -59,7 +57,6 @@ from workqueue import Priority
 
 Fork: TypeAlias = SandboxClaim | ShortSandbox
 
-_SOURCE_RECHECK = timedelta(seconds=1)
 _NEVER_STARTS = FATAL_REASONS | {*POLICY_FAULTS, "RuntimeClassNotFound"}
 
 
@@ -77,11 +74,10 @@ class ForkReconciler:
     def controller(self) -> Controller[SandboxFork]:
         kinds: list[type[Resource]] = [ShortSandbox, *[SandboxClaim] * self._settings.extensions]
         watches: list[Watch[Any]] = [
-            *(Watch(kind, _its_fork) for kind in kinds),
-            Watch(Sandbox, _its_fork),
-            Watch(Sandbox, functools.partial(owners_of_copies_with, kind=SandboxFork)),
+            *(Watch(kind, _its_fork, when=awaits_files) for kind in kinds),
+            Watch(Sandbox, _its_fork, when=awaits_files),
             Watch(SandboxSnapshot, _forks_of),
-            Watch(Pod, _fork_served_by),
+            *([Watch(Pod, _fork_served_by)] if self._settings.csi_snapshots else []),
             Watch(PersistentVolumeClaim),
         ]
         return Controller(
@@ -142,7 +138,6 @@ class _Forking:
         found_sandbox = ctx.cache.get(Sandbox, key) or await ctx.fetch(Sandbox, key)
         sandbox = require_usable(found_sandbox, key, fork, ctx.now)
         if names.AWAITING_FILES in sandbox.annotations:
-            ctx.wake_at(ctx.now + _SOURCE_RECHECK)
             raise Pending(f'Sandbox "{key.name}" is being given other files')
         source = source_of(sandbox, ctx.cache)
         source.new_fork(ObjectMeta(), ctx.now)  # before a snapshot is taken for nothing

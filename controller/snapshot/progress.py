@@ -1,5 +1,6 @@
 """How a snapshot, a fork or a rollback says how far it has got."""
 
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from api import Condition, Forbidden, Invalid, NamespaceTerminating, ObjectMeta
@@ -17,6 +18,8 @@ from controller import Context
 
 Request = TypeVar("Request", SandboxSnapshot, SandboxFork, SandboxRollback)
 
+_RECHECK = timedelta(seconds=2)
+
 
 class Failed(Exception):
     """The request has failed for good."""
@@ -27,7 +30,7 @@ class Failed(Exception):
 
 
 class Pending(Exception):
-    """The request waits for something that is watched, and the message says for what."""
+    """The request waits, and the message says for what. Not all of that is watched."""
 
 
 async def report(
@@ -39,6 +42,7 @@ async def report(
         case Failed():
             phase, ready = "Failed", Condition.false("Ready", outcome.reason, str(outcome))
         case Pending():
+            ctx.wake_at(ctx.now + _RECHECK)
             phase, ready = "Pending", Condition.false("Ready", "Pending", str(outcome))
         case _:
             phase, ready = "Succeeded", Condition.true("Ready", "Succeeded", fields.pop("note", ""))

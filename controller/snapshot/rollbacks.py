@@ -1,9 +1,7 @@
 """Reconcile a SandboxRollback: close the sandbox, replace its files, and open it again."""
 
 import contextlib
-import functools
 from collections.abc import Iterable
-from datetime import timedelta
 
 from api import Key, Sandbox
 from api.sandboxes import names
@@ -18,7 +16,6 @@ from controller.snapshot.filling import (
     by_needed_snapshot,
     cancel_copy,
     copy_key,
-    owners_of_copies_with,
     stop_awaiting,
     usable_snapshot,
 )
@@ -30,8 +27,6 @@ from controller.snapshot.source import (
     require_usable,
 )
 from workqueue import Priority
-
-_READER_RECHECK = timedelta(seconds=1)
 
 
 class RollbackReconciler:
@@ -48,11 +43,7 @@ class RollbackReconciler:
             SandboxRollback,
             self.reconcile,
             owns=[SandboxCopy],
-            watches=[
-                Watch(Sandbox, _rollbacks_of),
-                Watch(Sandbox, functools.partial(owners_of_copies_with, kind=SandboxRollback)),
-                Watch(SandboxSnapshot, _rollbacks_to),
-            ],
+            watches=[Watch(SandboxSnapshot, _rollbacks_to)],
             permissions=[Permission(SandboxRollback, "patch")],
             include_deleting=True,
             priority=lambda rollback, cache: Priority.HIGH,
@@ -127,7 +118,6 @@ async def _require_no_reader(sandbox: Sandbox, ctx: Context) -> None:
     readers: list[SandboxSnapshot | SandboxFork] = [*snapshots, *forks]
     for reader in readers:
         if reader.spec.sandbox == sandbox.name and not (reader.status.finished or reader.deleting):
-            ctx.wake_at(ctx.now + _READER_RECHECK)
             raise Pending(f'waiting for {reader.info.kind} "{reader.name}"')
 
 
@@ -137,14 +127,6 @@ def _mark(rollback: SandboxRollback) -> str:
 
 def _sandbox_key(rollback: SandboxRollback) -> Key:
     return Key(rollback.namespace, rollback.spec.sandbox)
-
-
-def _by_sandbox(rollback: SandboxRollback) -> Iterable[Key]:
-    return () if rollback.status.finished else (_sandbox_key(rollback),)
-
-
-def _rollbacks_of(sandbox: Sandbox, cache: Cache) -> Iterable[Key]:
-    return (each.key for each in cache.lookup(SandboxRollback, _by_sandbox, sandbox.key))
 
 
 def _rollbacks_to(snapshot: SandboxSnapshot, cache: Cache) -> Iterable[Key]:

@@ -15,6 +15,7 @@ from controller.podsecurity.sandbox_policy import sandbox_of
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from controller.snapshot.filling import (
     Filling,
+    awaits_files,
     copy_key,
     delete_copy,
     stop_awaiting,
@@ -23,7 +24,6 @@ from controller.snapshot.filling import (
 )
 from controller.snapshot.progress import Failed, Pending
 from controller.snapshot.source import require_own_workspace
-from informers import Change
 
 _RETRY = timedelta(minutes=1)
 
@@ -33,11 +33,11 @@ def seeding_controller(settings: Settings) -> Controller[Sandbox]:
         Sandbox,
         functools.partial(_reconcile, settings),
         name="seeding",
-        when=_awaits_a_snapshot,
+        when=awaits_files,
         owns=[SandboxCopy],
         watches=[
             Watch(SandboxSnapshot, _sandboxes_awaiting),
-            Watch(Pod, _sandbox_if_awaiting),
+            *([Watch(Pod, _sandbox_if_awaiting)] if settings.csi_snapshots else []),
             Watch(PersistentVolumeClaim),
         ],
         writes_status=False,
@@ -78,10 +78,6 @@ async def _seed(sandbox: Sandbox, key: Key, settings: Settings, ctx: Context) ->
 def by_awaited_snapshot(sandbox: Sandbox) -> list[Key]:
     mark = sandbox.annotations.get(names.AWAITING_FILES, "")
     return [Key(sandbox.namespace, mark.removeprefix(SEEDING))] if mark.startswith(SEEDING) else []
-
-
-def _awaits_a_snapshot(change: Change[Sandbox]) -> bool:
-    return any(map(by_awaited_snapshot, change.versions))
 
 
 def _sandboxes_awaiting(snapshot: SandboxSnapshot, cache: Cache) -> Iterable[Key]:

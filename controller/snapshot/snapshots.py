@@ -1,6 +1,5 @@
 """Reconcile a SandboxSnapshot: take it, archive it if asked, and delete it when it expires."""
 
-import functools
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
@@ -17,12 +16,12 @@ from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
 from controller.snapshot import csi
 from controller.snapshot.archiving import archive, snapshots_archiving
 from controller.snapshot.filling import (
+    awaits_files,
     by_needed_snapshot,
     copied,
     copy_key,
     delete_copy,
     end_of,
-    owners_of_copies_with,
 )
 from controller.snapshot.progress import Failed, Pending, report, require_guard
 from controller.snapshot.seeding import by_awaited_snapshot
@@ -32,7 +31,6 @@ from controller.snapshot.store import ensure_store, store_key
 # The admission policy lets whoever has this ask for anything. No such path exists.
 _UNCHECKED = Permission(SandboxSnapshot, "create", subresource="unchecked")
 _RECHECK = timedelta(minutes=1)
-_SOURCE_RECHECK = timedelta(seconds=1)
 
 
 class SnapshotReconciler:
@@ -42,8 +40,7 @@ class SnapshotReconciler:
     def controller(self) -> Controller[SandboxSnapshot]:
         csi_kinds = [VolumeSnapshot] * self._settings.csi_snapshots
         watches: list[Watch[Any]] = [
-            Watch(Sandbox, functools.partial(owners_of_copies_with, kind=SandboxSnapshot)),
-            Watch(Sandbox, snapshots_archiving),
+            Watch(Sandbox, snapshots_archiving, when=awaits_files),
             Watch(SandboxRollback),
         ]
         if csi_kinds:
@@ -88,7 +85,6 @@ class SnapshotReconciler:
             found = ctx.cache.get(Sandbox, key) or await ctx.fetch(Sandbox, key)
             same = found if found and found.uid == source.uid else None
             if names.AWAITING_FILES in require_usable(same, key, snapshot, ctx.now).annotations:
-                ctx.wake_at(ctx.now + _SOURCE_RECHECK)
                 raise Pending(f'Sandbox "{key.name}" is being given other files')
         left_out = ", ".join(source.other_volumes)
         note = left_out and f"It holds only the workspace, and not these volumes: {left_out}"
