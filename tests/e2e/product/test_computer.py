@@ -135,7 +135,8 @@ async def test_a_coding_agent_works_in_an_image_that_knows_nothing_of_us(env, or
     await out(
         env, f"git clone -q {base}/app.git . && python -m pip -q install -i {base}/simple greeting"
     )
-    assert "'broken' != 'mended'" in (await sh(env, "python -m unittest")).err
+    # With no bytecode: Python takes an edit of the same size, in the same second, for none.
+    assert "'broken' != 'mended'" in (await sh(env, "python -B -m unittest")).err
     await out(env, "sed -i s/broken/mended/ app.py && python -B -m unittest")
     assert " M app.py" in await out(env, "git status --short")
     assert "Permission denied" in (await sh(env, "touch /dev/x /var/x")).err
