@@ -1,5 +1,5 @@
-# Two images: `control`, the default, has the controller, the proxies and the archiver.
-# `--target runtime` is the sandbox's.
+# Three images: `control`, the default, has the controller, the proxies and the archiver.
+# `--target runtime` is the sandbox's, and `--target interpreter` adds Jupyter and pandas to that.
 FROM python:3.12-slim-trixie AS base
 # The base has no bytecode, so each start would compile the standard library again.
 RUN python -m compileall -q -j0 -x '/(site-packages|idlelib|lib2to3|tkinter|turtledemo|test)/' \
@@ -41,6 +41,8 @@ COPY --from=build /opt/sandboxd-portable /opt/sandboxd-portable
 RUN useradd --uid 1000 --home-dir /workspace --no-create-home --shell /bin/bash agent \
  && install --directory --owner agent --group 0 --mode 775 /workspace \
  && ln --symbolic /workspace /app \
+ && ln --symbolic /workspace /home/user \
+ && echo 'PATH=$PATH:/workspace/.local/bin' > /etc/profile.d/workspace.sh \
  && sed '1s|.*|#!/opt/sandboxd/bin/python -I|' /opt/sandboxd/bin/sandboxd > /usr/local/bin/sandboxd \
  && chmod 755 /usr/local/bin/sandboxd
 ENV HOME=/workspace PATH=$PATH:/workspace/.local/bin
@@ -48,6 +50,13 @@ USER 1000:1000
 WORKDIR /workspace
 EXPOSE 8888 8080 9090
 ENTRYPOINT ["/usr/local/bin/sandboxd"]
+
+FROM runtime AS interpreter
+USER 0
+RUN --mount=from=build,source=/build,target=/build --mount=from=build,source=/src,target=/src \
+    /build/bin/pip --python /usr/local/bin/python install --no-cache-dir \
+      --constraint /src/constraints.txt --group /src/pyproject.toml:interpreter
+USER 1000:1000
 
 FROM base AS control
 # The archiver needs restic 0.18 or later.

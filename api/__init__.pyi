@@ -55,6 +55,8 @@ from .sandboxes.egress import Egress as Egress
 from .sandboxes.egress import EgressRule as EgressRule
 from .sandboxes.idle import IdleRules as IdleRules
 from .sandboxes.idle import IgnoredRequest as IgnoredRequest
+from .sandboxes.key import SandboxKey as SandboxKey
+from .sandboxes.key import SandboxKeySpec as SandboxKeySpec
 from .sandboxes.policy import FilesystemRules as FilesystemRules
 from .sandboxes.policy import Peer as Peer
 from .sandboxes.policy import ProcessRules as ProcessRules

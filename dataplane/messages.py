@@ -78,6 +78,8 @@ ExecuteResponse = _message(
 EXITED, TIME_LIMIT_EXCEEDED = 1, 2
 
 StartRequest = _message("StartRequest", config=_Field(1, Config), pty=_Field(2, Terminal))
+# What ExecuteRequest and StartRequest have in common, for the audit log.
+CommandOnly = _message("CommandOnly", config=_Field(1, Config))
 Started = _message("Started", process_id=_Field(1, "int32"))
 Exited = _message("Exited", exit_code=_Field(1, "int32"))
 StartResponse = _message(

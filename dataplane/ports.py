@@ -5,6 +5,7 @@ SANDBOXD_REST = 8080
 SANDBOXD_GRPC = 9090
 
 ROUTER = 8080
+API = 8082
 
 # Of the router and of the egress gateway
 PROBES = 8081

@@ -24,6 +24,7 @@ from api.sandboxes.policy import SANDBOX_DNS
 from api.version import VERSION
 from api.yaml import to_yaml
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
+from sandboxctl.install.api import TLS_SECRET
 from sandboxctl.install.credential_guard import credential_guard
 from sandboxctl.install.manifests import CONFIG_MAP, IMAGE, NAME, NAMESPACE, Install
 from sandboxctl.install.proxies import AUTH_FLAGS, ROUTER
@@ -62,6 +63,13 @@ _ROUTER = Switch("(.Values.router).enabled", {"router_auth": DEFAULT_AUTHZ_MODE}
 _EGRESS = Switch("(.Values.egress).enabled", {"egress_flags": ()})
 _EGRESS_ARGS = Switch(
     ".Values.egress.extraArgs", {"egress_flags": ["texts=.Values.egress.extraArgs"]}
+)
+_AUDIT = Switch("(.Values.audit).enabled", {"audit": True})
+_API = Switch("(.Values.api).enabled", {"api": True})
+_API_DOMAIN = Switch("$apiDomain", {"api_domain": "$apiDomain"})
+_API_ROUTES = (
+    Switch("$ingressClass", {"api_ingress_class": "$ingressClass"}),
+    Switch("$gateway", {"api_gateway": ("$gatewayNamespace", "$gateway")}),
 )
 _AUTH_MODES = [
     Switch(f'eq .Values.router.auth "{mode}"', {"router_auth": mode})
@@ -102,6 +110,19 @@ _VARIABLES = """\
 {{- $annotations := .Values.podAnnotations | default dict }}
 """
 
+_API_VARIABLES = """\
+{{- $apiDomain := (.Values.api).domain }}
+{{- $apiHosts := print "*." $apiDomain }}
+{{- $ingressClass := ((.Values.api).ingress).className }}
+{{- $gateway := ((.Values.api).gateway).name }}
+{{- $gatewayNamespace := ((.Values.api).gateway).namespace | default $namespace }}
+{{- if and (or $ingressClass $gateway) (not $apiDomain) }}
+{{- fail "api.ingress and api.gateway need api.domain" }}
+{{- end }}
+{{- if and (or (.Values.api).enabled (.Values.audit).enabled) (not (.Values.router).enabled) }}
+{{- fail "api and audit need router.enabled" }}
+{{- end }}"""
+
 # A change to the ConfigMap restarts the controller, which reads its flags only at start.
 _CONFIG_MAP = """\
 {{- with .Values.config }}
@@ -141,6 +162,11 @@ def templates() -> dict[str, str]:
         [f'{{{{- fail "router.auth must be one of: {", ".join(modes)}" }}}}'],
     )
     guard = _if(".Values.egress.guard", _template(lambda _: credential_guard(), gateway))
+    routers = _template(
+        Install.router, router, _API, _API_DOMAIN, _AUDIT, *_AUTH_MODES, _NAMESPACED
+    )
+    exposed = Install(api_domain="$apiDomain")
+    routes = _if(_API.condition, _template(Install.api_routes, exposed, *_API_ROUTES))
     files = {
         "rbac.yaml": _template(Install.rbac, controller, *for_roles),
         "deployment.yaml": [_CONFIG_MAP, *_template(Install.workload, controller, *for_flags)],
@@ -149,10 +175,7 @@ def templates() -> dict[str, str]:
             _template(lambda _: [*snapshot_guard(), *user_roles()], _ALL_OFF),
         ),
         "dns.yaml": _if(".Values.dns.enabled", _template(Install.dns, _ALL_OFF, _NAMESPACED)),
-        "router.yaml": _if(
-            _ROUTER.condition,
-            check_auth + _template(Install.router, router, *_AUTH_MODES, _NAMESPACED),
-        ),
+        "router.yaml": [_API_VARIABLES, *_if(_ROUTER.condition, check_auth + routers + routes)],
         "egress.yaml": _if(
             _EGRESS.condition, guard + _template(_gateway, gateway, _NAMESPACED, _EGRESS_ARGS)
         ),
@@ -203,8 +226,11 @@ def _if(condition: str, then: Sequence[str], otherwise: Sequence[str] = ()) -> L
 @functools.cache  # most objects are the same under most switches
 def _lines(encoded: str) -> Lines:
     obj = json.loads(encoded)
+    if obj["kind"] == "Ingress":
+        obj["metadata"]["annotations"] = "optional-json=.Values.api.ingress.annotations"
     text = to_yaml([_with_slots(obj) if obj["kind"] == "Deployment" else obj])
     text = text.replace(NAMESPACE, "$namespace").replace(IMAGE, "$image")
+    text = text.replace("'*.$apiDomain'", "$apiHosts")
     return ["---", *map(_fill_slot, text.splitlines())]
 
 
@@ -212,7 +238,7 @@ def _fill_slot(line: str) -> str:
     for pattern, template in _SLOTS.items():
         if match := re.fullmatch(pattern, line):
             return match.expand(template)
-    if re.search(r"\$(namespace|image|runtimeImage)|\{\{", line):
+    if re.search(r"\$(namespace|image|runtimeImage|api|gateway)|\{\{", line):
         raise ValueError(f"no slot of hack/chart.py can turn this into a template: {line}")
     return line
 
@@ -298,6 +324,24 @@ router:
   extraArgs: []
   env: []
   {sizing(ROUTER)}
+
+# Have the router log each command and file transfer, and measure usage: see docs/audit.md.
+audit:
+  enabled: false
+
+# Have the router serve E2B's protocol, which implies audit: see docs/e2b.md.
+api:
+  enabled: false
+  # Callers reach it at api.DOMAIN, and a sandbox's port at PORT-ID.DOMAIN.
+  domain: ""
+  # With a class, an Ingress for *.DOMAIN. Its certificate is in the Secret {TLS_SECRET}.
+  ingress:
+    className: ""
+    annotations: {{}}
+  # With a name, an HTTPRoute on that Gateway.
+  gateway:
+    name: ""
+    namespace: ""
 
 # Resolves the names of a SandboxPolicy's peers: see docs/policies.md.
 dns:

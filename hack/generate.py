@@ -9,7 +9,7 @@ from hack.dashboard import dashboard
 from hack.python_reference import python_api_page
 from hack.reference import api_page, flags_page, metrics_page
 from sandboxctl.install.manifests import IMAGE, Install, crds
-from sandboxctl.install.sample import sample_pool
+from sandboxctl.install.sample import e2b_pools, sample_pool
 from sandboxctl.install.snapshot_guard import snapshot_guard
 from sandboxctl.install.user_roles import user_roles
 
@@ -39,6 +39,7 @@ def generated_files() -> dict[str, str]:
         **_folder("config/dns", dns | _kustomization(list(dns))),
         **_folder("config/router", router | _kustomization(list(router))),
         **_folder("config/egress", egress | _kustomization(list(egress), images=[image])),
+        "config/samples/e2b-pools.yaml": _yaml(*e2b_pools()),
         "config/samples/python-pool.yaml": _yaml(*sample_pool()),
         "config/samples/python-pool-openshift.yaml": _yaml(*sample_pool(openshift=True)),
         **_folder(

@@ -34,7 +34,7 @@ _BY_REASON = {
     "SandboxdMissing": "Inject the runtime, or build the image from the runtime image.",
     "Refused": "Admission or a quota refused it. Change what is named.",
     "NameTaken": "Another object holds the name. Delete that, or use another name.",
-    "EnvVarsInjectionRejected": "Drop spec.env, or change the template's envVarsInjectionPolicy.",
+    "EnvVarsInjectionRejected": "Use --env-for-commands, or change envVarsInjectionPolicy.",
     "InvalidConfiguration": "Correct the field that is named, in the template if there is one.",
     "InvalidMetadata": "Use sandbox.users.io/, or allow the key's domain in agent-sandbox-config.",
     "MultiplePods": "Delete all but one of the pods that the Sandbox controls.",

@@ -19,11 +19,14 @@ from sandboxctl.commands.convert import convert
 from sandboxctl.commands.doctor import doctor
 from sandboxctl.commands.exec import cp, execute, run, shell
 from sandboxctl.commands.jobs import attach, jobs, kill, logs, port_forward
+from sandboxctl.commands.keys import keys, link
 from sandboxctl.commands.manifests import manifests, uninstall
+from sandboxctl.commands.mcp import mcp
 from sandboxctl.commands.services import service
 from sandboxctl.commands.snapshot import fork, rollback, snapshot, upgrade
 from sandboxctl.commands.status import explain, status
 from sandboxctl.commands.token import token
+from sandboxctl.commands.top import top
 from sandboxctl.commands.up import demo, load, up
 from sandboxctl.connection import CLUSTER_OPTIONS
 from sandboxctl.remote.execution import STDERR
@@ -50,12 +53,13 @@ cli.params += CLUSTER_OPTIONS
 for command in (
     *(demo, up, load),
     *(manifests, uninstall, convert),
-    *(status, explain, doctor),
+    *(status, explain, top, doctor),
     *(claim, release, suspend, resume, extend),
     *(archive, restore, archives, stay_awake),
     *(snapshot, fork, rollback, upgrade),
     *(run, execute, shell, cp, token),
     *(jobs, logs, attach, kill, port_forward, service),
+    *(keys, link, mcp),
     *(scaffold, types, pack),
 ):
     cli.add_command(command)

@@ -40,5 +40,6 @@ jobs:
           build=(docker buildx build --platform "linux/amd64,linux/arm64" --push)
           "${build[@]}" --build-arg REVISION="$GITHUB_SHA" --tag "$REGISTRY/agent-sandbox-py:${GITHUB_REF_NAME#v}" .
           "${build[@]}" --target runtime --tag "$REGISTRY/agent-sandbox-py-runtime:${GITHUB_REF_NAME#v}" .
+          "${build[@]}" --target interpreter --tag "$REGISTRY/agent-sandbox-py-interpreter:${GITHUB_REF_NAME#v}" .
           helm push dist/agent-sandbox-py-*.tgz "oci://$REGISTRY/charts"
           gh release create "$GITHUB_REF_NAME" --verify-tag --notes "CHANGELOG.md has the steps to upgrade." dist/*

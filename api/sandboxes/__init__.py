@@ -4,6 +4,7 @@ from api.resource import Resource
 from api.sandboxes.activity import SandboxActivity
 from api.sandboxes.claim import SandboxClaim
 from api.sandboxes.copy import SandboxCopy
+from api.sandboxes.key import SandboxKey
 from api.sandboxes.policy import SandboxPolicy
 from api.sandboxes.sandbox import Sandbox
 from api.sandboxes.short_form import ShortSandbox
@@ -19,4 +20,10 @@ SNAPSHOT_KINDS: tuple[type[Resource], ...] = (
     SandboxRollback,
     SandboxCopy,
 )
-ALL_KINDS: tuple[type[Resource], ...] = (*KINDS, *ADDED_KINDS, SandboxActivity, *SNAPSHOT_KINDS)
+ALL_KINDS: tuple[type[Resource], ...] = (
+    *KINDS,
+    *ADDED_KINDS,
+    SandboxActivity,
+    *SNAPSHOT_KINDS,
+    SandboxKey,
+)

@@ -70,7 +70,8 @@ class SandboxClaimSpec(Model):
     additional_pod_metadata: PodMetadata = PodMetadata()
     """Labels and annotations for the pod. Labels need an allowed domain: sandbox.users.io."""
     env: tuple[EnvVar, ...] = ()
-    """Extra environment variables, if the template allows them. They force a cold start."""
+    """Extra environment variables, if the template allows them. They force a cold start,
+    unless the claim has the label sandbox.k8s.io/env-for-commands=true."""
     volume_claim_templates: tuple[VolumeClaimTemplate, ...] = ()
     """Extra volumes, if the template allows them. They force a cold start."""
 

@@ -1,4 +1,4 @@
-"""What the controller and the install know of our two images."""
+"""What the controller and the install know of our images."""
 
 from collections.abc import Iterable
 
@@ -8,6 +8,7 @@ REGISTRY = "localhost"  # `make dist` rewrites this line
 CONTROL_IMAGE = f"{REGISTRY}/agent-sandbox-py:{VERSION}"
 CONTROL_USER = 65532
 RUNTIME_IMAGE = f"{REGISTRY}/agent-sandbox-py-runtime:{VERSION}"
+INTERPRETER_IMAGE = f"{REGISTRY}/agent-sandbox-py-interpreter:{VERSION}"
 RUNTIME_USER = 1000
 WORKSPACE = "/workspace"
 SANDBOXD = "/usr/local/bin/sandboxd"

@@ -31,9 +31,11 @@ TEMPLATE_NAME = f"{GROUP}/sandbox-template-ref"
 TRACE_CONTEXT = "opentelemetry.io/trace-context"
 
 # Labels that only this implementation knows
+API_KEY = f"{OUR_GROUP}/api-key"  # on what the E2B API made: the name of the SandboxKey
 ARCHIVER = f"{OUR_GROUP}/archiver"  # on a helper pod; also the name of its scheduling gate
 CREDENTIAL = f"{OUR_GROUP}/credential"
 DNS_RULES = f"{OUR_GROUP}/dns-rules"  # on a pod for which a peer does not open the cluster's DNS
+ENV_FOR_COMMANDS = f"{OUR_GROUP}/env-for-commands"  # on a claim; also read as an annotation
 INJECT_RUNTIME = f"{OUR_GROUP}/inject-runtime"  # also read as an annotation
 PEER_NAME = f"{OUR_GROUP}/name"
 POLICY = f"{OUR_GROUP}/policy"  # also read as an annotation, and the name of the scheduling gate
@@ -46,9 +48,11 @@ ALLOWED_POLICIES = f"{OUR_GROUP}/allowed-policies"
 ARCHIVE_REQUESTED = f"{OUR_GROUP}/archive-requested"
 AWAITING_FILES = f"{OUR_GROUP}/awaiting-files"  # no request reaches it; the value says from whom
 COLD_START = f"{OUR_GROUP}/cold-start"  # on a claim whose volume is to be a clone
+COMMAND_ENV = f"{OUR_GROUP}/command-env"  # on a Sandbox: its claim's variables for commands
 CONFINEMENT = f"{OUR_GROUP}/confinement"
 CPU_REQUEST = f"{OUR_GROUP}/cpu-request"  # on a pod that has given it back while frozen
 CREATED_FOR = f"{OUR_GROUP}/created-for"  # on a PVC: the UID of a Sandbox that awaited files
+E2B = f"{OUR_GROUP}/e2b"  # beside API_KEY: what the E2B API knows of the object, as JSON
 ENFORCES = f"{OUR_GROUP}/enforces"
 HIBERNATION = f"{OUR_GROUP}/hibernation"
 KEEP_ARCHIVE = f"{OUR_GROUP}/keep-archive"

@@ -111,6 +111,8 @@ class SandboxForkSpec(Model):
     """One fork has this object's name. More have that name and -1, -2 and so on."""
     direct: bool = False
     """Copy the files even where a CSI driver could clone the volume. Warm members then serve."""
+    shutdown_time: datetime | None = None
+    """When the forks are deleted, and this object. By default they have their source's deadline."""
 
 
 class MadeFork(Model):

@@ -13,3 +13,4 @@ resources:
 - sandboxforks.sandbox.k8s.io.yaml
 - sandboxrollbacks.sandbox.k8s.io.yaml
 - sandboxcopies.sandbox.k8s.io.yaml
+- sandboxkeys.sandbox.k8s.io.yaml

@@ -74,6 +74,14 @@ rules:
 - apiGroups:
   - sandbox.k8s.io
   resources:
+  - sandboxkeys
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
   - sandboxpolicies
   verbs:
   - get
@@ -189,6 +197,14 @@ rules:
   - list
   - patch
   - update
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxkeys
+  verbs:
+  - get
+  - list
   - watch
 - apiGroups:
   - sandbox.k8s.io
@@ -334,6 +350,19 @@ rules:
   - sandbox.k8s.io
   resources:
   - sandboxforks
+  verbs:
+  - create
+  - delete
+  - deletecollection
+  - get
+  - list
+  - patch
+  - update
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxkeys
   verbs:
   - create
   - delete

@@ -23,6 +23,7 @@ from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import is_service_name, service_name, volume_key
 from controller import Cache, Context, RetryError, WaitingError, reported_as
 from controller.claim.desired import cold_sandbox, take_patch
+from controller.claim.injection import pod_env_of
 from controller.claim.latency import Startup
 from controller.claim.policy_selection import can_serve, check_variables, policy_for
 from controller.claim.status import mirrored
@@ -62,7 +63,7 @@ class Binder:
             raise _no_template(pool)
         policy = policy_for(claim, template, ctx.cache)
         is_cold = names.COLD_START in claim.annotations
-        if not (claim.spec.env or claim.spec.volume_claim_templates or is_cold):
+        if not (pod_env_of(claim) or claim.spec.volume_claim_templates or is_cold):
             member = self._pick(pool, template, policy, ctx)
             if member and await self._take(claim, member, policy, ctx):
                 return

@@ -9,7 +9,7 @@ from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.snapshot import fork_mark_of
 from controller import WaitingError, compat, controller_reference
-from controller.claim.injection import inject_env, merge_volumes
+from controller.claim.injection import command_env_annotation, inject_env, merge_volumes, pod_env_of
 from controller.settings import Settings
 from controller.templates.desired import sandbox_from, sandbox_spec_of
 
@@ -30,7 +30,8 @@ def cold_sandbox(claim: SandboxClaim, template: SandboxTemplate, settings: Setti
     )
     pod_metadata = pod_metadata_for(claim, spec.pod_template.metadata, digest)
     pod_spec = unpack(spec.pod_template.spec)
-    annotations = inject_env(pod_spec, claim.spec.env, rules.env_vars_injection_policy)
+    annotations = inject_env(pod_spec, pod_env_of(claim), rules.env_vars_injection_policy)
+    annotations |= command_env_annotation(claim)
     spec = spec.replace(
         pod_template=PodTemplate(spec=pod_spec, metadata=pod_metadata),
         volume_claim_templates=volumes,
@@ -59,13 +60,17 @@ def bound_patch(claim: SandboxClaim, sandbox: Sandbox, template: SandboxTemplate
         | dict.fromkeys(_POOL_LABELS)
         | {names.LAUNCH_TYPE: compat.launch_type_of(sandbox, claim)}
     )
+    variables = {names.COMMAND_ENV: None} | command_env_annotation(claim)
     pod_metadata = {
         "labels": diff(current.labels, wanted.labels),
         "annotations": diff(current.annotations, wanted.annotations),
     }
     return pruned(
         {
-            "metadata": {"labels": changes(sandbox.labels, labels)},
+            "metadata": {
+                "labels": changes(sandbox.labels, labels),
+                "annotations": changes(sandbox.annotations, variables),
+            },
             "spec": {"podTemplate": {"metadata": pod_metadata}},
         }
     )
@@ -79,7 +84,7 @@ def take_patch(
     metadata = patch.setdefault("metadata", {})
     metadata["ownerReferences"] = [controller_reference(claim)]
     if annotations := fork_mark_of(claim) | ({names.TRACE_CONTEXT: trace} if trace else {}):
-        metadata["annotations"] = annotations
+        metadata["annotations"] = metadata.get("annotations", {}) | annotations
     return patch
 
 

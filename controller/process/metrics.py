@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 from informers.callbacks import FAILURES, log_failure
 
 Labels: TypeAlias = Mapping[str, str]
-Census: TypeAlias = Callable[[], Mapping[tuple[str, ...], int]]  # counts by label values
+Census: TypeAlias = Callable[[], Mapping[tuple[str, ...], float]]  # counts by label values
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 

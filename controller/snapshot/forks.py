@@ -85,7 +85,10 @@ class ForkReconciler:
             self.reconcile,
             owns=[SandboxCopy, SandboxSnapshot],
             watches=watches,
-            permissions=[Permission(kind, "create", "patch", "delete") for kind in kinds],
+            permissions=[
+                *(Permission(kind, "create", "patch", "delete") for kind in kinds),
+                Permission(SandboxFork, "delete"),
+            ],
             priority=lambda fork, cache: Priority.HIGH,
             longest_backoff=LONGEST_BACKOFF_SECONDS,
         )
@@ -98,6 +101,10 @@ class ForkReconciler:
                 await report(fork, outcome, ctx)
         if (fork := ctx.latest(fork)).status.finished:
             await _tidy(fork, ctx)
+            if (end := fork.spec.shutdown_time) and ctx.now >= end:
+                await ctx.delete(fork)
+            elif end:
+                ctx.wake_at(end)
 
 
 @dataclass
@@ -168,10 +175,15 @@ class _Forking:
         )
         metadata = ObjectMeta(
             namespace=fork.namespace,
-            annotations=marks,
+            # From their first moment, a key's forks count against it and can be listed.
+            labels={k: v for k, v in fork.labels.items() if k == names.API_KEY},
+            annotations=marks | {k: v for k, v in fork.annotations.items() if k == names.E2B},
             owner_references=(owner.replace(controller=False, block_owner_deletion=False),),
         )
-        wanted = [source.new_fork(metadata.replace(name=n), ctx.now) for n in fork.fork_names]
+        wanted = [
+            source.new_fork(metadata.replace(name=name), ctx.now, fork.spec.shutdown_time)
+            for name in fork.fork_names
+        ]
         wanted = [each for each in wanted if each.name not in created]
         for each in wanted:
             await self._require_free(each.key)

@@ -22,6 +22,7 @@ from api import (
 )
 from api.model import Json
 from api.sandboxes import names
+from api.sandboxes.command_env import is_env_for_commands
 from api.sandboxes.hibernation import is_held
 from api.sandboxes.policy import first_written, policy_named_by
 from api.sandboxes.sandbox import is_unclaimed, volume_key
@@ -65,19 +66,22 @@ class Source(Model):
     def encoded(self) -> str:
         return msgspec.json.encode(self).decode()
 
-    def new_fork(self, metadata: ObjectMeta, now: datetime) -> SandboxClaim | ShortSandbox:
+    def new_fork(
+        self, metadata: ObjectMeta, now: datetime, deletion: datetime | None = None
+    ) -> SandboxClaim | ShortSandbox:
         """It has none of the source's own labels, by which others may know that, nor its Secret."""
         metadata = metadata.replace(
-            labels=self.labels, annotations={**self.annotations, **metadata.annotations}
+            labels={**self.labels, **metadata.labels},
+            annotations={**self.annotations, **metadata.annotations},
         )
+        chosen: Json = {"shutdown_time": deletion, "shutdown_policy": "Delete"} if deletion else {}
         if claim := self.claim:
-            lifecycle = claim.lifecycle.replace(
-                shutdown_time=_if_ahead(claim.lifecycle.shutdown_time, now)
-            )
+            deadline = _if_ahead(claim.lifecycle.shutdown_time, now)
+            lifecycle = claim.lifecycle.replace(shutdown_time=deadline).replace(**chosen)
             return SandboxClaim(metadata=metadata, spec=claim.replace(lifecycle=lifecycle))
         if short := self.short_form:
             deadline = _if_ahead(short.shutdown_time, now)
-            spec = short.replace(operating_mode="Running", shutdown_time=deadline)
+            spec = short.replace(operating_mode="Running", shutdown_time=deadline).replace(**chosen)
             return ShortSandbox(metadata=metadata, spec=spec)
         raise Failed(
             "NotForkable",
@@ -105,7 +109,8 @@ def source_of(sandbox: Sandbox, cache: Cache) -> Source:
         pull_secrets=tuple(filter(None, (s.get("name") for s in pod.get("imagePullSecrets", ())))),
     )
     if isinstance(owner, SandboxClaim):
-        return source.replace(claim=owner.spec, labels=_policy_label(owner))
+        marks = {names.ENV_FOR_COMMANDS: "true"} if is_env_for_commands(owner) else {}
+        return source.replace(claim=owner.spec, labels=_policy_label(owner) | marks)
     if isinstance(owner, ShortSandbox):
         # Admission takes the controller's word for a copy, and may never have seen the original.
         age = {names.SOURCE_CREATED_AT: first_written(owner).isoformat()}

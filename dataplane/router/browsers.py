@@ -7,17 +7,23 @@ from urllib.parse import quote, unquote
 
 from dataplane.router.errors import forbidden
 from dataplane.router.headers import Headers
-from dataplane.router.settings import Settings
 from dataplane.router.targets import Target
 
+# Without allow-same-origin, the page shares an origin with no other.
+OPAQUE_ORIGIN = (
+    "Content-Security-Policy",
+    "sandbox allow-scripts allow-forms allow-modals allow-popups allow-downloads",
+)
 
-def for_public_address(headers: Headers, mount: str, authority: str) -> Headers:
+
+def for_public_address(headers: Headers, target: Target, authority: str) -> Headers:
     """Move the paths in a response to where the client sees them. `authority` is the pod's."""
 
     def moved(name: str, value: str) -> str:
         if name.lower() == "location":
-            return _location(value, mount, authority)
-        return _cookie(value, mount) if mount and name.lower() == "set-cookie" else value
+            return _location(value, target.mount, authority)
+        is_cookie = target.is_in_address and name.lower() == "set-cookie"
+        return _cookie(value, target.mount) if is_cookie else value
 
     return [(name, moved(name, value)) for name, value in headers]
 
@@ -31,39 +37,48 @@ def with_origin_as_host(headers: Headers, host: str, authority: str) -> Headers:
     ]
 
 
+def require_own_page(headers: Mapping[str, str], method: str) -> None:
+    """Browsers attach a cookie, and a port-forward its rights, to what any page has them send."""
+    if site := headers.get("sec-fetch-site"):
+        follows_link = headers.get("sec-fetch-mode") == "navigate" and method == "GET"
+        is_own = site in ("same-origin", "none") or follows_link
+    else:  # as for a WebSocket, or without TLS
+        origin = headers.get("origin")
+        is_own = origin is None or origin.partition("://")[2] == headers.get("host")
+    if not is_own:
+        raise forbidden("forbidden: a page of another origin sent this request")
+
+
 @dataclass(frozen=True)
 class Sessions:
     """A browser brings its token once, in the query, and from then on in a cookie."""
 
-    settings: Settings
+    cookie: str
+    parameter: str
+    secure: bool
 
     def offered_token(self, target: Target) -> tuple[str, str]:
         """The token in the query, if any, and the address without it."""
         path, _, query = target.path.partition("?")
-        marker = f"{self.settings.authz_cookie_query_param}="
+        marker = f"{self.parameter}="
         pairs = query.split("&")
         tokens = [unquote(pair.removeprefix(marker)) for pair in pairs if pair.startswith(marker)]
         rest = "&".join(pair for pair in pairs if not pair.startswith(marker))
-        return "".join(tokens[-1:]), target.mount + path + (f"?{rest}" if rest else "")
+        path = target.mount + path if target.mount else "/" + path.lstrip("/\\")  # not a host
+        return "".join(tokens[-1:]), path + (f"?{rest}" if rest else "")
 
     def opening_headers(self, token: str, target: Target, location: str) -> dict[str, str]:
-        secure = "" if self.settings.authz_cookie_insecure else "; Secure"
-        cookie = f"{self.settings.authz_cookie_name}={quote(token, safe='')}"
+        cookie = f"{self.cookie}={quote(token, safe='')}; Path={target.mount or '/'}"
         return {
             "Location": location,
-            "Set-Cookie": f"{cookie}; Path={target.mount}; HttpOnly; SameSite=Lax{secure}",
+            "Set-Cookie": f"{cookie}; HttpOnly; SameSite=Lax{'; Secure' * self.secure}",
             "Cache-Control": "no-store",
             "Referrer-Policy": "no-referrer",
         }
 
     def token(self, headers: Mapping[str, str]) -> str:
         ours = [pair for pair in headers.get("cookie", "").split(";") if self._is_ours(pair)]
-        if not ours:
-            return ""
-        # Browsers attach cookies to requests that another site made them send.
-        if (site := headers.get("origin")) and site.partition("://")[2] != headers.get("host"):
-            raise forbidden()
-        return unquote(ours[0].partition("=")[2].strip())
+        return unquote(ours[0].partition("=")[2].strip()) if ours else ""
 
     def hidden(self, headers: Headers) -> Headers:
         """The sandbox may neither read the session's cookie nor set it."""
@@ -77,7 +92,7 @@ class Sessions:
         return kept
 
     def _is_ours(self, pair: str) -> bool:
-        return pair.partition("=")[0].strip() == self.settings.authz_cookie_name
+        return pair.partition("=")[0].strip() == self.cookie
 
 
 def _location(value: str, mount: str, authority: str) -> str:
@@ -87,13 +102,13 @@ def _location(value: str, mount: str, authority: str) -> str:
 
 
 def _cookie(value: str, mount: str) -> str:
-    """Without a Domain, which could reach beyond the router."""
+    """Without a Domain, which could reach other sandboxes' hosts, or beyond the router."""
     pair, *attributes = value.split(";")
     kept = [pair]
     for attribute in attributes:
         name, _, setting = (part.strip() for part in attribute.partition("="))
         if name.lower() == "path" and setting.startswith("/"):
-            kept.append(f" Path={mount if setting == '/' else _path(setting, mount)}")
+            kept.append(f" Path={mount if mount and setting == '/' else _path(setting, mount)}")
         elif name.lower() != "domain":
             kept.append(attribute)
     return ";".join(kept)

@@ -3,10 +3,11 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -15,7 +16,8 @@ from cachetools import TTLCache
 
 from api import Key, Pod, Sandbox
 from api.clock import utc_now
-from api.sandboxd import PASSIVE_HEADER, RESTART_HEADER
+from api.model import Json
+from api.sandboxd import COMMAND_ENV_HEADER, PASSIVE_HEADER, RESTART_HEADER, command_env_header
 from api.sandboxes import names
 from api.sandboxes.hibernation import LASTING_FAILURES, readable_record_of
 from api.sandboxes.images import SANDBOXD_PORTS
@@ -23,6 +25,7 @@ from api.sandboxes.restarts import last_restart
 from dataplane.activity import ActivityReporter
 from dataplane.proxy.connections import ConnectionLimit, count_down
 from dataplane.proxy.http import ProxyError, too_many_requests
+from dataplane.router.audit import AuditedRequest, AuditLog, action_of
 from dataplane.router.auth import Authorizer, Caller, Credentials, Peer
 from dataplane.router.errors import (
     Moved,
@@ -153,6 +156,9 @@ class RequestState:
     """Set once it is admitted."""
     authorization: str = ""
     """The header, if it is for the sandbox."""
+    own_headers: dict[str, str] = field(default_factory=dict)
+    """Any more that the router tells the sandbox."""
+    audit: AuditedRequest | None = None
     wake_deadline: float = 0
     backend: Backend | None = None
     in_use: Key | None = None
@@ -170,11 +176,12 @@ class RequestState:
     def added_headers(self) -> Headers:
         assert self.backend
         assert self.target
-        restart = self.target.port in SANDBOXD_PORTS and quote(last_restart(self.backend.pod))
-        added = {"Authorization": self.authorization, RESTART_HEADER: restart}
-        if self.passive and self.target.port in SANDBOXD_PORTS:
-            added[PASSIVE_HEADER] = "true"
-        return [(name, value) for name, value in added.items() if value]
+        added = {"Authorization": self.authorization}
+        if self.target.port in SANDBOXD_PORTS:
+            added[RESTART_HEADER] = quote(last_restart(self.backend.pod))
+            added[COMMAND_ENV_HEADER] = command_env_header(self.backend.command_env)
+            added[PASSIVE_HEADER] = "true" * self.passive
+        return [(name, value) for name, value in (added | self.own_headers).items() if value]
 
     def fail(self, error: ProxyError) -> None:
         self.status, self.reason = error.status, error.reason
@@ -222,6 +229,7 @@ class Dispatcher:
         self._on_loopback: TTLCache[tuple[str, int], bool] = TTLCache(
             _PORTS_KEPT, KEEPALIVE_SECONDS
         )
+        self.audit_log = AuditLog(metrics) if settings.audit else None
         self._log = structlog.get_logger().bind()
         metrics.in_flight.set_function(lambda: self._admitted.open)
 
@@ -232,6 +240,8 @@ class Dispatcher:
         try:
             yield state
         finally:
+            if state.audit:
+                state.audit.end(state.status)
             if state.in_use:
                 self._activities.end(state.in_use)
             if state.target and state.caller is not None:
@@ -245,12 +255,31 @@ class Dispatcher:
             credentials.token, target, state.method, state.peer
         )
         state.authorization = await self._authorizer.for_sandbox(credentials, target, state.peer)
+        self.enter(state, target, caller)
+
+    def enter(self, state: RequestState, target: Target, caller: Caller) -> None:
+        """In place of `admit`, for a caller that has been authorized in another way."""
+        state.target = target
         if self._admitted.is_full_for(target.key):
             busy = self._settings.max_requests_per_sandbox
             detail = f"The sandbox has {busy} requests in flight already: {target.key.name}"
             raise too_many_requests(detail)
         self._admitted.add(target.key)
         state.caller = caller
+
+    def audit(self, state: RequestState, headers: Mapping[str, str]) -> None:
+        """From here on, what the admitted request does is recorded, if it does anything."""
+        assert state.target
+        if self.audit_log and (action := action_of(state.method, state.target)):
+            write = functools.partial(self._write_audit, self.audit_log, state)
+            state.audit = AuditedRequest(action, state.target, headers, write)
+
+    def _write_audit(self, log: AuditLog, state: RequestState, action: str, facts: Json) -> None:
+        if state.backend and state.caller is not None:
+            unnamed = "port-forward" if state.peer.is_port_forward else "unnamed"
+            who = {"user": state.caller.user or unnamed, "peer": state.peer.address}
+            where = {"sandbox": state.backend.sandbox.name, "claim": state.backend.claim}
+            log.write(action, state.backend.sandbox.namespace, **who, **where, **facts)
 
     async def wake(self, state: RequestState, timeout: float = math.inf) -> None:
         """Wait for a hibernating sandbox to run again. Call it before `deliver`."""

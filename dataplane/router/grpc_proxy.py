@@ -117,6 +117,7 @@ class _Call:
                 self._timeout if self._timeout < math.inf else None
             ) as timer:
                 await self._proxy.dispatcher.admit(self._state, target, credentials)
+                self._proxy.dispatcher.audit(self._state, {})
                 await self._proxy.dispatcher.wake(self._state, self._timeout)
                 await self._deliver(target, headers, timer)
         except TimeoutError:
@@ -203,6 +204,8 @@ class _Call:
         if not source.is_only_head:
             while data := await source.read():
                 self._idle_timeout.reset()
+                if self._state.audit and source is self._client:
+                    self._state.audit.note_message(data)
                 await sink.write(data)
             sink.end(_as_bytes(for_client(_as_text(source.trailers or []))))
 

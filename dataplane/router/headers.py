@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from api.sandboxd import PASSIVE_HEADER, RESTART_HEADER
+from api.sandboxd import COMMAND_ENV_HEADER, E2B_HEADER, PASSIVE_HEADER, RESTART_HEADER
 from dataplane.proxy.http import hop_by_hop
 from dataplane.router.errors import REASON_HEADER
 
@@ -12,7 +12,7 @@ OWN_AUTHORIZATION = "x-sandbox-authorization"
 
 _NOT_FOR_SANDBOXES = frozenset(
     [
-        *(OWN_AUTHORIZATION, PASSIVE_HEADER, RESTART_HEADER),
+        *(OWN_AUTHORIZATION, PASSIVE_HEADER, RESTART_HEADER, COMMAND_ENV_HEADER, E2B_HEADER),
         *("authorization", "host", "expect", "forwarded", "x-real-ip"),
         *(f"x-forwarded-{part}" for part in ("for", "host", "port", "prefix", "proto")),
     ]

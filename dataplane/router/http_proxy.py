@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from dataclasses import dataclass
 from typing import cast
 
@@ -14,7 +14,13 @@ from api.sandboxd import TIMEOUT_HEADER
 from dataplane.aiohttp_patches import send_continue
 from dataplane.proxy.http import ProxyError, bad_request
 from dataplane.router.auth import Credentials, Peer
-from dataplane.router.browsers import Sessions, for_public_address, with_origin_as_host
+from dataplane.router.browsers import (
+    OPAQUE_ORIGIN,
+    Sessions,
+    for_public_address,
+    require_own_page,
+    with_origin_as_host,
+)
 from dataplane.router.dispatcher import Dispatcher, RequestState
 from dataplane.router.errors import error_body, error_headers, interrupted, timed_out
 from dataplane.router.headers import Headers, for_client, for_sandbox
@@ -50,17 +56,44 @@ class HttpProxy:
         """The response has been sent by the time that it is returned."""
         if request.raw_path == "/healthz" and request.method in ("GET", "HEAD"):
             return await self.send(request, web.json_response({"status": "ok"}))
-        upgrading = request.headers.get(hdrs.UPGRADE, "").lower() == "websocket"
-        protocol = "websocket" if upgrading else "http"
-        with self.dispatcher.track(protocol, request.method, peer) as state:
+        with self.dispatcher.track(protocol_of(request), request.method, peer) as state:
             try:
                 target = target_of(request.headers, request.raw_path, self.settings)
-                return await _Exchange(self, request, state, target).run()
+                return await self._admit_and_forward(request, state, target)
             except ProxyError as error:
                 if (error.status, request.method) == (404, "HEAD"):
                     error.status = 410  # the SDKs take a 404 to HEAD for "no such file"
                 state.fail(error)
                 return await self.send(request, error_response(error))
+
+    async def _admit_and_forward(
+        self, request: web.BaseRequest, state: RequestState, target: Target
+    ) -> web.StreamResponse:
+        settings, credentials = self.settings, Credentials.of(request.headers)
+        cookie, parameter = settings.authz_cookie_name, settings.authz_cookie_query_param
+        sessions = (
+            Sessions(cookie, parameter, not settings.authz_cookie_insecure) if cookie else None
+        )
+        if sessions and target.is_in_address and not credentials.own_token:
+            token, location = sessions.offered_token(target)
+            if token:
+                await self.dispatcher.admit(state, target, Credentials("", token))
+                return await self.redirect(
+                    request, state, sessions.opening_headers(token, target, location)
+                )
+            credentials = credentials._replace(cookie_token=sessions.token(request.headers))
+        # An ingress may have added a token to what a page under the path has sent.
+        is_unasked = credentials.cookie_token or not credentials.token
+        if target.is_in_address and (is_unasked or request.headers.get(hdrs.ORIGIN) == "null"):
+            require_own_page(request.headers, request.method)
+        await self.dispatcher.admit(state, target, credentials)
+        return await Exchange(self, request, state, sessions).forward()
+
+    async def redirect(
+        self, request: web.BaseRequest, state: RequestState, headers: Mapping[str, str]
+    ) -> web.Response:
+        state.status = 307
+        return await self.send(request, web.Response(status=307, headers=headers))
 
     async def send(self, request: web.BaseRequest, response: web.Response) -> web.Response:
         await self.begin(request, response)
@@ -73,40 +106,46 @@ class HttpProxy:
         await response.prepare(request)
 
 
+def protocol_of(request: web.BaseRequest) -> str:
+    return "websocket" if request.headers.get(hdrs.UPGRADE, "").lower() == "websocket" else "http"
+
+
 def error_response(error: ProxyError) -> web.Response:
     return web.Response(status=error.status, body=error_body(error), headers=error_headers(error))
 
 
-class _Exchange:
-    """One request and its response."""
+class Exchange:
+    """One request that has been admitted, and its response."""
 
     def __init__(
-        self, proxy: HttpProxy, request: web.BaseRequest, state: RequestState, target: Target
+        self,
+        proxy: HttpProxy,
+        request: web.BaseRequest,
+        state: RequestState,
+        sessions: Sessions | None,
+        withheld: Collection[str] = (),
     ) -> None:
+        """`withheld` has the lower-case names of more headers that the sandbox must not see."""
+        assert state.target
         self._proxy, self._settings = proxy, proxy.settings
-        self._request, self._state, self._target = request, state, target
-        self._sessions = Sessions(proxy.settings) if proxy.settings.authz_cookie_name else None
+        self._request, self._state, self._target = request, state, state.target
+        self._sessions, self._withheld = sessions, withheld
         self._timeout = request_timeout(request.headers, self._settings.proxy_timeout)
         self._idle_timeout = IdleTimeout(self._timeout)
         self._client_error: ProxyError | None = None
         self._began = time.monotonic()
 
-    async def run(self) -> web.StreamResponse:
+    async def forward(self) -> web.StreamResponse:
         request, target = self._request, self._target
-        credentials = Credentials.of(request.headers)
-        if self._sessions and target.mount and not credentials.own_token:
-            token, location = self._sessions.offered_token(target)
-            if token:
-                await self._proxy.dispatcher.admit(self._state, target, Credentials("", token))
-                return await self._redirect(self._sessions.opening_headers(token, target, location))
-            credentials = credentials._replace(cookie_token=self._sessions.token(request.headers))
-        await self._proxy.dispatcher.admit(self._state, target, credentials)
         self._check_size(request.content_length or 0)
         if request.raw_path == target.mount and self._state.protocol == "http":
             # A page's relative links need the slash.
-            return await self._redirect({hdrs.LOCATION: f"{target.mount}/"})
+            return await self._proxy.redirect(
+                request, self._state, {hdrs.LOCATION: f"{target.mount}/"}
+            )
         if not all(map(is_utf8, request.headers.values())):
             raise bad_request("Headers must be UTF-8.")
+        self._proxy.dispatcher.audit(self._state, request.headers)
         await self._proxy.dispatcher.wake(self._state, self._timeout)
         try:
             if self._state.protocol == "websocket":
@@ -121,10 +160,6 @@ class _Exchange:
             raise self._client_error or interrupted(target.key.name) from None
         async with upstream:
             return await self._relay_response(upstream)
-
-    async def _redirect(self, headers: Mapping[str, str]) -> web.Response:
-        self._state.status = 307
-        return await self._proxy.send(self._request, web.Response(status=307, headers=headers))
 
     async def _relay_websocket(self) -> web.StreamResponse:
         relay = WebSocketRelay(self._request, self._settings)
@@ -150,7 +185,10 @@ class _Exchange:
     def _headers_for(self, backend: Backend) -> Headers:
         request, peer, mount = self._request, self._state.peer.address, self._target.mount
         host = request.headers.get(hdrs.HOST, "")
-        headers = for_sandbox(list(request.headers.items()), peer, host, request.scheme, mount)
+        received = [
+            each for each in request.headers.items() if each[0].lower() not in self._withheld
+        ]
+        headers = for_sandbox(received, peer, host, request.scheme, mount)
         if self._sessions:
             headers = self._sessions.hidden(headers)
         if TIMEOUT_HEADER in request.headers:  # less what a wake has taken of it
@@ -167,12 +205,16 @@ class _Exchange:
     async def _body(self) -> AsyncIterator[bytes]:
         """It starts only once there is a connection, so a failed dial consumes none of it."""
         send_continue(self._request)
-        size = 0
+        size, audit = 0, self._state.audit
         try:
             while chunk := await self._next_chunk():
                 self._check_size(size := size + len(chunk))
                 self._idle_timeout.reset()
+                if audit:
+                    audit.note_body(chunk, is_last=self._request.content.at_eof())
                 yield chunk
+            if audit:
+                audit.note_body(b"", is_last=True)
         except ProxyError as error:
             self._client_error = error
             raise
@@ -198,6 +240,8 @@ class _Exchange:
     async def _relay_response(self, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
         request, headers = self._request, self._headers_from(upstream)
         self._state.status = upstream.status
+        if self._state.audit:
+            self._state.audit.response_bytes = upstream.content_length
         untyped = all(name.lower() != "content-type" for name, _ in headers)
         cast(ResponseWriter, request.writer).untyped = untyped
         if upstream.content.is_eof() and request.method != "HEAD":
@@ -229,5 +273,7 @@ class _Exchange:
         if self._sessions:
             headers = self._sessions.hidden(headers)
         if backend and (self._settings.path_routing_rewrite_responses or not target.mount):
-            headers = for_public_address(headers, target.mount, backend.authority(target.port))
+            headers = for_public_address(headers, target, backend.authority(target.port))
+        if target.mount and not self._settings.path_routing_shared_origin:
+            headers.append(OPAQUE_ORIGIN)
         return headers

@@ -3,7 +3,8 @@
 import asyncio
 import math
 import time
-from typing import cast
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias, cast
 
 import structlog
 from aiohttp import StreamReader, web
@@ -20,9 +21,11 @@ from dataplane.router.errors import error_body, error_headers
 from dataplane.router.grpc_proxy import GrpcProxy
 from dataplane.router.http2 import Http2Connection, Stream
 from dataplane.router.http_client import BUFFER_BYTES, MAX_LINE_BYTES, ResponseWriter
-from dataplane.router.http_proxy import HttpProxy, error_response
+from dataplane.router.http_proxy import error_response
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.settings import Settings
+
+HttpHandler: TypeAlias = Callable[[web.BaseRequest, Peer], Awaitable[web.StreamResponse]]
 
 _HTTP2_PREFACE = b"PRI * HTTP/2.0"
 _REJECT_SECONDS = 1
@@ -33,10 +36,8 @@ _FULL = ProxyError(503, "TooManyConnections", "The router has too many connectio
 class Listener:
     """Holds every client connection, limits their number, and closes those that time out."""
 
-    def __init__(
-        self, settings: Settings, http: HttpProxy, grpc: GrpcProxy, metrics: RouterMetrics
-    ) -> None:
-        self.settings, self.http, self.grpc, self.metrics = settings, http, grpc, metrics
+    def __init__(self, settings: Settings, metrics: RouterMetrics) -> None:
+        self.settings, self.metrics = settings, metrics
         self.connections: set[Connection] = set()
         self.http_server = web.Server(
             self._serve_http, request_factory=_new_request, handler_cancellation=True
@@ -58,7 +59,7 @@ class Listener:
         connection = cast(_HttpProtocol, request.protocol).connection
         connection.begin_request()
         try:
-            return await self.http.handle(request, connection.peer)
+            return await connection.http(request, connection.peer)
         finally:
             connection.end_request()
 
@@ -66,8 +67,10 @@ class Listener:
 class Connection(asyncio.Protocol):
     """Looks at the first bytes, and then stands in front of the protocol that they call for."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Listener, http: HttpHandler, grpc: GrpcProxy | None) -> None:
+        """Without `grpc`, it speaks only HTTP/1.1."""
         self._listener, self._settings = listener, listener.settings
+        self.http, self._grpc = http, grpc
         self._inner: asyncio.Protocol | None = None
         self._first_bytes = b""
         self._requests = 0
@@ -135,7 +138,7 @@ class Connection(asyncio.Protocol):
             self._inner.resume_writing()
 
     def _choose_protocol(self, first_bytes: bytes) -> None:
-        if first_bytes.startswith(_HTTP2_PREFACE):
+        if self._grpc and first_bytes.startswith(_HTTP2_PREFACE):
             self._inner = Http2Connection(self._accept_call)
             self._become_idle()
         elif _HTTP2_PREFACE.startswith(first_bytes):
@@ -161,7 +164,8 @@ class Connection(asyncio.Protocol):
 
         self.begin_request()
         scheme = "https" if self._settings.tls_cert_file else "http"
-        call = asyncio.create_task(self._listener.grpc.handle(stream, self.peer, scheme))
+        assert self._grpc
+        call = asyncio.create_task(self._grpc.handle(stream, self.peer, scheme))
         self._calls.add(call)
         call.add_done_callback(ended)
         stream.on_reset = call.cancel

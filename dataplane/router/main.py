@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import socket
+import ssl
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from api import Client, Sandbox
 from controller.process.healthz import listen
@@ -23,6 +25,7 @@ from dataplane.proxy.server import Server, supervised
 from dataplane.router.auth import REVIEW_PERMISSIONS, Authorizer
 from dataplane.router.copier import Copier
 from dataplane.router.dispatcher import Dispatcher
+from dataplane.router.e2b.server import E2bServer
 from dataplane.router.freezing import IdleFreezer
 from dataplane.router.grpc_proxy import GrpcProxy, Http2Pool
 from dataplane.router.http_client import new_session
@@ -34,6 +37,7 @@ from dataplane.router.reloading import server_tls
 from dataplane.router.resolver import PERMISSIONS, BackendResolver
 from dataplane.router.sandboxd_client import SandboxdClient
 from dataplane.router.settings import FLAGS, Settings, read_settings
+from dataplane.router.usage import UsageMeter
 from workqueue import Clock
 
 _MAX_STALL_MILLISECONDS = 2**31 - 1
@@ -50,6 +54,8 @@ class Router(Server[Settings]):
         self._authorizer = Authorizer(settings, self._client)
         self._resolver = BackendResolver(self._client, settings, self._metrics)
         self._activities = ActivityReporter(self._client, settings.namespace or None, clock)
+        has_api = settings.api_bind_address
+        self._api = E2bServer(self._client, settings, self._resolver) if has_api else None
 
     async def serve(self) -> None:
         async with self._client:
@@ -77,6 +83,8 @@ class Router(Server[Settings]):
         # In the default mode, port-forwards work without this, and a token's 503 names the lack.
         if settings.authz_mode == "tokenreview":
             await check_permissions(self._client, REVIEW_PERMISSIONS, None)
+        if self._api:
+            await self._api.prepare()
 
     async def _serve_sandboxes(self) -> None:
         settings, pool = self._settings, Http2Pool(self._resolver)
@@ -88,32 +96,49 @@ class Router(Server[Settings]):
                 settings, self._authorizer, self._resolver, self._metrics, self._activities, freezer
             )
             http = HttpProxy(settings, dispatcher, session, self.stopping, draining=asyncio.Event())
-            listener = Listener(
-                settings, http, GrpcProxy(settings, dispatcher, pool), self._metrics
+            listener, grpc = (
+                Listener(settings, self._metrics),
+                GrpcProxy(settings, dispatcher, pool),
             )
-            server = await self._listen(listener)
+            stack.callback(pool.close)
+            stack.callback(listener.abort)
+            if self._api:
+                handle = stack.enter_context(self._api.serving(http, sandboxd))
+                connection = functools.partial(Connection, listener, handle, None)
+                api = await self._listen("the API", settings.api_bind_address, connection, None)
+                stack.callback(api.close)
+            connection = functools.partial(Connection, listener, http.handle, grpc)
+            server = await self._listen("sandboxes", settings.bind_address, connection, self._tls)
+            stack.callback(server.close)
             prober = JobProber(self._resolver, self._activities, session)
             copier = Copier(self._client, settings.namespace or None, sandboxd, self._activities)
-            for loop in (listener.sweep, prober.run, copier.run):
+            loops = [listener.sweep, prober.run, copier.run]
+            if settings.audit:
+                loops.append(UsageMeter(self._client, settings, self._resolver, self._metrics).run)
+            for loop in loops:
                 stack.callback(asyncio.create_task(supervised(loop)).cancel)
-            for clean_up in (pool.close, listener.abort, server.close):
-                stack.callback(clean_up)
             await self.accept_until_stopped()
             http.draining.set()
             await drain(listener.connections, settings.drain_timeout)
 
-    async def _listen(self, listener: Listener) -> asyncio.Server:
-        sock = listen("sandboxes", self._settings.bind_address)
+    async def _listen(
+        self,
+        purpose: str,
+        address: str,
+        connection: Callable[[], Connection],
+        tls: ssl.SSLContext | None,
+    ) -> asyncio.Server:
+        sock = listen(purpose, address)
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             # The kernel then drops a client that stops reading, whatever it speaks.
             stall = min(max(1, int(self._settings.client_timeout * 1000)), _MAX_STALL_MILLISECONDS)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stall)
         return await asyncio.get_running_loop().create_server(
-            lambda: Connection(listener),
+            connection,
             sock=sock,
             backlog=BACKLOG,
-            ssl=self._tls,
-            ssl_handshake_timeout=self._settings.header_timeout if self._tls else None,
+            ssl=tls,
+            ssl_handshake_timeout=self._settings.header_timeout if tls else None,
         )
 
 

@@ -1,8 +1,19 @@
-"""The router's series. None is labelled by sandbox, so their number is fixed."""
+"""The router's series. Only with --audit are some labelled by namespace or by sandbox."""
+
+import functools
+from collections.abc import Callable, Mapping
 
 from controller.process.metrics import MetricSet
 
 _PREFIX = "sandbox_router_"
+USAGE_PREFIX = "sandbox_usage_"
+USAGE_OF_A_SANDBOX = {
+    "seconds": "how long its pod has been its own",
+    "cpu_seconds": "the CPU time that it has used in that time",
+    "cpu_cores": "the CPU that it uses now",
+    "memory_bytes": "its working set now",
+    "peak_memory_bytes": "the largest that was seen",
+}
 
 
 class RouterMetrics(MetricSet):
@@ -27,3 +38,23 @@ class RouterMetrics(MetricSet):
             f"{_PREFIX}wake_wait_seconds", "How long a request was held for a wake"
         )
         self.reads = self.counter(f"{_PREFIX}live_reads_total", "Objects read past the cache")
+        self.audited = self.counter(
+            f"{_PREFIX}audit_records_total", "With --audit, records written", "namespace", "action"
+        )
+        self._declare_usage()
+
+    def _declare_usage(self) -> None:
+        self.usage_of: Callable[[str], Mapping[tuple[str, ...], float]] = lambda name: {}
+        for name, meaning in USAGE_OF_A_SANDBOX.items():
+            count = functools.partial(lambda name: self.usage_of(name), name)
+            labels = ("namespace", "sandbox", "claim")
+            self.census(USAGE_PREFIX + name, f"With --audit, {meaning}", labels, count)
+        of_all, meaning = f"{USAGE_PREFIX}namespace_", "With --audit, of all its sandboxes"
+        self.used_seconds = self.counter(f"{of_all}seconds_total", meaning, "namespace")
+        self.used_cpu = self.counter(f"{of_all}cpu_seconds_total", meaning, "namespace")
+        self.census(
+            f"{of_all}peak_memory_bytes",
+            f"{meaning} at once",
+            ("namespace",),
+            lambda: self.usage_of("namespace_peak"),
+        )

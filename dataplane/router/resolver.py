@@ -54,6 +54,8 @@ class Backend(NamedTuple):
     address: str
     sandbox: Key
     pod: Pod
+    command_env: str = ""
+    """Its claim's variables for commands, as JSON."""
     on_loopback: bool = False
     """The server that is wanted listens only there, so sandboxd relays to it."""
     passive: bool = False
@@ -88,8 +90,15 @@ def _pod_backend(name: str, sandbox: RoutedSandbox, owned: Sequence[Pod]) -> Bac
     pods = [pod for pod in owned if not pod.deleting]
     if len(pods) == 1 and (address := address_of(pods[0])):
         claim = sandbox.controller_key(SandboxClaim)
+        variables = sandbox.annotations.get(names.COMMAND_ENV, "")
         return Backend(
-            sandbox.uid, claim.name if claim else "", pods[0].uid, address, sandbox.key, pods[0]
+            sandbox.uid,
+            claim.name if claim else "",
+            pods[0].uid,
+            address,
+            sandbox.key,
+            pods[0],
+            variables,
         )
     if reason in _BROKEN_REASONS or len(pods) > 1 or any(p.ended or p.trouble for p in pods):
         raise ProxyError(502, "Broken", f"The sandbox's pod has ended or cannot run: {name}")
@@ -192,6 +201,17 @@ class BackendResolver:
         if sandbox is None or sandbox.deleting or sandbox.uid != uid:
             raise missing(key.name)
         return _pod_backend(key.name, sandbox, self._pods_of(sandbox))
+
+    def running_pod(self, key: Key) -> tuple[RoutedSandbox, Pod] | None:
+        """By the cache alone: a Sandbox that is someone's, and the pod that a node runs for it."""
+        sandbox = self._sandboxes.store.get(key)
+        if sandbox is None or _is_hidden(sandbox):
+            return None
+        pods = (pod for pod in self._pods_of(sandbox) if pod.spec.node_name and not pod.ended)
+        return next(((sandbox, pod) for pod in pods), None)
+
+    def pods(self) -> Iterable[Pod]:
+        return self._pods.store
 
     def is_starting(self, key: Key) -> bool:
         """By the cache alone."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import aiohttp
 import msgspec
 
+from api.sandboxd import E2B_HEADER, E2B_PREFIX
 from dataplane import ports
 from dataplane.router.dialer import open_stream
 from dataplane.router.errors import Declined, NotDelivered
@@ -52,14 +53,19 @@ class SandboxdClient:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = url_of(backend, Target(backend.sandbox, ports.SANDBOXD_REST, path))
         data = None if body is None else msgspec.json.encode(body)
-        async with self.session.request(method, url, data=data, allow_redirects=False) as response:
+        headers = {E2B_HEADER: "true"} if path.startswith(E2B_PREFIX) else None
+        async with self.session.request(
+            method, url, data=data, headers=headers, allow_redirects=False
+        ) as response:
             if response.status not in (200, 204):
-                raise Refusal(response.status, await _start_of(response))
+                raise Refusal(response.status, await _start_of(response, _LARGEST_RESPONSE_BYTES))
             yield response
 
-    async def call(self, backend: Backend, method: str, path: str) -> bytes:
+    async def call(
+        self, backend: Backend, method: str, path: str, most: int = _LARGEST_RESPONSE_BYTES
+    ) -> bytes:
         async with self.request(backend, method, path) as response:
-            return await _start_of(response)
+            return await _start_of(response, most)
 
     async def stream(self, backend: Backend, path: str) -> socket.socket:
         """A connection that carries bare bytes from here on."""
@@ -71,8 +77,8 @@ class SandboxdClient:
             raise Refusal(declined.status) from None
 
 
-async def _start_of(response: aiohttp.ClientResponse) -> bytes:
+async def _start_of(response: aiohttp.ClientResponse, most: int) -> bytes:
     body = b""
-    while chunk := await response.content.read(_LARGEST_RESPONSE_BYTES - len(body)):
+    while chunk := await response.content.read(most - len(body)):
         body += chunk
     return body

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from api import SetupError
+from api.selectors import is_object_name
 from controller.process.flags import (
     POSITIVE,
     Bound,
@@ -26,6 +27,11 @@ _TIMEOUT_VARIABLE = "PROXY_TIMEOUT_SECONDS"
 _PREFIX = Bound(
     lambda text: bool(re.fullmatch(r"(/[\w~-][\w.~-]*)*", text, re.ASCII)), "like /sandboxes"
 )
+_DOMAIN = Bound(
+    lambda text: bool(re.fullmatch(r"([a-z0-9]([-a-z0-9.]*[a-z0-9])?(:[0-9]{1,5})?)?", text)),
+    "a lower-case domain, as in sandboxes.example.com",
+)
+_OBJECT = Bound(lambda text: not text or is_object_name(text), "a name in the router's namespace")
 _WORD = Bound(lambda text: bool(re.fullmatch(r"[\w.-]*", text, re.ASCII)), "one word")
 
 # fmt: off
@@ -38,6 +44,9 @@ _SECTIONS = {
         Flag("path-routing-prefix", str, "", "Also route PREFIX/NAMESPACE/NAME/PORT/...", _PREFIX),
         Flag("path-routing-rewrite-responses", boolean, "true",
              "Keep redirects and cookies under that path"),
+        Flag("path-routing-shared-origin", boolean, "false",
+             "Let pages under that path share one web origin, and so call each other's sandboxes"),
+        Flag("host-routing-domain", str, "", "Also route PORT-NAME--NAMESPACE.DOMAIN", _DOMAIN),
         Flag("trust-cache", boolean, "false",
              "Connect without asking the API server whether the pod still has its address"),
         Flag("allow-loopback-pod-ip", boolean, "false",
@@ -62,6 +71,17 @@ _SECTIONS = {
         Flag("tls-client-ca-file", str, "", "Who signs the certificates of clients"),
         Flag("mtls-mode", str, "off", "Whether clients need one",
              one_of("off", "optional", "required")),
+    ),
+    "The E2B API": (
+        Flag("api-bind-address", str, "", "Where to serve it, in plain HTTP; by default nowhere"),
+        Flag("api-secret", str, "", "The Secret in which it keeps what signs its tokens", _OBJECT),
+        Flag("api-domain", str, "", "It gives each port the host PORT-ID.DOMAIN", _DOMAIN),
+    ),
+    "Audit": (
+        Flag("audit", boolean, "false", "Log each command and file transfer, and measure usage"),
+        Flag("kubelet-account", str, "",
+             "The ServiceAccount as which it asks kubelets for CPU and memory", _OBJECT),
+        Flag("kubelet-insecure-tls", boolean, "false", "Accept their self-signed certificates"),
     ),
     "Limits": (
         Flag("proxy-timeout", duration, "180s", "How long a sandbox may be silent, and the cap on"
@@ -92,6 +112,14 @@ class Settings(ServerSettings):
     access_log: bool
     path_routing_prefix: str
     path_routing_rewrite_responses: bool
+    path_routing_shared_origin: bool
+    host_routing_domain: str
+    api_bind_address: str
+    api_secret: str
+    api_domain: str
+    audit: bool
+    kubelet_account: str
+    kubelet_insecure_tls: bool
     trust_cache: bool
     allow_loopback_pod_ip: bool
     cache_enabled: bool
@@ -145,12 +173,17 @@ def _require_companions(s: Settings) -> None:
         "authz-mode=scoped-token": s.authz_mode == "scoped-token",
         "authz-mode=tokenreview": reviews_tokens,
         "mtls-mode": s.mtls_mode != "off",
+        "host-routing-domain or --path-routing-prefix": s.host_routing_domain
+        or s.path_routing_prefix,
     }
     for flag, companion in (
         ("authz-mode=scoped-token", "authz-key-file"),
         ("authz-key-file", "authz-mode=scoped-token"),
         ("authz-tokenreview-audiences", "authz-mode=tokenreview"),
-        ("authz-cookie-name", "path-routing-prefix"),
+        ("authz-cookie-name", "host-routing-domain or --path-routing-prefix"),
+        ("api-bind-address", "api-secret"),
+        ("api-domain", "api-bind-address"),
+        ("kubelet-account", "audit"),
         ("tls-cert-file", "tls-key-file"),
         ("tls-key-file", "tls-cert-file"),
         ("mtls-mode", "tls-cert-file"),

@@ -1,4 +1,4 @@
-"""Which sandbox a request is for, from its headers or its path. No I/O."""
+"""Which sandbox a request is for, from its host, its headers or its path. No I/O."""
 
 import functools
 import re
@@ -26,24 +26,43 @@ class Target(NamedTuple):
     """If given, no other Sandbox of that name will do."""
     mount: str = ""
     """What was cut from the front of the path, when that named the sandbox."""
+    by_host: bool = False
+
+    @property
+    def is_in_address(self) -> bool:
+        """Whether a browser can be made to ask for it."""
+        return self.by_host or bool(self.mount)
 
 
 def target_of(headers: Mapping[str, str], path: str, settings: Settings) -> Target:
     """`headers` must be readable by lower-case names."""
     if not path.startswith("/"):
         raise bad_request("The request's target must be a path.")
+    # First, so that no page can name another sandbox from its own origin.
+    if named := port_and_id_in(headers.get("host", ""), settings.host_routing_domain):
+        own_name, _, namespace = named[1].rpartition("--")
+        return Target(_key(own_name, namespace), named[0], path, by_host=True)
     name, prefix = headers.get("x-sandbox-id"), settings.path_routing_prefix
     if not name and prefix and path.startswith(f"{prefix}/"):
         return _from_path(path, prefix)
     if not name:
         raise bad_request("X-Sandbox-ID header is required.")
     key = _key(name, headers.get("x-sandbox-namespace") or "default")
-    port = _port(headers.get("x-sandbox-port") or str(ports.SANDBOXD_HTTP))
+    port = parse_port(headers.get("x-sandbox-port") or str(ports.SANDBOXD_HTTP))
     # Clients cache this address, and it may be another tenant's by now. It is only checked.
     address = headers.get("x-sandbox-pod-ip")
     if address and not _could_be_a_pods(address, settings.allow_loopback_pod_ip):
         raise bad_request("Invalid target IP address.")
     return Target(key, port, path, headers.get("x-sandbox-uid", ""))
+
+
+def port_and_id_in(host: str, domain: str) -> tuple[int, str] | None:
+    """For a host PORT-ID.DOMAIN."""
+    label, _, rest = host.lower().partition(":")[0].rstrip(".").partition(".")
+    port, dash, name = label.partition("-")
+    if not (domain and dash and port.isdecimal() and rest == domain.partition(":")[0]):
+        return None
+    return parse_port(port), name
 
 
 def _from_path(path: str, prefix: str) -> Target:
@@ -52,7 +71,7 @@ def _from_path(path: str, prefix: str) -> Target:
     mount = prefix + parts[0]
     rest = path[len(mount) :]
     rest = rest if rest.startswith("/") else f"/{rest}"
-    return Target(_key(parts[2], parts[1]), _port(parts[3]), rest, mount=mount)
+    return Target(_key(parts[2], parts[1]), parse_port(parts[3]), rest, mount=mount)
 
 
 def _key(name: str, namespace: str) -> Key:
@@ -63,7 +82,7 @@ def _key(name: str, namespace: str) -> Key:
     return Key(namespace, name)
 
 
-def _port(text: str) -> int:
+def parse_port(text: str) -> int:
     if not (_PORT.fullmatch(text) and 0 < int(text) < 65536):
         raise bad_request("Invalid port format.")
     return int(text)

@@ -1,11 +1,12 @@
-"""The container's own limits and use of memory, from cgroup v1 or v2."""
+"""The container's own limits, and its use of CPU and memory, from cgroup v1 or v2."""
 
 import contextlib
 import math
+import mmap
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 MOUNT = Path("/sys/fs/cgroup")
 
@@ -27,6 +28,28 @@ def cpu_limit(mount: Path = MOUNT) -> int | None:
             quota, period = (w for name in names for w in (mount / name).read_text().split())
             return math.ceil(int(quota) / int(period)) if quota.isdecimal() else None
     return None
+
+
+def cpu_seconds(mount: Path = MOUNT) -> float:
+    with contextlib.suppress(FileNotFoundError):
+        return int(_table_in((mount / "cpu.stat").read_text())["usage_usec"]) / 1e6
+    return int((mount / "cpuacct/cpuacct.usage").read_text()) / 1e9
+
+
+class MemoryUse(NamedTuple):
+    used: int
+    cache: int
+    total: int
+
+
+def memory_use(mount: Path = MOUNT) -> MemoryUse:
+    limit, stat, _ = (mount / name for name in (_V2 if (mount / _V2[1]).exists() else _V1))
+    table, physical = _table_in(stat.read_text()), os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    most = limit.read_text().strip() if limit.exists() else ""
+    cache = int(table.get("total_cache") or table.get("file", "0"))
+    return MemoryUse(
+        _used(table), cache, min(int(most), physical) if most.isdecimal() else physical
+    )
 
 
 @dataclass(frozen=True)
@@ -51,18 +74,21 @@ class Memory:
         return int(text) if text.isdecimal() else _NO_LIMIT
 
     def used(self) -> int:
-        stat = _table(self._stat)
-        names = _UNRECLAIMABLE[:2] if "total_rss" in stat else _UNRECLAIMABLE[2:]
-        return sum(int(stat.get(name, 0)) for name in names)
+        return _used(_table_in(_read(self._stat)))
 
     def kernel_kills(self) -> int:
-        return int(_table(self._events).get("oom_kill", 0))
+        return int(_table_in(_read(self._events)).get("oom_kill", 0))
 
 
 def _read(descriptor: int) -> str:
     return os.pread(descriptor, 16 * 1024, 0).decode()
 
 
-def _table(descriptor: int) -> dict[str, str]:
-    words = _read(descriptor).split()
+def _used(stat: dict[str, str]) -> int:
+    names = _UNRECLAIMABLE[:2] if "total_rss" in stat else _UNRECLAIMABLE[2:]
+    return sum(int(stat.get(name, 0)) for name in names)
+
+
+def _table_in(text: str) -> dict[str, str]:
+    words = text.split()
     return dict(zip(words[::2], words[1::2], strict=False))

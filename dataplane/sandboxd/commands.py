@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from api.sandboxd import JAVA_TRUST_STORE
 from dataplane.sandboxd.cgroup import cpu_limit
+from dataplane.sandboxd.errors import invalid
 from dataplane.sandboxd.root import Root
 
 SHELL = "/bin/sh"
@@ -29,6 +30,8 @@ class Command:
     arguments: Sequence[str]
     env: Mapping[str, str] = field(default_factory=dict)
     cwd: str = ""
+    anywhere: bool = False
+    """`cwd` is absolute, and may lie outside the root."""
 
     @property
     def script(self) -> str | None:
@@ -44,6 +47,13 @@ class Command:
         quoted = self.script.removeprefix(_WRAPPER)
         text = quoted[1:-1].replace("'\"'\"'", "'") if quoted.startswith("'") else quoted
         return text if shlex.quote(text) == quoted else None
+
+
+def check_variables(env: Mapping[str, str]) -> None:
+    if any("\0" in text for text in (*env, *env.values())):
+        raise invalid("a variable cannot hold a NUL")
+    if any("=" in name or not name for name in env):
+        raise invalid("a variable's name cannot be empty or hold a =")
 
 
 def words_of(command: str | list[str]) -> list[str]:

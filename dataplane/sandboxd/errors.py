@@ -22,6 +22,7 @@ class Code(IntEnum):
     TOO_MANY_REQUESTS = 429
     INTERNAL = 500
     UNAVAILABLE = 503
+    DEADLINE_EXCEEDED = 504
     RESOURCE_EXHAUSTED = 507  # not among the statuses that the SDKs retry
 
 

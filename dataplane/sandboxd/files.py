@@ -15,6 +15,7 @@ import stat
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import UTC, datetime
 from typing import BinaryIO, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from dataplane.sandboxd.errors import CallError, Code, concerning, invalid
@@ -28,6 +29,7 @@ DEFAULT_MODE = 0o644
 STAGING_PREFIX = ".sandboxd-staging-"
 
 _POLL_SECONDS = 0.002
+_LATEST_TIME = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 _NO_REPLACE = 1
 _renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
 
@@ -41,6 +43,10 @@ class Entry(NamedTuple):
     @property
     def type(self) -> str:
         return "directory" if is_folder(self.status) else "file"
+
+    @property
+    def modified(self) -> datetime:
+        return datetime.fromtimestamp(min(max(self.status.st_mtime, 0), _LATEST_TIME), UTC)
 
 
 class Files:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from api.sandboxd import SERVICES_VARIABLE, TRANSPARENT_PROXY_VARIABLE
-from controller.process.flags import Flag, FlagTable, UsageError, boolean
+from api.sandboxd import KERNEL_IMPORTS_VARIABLE, SERVICES_VARIABLE, TRANSPARENT_PROXY_VARIABLE
+from controller.process.flags import Flag, FlagTable, UsageError, boolean, items
 from dataplane import ports
 from dataplane.sandboxd.core import digest_of
 from dataplane.sandboxd.default_api import TIMEOUT_VARIABLE
@@ -78,6 +78,8 @@ _FLAGS = (
     Flag("injected", boolean, "false", "In another's image: keep its working folder and variables"),
     Flag("home-in-root", boolean, "false", "Commands' HOME is a copy of the image's, in the root"),
     Flag("services", _services, "", "As JSON, the services to start", variable=SERVICES_VARIABLE),
+    Flag("kernel-imports", items, "", "Modules for kernels to import; one then starts with the pod",
+         variable=KERNEL_IMPORTS_VARIABLE),
     Flag("snapshot-store", boolean, "false", "The root holds a snapshot, so start no service"),
     Flag("transparent-proxy", boolean, "false", "Take programs that ignore $HTTPS_PROXY there too",
          variable=TRANSPARENT_PROXY_VARIABLE),

@@ -16,10 +16,10 @@ from grpclib.server import Stream
 from dataplane import messages
 from dataplane.messages import JOB_SERVICE, PROCESS_SERVICE, WATCHER_SERVICE, Message
 from dataplane.sandboxd.commands import Command
-from dataplane.sandboxd.core import Core
+from dataplane.sandboxd.core import Core, with_claim_variables
 from dataplane.sandboxd.errors import CallError, Code, as_text, invalid
 from dataplane.sandboxd.files import in_thread
-from dataplane.sandboxd.processes import Process, Size
+from dataplane.sandboxd.process import Process, Size
 from dataplane.sandboxd.watcher import Watcher
 
 Call: TypeAlias = Stream[Message, Message]
@@ -128,7 +128,8 @@ class GrpcApi:
         )
 
     async def _start(self, request: Message, call: Call, held: ExitStack) -> None:
-        command, event = _command(request.config), messages.StartResponse
+        command = with_claim_variables(_command(request.config), call.metadata or {})
+        event = messages.StartResponse
         terminal = _size(request.pty) if request.HasField("pty") else None
         with self.core.processes.started(command, interactive=True, terminal=terminal) as process:
             await call.send_message(event(init=messages.Started(process_id=process.pid)))
@@ -168,7 +169,7 @@ class GrpcApi:
         with contextlib.closing(Watcher(root, request.recursive)) as watcher:
             await in_thread(watcher.begin, root.interpret(request.path))
             await call.send_initial_metadata()  # tells the caller that nothing is missed from now
-            async for kind, path, error in watcher.changes():
+            async for kind, path, error, _ in watcher.changes():
                 await call.send_message(
                     messages.FileEvent(type=kind, path=as_text(path) or ".", error=error)
                 )

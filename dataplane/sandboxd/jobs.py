@@ -5,18 +5,20 @@ import collections
 import contextlib
 import secrets
 import shlex
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from dataplane.sandboxd.commands import Command
 from dataplane.sandboxd.errors import CallError, Code, as_text
-from dataplane.sandboxd.processes import Channel, Process, Processes
+from dataplane.sandboxd.process import Channel, Process, Size
+from dataplane.sandboxd.processes import Processes
 
 _LOG_BYTES = 2**20
 _ALL_LOGS_BYTES = 16 * 2**20
 _PIECE_BYTES = 16 * 1024
 _PIECE_OVERHEAD_BYTES = 200
+_MOST_UNREAD_BYTES = 16 * 1024
 _ENDED_KEPT = 100
 _LONGEST_TITLE = 1000
 
@@ -71,7 +73,32 @@ class Job:
         self.process, self.log = process, Log()
         self.started_at = datetime.now(UTC)
         self.ended_at: datetime | None = None
-        self._changed = asyncio.Event()
+        self.timed_out = False
+        self._changed, self._was_read = asyncio.Event(), asyncio.Event()
+        self._readers: dict[object, int] = {}
+        """For each reader that paces the job, the offset that it has reached."""
+
+    @contextlib.contextmanager
+    def paced_by_reader(self, offset: int) -> Iterator[AsyncIterator[tuple[Channel, bytes]]]:
+        """All of the output from `offset` on. Within the block, the job waits for this reader."""
+
+        async def output() -> AsyncIterator[tuple[Channel, bytes]]:
+            async for channel, chunk in self.output(offset, follow=True):
+                self._readers[reader] = max(self._readers[reader] + len(chunk), self.log.start)
+                self._was_read.set()
+                yield channel, chunk
+
+        self._readers[reader := object()] = offset
+        try:
+            yield output()
+        finally:
+            del self._readers[reader]
+            self._was_read.set()
+
+    async def until_read(self) -> None:
+        while any(self.log.end - offset > _MOST_UNREAD_BYTES for offset in self._readers.values()):
+            self._was_read.clear()
+            await self._was_read.wait()
 
     async def output(self, offset: int, follow: bool) -> AsyncIterator[tuple[Channel, bytes]]:
         """A reader that falls behind skips what the log has dropped, and never slows the job."""
@@ -107,9 +134,12 @@ class Jobs:
         self._cost = 0
         processes.keep_in_background = self._adopt
 
-    def start(self, command: Command) -> Job:
+    def start(
+        self, command: Command, *, interactive: bool = True, terminal: Size | None = None
+    ) -> Job:
         running = contextlib.ExitStack()
-        process = running.enter_context(self._processes.started(command, interactive=True))
+        started = self._processes.started(command, interactive=interactive, terminal=terminal)
+        process = running.enter_context(started)
         return self._add(Job(command, process), running)
 
     def all(self) -> list[Job]:
@@ -141,6 +171,7 @@ class Jobs:
             async for channel, chunk in job.process.output():
                 self._append(job.log, channel, chunk)
                 job.note_change()
+                await job.until_read()
         job.ended_at = datetime.now(UTC)
         job.note_change()
         self._ended.append(job.id)

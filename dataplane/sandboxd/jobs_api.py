@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 
 from dataplane.sandboxd.commands import Command, words_of
-from dataplane.sandboxd.core import Core
+from dataplane.sandboxd.core import Core, with_claim_variables
 from dataplane.sandboxd.errors import CallError, Code, invalid
 from dataplane.sandboxd.jobs import Job
 from dataplane.sandboxd.transfers import flag, json_body, json_response, small_body
@@ -39,7 +39,8 @@ class JobsApi:
             case "POST", []:
                 asked = await json_body(request, budget, _Start)
                 command = Command(words_of(asked.command), asked.env, asked.cwd)
-                return json_response(_described(jobs.start(command)))
+                job = jobs.start(with_claim_variables(command, request.headers))
+                return json_response(_described(job))
             case "GET", [job_id]:
                 return json_response(_described(jobs.find(job_id)))
             case "GET", [job_id, "log"]:

@@ -16,6 +16,7 @@ from grpclib.protocol import H2Protocol
 from grpclib.server import Server
 from setproctitle import setproctitle
 
+from api.sandboxd import MOST_COMMAND_ENV_BYTES
 from controller.process.flags import CommandLine
 from controller.process.program import FatalError, Service, run_program
 from dataplane.aiohttp_patches import RequestHandler
@@ -31,6 +32,7 @@ from dataplane.sandboxd.commands import (
 )
 from dataplane.sandboxd.core import Core
 from dataplane.sandboxd.default_api import DefaultApi
+from dataplane.sandboxd.e2b.api import E2bApi
 from dataplane.sandboxd.errors import CallError
 from dataplane.sandboxd.files import Files
 from dataplane.sandboxd.flags import FLAGS, token_digest
@@ -77,6 +79,7 @@ class _HttpServer(web.Server):
             auto_decompress=False,
             read_bufsize=_BUFFER_BYTES,
             max_line_size=_LONGEST_REQUEST_LINE,
+            max_field_size=2 * MOST_COMMAND_ENV_BYTES,
         )
 
 
@@ -122,20 +125,30 @@ class Sandboxd(Service):
             self._memory,
         )
         with _starting("read /proc"):
-            limit, declared = options["max-output-bytes"], options["services"]
-            core = Core(files, processes, self._digest, limit, {http, rest, grpc}, declared)
+            core = Core(
+                files,
+                processes,
+                self._digest,
+                options["max-output-bytes"],
+                {http, rest, grpc},
+                options["services"],
+                options["kernel-imports"],
+                is_native=options["runtime"] == "native",
+            )
         if options["snapshot-store"]:
             core.services.disable()
         # The probe's port opens last, so that Ready means that every API responds.
         servers = [
             (grpc, _grpc(GrpcApi(core), host, grpc)),
-            (rest, _http(RestApi(core), host, rest)),
+            (rest, _http(RestApi(core, E2bApi(core)), host, rest)),
             (http, _http(DefaultApi(core, options["exec-timeout-seconds"]), host, http)),
         ]
         async with contextlib.AsyncExitStack() as stack:
             if options["transparent-proxy"] and (proxy := os.environ.get("HTTPS_PROXY")):
                 await stack.enter_async_context(transparent_proxy(proxy))
             core.services.start_all()
+            if options["kernel-imports"] and core.is_native:
+                await self.unless_stopped(_warm_up(core))
             for port, server in servers:
                 if port:
                     with _starting(f"listen on {host or ''}:{port}"):
@@ -149,6 +162,7 @@ class Sandboxd(Service):
             core.services.forget_all()
             if core.copies.sealed:
                 os.kill(-1, signal.SIGKILL)
+            core.kernels.close()
             await processes.stop(_STOP_TIMEOUT_SECONDS)
             return await own
 
@@ -165,6 +179,14 @@ class Sandboxd(Service):
             raise FatalError("the wasm runtime needs the package wasmtime, which this image lacks")
         memory_bytes, seconds = options["wasm-memory-bytes"], options["exec-timeout-seconds"]
         return WasiLauncher(self._root, memory_bytes, seconds)
+
+
+async def _warm_up(core: Core) -> None:
+    """Before any port opens, so that a pool's member is ready only with its imports done."""
+    try:
+        await core.kernels.default.start()
+    except CallError as error:
+        print(f"sandboxd: {error}", file=sys.stderr)
 
 
 async def _run_own(arguments: list[str], processes: Processes, stop: asyncio.Event) -> int:

@@ -15,7 +15,8 @@ import time
 from pathlib import Path
 
 from dataplane.sandboxd.cgroup import Memory
-from dataplane.sandboxd.processes import Processes, members_of, out_of_memory, sessions
+from dataplane.sandboxd.process import members_of, sessions
+from dataplane.sandboxd.processes import Processes, out_of_memory
 
 _LEAST_RESERVE, _MOST_RESERVE = 8 * 2**20, 512 * 2**20
 # We look again before programs that allocate this fast could have used what is left.

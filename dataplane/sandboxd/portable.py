@@ -41,6 +41,9 @@ def build(folder: Path) -> None:
         if not _UNUSED.fullmatch(path.name)
     }
     files |= {library / name: path for name, path in _loaded_packages()}
+    scripts = importlib.import_module("dataplane.sandboxd.interpreter.kernels").SCRIPTS
+    inside = library / "dataplane/sandboxd/interpreter/scripts"
+    files |= {inside / path.name: path.read_bytes() for path in scripts.glob("*.py")}
     files[library / "os.pyc"] = _bytecode(standard / "os.py")  # by which Python finds its home
     libraries, loader = _shared_libraries([p for p in files.values() if isinstance(p, Path)])
     files |= {folder / "lib" / name: path for name, path in libraries.items()}

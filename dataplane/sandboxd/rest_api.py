@@ -1,4 +1,4 @@
-"""The REST API: files, jobs, services, ports, health and metadata, under /v1."""
+"""The REST API: files, jobs, services, cells, ports, health and metadata, under /v1."""
 
 import asyncio
 import contextlib
@@ -8,13 +8,14 @@ import stat
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 
 import msgspec
 from aiohttp import hdrs, web
 
+from api.sandboxd import E2B_PREFIX, INTERPRETER_PREFIX
 from dataplane.sandboxd.archives import unpack
 from dataplane.sandboxd.core import Core
+from dataplane.sandboxd.e2b.api import E2bApi
 from dataplane.sandboxd.errors import CallError, Code, as_text, invalid
 from dataplane.sandboxd.files import (
     DEFAULT_MODE,
@@ -25,6 +26,7 @@ from dataplane.sandboxd.files import (
     in_thread,
     is_folder,
 )
+from dataplane.sandboxd.interpreter.api import InterpreterApi
 from dataplane.sandboxd.jobs_api import JobsApi
 from dataplane.sandboxd.loopback import over_websocket
 from dataplane.sandboxd.router_api import RouterApi
@@ -53,17 +55,14 @@ _PARAMETERS = {
     "recursive",
     "type",
 }
-_TREES_AT_ONCE = 2
 _DEEPEST = 100
-_LATEST_TIME = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
 @dataclass(frozen=True)
 class RestApi:
     core: Core
+    e2b: E2bApi
     started: float = field(default_factory=time.monotonic)
-    trees: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_TREES_AT_ONCE))
-    """Copying or deleting a folder holds the names in it."""
     archives: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
@@ -77,15 +76,26 @@ class RestApi:
                 self.core.processes.refuse_if_stopping()
                 uptime = int(time.monotonic() - self.started)
                 return json_response({"status": "ok", "uptime_seconds": uptime})
-            if (request.method, route) == ("POST", "/v1/freeze"):
+            if request.method == "POST" and route in ("/v1/freeze", "/v1/pause"):  # neither is use
                 self.core.require_token(request.headers)
-                return await RouterApi(self.core).freeze(request)
+                api = RouterApi(self.core)
+                return await (api.freeze if route == "/v1/freeze" else api.pause)(request)
             with self.core.admitted(request.headers):
                 return await self._serve(request, route, reading)
         except CallError as error:
             return json_response({"code": error.code.name, "message": error.message}, error)
 
     async def _serve(
+        self, request: web.BaseRequest, route: str, reading: bool
+    ) -> web.StreamResponse:
+        if route.startswith(f"{E2B_PREFIX}/"):
+            return await self.e2b.serve(request, route.removeprefix(E2B_PREFIX))
+        if route.startswith(f"{INTERPRETER_PREFIX}/"):
+            path = route.removeprefix(INTERPRETER_PREFIX)
+            return await InterpreterApi(self.core).serve(request, path)
+        return await self._serve_own(request, route, reading)
+
+    async def _serve_own(
         self, request: web.BaseRequest, route: str, reading: bool
     ) -> web.StreamResponse:
         if reading and route == "/v1/metadata":
@@ -146,7 +156,7 @@ class RestApi:
     async def _turn_for(self, path: str) -> contextlib.AbstractAsyncContextManager[None]:
         with contextlib.suppress(CallError):  # a link that leads outside can still be deleted
             if is_folder(await in_thread(self.files.stat, path)):
-                return self.trees
+                return self.core.trees
         return contextlib.nullcontext()
 
     async def _get(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
@@ -240,12 +250,11 @@ def _disposition(request: web.BaseRequest) -> Disposition:
 
 
 def _described(entry: Entry) -> dict[str, object]:
-    modified = datetime.fromtimestamp(min(max(entry.status.st_mtime, 0), _LATEST_TIME), UTC)
     return {
         "name": as_text(entry.name),
         "size": entry.status.st_size,
         "type": entry.type,
-        "modified_at": modified,
+        "modified_at": entry.modified,
         "mode": f"{stat.S_IMODE(entry.status.st_mode):04o}",
         **({"link": True} if entry.is_link else {}),
     }

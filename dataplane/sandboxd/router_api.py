@@ -1,5 +1,6 @@
-"""The part of the REST API that the router calls for itself: freezes, and copies."""
+"""The part of the REST API that the router calls for itself: freezes, pauses and copies."""
 
+import asyncio
 import contextlib
 import functools
 import socket
@@ -36,6 +37,13 @@ class RouterApi:
                     await response.prepare(request)
                     await response.write(msgspec.json.encode(state) + b"\n")
         return response
+
+    async def pause(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Responds once all is frozen. Nothing thaws it until the caller hangs up."""
+        _close_if_peer_dies(request)
+        async with self.core.processes.freezer.held():
+            await web.StreamResponse().prepare(request)
+            return await asyncio.Future[web.StreamResponse]()
 
     async def copy(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
         """`path` is what follows /v1/copies/."""

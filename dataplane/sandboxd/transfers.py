@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import os
 import posixpath
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from email.utils import formatdate
 from typing import TypeAlias, TypeVar
@@ -172,18 +173,29 @@ async def _within(
 
 
 async def file_part(request: web.BaseRequest) -> tuple[str, AsyncIterator[bytes]]:
-    """The filename and the content of the form's part called `file`."""
+    """The filename and the content of the form's first part called `file`."""
+    async with contextlib.aclosing(file_parts(request)) as parts:
+        return await anext(parts)
+
+
+async def file_parts(
+    request: web.BaseRequest,
+) -> AsyncGenerator[tuple[str, AsyncIterator[bytes]], None]:
+    """The same for each such part. There is at least one."""
     if _encoding(request):
         raise invalid("a form cannot have a Content-Encoding")
     send_continue(request)
+    is_empty = True
     try:
         if request.content_type == "multipart/form-data":
             async for part in await request.multipart():
                 if isinstance(part, BodyPartReader) and _is_file(part):
-                    return _filename(part), _content(part)
+                    is_empty = False
+                    yield _filename(part), _content(part)
     except _BAD_BODY as error:
         raise _malformed(error) from None
-    raise invalid("expected multipart/form-data with a part called file")
+    if is_empty:
+        raise invalid("expected multipart/form-data with a part called file")
 
 
 async def _content(part: BodyPartReader) -> AsyncIterator[bytes]:
@@ -238,6 +250,12 @@ class Listings:
     def __init__(self, files: Files, budget: Budget) -> None:
         self._files, self._budget = files, budget
         self._building = asyncio.Lock()
+
+    def of(self, files: Files) -> "Listings":
+        """For another root, under the same limits."""
+        other = copy.copy(self)
+        other._files = files
+        return other
 
     async def send(
         self,

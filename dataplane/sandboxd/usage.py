@@ -87,6 +87,10 @@ class Usage:
     def has_jobs(self) -> bool:
         return self._last.has_jobs
 
+    def has_jobs_beside(self, session: int | None) -> bool:
+        spared = {session, *self._services()}
+        return any(each.session not in spared for _, each in _processes_beside(self._ancestors))
+
     def may_have_changed(self) -> bool:
         """Far cheaper than a sample. A runtime that lacks the counters shows 0 in them."""
         now = _last_pid(), _accepted_connections()

@@ -31,6 +31,8 @@ class Change(NamedTuple):
     kind: Kind
     path: str
     error: str = ""
+    is_upload: bool = False
+    """The file came whole, from an API of ours."""
 
 
 _KINDS = {
@@ -58,7 +60,8 @@ class Watcher:
         self._root = root
         self._recursive = recursive
         self._folders: dict[Watch | None, str] = {}
-        self._top = ""
+        self.top = ""
+        self._staged_move = 0
         with concerning("starting a watch"):
             self._inotify = Inotify(cache_size=_EVENTS_AT_ONCE)
         self._open.append(self)
@@ -72,7 +75,7 @@ class Watcher:
         with self._root.locate(path) as place:
             if (status := place.stat()) and not is_folder(status):
                 raise invalid(f"{path}: not a directory")
-            self._top = place.path
+            self.top = place.path
             collections.deque(self._cover(place), maxlen=0)
 
     async def changes(self) -> AsyncIterator[Change]:
@@ -80,18 +83,25 @@ class Watcher:
         async for event in self._inotify:
             folder = self._folders.get(event.watch)
             if Mask.Q_OVERFLOW in event:
-                yield Change(Kind.ERROR, self._top, _LOST)
-            elif folder == self._top and event.mask & _ITSELF:
+                yield Change(Kind.ERROR, self.top, _LOST)
+            elif folder == self.top and event.mask & _ITSELF:
                 yield Change(Kind.ERROR, folder, "the watched directory was removed")
                 return
             elif Mask.IGNORED in event:
                 self._folders.pop(event.watch, None)
-            elif folder is not None and event.name and not _is_staging(event):
+            elif _is_staging(event):
+                self._staged_move = event.cookie or self._staged_move
+            elif folder is not None and event.name:
                 for change in await self._follow(event, posixpath.join(folder, event.name)):
                     yield change
 
     async def _follow(self, event: Event, path: str) -> list[Change]:
-        changes = [Change(kind, path) for mask, kind in _KINDS.items() if mask in event]
+        is_upload = bool(event.cookie) and event.cookie == self._staged_move
+        changes = [
+            Change(kind, path, is_upload=is_upload)
+            for mask, kind in _KINDS.items()
+            if mask in event
+        ]
         if self._recursive and Mask.ISDIR in event:
             if Mask.MOVED_FROM in event:
                 self._uncover(path)

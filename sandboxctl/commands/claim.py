@@ -2,12 +2,13 @@
 
 import contextlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 
 import click
 
 from api import (
+    EMPTY,
     AlreadyExists,
     ApiError,
     Conflict,
@@ -67,6 +68,9 @@ def _waiting_options(command: Callable[..., object]) -> Callable[..., object]:
 @click.option("--name", help="The claim's name; random by default.")
 @duration_option("--ttl", None, "Delete it after, say, 2h.")
 @click.option("--env", type=pair, multiple=True, metavar="K=V", help="Add a variable; starts cold.")
+@click.option(
+    "--env-for-commands", is_flag=True, help="Give --env only to commands, and start warm."
+)
 @click.option("--pod-label", type=pair, multiple=True, metavar="K=V", help="Label the pod.")
 @policy_option
 @secret_option
@@ -78,6 +82,7 @@ async def claim(
     name: str | None,
     ttl: float | None,
     env: list[tuple[str, str]],
+    env_for_commands: bool,
     pod_label: list[tuple[str, str]],
     policy: str | None,
     secret: str | None,
@@ -92,7 +97,8 @@ async def claim(
             additional_pod_metadata=PodMetadata(labels=dict(pod_label)),
         )
         name = name or f"claim-{secrets.token_hex(4)}"
-        made = await create_claim(session, name, spec, policy, secret)
+        labels = {names.ENV_FOR_COMMANDS: "true"} if env_for_commands else {}
+        made = await create_claim(session, name, spec, policy, secret, labels)
         outcome = "created"
         if wait:
             made = await served_or_withdrawn(session, made, timeout)
@@ -225,12 +231,17 @@ def claim_spec(pool: str, ttl: float | None) -> SandboxClaimSpec:
 
 
 async def create_claim(
-    session: Session, name: str, spec: SandboxClaimSpec, policy: str | None, secret: str | None
+    session: Session,
+    name: str,
+    spec: SandboxClaimSpec,
+    policy: str | None,
+    secret: str | None,
+    labels: Mapping[str, str] = EMPTY,
 ) -> SandboxClaim:
     requested = {names.CLIENT_REQUESTED_AT: micro_time(utc_now())}
     given = {names.SECRET: secret, names.USER: await _own_name(session)}
     requested |= {key: value for key, value in given.items() if value}
-    labels = {} if policy is None else {names.POLICY: policy}
+    labels = labels if policy is None else {**labels, names.POLICY: policy}
     metadata = ObjectMeta(
         name=name, namespace=session.namespace, labels=labels, annotations=requested
     )

@@ -7,12 +7,14 @@ from dataclasses import replace
 import click
 
 from api.sandboxes.images import RUNTIME_IMAGE
+from api.selectors import is_object_name
 from api.yaml import to_yaml
 from controller.cmd import flags as controller_flags
 from controller.process.flags import UsageError
 from dataplane.egress import settings as gateway_settings
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE, FLAGS, read_settings
 from sandboxctl.connection import Target, cluster_command
+from sandboxctl.install.api import api_flags
 from sandboxctl.install.manifests import IMAGE, NAMESPACE, Install, crds
 from sandboxctl.install.proxies import AUTH_FLAGS
 from sandboxctl.install.uninstall import Uninstaller
@@ -50,6 +52,15 @@ _namespaced_option = click.option(
     "--router-flag", "router_flags", multiple=True, metavar="--NAME=VALUE", help="Pass it on."
 )
 @click.option("--no-router", is_flag=True, help="Leave the router out.")
+@click.option("--audit", is_flag=True, help="Have the router log commands, and measure usage.")
+@click.option("--api", is_flag=True, help="Have the router serve the E2B API. Implies --audit.")
+@click.option(
+    "--api-domain", default="", metavar="DOMAIN", help="Whose wildcard leads to that API."
+)
+@click.option(
+    "--api-ingress-class", default="", metavar="NAME", help="Add an Ingress of this class."
+)
+@click.option("--api-gateway", default="", metavar="NAMESPACE/NAME", help="Add an HTTPRoute on it.")
 @click.option("--egress", is_flag=True, help="Add the egress gateway.")
 @click.option(
     "--egress-flag", "egress_flags", multiple=True, metavar="--NAME=VALUE", help="Pass it on."
@@ -66,6 +77,11 @@ async def manifests(
     router_auth: str,
     router_flags: tuple[str, ...],
     no_router: bool,
+    audit: bool,
+    api: bool,
+    api_domain: str,
+    api_ingress_class: str,
+    api_gateway: str,
     egress: bool,
     egress_flags: tuple[str, ...],
     namespaced: bool,
@@ -79,6 +95,9 @@ async def manifests(
         raise click.UsageError("Give --namespaced or --dedicated-namespaces, not both.")
     if egress_flags and not egress:
         raise click.UsageError("--egress-flag needs --egress.")
+    if (audit or api) and no_router:
+        raise click.UsageError("--api and --audit need the router.")
+    gateway = _checked_exposure(api, api_domain, api_ingress_class, api_gateway)
     if only_crds:
         objects = crds()
     else:
@@ -86,7 +105,12 @@ async def manifests(
             program = "controller"
             controller_flags.FLAGS["image-pull-secrets"].checked(",".join(pull_secrets))
             program = "router"
-            read_settings(FLAGS.parse([*AUTH_FLAGS[router_auth], *router_flags]).given, {})
+            ours = [
+                *AUTH_FLAGS[router_auth],
+                *["--audit"] * audit,
+                *(api_flags(api_domain) if api else ()),
+            ]
+            read_settings(FLAGS.parse([*ours, *router_flags]).given, {})
             program = "gateway"
             gateway_settings.read_settings(gateway_settings.FLAGS.parse(egress_flags).given)
         except UsageError as error:
@@ -99,6 +123,11 @@ async def manifests(
             dedicated_namespaces=dedicated_namespaces,
             router_auth=None if no_router else router_auth,
             router_flags=router_flags,
+            audit=audit,
+            api=api,
+            api_domain=api_domain,
+            api_ingress_class=api_ingress_class,
+            api_gateway=gateway,
             egress_flags=egress_flags if egress else None,
         ).everything()
     if output == "json":
@@ -138,6 +167,18 @@ async def uninstall(
             click.echo(
                 "Sandboxes, their volumes, their network policies and the CRDs are untouched."
             )
+
+
+def _checked_exposure(api: bool, domain: str, ingress: str, gateway: str) -> tuple[str, str] | None:
+    """Returns the Gateway's namespace and name."""
+    if (domain and not api) or ((ingress or gateway) and not is_object_name(domain)):
+        raise click.UsageError(
+            "An Ingress or a Gateway needs a valid --api-domain, and that --api."
+        )
+    namespace, _, name = gateway.partition("/")
+    if gateway and not (is_object_name(namespace) and is_object_name(name)):
+        raise click.UsageError("--api-gateway is NAMESPACE/NAME.")
+    return (namespace, name) if gateway else None
 
 
 def _install(target: Target, namespaced: bool) -> Install:

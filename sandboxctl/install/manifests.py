@@ -17,6 +17,14 @@ from controller.operator.component import restricted_namespace
 from controller.shortform.namespaces import PULL_SECRET_PERMISSION
 from controller.snapshot.csi import CSI_PERMISSIONS
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
+from sandboxctl.install.api import (
+    api_flags,
+    api_program,
+    audit_flags,
+    audit_rbac,
+    http_route,
+    ingress,
+)
 from sandboxctl.install.components import PART_OF, Component, Program
 from sandboxctl.install.credential_guard import credential_guard
 from sandboxctl.install.proxies import ROUTER, dns_program, gateway_program, router_program
@@ -92,6 +100,13 @@ class Install:
     """More flags for the controller."""
     pull_secrets: tuple[str, ...] = ()
     """For both images, by name in each namespace that runs one."""
+    audit: bool = False
+    api: bool = False
+    """Have the router serve the E2B API. That implies `audit`."""
+    api_domain: str = ""
+    api_ingress_class: str = ""
+    api_gateway: tuple[str, str] | None = None
+    """The namespace and the name of a Gateway."""
 
     def everything(self) -> list[Json]:
         return [*([] if self.namespaced else crds()), *self.without_crds()]
@@ -146,9 +161,28 @@ class Install:
         return [*credential_guard(), *chain(*self.gateway_program())]
 
     def router_program(self, auth: str) -> Program:
+        router, audits = self._router, self.audit or self.api
+        flags = [
+            *(audit_flags(router) if audits else ()),
+            *(api_flags(self.api_domain) if self.api else ()),
+        ]
+        rbac, workload = router_program(router, auth, [*flags, *self.router_flags])
+        api = api_program(router) if self.api else Program([], [])
+        rbac += [*(audit_rbac(router) if audits else ()), *api.rbac]
+        return Program(rbac, [*workload, *api.workload, *self.api_routes()])
+
+    def api_routes(self) -> list[Json]:
+        routes = []
+        if self.api_ingress_class:
+            routes.append(ingress(self._router, self.api_domain, self.api_ingress_class))
+        if self.api_gateway:
+            routes.append(http_route(self._router, self.api_domain, *self.api_gateway))
+        return routes
+
+    @property
+    def _router(self) -> Component:
         # The original's router has the same names. The label tells an uninstall which is ours.
-        router = replace(self._component, name=ROUTER, more_labels=PART_OF)
-        return router_program(router, auth, self.router_flags)
+        return replace(self._component, name=ROUTER, more_labels=PART_OF)
 
     def dns_program(self) -> Program:
         return dns_program(replace(self._component, name=SANDBOX_DNS))

@@ -1,16 +1,31 @@
-"""The pool `python`, which `sandboxctl up` installs and config/samples holds."""
+"""The pools that `sandboxctl up` installs and config/samples holds."""
 
 from api import SandboxTemplate, SandboxWarmPool
 from api.model import Json
-from api.sandboxes.images import RUNTIME_IMAGE, RUNTIME_USER, WORKSPACE
+from api.sandboxd import KERNEL_IMPORTS_VARIABLE
+from api.sandboxes.images import INTERPRETER_IMAGE, RUNTIME_IMAGE, RUNTIME_USER, SANDBOXD, WORKSPACE
 from controller.operator.component import manifest
 from dataplane import ports
 
 POOL = "python"
 POOL_SIZE = 2
+E2B_POOLS = ("base", "code-interpreter-v1")  # the templates that E2B's SDKs ask for by default
 
 
-def sample_pool(image: str = RUNTIME_IMAGE, *, openshift: bool = False) -> list[Json]:
+def e2b_pools() -> list[Json]:
+    template, pool = sample_pool(INTERPRETER_IMAGE, name=E2B_POOLS[1])
+    [container] = template["spec"]["podTemplate"]["spec"]["containers"]
+    container["command"] = [SANDBOXD]  # by which the controller knows that the image has it
+    container["env"] += [
+        {"name": KERNEL_IMPORTS_VARIABLE, "value": "pandas,matplotlib.pyplot"},
+        {"name": "MPLCONFIGDIR", "value": "/tmp/.matplotlib"},  # or its cache is in the workspace
+    ]
+    return [*sample_pool(name=E2B_POOLS[0]), template, pool]
+
+
+def sample_pool(
+    image: str = RUNTIME_IMAGE, *, name: str = POOL, openshift: bool = False
+) -> list[Json]:
     """OpenShift fills in the user and the group, and refuses a pod that names its own."""
     identity = {} if openshift else {"runAsUser": RUNTIME_USER, "fsGroup": RUNTIME_USER}
     volume = {
@@ -18,11 +33,11 @@ def sample_pool(image: str = RUNTIME_IMAGE, *, openshift: bool = False) -> list[
         "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}},
     }
     template = {"podTemplate": {"spec": _pod(image, identity)}, "volumeClaimTemplates": [volume]}
-    pool = {"replicas": POOL_SIZE, "sandboxTemplateRef": {"name": POOL}}
+    pool = {"replicas": POOL_SIZE, "sandboxTemplateRef": {"name": name}}
     version = SandboxWarmPool.info.api_version
     return [
-        manifest(version, SandboxTemplate.info.kind, {"name": POOL}, spec=template),
-        manifest(version, SandboxWarmPool.info.kind, {"name": POOL}, spec=pool),
+        manifest(version, SandboxTemplate.info.kind, {"name": name}, spec=template),
+        manifest(version, SandboxWarmPool.info.kind, {"name": name}, spec=pool),
     ]
 
 

@@ -86,7 +86,8 @@ class Uninstaller:
     async def remove_programs(self) -> None:
         """Pods go before their RBAC, so that they can drain, release the Lease and stay quiet."""
         install = self.install
-        router = install.router_program("tokenreview")  # the mode with the most objects
+        every_part = replace(install, api=True, api_ingress_class="any", api_gateway=("", ""))
+        router = every_part.router_program("tokenreview")  # the mode with the most objects
         dns, gateway = install.dns_program(), install.gateway_program()
         workloads = [
             *install.workload(),

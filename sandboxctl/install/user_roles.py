@@ -8,6 +8,7 @@ from api import (
     SandboxActivity,
     SandboxClaim,
     SandboxFork,
+    SandboxKey,
     SandboxPolicy,
     SandboxRollback,
     SandboxSnapshot,
@@ -40,7 +41,7 @@ _ADMIN = [
     *_EDIT,
     *(
         Permission(kind, *_WRITE)
-        for kind in (Sandbox, SandboxPolicy, SandboxTemplate, SandboxWarmPool)
+        for kind in (Sandbox, SandboxKey, SandboxPolicy, SandboxTemplate, SandboxWarmPool)
     ),
     Permission(SandboxWarmPool, "get", "update", "patch", subresource="scale"),
 ]

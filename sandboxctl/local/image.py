@@ -1,4 +1,4 @@
-"""Our two images for the local node, from the packages that are running us."""
+"""Our images for the local node, from the packages that are running us."""
 
 import asyncio
 import compileall
@@ -15,6 +15,7 @@ import certifi
 from api.sandboxes.egress import GATEWAY
 from api.sandboxes.images import (
     CONTROL_USER,
+    INTERPRETER_IMAGE,
     PORTABLE_RUNTIME,
     RUNTIME_IMAGE,
     RUNTIME_USER,
@@ -35,6 +36,7 @@ from envtest.node.images import (
 from envtest.programs.debian import system_programs
 from sandboxctl.install.manifests import IMAGE
 from sandboxctl.install.proxies import ROUTER
+from sandboxctl.local.packages import packages_path
 from sandboxctl.local.tools import ensurepip_files, tool_files, tool_programs
 
 _CONTROL_PACKAGES = ("api", "controller", "dataplane", "informers", "workqueue")
@@ -52,6 +54,7 @@ CONTROL_DEPENDENCIES = (
     "msgspec",
     "obstore",
     "prometheus-client",
+    "protobuf",
     "python-socks",
     "pyyaml",
     "structlog",
@@ -68,9 +71,11 @@ RUNTIME_DEPENDENCIES = (
     "setproctitle",
     "wasmtime",
 )
+INTERPRETER_DEPENDENCIES = ("e2b-charts", "ipykernel", "matplotlib", "pandas")
 # Of the official client we use only the kubeconfig loaders.
 _UNUSED = re.compile(
-    r"\.\./|kubernetes/(aio/|client/(api|models)/(?!__init__))|.*\.(c|h|pyc|pyi|pyx|pxd|pxi)$"
+    r"\.\./|(pandas|numpy|matplotlib|mpl_toolkits)/(\w+/)*tests/|debugpy/"
+    r"|kubernetes/(aio/|client/(api|models)/(?!__init__))|.*\.(c|h|pyc|pyi|pyx|pxd|pxi)$"
 )
 
 # Isolated, so that no file in the working folder can stand in for a module.
@@ -125,7 +130,13 @@ def build_operator_image(
     write_image(archive, name, [python_files(), libraries, ours], config)
 
 
-async def build_runtime_image(archive: Path) -> None:
+async def build_interpreter_image(archive: Path) -> None:
+    path, site = await packages_path(INTERPRETER_DEPENDENCIES), f"{PYTHON_LIBRARY}/site-packages"
+    libraries = await asyncio.to_thread(library_files, INTERPRETER_DEPENDENCIES, site, path)
+    await build_runtime_image(archive, INTERPRETER_IMAGE, libraries)
+
+
+async def build_runtime_image(archive: Path, name: str = RUNTIME_IMAGE, *more: Files) -> None:
     """Like the Dockerfile's, but of this machine's own tools, with busybox for the rarer ones."""
     busybox, tools = (await system_programs())["busybox"], await tool_programs()
     with tempfile.TemporaryDirectory(dir=archive.parent) as folder:
@@ -135,10 +146,12 @@ async def build_runtime_image(archive: Path) -> None:
             for path in files_under(Path(folder))
         }
         layers = [shell_files(busybox), tool_files(tools), portable]
-        await asyncio.to_thread(_write_runtime_image, archive, layers)
+        await asyncio.to_thread(_write_runtime_image, archive, name, layers, more)
 
 
-def _write_runtime_image(archive: Path, tools: Sequence[Files]) -> None:
+def _write_runtime_image(
+    archive: Path, name: str, tools: Sequence[Files], more: Sequence[Files]
+) -> None:
     site, user = "opt/sandboxd", RUNTIME_USER  # where the sandbox's own Python does not look
     config = {
         "Entrypoint": ["sandboxd"],
@@ -152,6 +165,7 @@ def _write_runtime_image(archive: Path, tools: Sequence[Files]) -> None:
         **_command("sandboxd", "dataplane.sandboxd.__main__", site),
         WORKSPACE.lstrip("/"): Folder(owner=user),
         "app": WORKSPACE,
+        "home/user": WORKSPACE,
         "etc/passwd": accounts.encode(),
         "etc/group": f"root:x:0:\nagent:x:{user}:\n".encode(),
         **library_files(["pip"], f"{PYTHON_LIBRARY}/site-packages"),
@@ -161,7 +175,7 @@ def _write_runtime_image(archive: Path, tools: Sequence[Files]) -> None:
         "usr/lib/ssl/cert.pem": "/etc/ssl/certs/ca-certificates.crt",
     }
     layers = [python_files(), *tools, library_files(RUNTIME_DEPENDENCIES, site), ours]
-    write_image(archive, RUNTIME_IMAGE, layers, config)
+    write_image(archive, name, [*layers, *more], config)
 
 
 def _command(name: str, module: str, site: str) -> Files:
@@ -176,15 +190,13 @@ def _our_files(packages: Sequence[str], site: str) -> Files:
     return _with_bytecode(files)
 
 
-def library_files(names: Sequence[str], site: str) -> Files:
+def library_files(names: Sequence[str], site: str, search: list[str] = sys.path) -> Files:
     files: dict[str, Path] = {}
     pending, seen = list(names), set()
     while pending:
-        try:
-            distribution = metadata.distribution(pending.pop())
-        except metadata.PackageNotFoundError:  # needed only on another platform or Python
-            continue
-        if distribution.name in seen:
+        distribution = next(iter(metadata.distributions(name=pending.pop(), path=search)), None)
+        # One that is absent is needed only on another platform or Python.
+        if distribution is None or distribution.name in seen:
             continue
         seen.add(distribution.name)
         needs = (need for need in distribution.requires or () if not re.search(r"extra\s*==", need))

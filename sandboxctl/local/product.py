@@ -21,8 +21,8 @@ from envtest.programs.conda import restic_program
 from envtest.storage import start_storage_pod
 from sandboxctl.install.manifests import NAME, NAMESPACE, Install
 from sandboxctl.install.proxies import ROUTER
-from sandboxctl.install.sample import sample_pool
-from sandboxctl.local.image import build_control_image, build_runtime_image
+from sandboxctl.install.sample import e2b_pools, sample_pool
+from sandboxctl.local.image import build_control_image, build_interpreter_image, build_runtime_image
 from sandboxctl.local.origins import ORIGIN_RANGE
 
 _EGRESS_FLAGS = (f"--private-cidrs={ORIGIN_RANGE}", "--max-requests-per-second=100000")
@@ -35,6 +35,7 @@ async def local_product(
     gvisor: bool = False,
     egress: bool = False,
     storage: bool = False,
+    api_domain: str = "",
 ) -> AsyncIterator[Cluster]:
     """On a real node, the shipped image and manifests. On a simulated one, in this process."""
     async with (
@@ -45,7 +46,7 @@ async def local_product(
             async with asyncio.TaskGroup() as tasks:
                 background = [tasks.create_task(cluster.monitor())]
                 if cluster.real:
-                    await deploy(cluster, egress, storage)
+                    await deploy(cluster, egress, storage, api_domain)
                 else:
                     manager = _simulation(cluster, stack)
                     background.append(tasks.create_task(manager.run(handle_signals=False)))
@@ -58,13 +59,26 @@ async def local_product(
             raise first_cause(group) from None
 
 
-async def deploy(cluster: Cluster, egress: bool = False, storage: bool = False) -> None:
-    """On a real node that has the CRDs. `storage` is for the archives of namespace default."""
-    install = Install(dedicated_namespaces=True, egress_flags=_EGRESS_FLAGS if egress else None)
+async def deploy(
+    cluster: Cluster, egress: bool = False, storage: bool = False, api_domain: str = ""
+) -> None:
+    """On a real node that has the CRDs. `storage` is for the archives of namespace default.
+
+    With `api_domain`, it has the E2B API and its two pools.
+    """
+    install = Install(
+        dedicated_namespaces=True,
+        egress_flags=_EGRESS_FLAGS if egress else None,
+        api=bool(api_domain),
+        api_domain=api_domain,
+    )
     await load_control_image(cluster, await restic_program() if storage else None)
     await _apply(cluster, install.without_crds())
     await load_runtime_image(cluster)
     await _apply(cluster, sample_pool())
+    if api_domain:
+        await _load(cluster, build_interpreter_image)
+        await _apply(cluster, e2b_pools())
     if storage:
         await _apply(cluster, [(await start_storage_pod(cluster)).secret("default").manifest()])
     await _until_working(cluster, {NAME, ROUTER, SANDBOX_DNS, *([GATEWAY] if egress else [])})

@@ -19,7 +19,8 @@ import msgspec
 from yarl import URL
 
 from api import Client, Forbidden, Key, Pod, Sandbox, SetupError, ShortSandbox
-from api.sandboxd import RESTART_HEADER
+from api.sandboxd import COMMAND_ENV_HEADER, RESTART_HEADER, command_env_header
+from api.sandboxes.names import COMMAND_ENV
 from api.sandboxes.restarts import last_restart
 from dataplane import ports
 from dataplane.router.errors import REASON_HEADER
@@ -63,6 +64,8 @@ class SandboxdClient:
     through_router: bool
     restart: str = ""
     """What the router would tell `sandboxd` of its last restart."""
+    command_env: str = ""
+    """And of its claim's variables."""
 
     def headers(self, port: int) -> dict[str, str]:
         # The router drops its token on the way. A sandbox must never see it.
@@ -74,6 +77,7 @@ class SandboxdClient:
             "authorization": router_token and f"Bearer {router_token}",
             "x-sandboxd-token": _token(RUNTIME_TOKEN),
             RESTART_HEADER: quote(self.restart),
+            COMMAND_ENV_HEADER: command_env_header(self.command_env),
         }
         return {name: value for name, value in headers.items() if value}
 
@@ -148,7 +152,10 @@ async def connect_to(
         async with http, channel:
             try:
                 base = route.url or URL("http://sandbox-router")
-                yield SandboxdClient(sandbox, http, channel, base, through_router, restart)
+                variables = "" if through_router else named.annotations.get(COMMAND_ENV, "")
+                yield SandboxdClient(
+                    sandbox, http, channel, base, through_router, restart, variables
+                )
             except Refused as refused:
                 raise refused.explained(sandbox) from None
             except (grpc.aio.AioRpcError, aiohttp.ClientError) as error:

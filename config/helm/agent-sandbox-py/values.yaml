@@ -50,6 +50,24 @@ router:
     limits:
       memory: 1Gi
 
+# Have the router log each command and file transfer, and measure usage: see docs/audit.md.
+audit:
+  enabled: false
+
+# Have the router serve E2B's protocol, which implies audit: see docs/e2b.md.
+api:
+  enabled: false
+  # Callers reach it at api.DOMAIN, and a sandbox's port at PORT-ID.DOMAIN.
+  domain: ""
+  # With a class, an Ingress for *.DOMAIN. Its certificate is in the Secret sandbox-api-tls.
+  ingress:
+    className: ""
+    annotations: {}
+  # With a name, an HTTPRoute on that Gateway.
+  gateway:
+    name: ""
+    namespace: ""
+
 # Resolves the names of a SandboxPolicy's peers: see docs/policies.md.
 dns:
   enabled: true

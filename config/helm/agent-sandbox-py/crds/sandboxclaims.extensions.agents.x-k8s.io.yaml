@@ -117,7 +117,7 @@ spec:
                   - name
                   - value
                 description: Extra environment variables, if the template allows them. They force a cold
-                  start.
+                  start, unless the claim has the label sandbox.k8s.io/env-for-commands=true.
               volumeClaimTemplates:
                 type: array
                 items:

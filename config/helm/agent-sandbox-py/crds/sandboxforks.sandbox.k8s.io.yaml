@@ -72,6 +72,11 @@ spec:
                 type: boolean
                 description: Copy the files even where a CSI driver could clone the volume. Warm members
                   then serve.
+              shutdownTime:
+                type: string
+                format: date-time
+                description: When the forks are deleted, and this object. By default they have their source's
+                  deadline.
             x-kubernetes-validations:
             - rule: has(self.sandbox) != has(self.snapshot)
               message: give exactly one of sandbox and snapshot

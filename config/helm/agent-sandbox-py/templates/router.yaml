@@ -3,6 +3,17 @@
 {{- $image := print .Values.image.repository ":" (.Values.image.tag | default .Chart.AppVersion) }}
 {{- $runtimeImage := .Values.runtimeImage }}
 {{- $annotations := .Values.podAnnotations | default dict }}
+{{- $apiDomain := (.Values.api).domain }}
+{{- $apiHosts := print "*." $apiDomain }}
+{{- $ingressClass := ((.Values.api).ingress).className }}
+{{- $gateway := ((.Values.api).gateway).name }}
+{{- $gatewayNamespace := ((.Values.api).gateway).namespace | default $namespace }}
+{{- if and (or $ingressClass $gateway) (not $apiDomain) }}
+{{- fail "api.ingress and api.gateway need api.domain" }}
+{{- end }}
+{{- if and (or (.Values.api).enabled (.Values.audit).enabled) (not (.Values.router).enabled) }}
+{{- fail "api and audit need router.enabled" }}
+{{- end }}
 {{- if (.Values.router).enabled }}
 {{- if not (has .Values.router.auth (list "allow-all" "port-forward-or-token" "scoped-token" "tokenreview")) }}
 {{- fail "router.auth must be one of: allow-all, port-forward-or-token, scoped-token, tokenreview" }}
@@ -139,6 +150,174 @@ subjects:
 {{- end }}
 {{- end }}
 {{- end }}
+{{- if (.Values.api).enabled }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+{{- if .Values.namespaced }}
+kind: Role
+{{- else }}
+kind: ClusterRole
+{{- end }}
+metadata:
+  name: sandbox-router-api
+{{- if .Values.namespaced }}
+  namespace: {{ quote $namespace }}
+{{- end }}
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+rules:
+- apiGroups:
+  - agents.x-k8s.io
+  resources:
+  - sandboxes/proxy
+  verbs:
+  - create
+- apiGroups:
+  - extensions.agents.x-k8s.io
+  resources:
+  - sandboxclaims
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - extensions.agents.x-k8s.io
+  resources:
+  - sandboxtemplates
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - extensions.agents.x-k8s.io
+  resources:
+  - sandboxwarmpools
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxforks
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxkeys
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxpolicies
+  verbs:
+  - get
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxsnapshots
+  verbs:
+  - create
+  - delete
+  - get
+  - list
+  - patch
+  - use
+  - watch
+{{- end }}
+{{- if (.Values.api).enabled }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+{{- if .Values.namespaced }}
+kind: RoleBinding
+{{- else }}
+kind: ClusterRoleBinding
+{{- end }}
+metadata:
+  name: sandbox-router-api
+{{- if .Values.namespaced }}
+  namespace: {{ quote $namespace }}
+{{- end }}
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+{{- if .Values.namespaced }}
+  kind: Role
+{{- else }}
+  kind: ClusterRole
+{{- end }}
+  name: sandbox-router-api
+subjects:
+- kind: ServiceAccount
+  name: sandbox-router
+  namespace: {{ quote $namespace }}
+{{- end }}
+{{- if (.Values.api).enabled }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: sandbox-router-api-secret
+  namespace: {{ quote $namespace }}
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - secrets
+  verbs:
+  - get
+  - patch
+  resourceNames:
+  - sandbox-api
+{{- end }}
+{{- if (.Values.api).enabled }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: sandbox-router-api-secret
+  namespace: {{ quote $namespace }}
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: sandbox-router-api-secret
+subjects:
+- kind: ServiceAccount
+  name: sandbox-router
+  namespace: {{ quote $namespace }}
+{{- end }}
+{{- if (.Values.api).enabled }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: sandbox-api
+  namespace: {{ quote $namespace }}
+  labels:
+    app: sandbox-api
+    app.kubernetes.io/part-of: agent-sandbox-py
+{{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -226,6 +405,24 @@ spec:
 {{- end }}
 {{- end }}
 {{- end }}
+{{- if (.Values.api).enabled }}
+        - --audit
+{{- if not (.Values.namespaced) }}
+        - --kubelet-account=sandbox-router-usage
+{{- end }}
+        - --api-bind-address=:8082
+        - --api-secret=sandbox-api
+{{- if $apiDomain }}
+        - {{ print "--api-domain=" $apiDomain | quote }}
+{{- end }}
+{{- else }}
+{{- if (.Values.audit).enabled }}
+        - --audit
+{{- if not (.Values.namespaced) }}
+        - --kubelet-account=sandbox-router-usage
+{{- end }}
+{{- end }}
+{{- end }}
 {{- range .Values.router.extraArgs }}
         - {{ quote . }}
 {{- end }}
@@ -301,4 +498,354 @@ spec:
     matchLabels:
       app: sandbox-router
   maxUnavailable: 1
+{{- if (.Values.api).enabled }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: sandbox-api
+  namespace: {{ quote $namespace }}
+  labels:
+    app: sandbox-api
+    app.kubernetes.io/part-of: agent-sandbox-py
+spec:
+  type: ClusterIP
+  selector:
+    app: sandbox-router
+  ports:
+  - name: http
+    port: 80
+    targetPort: 8082
+{{- end }}
+{{- if (.Values.api).enabled }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: sandbox-router-usage
+  namespace: {{ quote $namespace }}
+  labels:
+    app: sandbox-router-usage
+    app.kubernetes.io/part-of: agent-sandbox-py
+{{- end }}
+{{- else }}
+{{- if (.Values.audit).enabled }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: sandbox-router-usage
+  namespace: {{ quote $namespace }}
+  labels:
+    app: sandbox-router-usage
+    app.kubernetes.io/part-of: agent-sandbox-py
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if (.Values.api).enabled }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sandbox-router-usage
+  labels:
+    app: sandbox-router-usage
+    app.kubernetes.io/part-of: agent-sandbox-py
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - nodes/metrics
+  verbs:
+  - get
+{{- end }}
+{{- else }}
+{{- if (.Values.audit).enabled }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sandbox-router-usage
+  labels:
+    app: sandbox-router-usage
+    app.kubernetes.io/part-of: agent-sandbox-py
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - nodes/metrics
+  verbs:
+  - get
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if (.Values.api).enabled }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: sandbox-router-usage
+  labels:
+    app: sandbox-router-usage
+    app.kubernetes.io/part-of: agent-sandbox-py
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: sandbox-router-usage
+subjects:
+- kind: ServiceAccount
+  name: sandbox-router-usage
+  namespace: {{ quote $namespace }}
+{{- end }}
+{{- else }}
+{{- if (.Values.audit).enabled }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: sandbox-router-usage
+  labels:
+    app: sandbox-router-usage
+    app.kubernetes.io/part-of: agent-sandbox-py
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: sandbox-router-usage
+subjects:
+- kind: ServiceAccount
+  name: sandbox-router-usage
+  namespace: {{ quote $namespace }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if (.Values.api).enabled }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sandbox-router-nodes
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - nodes
+  verbs:
+  - get
+{{- end }}
+{{- else }}
+{{- if (.Values.audit).enabled }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sandbox-router-nodes
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - nodes
+  verbs:
+  - get
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if (.Values.api).enabled }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: sandbox-router-nodes
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: sandbox-router-nodes
+subjects:
+- kind: ServiceAccount
+  name: sandbox-router
+  namespace: {{ quote $namespace }}
+{{- end }}
+{{- else }}
+{{- if (.Values.audit).enabled }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: sandbox-router-nodes
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: sandbox-router-nodes
+subjects:
+- kind: ServiceAccount
+  name: sandbox-router
+  namespace: {{ quote $namespace }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if (.Values.api).enabled }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: sandbox-router-usage-token
+  namespace: {{ quote $namespace }}
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - serviceaccounts/token
+  verbs:
+  - create
+  resourceNames:
+  - sandbox-router-usage
+{{- end }}
+{{- else }}
+{{- if (.Values.audit).enabled }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: sandbox-router-usage-token
+  namespace: {{ quote $namespace }}
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - serviceaccounts/token
+  verbs:
+  - create
+  resourceNames:
+  - sandbox-router-usage
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if (.Values.api).enabled }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: sandbox-router-usage-token
+  namespace: {{ quote $namespace }}
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: sandbox-router-usage-token
+subjects:
+- kind: ServiceAccount
+  name: sandbox-router
+  namespace: {{ quote $namespace }}
+{{- end }}
+{{- else }}
+{{- if (.Values.audit).enabled }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: sandbox-router-usage-token
+  namespace: {{ quote $namespace }}
+  labels:
+    app: sandbox-router
+    app.kubernetes.io/part-of: agent-sandbox-py
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: sandbox-router-usage-token
+subjects:
+- kind: ServiceAccount
+  name: sandbox-router
+  namespace: {{ quote $namespace }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if (.Values.api).enabled }}
+{{- if $ingressClass }}
+---
+apiVersion: networking.k8s.io/v1
+kind: Ingress
+metadata:
+  name: sandbox-api
+  namespace: {{ quote $namespace }}
+  labels:
+    app: sandbox-api
+    app.kubernetes.io/part-of: agent-sandbox-py
+{{- with .Values.api.ingress.annotations }}
+  annotations: {{ toJson . }}
+{{- end }}
+spec:
+  ingressClassName: {{ quote $ingressClass }}
+  tls:
+  - hosts:
+    - {{ quote $apiHosts }}
+    secretName: sandbox-api-tls
+  rules:
+  - host: {{ quote $apiHosts }}
+    http:
+      paths:
+      - path: /
+        pathType: Prefix
+        backend:
+          service:
+            name: sandbox-api
+            port:
+              number: 80
+{{- end }}
+{{- if $gateway }}
+---
+apiVersion: gateway.networking.k8s.io/v1
+kind: HTTPRoute
+metadata:
+  name: sandbox-api
+  namespace: {{ quote $namespace }}
+  labels:
+    app: sandbox-api
+    app.kubernetes.io/part-of: agent-sandbox-py
+spec:
+  parentRefs:
+  - namespace: {{ quote $gatewayNamespace }}
+    name: {{ quote $gateway }}
+  hostnames:
+  - {{ quote $apiHosts }}
+  rules:
+  - backendRefs:
+    - name: sandbox-api
+      port: 80
+    timeouts:
+      request: 0s
+{{- end }}
+{{- end }}
 {{- end }}

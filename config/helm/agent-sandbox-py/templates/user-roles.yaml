@@ -131,6 +131,14 @@ rules:
 - apiGroups:
   - sandbox.k8s.io
   resources:
+  - sandboxkeys
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
   - sandboxpolicies
   verbs:
   - get
@@ -246,6 +254,14 @@ rules:
   - list
   - patch
   - update
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxkeys
+  verbs:
+  - get
+  - list
   - watch
 - apiGroups:
   - sandbox.k8s.io
@@ -391,6 +407,19 @@ rules:
   - sandbox.k8s.io
   resources:
   - sandboxforks
+  verbs:
+  - create
+  - delete
+  - deletecollection
+  - get
+  - list
+  - patch
+  - update
+  - watch
+- apiGroups:
+  - sandbox.k8s.io
+  resources:
+  - sandboxkeys
   verbs:
   - create
   - delete

@@ -1,0 +1,1 @@
+"""The code interpreter: Jupyter kernels that run cells."""
