@@ -64,8 +64,36 @@ async def test_helm_equals_sandboxctl(cluster, namespace, namespaced, auth):
 
 
 @pytest.mark.parametrize(
+    ("values", "flags"),
+    [
+        ("audit.enabled=true", "--audit"),
+        ("api.enabled=true,namespaced=true", "--api --namespaced"),
+        (
+            "api.enabled=true,api.domain=a.test,api.ingress.className=c,api.gateway.name=g",
+            "--api --api-domain=a.test --api-ingress-class=c --api-gateway=team/g",
+        ),
+    ],
+)
+async def test_helm_installs_the_api_as_sandboxctl_does(cluster, values, flags):
+    rendered = await helm(cluster, "template", "x", CHART, "-n", "team", "--set", values)
+    printed = json.loads(
+        (await run("sandboxctl", "manifests", "-n", "team", "-o", "json", *flags.split())).out
+    )
+    expected = [
+        each
+        for each in printed["items"]
+        if each["kind"] not in ("Namespace", "CustomResourceDefinition")
+    ]
+    assert by_identity(read(rendered)) == by_identity(expected)
+    for ingress in (each for each in expected if each["kind"] == "Ingress"):
+        ingress["metadata"]["namespace"] = "default"
+        await cluster.kubectl("create", "--dry-run=server", "-f", "-", stdin=json.dumps(ingress))
+
+
+@pytest.mark.parametrize(
     ("values", "message"),
     [
+        ("api.enabled=true,api.gateway.name=g", "need api.domain"),
         ("router.auth=open", "router.auth must be one of: allow-all, port-forward-or-token"),
         # As --reuse-values gives them after a chart whose router was open by default.
         ("dns=null,router.auth=allow-all", ".Values.dns.enabled"),

@@ -424,6 +424,43 @@ async def test_a_browser_trades_its_token_for_a_cookie_that_the_sandbox_never_se
     ).status == 403
 
 
+@pytest.mark.parametrize("shared", [False, True])
+async def test_a_page_under_the_path_shares_its_origin_with_no_other(router, shared):
+    await router.start("--path-routing-prefix=/s", f"--path-routing-shared-origin={shared}")
+    mount = f"/s/{router.env.namespace}/box/{router.backend_port}/"
+    link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}
+    policy = (await call(router.port, "GET", mount, headers=link)).headers.get(
+        "Content-Security-Policy", ""
+    )
+    assert (policy.startswith("sandbox "), "allow-same-origin" in policy) == (not shared, False)
+    for method, sent in (
+        ("POST", link),
+        ("GET", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "no-cors"}),
+        ("GET", {"Origin": "null"}),
+        ("POST", {"Origin": "null", "Authorization": "Bearer added-by-an-ingress"}),
+    ):
+        assert (await call(router.port, method, mount, headers=sent)).status == 403
+
+
+async def test_each_port_can_have_a_host_of_its_own(router, tmp_path):
+    flags = ("--host-routing-domain=boxes.test", "--authz-cookie-name=pass")
+    await scoped(router, tmp_path / "key", SECRET, *flags)
+    host = f"{router.backend_port}-box--{router.env.namespace}.boxes.test:8080"
+    token = v1(router.env.namespace, "box")
+    opened = await call(router.port, "GET", f"/a?sandbox_token={token}", headers={"Host": host})
+    assert (opened.headers["Location"], opened.headers["Set-Cookie"]) == (
+        "/a",
+        f"pass={token}; Path=/; HttpOnly; SameSite=Lax; Secure",
+    )
+    own = {"Host": host, "Cookie": f"pass={token}", "Sec-Fetch-Site": "same-origin"}
+    page = await call(router.port, "POST", "/a", headers=own | {"X-Sandbox-ID": "another"})
+    assert (page.json["target"], "cookie" in page.json["headers"]) == ("/a", False)
+    assert "Content-Security-Policy" not in page.headers
+    assert (
+        await call(router.port, "GET", "/a", headers=own | {"Sec-Fetch-Site": "same-site"})
+    ).status == 403
+
+
 @pytest.mark.parametrize(
     ("flags", "key", "environment", "cause"),
     [
