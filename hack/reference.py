@@ -48,7 +48,8 @@ A flag wins over its environment variable. `--help` and `--version` print and ex
 """
 _ROUTER_METRICS_INTRO = """\
 Each replica serves its own, on port 9090. `code` is 499 when the client left first. A gRPC call
-counts as 200 whatever status the sandbox gave it. [audit.md](audit.md) explains the series of usage.
+counts as 200 whatever status the sandbox gave it.
+[audit.md](audit.md) explains the series of usage.
 """
 _METRICS_INTRO = """\
 Every replica serves these at `/metrics`. Only the leader reports the series about sandboxes, claims

@@ -13,11 +13,13 @@ from urllib.parse import parse_qs, unquote
 
 import msgspec
 import structlog
+from aiohttp.helpers import parse_mimetype
 from google.protobuf.message import DecodeError
 
 from api.model import Json
 from api.sandboxes.images import SANDBOXD_PORTS
 from dataplane.decompression import ENCODINGS, BadCompression, Inflater
+from dataplane.proxy.http import bad_request
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.targets import Target
 
@@ -34,12 +36,9 @@ _ACTIONS = {
 }
 _PATTERNS = {action: re.compile(pattern, re.DOTALL) for action, pattern in _ACTIONS.items()}
 _IN_PATH = re.compile(r"/+(?:download|v1/files)/(.*)", re.DOTALL)
-_FILENAME = re.compile(
-    rb'^content-disposition:[^\n]*?filename\*?="?([^\r\n]{0,4096})\r\n', re.I | re.M
-)
 _PREFIX_BYTES = 5  # of a message, in gRPC and in Connect
 _LARGEST_REQUEST_BYTES = 2**20 + _PREFIX_BYTES  # sandboxd refuses any larger
-_OVERLAP_BYTES = 8192
+_LARGEST_PART_HEAD_BYTES, _MOST_PARTS = 16 * 1024, 1000
 _LONGEST_TEXT, _MOST_FILES = 4096, 100
 
 
@@ -77,22 +76,37 @@ class AuditedRequest:
         self._paths = [unquote(in_path[1])] if in_path else parse_qs(query).get("path", [])[:1]
         self._content_type = headers.get("content-type", "").lower()
         self._encoding = headers.get("content-encoding", "").strip().lower()
-        self._names_files = not self._paths and self._content_type.startswith("multipart/")
+        boundary = parse_mimetype(headers.get("content-type", "")).parameters.get("boundary")
+        self._delimiter = f"--{boundary}".encode() if boundary and not self._paths else b""
+        self._parts = 0
         self._body, self._size, self._is_written = bytearray(), 0, False
         self.response_bytes: int | None = None
 
     def note_body(self, chunk: bytes, *, is_last: bool) -> None:
+        """Call it before the chunk is passed on. Raises ProxyError."""
         self._size += len(chunk)
         if self._action in ("command", "cell"):
             self._body += chunk[: _LARGEST_REQUEST_BYTES + 1 - len(self._body)]
-            if is_last:
-                self._write_text(self._text_in_json)
-        elif self._names_files and len(self._paths) < _MOST_FILES:
-            seen = len(self._body)
+            if is_last and not self._write_text(self._text_in_json):
+                raise bad_request("The audit log cannot read this command, so it may not run.")
+        elif self._delimiter and len(self._paths) < _MOST_FILES and self._parts < _MOST_PARTS:
             self._body += chunk
-            found = (match for match in _FILENAME.finditer(self._body) if match.end() > seen)
-            self._paths += [match[1].decode(errors="replace").removesuffix('"') for match in found]
-            del self._body[:-_OVERLAP_BYTES], self._paths[_MOST_FILES:]
+            self._note_filenames()
+
+    def _note_filenames(self) -> None:
+        """Only from the headers of a form's parts, never from their content."""
+        body = self._body
+        while self._parts < _MOST_PARTS and (start := body.find(self._delimiter)) >= 0:
+            del body[:start]
+            end = body.find(b"\r\n\r\n", 0, _LARGEST_PART_HEAD_BYTES)
+            if end < 0 and len(body) < _LARGEST_PART_HEAD_BYTES:
+                return
+            name = body[: max(end, 0)].partition(b"filename")[2].partition(b"\r\n")[0]
+            if name and len(self._paths) < _MOST_FILES:
+                self._paths.append(name.partition(b"=")[2].strip(b'"').decode(errors="replace"))
+            self._parts += 1
+            del body[: max(end, len(self._delimiter))]
+        del body[: -len(self._delimiter)]
 
     def note_message(self, data: bytes) -> None:
         """For gRPC, whose server needs no more than the first message."""
@@ -110,9 +124,9 @@ class AuditedRequest:
             facts = {"paths": self._paths, "route": route, "bytes": size, "status": status}
             self._write(self._action, facts)
 
-    def _write_text(self, read: Callable[[], str]) -> None:
+    def _write_text(self, read: Callable[[], str]) -> bool:
         if self._is_written:
-            return
+            return True
         facts: Json = {"unreadable": True}
         with contextlib.suppress(ValueError, RecursionError, DecodeError, BadCompression):
             text = read()
@@ -121,10 +135,11 @@ class AuditedRequest:
                 facts |= {"length": len(text), "sha256": hashlib.sha256(text.encode()).hexdigest()}
         self._is_written, self._body = True, bytearray()
         self._write(self._action, facts)
+        return "text" in facts
 
     def _text_in_json(self) -> str:
         body = self._inflated() if self._encoding in ENCODINGS else self._body
-        is_stream = self._content_type.startswith("application/connect+")
+        is_stream = self._route.startswith("/e2b/") and "connect+json" in self._content_type
         encoded = body[_PREFIX_BYTES:] if is_stream else body
         if self._action == "cell":
             return msgspec.json.decode(encoded, type=_Cell).code

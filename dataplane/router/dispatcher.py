@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -14,7 +14,7 @@ from urllib.parse import quote
 import structlog
 from cachetools import TTLCache
 
-from api import Key, Pod, Sandbox
+from api import Key, Pod, Sandbox, SandboxClaim
 from api.clock import utc_now
 from api.model import Json
 from api.sandboxd import COMMAND_ENV_HEADER, PASSIVE_HEADER, RESTART_HEADER, command_env_header
@@ -36,7 +36,7 @@ from dataplane.router.errors import (
     missing,
 )
 from dataplane.router.freezing import IdleFreezer
-from dataplane.router.headers import Headers
+from dataplane.router.headers import Headers, for_sandbox
 from dataplane.router.metrics import RouterMetrics
 from dataplane.router.resolver import Backend, BackendResolver, RoutedSandbox, stays_down
 from dataplane.router.settings import Settings
@@ -229,6 +229,8 @@ class Dispatcher:
         self._on_loopback: TTLCache[tuple[str, int], bool] = TTLCache(
             _PORTS_KEPT, KEEPALIVE_SECONDS
         )
+        self.is_paused: Callable[[Key], bool] | None = None
+        """For a claim, where the E2B API is served."""
         self.audit_log = AuditLog(metrics) if settings.audit else None
         self._log = structlog.get_logger().bind()
         metrics.in_flight.set_function(lambda: self._admitted.open)
@@ -255,6 +257,12 @@ class Dispatcher:
             credentials.token, target, state.method, state.peer
         )
         state.authorization = await self._authorizer.for_sandbox(credentials, target, state.peer)
+        sandbox = self.is_paused and self._resolver.sandbox(target.key)
+        claim = sandbox and sandbox.controller_key(SandboxClaim)
+        if self.is_paused and claim and self.is_paused(claim):  # or it would wait for ever
+            raise ProxyError(
+                409, "Paused", f"The sandbox was paused through the E2B API: {claim.name}"
+            )
         self.enter(state, target, caller)
 
     def enter(self, state: RequestState, target: Target, caller: Caller) -> None:
@@ -267,11 +275,14 @@ class Dispatcher:
         self._admitted.add(target.key)
         state.caller = caller
 
-    def audit(self, state: RequestState, headers: Mapping[str, str]) -> None:
+    def audit(self, state: RequestState, received: Iterable[tuple[str, str]] = ()) -> None:
         """From here on, what the admitted request does is recorded, if it does anything."""
         assert state.target
         if self.audit_log and (action := action_of(state.method, state.target)):
             write = functools.partial(self._write_audit, self.audit_log, state)
+            # Only those that the sandbox gets, since they decide how it reads the body.
+            forwarded = reversed(for_sandbox(list(received), "", "", "", ""))
+            headers = {name.lower(): value for name, value in forwarded}
             state.audit = AuditedRequest(action, state.target, headers, write)
 
     def _write_audit(self, log: AuditLog, state: RequestState, action: str, facts: Json) -> None:

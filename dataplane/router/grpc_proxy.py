@@ -117,7 +117,7 @@ class _Call:
                 self._timeout if self._timeout < math.inf else None
             ) as timer:
                 await self._proxy.dispatcher.admit(self._state, target, credentials)
-                self._proxy.dispatcher.audit(self._state, {})
+                self._proxy.dispatcher.audit(self._state)
                 await self._proxy.dispatcher.wake(self._state, self._timeout)
                 await self._deliver(target, headers, timer)
         except TimeoutError:

@@ -145,7 +145,7 @@ class Exchange:
             )
         if not all(map(is_utf8, request.headers.values())):
             raise bad_request("Headers must be UTF-8.")
-        self._proxy.dispatcher.audit(self._state, request.headers)
+        self._proxy.dispatcher.audit(self._state, request.headers.items())
         await self._proxy.dispatcher.wake(self._state, self._timeout)
         try:
             if self._state.protocol == "websocket":

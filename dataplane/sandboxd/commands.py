@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from api.sandboxd import JAVA_TRUST_STORE
 from dataplane.sandboxd.cgroup import cpu_limit
-from dataplane.sandboxd.errors import invalid
+from dataplane.sandboxd.errors import as_text, invalid
 from dataplane.sandboxd.root import Root
 
 SHELL = "/bin/sh"
@@ -18,6 +18,7 @@ SHELL = "/bin/sh"
 _BASH = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash")
 _LONGEST_ARGUMENT_BYTES = 128 * 1024 - 1  # Linux's
 _PIECE_CHARACTERS = _LONGEST_ARGUMENT_BYTES // 4
+_LONGEST_TITLE = 1000
 _WRAPPER = "sh -c "
 _OPENMP = "OMP_NUM_THREADS"
 # Each would override the user's own OMP_NUM_THREADS, so they follow that.
@@ -38,6 +39,10 @@ class Command:
         """The text of a command for the shell, which is how the SDKs send every command."""
         *start, text = self.arguments or [""]
         return text if start == [SHELL, "-c"] else None
+
+    @property
+    def title(self) -> str:
+        return as_text((self.script or shlex.join(self.arguments))[:_LONGEST_TITLE])
 
     @property
     def inner_script(self) -> str | None:

@@ -4,13 +4,12 @@ import asyncio
 import collections
 import contextlib
 import secrets
-import shlex
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from dataplane.sandboxd.commands import Command
-from dataplane.sandboxd.errors import CallError, Code, as_text
+from dataplane.sandboxd.errors import CallError, Code
 from dataplane.sandboxd.process import Channel, Process, Size
 from dataplane.sandboxd.processes import Processes
 
@@ -20,7 +19,6 @@ _PIECE_BYTES = 16 * 1024
 _PIECE_OVERHEAD_BYTES = 200
 _MOST_UNREAD_BYTES = 16 * 1024
 _ENDED_KEPT = 100
-_LONGEST_TITLE = 1000
 
 
 @dataclass
@@ -69,7 +67,7 @@ class Log:
 class Job:
     def __init__(self, command: Command, process: Process) -> None:
         self.id = secrets.token_hex(4)  # not a count, which would start again with the container
-        self.title = as_text((command.script or shlex.join(command.arguments))[:_LONGEST_TITLE])
+        self.title = command.title
         self.process, self.log = process, Log()
         self.started_at = datetime.now(UTC)
         self.ended_at: datetime | None = None

@@ -8,7 +8,7 @@ import os
 import shutil
 import signal
 import termios
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, Self, TypeAlias
 
 from dataplane.sandboxd import procfs
@@ -16,6 +16,9 @@ from dataplane.sandboxd.commands import Command
 from dataplane.sandboxd.errors import CallError, Code
 
 Channel: TypeAlias = Literal["stdout", "stderr"]
+
+FileAction: TypeAlias = tuple[int | str, ...]  # as os.posix_spawn takes it
+Spawn: TypeAlias = Callable[[str, Command, Sequence[FileAction]], int]
 
 _READ_BYTES = 64 * 1024
 _LARGEST_PIPE_BYTES = 1024 * 1024
@@ -36,6 +39,7 @@ class Process:
     def __init__(
         self,
         command: Command,
+        spawn: Spawn,
         *,
         interactive: bool = False,
         terminal: Size | None = None,
@@ -62,7 +66,8 @@ class Process:
                 theirs.callback(os.close, end)
             for number, descriptor in (redirected or {}).items():
                 ends[number] = descriptor
-            self.pid = _spawn(command, ends, self._has_terminal)
+            os.chdir(command.cwd)  # nothing of ours uses the working folder
+            self.pid = spawn(_program(command), command, _actions(ends, self._has_terminal))
             unless_started.pop_all()
 
     def result(self) -> int:
@@ -238,16 +243,17 @@ def notice(text: str) -> bytes:
     return f"sandboxd: {text}\n".encode(errors="replace")
 
 
-def _spawn(command: Command, ends: Sequence[int], has_terminal: bool) -> int:
-    """Not `subprocess`, whose children would inherit the signals that we block."""
-    actions: list[tuple[int | str, ...]] = [
-        (os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate(ends)
-    ]
+def _actions(ends: Sequence[int], has_terminal: bool) -> list[FileAction]:
+    actions: list[FileAction] = [(os.POSIX_SPAWN_DUP2, end, n) for n, end in enumerate(ends)]
     if has_terminal:  # the leader of a session takes the first terminal that it opens
         actions[0] = (os.POSIX_SPAWN_OPEN, 0, os.ttyname(ends[0]), os.O_RDWR, 0)
-    os.chdir(command.cwd)  # nothing of ours uses the working folder
+    return actions
+
+
+def spawn(path: str, command: Command, actions: Sequence[FileAction]) -> int:
+    """Not `subprocess`, whose children would inherit the signals that we block."""
     return os.posix_spawn(
-        _program(command),
+        path,
         [*command.arguments],
         command.env,
         file_actions=actions,

@@ -14,7 +14,7 @@ from dataplane.sandboxd.commands import Command, Launcher, check_variables
 from dataplane.sandboxd.errors import CallError, Code, concerning, invalid
 from dataplane.sandboxd.freezer import Freezer
 from dataplane.sandboxd.pid1 import OomScore
-from dataplane.sandboxd.process import Process, Size, members_of
+from dataplane.sandboxd.process import Process, Size, Spawn, members_of, spawn
 from dataplane.sandboxd.root import Escape, Root
 
 _POLL_SECONDS = 0.01
@@ -47,6 +47,7 @@ class Processes:
         memory: Memory | None,
     ) -> None:
         self.freezer = Freezer()
+        self.spawn: Spawn = spawn
         self.own_session: int | None = None
         """Of the container's command, if it has one."""
         self.variables = variables
@@ -71,7 +72,7 @@ class Processes:
         env = {**({"TERM": "xterm"} if terminal else {}), **self.variables, **command.env}
         launch = self._launcher(Command(command.arguments, env, self._folder(command)))
         with concerning(command.arguments[0]), self._oom_score.raised():
-            process = Process(launch, interactive=interactive, terminal=terminal)
+            process = Process(launch, self.spawn, interactive=interactive, terminal=terminal)
         self.freezer.note_started(process.pid)
         self._running[process.pid] = process
         self._has_children.set()
@@ -90,7 +91,9 @@ class Processes:
         """A program of ours. It has none of the sandbox's variables, and never freezes."""
         self.refuse_if_stopping()
         with concerning(arguments[0]):
-            process = Process(Command(arguments, {"LC_ALL": "C"}, "/"), redirected=redirected)
+            process = Process(
+                Command(arguments, {"LC_ALL": "C"}, "/"), spawn, redirected=redirected
+            )
         self._running[process.pid] = process
         self.freezer.spared.add(process.pid)
         try:

@@ -79,6 +79,11 @@ class Root:
     def absolute(self, path: str) -> str:
         return posixpath.join(self.path, path) if path else self.path
 
+    def as_home(self, path: str) -> str:
+        """Absolute, for a path that may start at a home folder, which the root stands for."""
+        relative = path[2:] if path == "~" or path.startswith("~/") else path
+        return "/" + "/".join(_names(posixpath.join(self.path, relative)))
+
     def within(self, path: str) -> str | None:
         """An absolute path from the root on, or None if it starts elsewhere."""
         names = _names(path)

@@ -35,6 +35,7 @@ from api.sandboxes.hibernation import ARCHIVED, IDLE
 from api.sandboxes.images import WORKSPACE
 from api.sandboxes.sandbox import tracked_key
 from api.sandboxes.workspace import workspace_of, workspace_outlives_pod
+from dataplane.router.e2b.records import Held, is_id_in
 from sandboxctl.advice import advice_for
 from sandboxctl.archives.requests import keep_awake, running_part
 from sandboxctl.connection import Session, Target, cluster_command, names_of
@@ -91,6 +92,8 @@ async def claim(
     output: str | None,
 ) -> None:
     """Take a sandbox from POOL."""
+    if env_for_commands and not env:
+        raise click.UsageError("--env-for-commands needs --env.")
     async with target.connect(SandboxClaim) as session:
         spec = claim_spec(pool, ttl).replace(
             env=tuple(EnvVar(name=key, value=value) for key, value in env),
@@ -148,7 +151,8 @@ async def suspend(
 async def resume(target: Target, name: str, wait: bool, timeout: float, output: str | None) -> None:
     """Start a suspended, idle or archived claim or sandbox again, with its files."""
     async with target.connect(Sandbox) as session:
-        sandbox = await _set_mode(session, await resolve_sandbox(session, name), "Running", timeout)
+        await _require_unpaused(session, named := await resolve_sandbox(session, name))
+        sandbox = await _set_mode(session, named, "Running", timeout)
         if sandbox.status.reason("Ready") in (IDLE, ARCHIVED):
             await keep_awake(session.client, await running_part(session.client, sandbox), 0)
         if wait:
@@ -168,6 +172,15 @@ async def extend(target: Target, name: str, extra: float, output: str | None) ->
                 await _extend(session, name, timedelta(seconds=extra), output)
                 return
         await _extend(session, name, timedelta(seconds=extra), output)
+
+
+async def _require_unpaused(session: Session, named: Sandbox | ShortSandbox) -> None:
+    """Only the E2B API can end its own pause, since that also sets a new deadline."""
+    if (key := named.controller_key(SandboxClaim)) and is_id_in(key):
+        held = Held.of(await session.client.find(SandboxClaim, key), utc_now())
+        if held and held.record.paused:
+            cause = f"claim/{key.name} was paused through the E2B API"
+            raise SetupError(cause, "Resume it with that SDK's connect().")
 
 
 async def _set_mode(

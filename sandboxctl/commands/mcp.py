@@ -41,7 +41,7 @@ async def mcp(
     if (pool is None) == (name is None) or (name and (policy or secret)):
         raise click.UsageError("Give POOL, or --sandbox alone.")
     if importlib.util.find_spec("mcp") is None:
-        raise SetupError("this needs the package mcp", "Install the extra: pip install '.[mcp]'.")
+        raise SetupError("this needs the package mcp", "Run `pip install mcp` where sandboxctl is.")
     from sandboxctl.remote.mcp_tools import serve_tools
 
     with ending_on_signals():

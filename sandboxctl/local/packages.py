@@ -29,7 +29,7 @@ async def downloaded(requirements: Sequence[str]) -> Path:
                 sys.executable, "-m", "pip", "install", "--quiet", "--target", folder, *requirements
             )
         except CommandFailed as error:
-            remedy = "Install the extra yourself: pip install '.[interpreter]'."
+            remedy = "Install them yourself, where sandboxctl is."
             raise SetupError(f"cannot download them: {error}", remedy) from None
 
     wanted = " ".join([str(sysconfig.get_config_var("SOABI")), *requirements])

@@ -20,6 +20,7 @@ _PACKAGES = {
     "diffutils": ("cmp", "diff"),
     "findutils": ("find", "xargs"),
 }
+_UTF8_LOCALE = Path("/usr/lib/locale/C.utf8")
 _GIT_HELPERS = (
     "git-remote-http",
     "git-remote-https",
@@ -59,6 +60,7 @@ def tool_files(programs: Mapping[str, Path]) -> Files:
         **files,
         **links,
         **templates,
+        **{str(path.relative_to("/")): path for path in files_under(_UTF8_LOCALE)},
     }
 
 

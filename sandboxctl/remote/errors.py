@@ -20,6 +20,7 @@ _REMEDIES = {
     "Unauthenticated": f"The token in ${ROUTER_TOKEN} has expired, or is not for this router.",
     "Forbidden": f"The token in ${ROUTER_TOKEN} does not cover this sandbox, or this request.",
     "Suspended": "Wake it with `sandboxctl resume -n {0.namespace} sandbox/{0.name}`.",
+    "Paused": "Resume it with that SDK's connect().",
     "Unreachable": "Its image must run sandboxd, or it needs `injectRuntime: true`."
     " Its policy must not be `network: none`.",
     "Interrupted": "The sandbox may have stopped, or may not be running sandboxd.",

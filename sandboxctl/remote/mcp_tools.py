@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import posixpath
+import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -210,6 +211,7 @@ def _clipped(output: bytes | bytearray) -> str:
 
 def _url(path: str) -> str:
     """sandboxd would take /tmp/a for tmp/a in the workspace."""
+    path = re.sub("^(~|/home/user)(?=/|$)", WORKSPACE, path)
     if path.startswith("/") and not f"{posixpath.normpath(path)}/".startswith(f"{WORKSPACE}/"):
         raise ToolError(f"{path} is outside the workspace. Reach it with a command.")
     return f"/v1/files/{quote('' if path == '.' else path, safe='')}"

@@ -27,7 +27,7 @@ from dataplane.router.errors import unauthenticated
 # What a token is for. A link's purpose is its port.
 ACCESS, TRAFFIC = "access", "traffic"
 
-TOKEN = re.compile("([-a-z0-9]{1,63})_([-a-z0-9.]{1,63})_([0-9]{1,12})_[0-9a-f]{32}")
+TOKEN = re.compile("([-a-z0-9]{1,63})_([-a-z0-9.]{1,63})_([0-9]{1,12})_[0-9a-f]{40}")
 
 _ENTRY = "signing-key"
 _READS_PER_SECOND = 50  # of the API server, for callers who have yet to prove anything
@@ -70,31 +70,37 @@ class Access:
         return key
 
     def token(self, held: Held, key: SandboxKey, purpose: str, expiry: int = 0) -> str:
-        signed = f"{purpose}/{held.claim.uid}/{key.uid}/{expiry}".encode()
-        signature = hmac.digest(self._secret, signed, "sha256").hex()[:32]
+        return self._start_of_token(held.id, key, purpose, expiry) + self._sign(held.claim.uid)[:8]
+
+    def _start_of_token(self, sandbox_id: str, key: SandboxKey, purpose: str, expiry: int) -> str:
+        """It can be checked before any sandbox is looked up."""
+        signature = self._sign(f"{purpose}/{key.uid}/{expiry}/{sandbox_id}")[:32]
         return f"{key.namespace}_{key.name}_{expiry}_{signature}"
+
+    def _sign(self, text: str) -> str:
+        return hmac.digest(self._secret, text.encode(errors="replace"), "sha256").hex()
 
     async def by_token(self, token: str, sandbox_id: str, purpose: str) -> tuple[Held, SandboxKey]:
         if not (parts := TOKEN.fullmatch(token)):
             raise unauthenticated("The sandbox's token is missing or wrong.")
         named, expiry = Key(parts[1], parts[2]), int(parts[3])
-        if (key := self._store.keys.store.get(named) or await self._read_key(named)) is None:
+        key = self._store.keys.store.get(named) or await self._read_key(named)
+        start = key and self._start_of_token(sandbox_id, key, purpose, expiry)
+        if not (key and start and hmac.compare_digest(token[: len(start)], start)):
             raise unauthenticated("The sandbox's token is wrong, or its key has been revoked.")
         held = self._store.cached(sandbox_id)
         if held is None or held.claim.namespace != key.namespace:
             self._spend(key.namespace, _READS_PER_SECOND)
             held = await self._store.find(Key(key.namespace, sandbox_id))
-        if held is None:
+        if held is None or not hmac.compare_digest(token, self.token(held, key, purpose, expiry)):
             raise not_running()
-        if not hmac.compare_digest(token, self.token(held, key, purpose, expiry)):
-            raise unauthenticated("The sandbox's token is wrong, or its key has been revoked.")
         if expiry and time.time() >= expiry:
             raise unauthenticated("The link has expired.")
         _require_valid(key)
         return held, key
 
     async def by_signature(
-        self, query: Mapping[str, str], operation: str, sandbox_id: str
+        self, query: Mapping[str, str], operation: str, sandbox_id: str, peer: str
     ) -> tuple[Held, SandboxKey]:
         """The SDKs sign a URL with the access token. In the simple form it names no sandbox."""
         expiry = query.get("signature_expiration")
@@ -109,7 +115,7 @@ class Access:
         ids = [sandbox_id] if sandbox_id else [claim.name for claim in self._store.claims.store]
         for count, each in enumerate(ids, 1):
             if count % _SEARCHED_AT_ONCE == 0:
-                self._spend("searches", _SEARCHED_PER_SECOND // _SEARCHED_AT_ONCE)
+                self._spend(f"searches of {peer}", _SEARCHED_PER_SECOND // _SEARCHED_AT_ONCE)
                 await asyncio.sleep(0)
             for held, key in self._holders_of(each):
                 signed = before + self.token(held, key, ACCESS) + after

@@ -40,14 +40,14 @@ class Call(NamedTuple):
     body: bytes
     query: Mapping[str, str]
     idempotency_key: str
+    facts: Json
+    """What the handler adds to its audit record."""
 
 
 class Reply(NamedTuple):
     status: int
     body: object = None
     headers: Mapping[str, str] | None = None
-    made: tuple[str, ...] = ()
-    """For the audit log."""
 
 
 class _Sample(msgspec.Struct, rename="camel"):
@@ -77,6 +77,7 @@ class Control:
 
     async def create(self, call: Call) -> Reply:
         asked, key = decode(call.body, requests.Create), call.key
+        call.facts["template"] = asked.template_id[:253]
         record, env = _record_for(asked, call), asked.env_vars or {}
         if pool := await find_pool(self.store, Key(key.namespace, asked.template_id)):
             await require_honoured(self.store, pool.key, asked)
@@ -85,19 +86,21 @@ class Control:
             [taken, *_] = await self.snapshots.named(key.namespace, asked.template_id)
             spec = SandboxForkSpec(snapshot=taken.snapshot.name)
             [held] = await self.creator.fork(key, spec, record, env, call.idempotency_key)
-        async with self._kept_only_if_honoured(held):
+        async with self._kept_only_if_honoured(held, call):
             if pool is None:
                 await require_honoured(self.store, held.claim.pool_key, asked)
             if record.on_timeout == "suspend":
                 await self.pauser.require_volume(held)
-        return Reply(201, self._opened(held, key), made=(held.id,))
+        call.facts["claim"] = held.id
+        return Reply(201, self._opened(held, key))
 
     @contextlib.asynccontextmanager
-    async def _kept_only_if_honoured(self, held: Held) -> AsyncIterator[None]:
+    async def _kept_only_if_honoured(self, held: Held, call: Call) -> AsyncIterator[None]:
         try:
             yield
-        except BaseException:
-            await self.store.delete(self.store.claims, held.claim)
+        except BaseException as error:
+            if isinstance(error, ProxyError) or not call.idempotency_key:
+                await self.store.delete(self.store.claims, held.claim)
             raise
 
     async def list_sandboxes(self, call: Call) -> Reply:
@@ -163,14 +166,16 @@ class Control:
         spec = SandboxForkSpec(sandbox=target_in(held, 0, "").key.name, count=asked.count)
         forks = await self.creator.fork(call.key, spec, record, {})
         opened = [{"sandbox": self._opened(each, call.key)} for each in forks]
-        return Reply(201, opened, made=tuple(each.id for each in forks))
+        call.facts["made"] = [each.id for each in forks]
+        return Reply(201, opened)
 
     async def snapshot(self, call: Call) -> Reply:
         held, asked = await self._named(call), decode(call.body, requests.Snapshot)
         if asked.memory:
             await self._require_nothing_in_memory(held, "snapshot")
         taken = await self.snapshots.take(call.key, held, asked.name)
-        return Reply(201, taken.described(), made=(taken.snapshot.name,))
+        call.facts["made"] = [taken.snapshot.name]
+        return Reply(201, taken.described())
 
     async def list_snapshots(self, call: Call) -> Reply:
         found = [
@@ -198,6 +203,7 @@ class Control:
 
     async def link(self, call: Call) -> Reply:
         held, asked = await self._named(call), decode(call.body, requests.Link)
+        call.facts.update(port=asked.port, seconds=asked.seconds)
         token = self.access.token(held, call.key, str(asked.port), int(time.time()) + asked.seconds)
         return Reply(201, {"url": link_to(held, asked.port, self.domain, token)})
 

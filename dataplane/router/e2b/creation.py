@@ -35,7 +35,7 @@ from api.sandboxes.idle import seconds_in
 from api.sandboxes.policy import POLICY_FAULTS
 from dataplane.proxy.http import ProxyError, bad_request
 from dataplane.router.e2b.errors import limit_reached
-from dataplane.router.e2b.records import Held, Record, annotation_for, new_id
+from dataplane.router.e2b.records import Held, Record, annotation_for, new_id, record_of
 from dataplane.router.e2b.requests import DEFAULT_TIMEOUT
 from dataplane.router.e2b.store import Store, by_api_key
 from informers import Informer
@@ -44,6 +44,7 @@ _WAIT_SECONDS = 240
 # As long as the SDKs' default timeout, so that most creates need no second write.
 _UNCONFIRMED = timedelta(seconds=DEFAULT_TIMEOUT)
 _TOLERANCE = timedelta(seconds=1)
+_BUSY = 503
 _NEVER_STARTS = FATAL_REASONS | {*POLICY_FAULTS, "RuntimeClassNotFound"}
 
 
@@ -89,9 +90,9 @@ class Quota(Generic[R]):
             async with asyncio.timeout(_WAIT_SECONDS):
                 yield
         except BaseException as error:
-            may_retry = isinstance(error, asyncio.CancelledError | ApiError | TimeoutError)
-            if not (for_retry and may_retry):
-                await self.surely(self._discard(key.namespace, ids))
+            is_final = isinstance(error, ProxyError) and error.status != _BUSY
+            if is_final or not for_retry:
+                await self.surely(self._discard(key.namespace, ids, for_retry))
             if isinstance(error, TimeoutError):
                 detail = f"It was not ready after {_WAIT_SECONDS} s."
                 raise ProxyError(504, "Timeout", detail) from None
@@ -108,10 +109,14 @@ class Quota(Generic[R]):
         task.add_done_callback(self._tasks.discard)
         await asyncio.shield(task)
 
-    async def _discard(self, namespace: str, ids: Sequence[str]) -> None:
+    async def _discard(self, namespace: str, ids: Sequence[str], for_retry: bool) -> None:
         for name in ids:
             with contextlib.suppress(ApiError):  # its deadline remains
-                if made := await self._informer.refresh(Key(namespace, name)):
+                made = await self._informer.refresh(Key(namespace, name))
+                record = for_retry and made and record_of(made, Record)
+                if made and not (
+                    record and record.confirmed
+                ):  # or another attempt has given it out
                     await self._store.delete(self._informer, made)
 
 
@@ -143,7 +148,8 @@ class Creator:
         self, key: SandboxKey, pool: str, record: Record, env: Mapping[str, str], retry_key: str
     ) -> Held:
         name, most = new_id("e", key, retry_key), key.spec.max_sandboxes
-        if retry_key and (earlier := await self._earlier(Key(key.namespace, name), record)):
+        earlier = retry_key and await self._earlier(Key(key.namespace, name), record)
+        if earlier and earlier.record.confirmed:
             return earlier
         spec = SandboxClaimSpec(
             warm_pool_ref=LocalReference(name=pool),
@@ -161,11 +167,10 @@ class Creator:
             return await self._confirm(await self._until_ready(made), {})
 
     async def _earlier(self, key: Key, record: Record) -> Held | None:
-        """What the same Idempotency-Key has made already, if its caller may have been told."""
+        """What the same Idempotency-Key has made already."""
         if (held := await self._store.find(key)) and held.record.request != record.request:
             raise ProxyError(409, "Conflict", "That Idempotency-Key came with another request.")
-        is_confirmed = held and held.claim.sandbox_key and _has_deadline_of(held.claim, held.record)
-        return held if held and is_confirmed and (held.claim.ready or held.record.paused) else None
+        return held
 
     async def fork(
         self,
@@ -176,27 +181,36 @@ class Creator:
         retry_key: str = "",
     ) -> list[Held]:
         metadata = marked(key, new_id("e", key, retry_key), annotation_for(record))
-        if retry_key and (
-            earlier := await self._earlier(Key(key.namespace, metadata.name), record)
-        ):
+        earlier = retry_key and await self._earlier(Key(key.namespace, metadata.name), record)
+        if earlier and earlier.record.confirmed:
             return [earlier]
         fork = SandboxFork(metadata=metadata, spec=spec.replace(shutdown_time=_unconfirmed(record)))
-        if retry_key and await self._store.forks.refresh(fork.key):
-            raise ProxyError(503, "Busy", "An earlier attempt with that Idempotency-Key goes on.")
-        async with self._quota.making(key, key.spec.max_sandboxes, fork.fork_names):
-            try:
-                fork = await created(self._store, fork)
-                fork = await self._store.until(self._store.forks, fork, lambda f: f.status.finished)
-            finally:  # which cancels it, if it is pending
-                await self._quota.surely(self._forget(fork))
-            require_success(fork)
+        most, for_retry = key.spec.max_sandboxes, bool(retry_key)
+        async with self._quota.making(key, most, fork.fork_names, for_retry=for_retry):
+            if not earlier or names.AWAITING_FILES in earlier.claim.annotations:
+                await self._run(fork)
             made = [
                 await self._store.client.get(SandboxClaim, Key(key.namespace, name))
                 for name in fork.fork_names
             ]
             ready = [await self._until_ready(claim) for claim in made]
-            self._quota.check(key, key.spec.max_sandboxes)
+            self._quota.check(key, most)
             return [await self._confirm(held, env) for held in ready]
+
+    async def _run(self, fork: SandboxFork) -> None:
+        is_ours = True
+        try:
+            fork = await created(self._store, fork)
+            fork = await self._store.until(self._store.forks, fork, lambda f: f.status.finished)
+        except AlreadyExists:
+            is_ours = False
+            raise ProxyError(
+                _BUSY, "Busy", "An earlier attempt with that Idempotency-Key goes on."
+            ) from None
+        finally:
+            if is_ours:  # this cancels one that is pending
+                await self._quota.surely(self._forget(fork))
+        require_success(fork)
 
     async def _forget(self, fork: SandboxFork) -> None:
         with contextlib.suppress(ApiError):  # its deadline remains
@@ -211,7 +225,8 @@ class Creator:
     async def _confirm(self, held: Held, more_env: Mapping[str, str]) -> Held:
         """Its timeout counts from now."""
         record = held.record.running_for(held.record.timeout, utc_now())
-        if _has_deadline_of(held.claim, record) and not more_env:
+        is_plain = record.on_timeout == "kill" and not (more_env or record.request)
+        if held.record.confirmed or (is_plain and _has_deadline_of(held.claim, record)):
             return held
         env = {each.name: each.value for each in held.claim.spec.env} | dict(more_env)
         try:
@@ -219,8 +234,11 @@ class Creator:
         except ValueError as error:
             raise bad_request(f"With those of the snapshot's sandbox, {error}") from None
         listed = [{"name": name, "value": value} for name, value in env.items()]
-        also = {"spec": {"env": listed}} if more_env else None
-        return await self._store.update(held, lambda _: record, also, always=True)
+        return await self._store.update(
+            held,
+            lambda now: now if now.confirmed else record,
+            {"env": listed} if more_env else None,
+        )
 
 
 def require_success(request: SandboxFork | SandboxSnapshot) -> None:

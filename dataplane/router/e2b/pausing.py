@@ -62,12 +62,17 @@ class Pauser:
         """`change` ends the pause. Raises ProxyError, having resumed it, if its memory is lost."""
         if held.record.paused and held.record.paused.frozen and not keep_memory:
             held = await self._suspend(held)
-        pause = held.record.paused
+        pause: Pause | None = None
+
+        def noting_pause(record: Record) -> Record:
+            nonlocal pause
+            pause = record.paused
+            return change(record)
+
+        held = await self._store.update(held, noting_pause)
         if pause and pause.frozen is None:
-            held = await self._store.update(held, change, _mode("Running"))
             await _until(lambda: self._is_serving(held), _WAIT_SECONDS)
             return held
-        held = await self._store.update(held, change)
         if pause and pause.frozen != self._container_now(held):
             raise ProxyError(
                 409,
@@ -88,7 +93,7 @@ class Pauser:
     async def _suspend(self, held: Held) -> Held:
         await self.require_volume(held)
         pause = Pause(at=utc_now())
-        held = await self._store.update(held, lambda r: r.replace(paused=pause), _mode("Suspended"))
+        held = await self._store.update(held, lambda r: r.replace(paused=pause))
 
         def is_over() -> bool:
             sandbox = self._resolver.sandbox(target_in(held, 0, "").key)
@@ -153,14 +158,14 @@ class Pauser:
             is_due = record.ends_at == pause.at and not record.paused
             return record.replace(paused=pause) if is_due else record
 
-        await self._store.update(held, if_still_due, None if keeps_memory else _mode("Suspended"))
+        await self._store.update(held, if_still_due)
 
 
 def _duty_of(held: Held) -> Hashable:
     claim, record = held
     if claim.sandbox_key and record.paused:
         return record.paused.frozen and (claim.uid, claim.sandbox_key, "freeze")
-    pauses = claim.sandbox_key and record.on_timeout != "kill"
+    pauses = claim.sandbox_key and record.confirmed and record.on_timeout != "kill"
     return (claim.uid, claim.sandbox_key, record.ends_at) if pauses else None
 
 
@@ -171,10 +176,6 @@ def _container_of(pod: Pod) -> str:
         for each in pod.status.container_statuses
     )
     return " ".join([pod.uid, *(str(end.finished_at) for end in ends if end)])
-
-
-def _mode(mode: str) -> dict[str, object]:
-    return {"metadata": {"annotations": {names.REQUESTED_MODE: mode}}}
 
 
 async def _until(holds: Callable[[], object], seconds: float) -> None:

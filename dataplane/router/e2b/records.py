@@ -61,6 +61,8 @@ class Record(Model):
     paused: Pause | None = None
     keys: tuple[str, ...] = ()
     """Those that have been given its token. A signed URL does not say which it is from."""
+    confirmed: bool = False
+    """It has its real deadline. A plain create with the default timeout need not write this."""
     request: str = ""
     """The digest of the request that made it, if that had an Idempotency-Key."""
 
@@ -73,6 +75,10 @@ class Record(Model):
             end = later(since, time_span(self.retention)) if self.retention else None
         return min(filter(None, (end, self.latest)), default=None)
 
+    @property
+    def is_suspended(self) -> bool:
+        return self.paused is not None and self.paused.frozen is None
+
     def running_for(self, seconds: int, now: datetime) -> "Record":
         end = later(now, time_span(seconds))
         return self.replace(ends_at=min(end, self.latest or end), paused=None)
@@ -82,10 +88,13 @@ class Record(Model):
             return self
         return self.replace(keys=(*self.keys, key.name)[-_KEYS_KEPT:])
 
-    def patch(self) -> Json:
+    def patch(self, earlier: "Record") -> Json:
         deletion = self.deletion
         lifecycle = {"shutdownTime": deletion and micro_time(deletion), "shutdownPolicy": "Delete"}
-        return {"metadata": {"annotations": annotation_for(self)}, "spec": {"lifecycle": lifecycle}}
+        annotations = annotation_for(self)
+        if self.is_suspended != earlier.is_suspended:
+            annotations[names.REQUESTED_MODE] = "Suspended" if self.is_suspended else "Running"
+        return {"metadata": {"annotations": annotations}, "spec": {"lifecycle": lifecycle}}
 
 
 class SnapshotRecord(Model):

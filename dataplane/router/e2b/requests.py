@@ -1,5 +1,6 @@
 """The bodies of E2B's control calls, and what of them we cannot honour. No I/O."""
 
+import re
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
@@ -90,13 +91,21 @@ class Fork(Struct):
 
 
 class Snapshot(Struct):
-    name: Annotated[str, Meta(pattern=r"^[\w.-]{0,100}\Z")] = ""
+    name: str = ""
     memory: bool = True
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w.-]{0,100}", self.name):
+            raise ValueError("a snapshot's name has up to 100 letters, digits, '.', '_' and '-'")
 
 
 class Link(Struct, rename="camel"):
     port: Annotated[int, Meta(ge=1, le=65535)]
-    seconds: Annotated[int, Meta(ge=1, le=30 * 86400)] = 3600
+    seconds: int = 3600
+
+    def __post_init__(self) -> None:
+        if not 0 < self.seconds <= 30 * 86400:
+            raise ValueError("a link lasts from a second to 30 days")
 
 
 def decode(body: bytes, shape: type[S]) -> S:

@@ -80,6 +80,7 @@ class E2bServer:
     def serving(self, proxy: HttpProxy, sandboxd: SandboxdClient) -> Iterator[HttpHandler]:
         store, access, domain = self._store, self._access, self._settings.api_domain
         calls = SandboxdCalls(proxy.dispatcher, sandboxd)
+        proxy.dispatcher.is_paused = store.is_paused
         pauser = Pauser(store, self._resolver, calls)
         control = Control(store, access, Creator(store), Snapshots(store), pauser, calls, domain)
         try:
@@ -133,15 +134,18 @@ class _Requests:
         key = await self.control.access.by_key(request.headers.get("x-api-key", ""))
         state.caller = Caller(user=caller_name(key))
         handler, name = _handler_of(f"{request.method} {request.rel_url.raw_path}")
-        retry_key = request.headers.get("idempotency-key", "")
-        reply = await handler(
-            self.control, Call(key, name, await self._body(request), request.query, retry_key)
-        )
-        if (log := self.proxy.dispatcher.audit_log) and request.method != "GET":
-            who = {"user": state.caller.user, "peer": state.peer.address}
-            for made in reply.made or [""]:
-                about = {"claim": name, "made": made} if name else {"claim": made}
-                log.write(handler.__name__, key.namespace, **who, **about)
+        retry_key, body = request.headers.get("idempotency-key", ""), await self._body(request)
+        call = Call(key, name, body, request.query, retry_key, {"claim": name[:253]})
+        try:
+            reply = await handler(self.control, call)
+            call.facts["status"] = reply.status
+        except ProxyError as error:
+            call.facts["status"] = error.status
+            raise
+        finally:  # it may have taken effect, however it ended
+            if (log := self.proxy.dispatcher.audit_log) and request.method != "GET":
+                who = {"user": state.caller.user, "peer": state.peer.address}
+                log.write(handler.__name__, key.namespace, **who, **call.facts)
         return reply
 
     async def _body(self, request: web.BaseRequest) -> bytes:

@@ -6,7 +6,6 @@ from api import Key, SandboxKey, SandboxSnapshot, SandboxSnapshotSpec
 from api.clock import utc_now
 from dataplane.proxy.http import ProxyError
 from dataplane.router.e2b.creation import Quota, created, marked, require_success
-from dataplane.router.e2b.errors import no_such
 from dataplane.router.e2b.pools import find_pool
 from dataplane.router.e2b.records import Held, SnapshotRecord, annotation_for, new_id, record_of
 from dataplane.router.e2b.sandboxd_calls import target_in
@@ -57,7 +56,10 @@ class Snapshots:
     async def named(self, namespace: str, name: str) -> list[Taken]:
         """A name may have been given to several."""
         if not (found := [each for each in await self.all(namespace) if each.has_name(name)]):
-            raise no_such("template (a pool or a snapshot)", name)
+            cause = f"namespace {namespace} has no pool or snapshot of that name"
+            raise ProxyError(
+                404, "NotFound", f"The template {name[:100]!r} was not found: {cause}."
+            )
         return found
 
     async def delete(self, namespace: str, name: str) -> None:

@@ -52,6 +52,10 @@ class Store:
     def serves(self, namespace: str) -> bool:
         return self._namespace in (None, namespace)
 
+    def is_paused(self, claim: Key) -> bool:
+        held = Held.of(self.claims.store.get(claim), utc_now())
+        return bool(held and held.record.paused)
+
     def cached(self, sandbox_id: str) -> Held | None:
         claims = self.claims.store.lookup(_by_name, sandbox_id)
         return Held.of(next(iter(claims), None), utc_now())
@@ -66,21 +70,16 @@ class Store:
         return held
 
     async def update(
-        self,
-        held: Held,
-        change: Callable[[Record], Record],
-        also: Json | None = None,
-        *,
-        always: bool = False,
+        self, held: Held, change: Callable[[Record], Record], spec: Json | None = None
     ) -> Held:
-        """`change` gets the latest record. To return that writes nothing, unless `always`."""
+        """`change` gets the latest record. `spec` has more fields of the claim's to set."""
         uid = held.claim.uid
         for _ in range(_ATTEMPTS):
-            if (record := change(held.record)) == held.record and not always:
+            if (record := change(held.record).replace(confirmed=True)) == held.record:
                 return held
             key, version = held.claim.key, held.claim.metadata.resource_version
+            (patch := record.patch(held.record))["spec"] |= spec or {}
             with contextlib.suppress(Conflict, NotFound):
-                patch = _joined(record.patch(), also or {})
                 claim = await self.client.patch(SandboxClaim, key, patch, if_version=version)
                 self.claims.note_stored(claim)
                 return Held(claim, record)
@@ -119,12 +118,6 @@ class Store:
         obj = change.versions[-1]
         for changed in self._waiters.get((type(obj), obj.key), ()):
             changed.set()
-
-
-def _joined(one: Json, other: Json) -> Json:
-    """Two patches as one. Unlike a merge, it keeps the nulls."""
-    both = one.keys() & other.keys()
-    return one | other | {name: _joined(one[name], other[name]) for name in both}
 
 
 def by_api_key(obj: Resource) -> Iterable[Hashable]:

@@ -83,7 +83,9 @@ class Traffic:
         route, headers = request.rel_url.raw_path, request.headers
         if port == ENVD_PORT and route == "/files" and "signature" in request.query:
             operation = "read" if request.method in ("GET", "HEAD") else "write"
-            held, key = await self.access.by_signature(request.query, operation, sandbox_id)
+            held, key = await self.access.by_signature(
+                request.query, operation, sandbox_id, state.peer.address
+            )
         elif port != ENVD_PORT and route.startswith("/contexts") and _ACCESS_HEADER not in headers:
             token = headers.get(_TRAFFIC_HEADER, "")  # the SDKs send no other for these
             held, key = await self.access.by_token(token, sandbox_id, TRAFFIC)
@@ -159,7 +161,7 @@ class Traffic:
         if not held.record.paused:
             return held
         if not (may_resume and held.record.auto_resume and held.record.paused.frozen):
-            raise not_running(": it is paused, so connect to it first")
+            raise not_running(" running: it is paused, so connect to it first")
 
         def resumed(record: Record) -> Record:
             return record.running_for(record.timeout, utc_now()) if record.paused else record

@@ -197,10 +197,7 @@ class FilesystemService:
                 yield {"name": as_text(name), "type": f"EVENT_TYPE_{kind.name}", **entry}
 
     def _path(self, asked: str) -> str:
-        """Absolute. The workspace is the home folder."""
-        relative = asked[2:] if asked == "~" or asked.startswith("~/") else asked
-        path = posixpath.join(self._core.files.root.path, relative)
-        return "/" + "/".join(name for name in path.split("/") if name not in ("", "."))
+        return self._core.files.root.as_home(asked)
 
     async def _require_folder(self, path: str) -> None:
         if (status := await in_thread(self._files.stat, path)) is None:
@@ -212,6 +209,8 @@ class FilesystemService:
         with self._files.root.locate(path) as place:
             if place.path.partition("/")[0] in _KERNELS_OWN:
                 raise invalid(f"{path}: read the kernel's files with a command, such as cat")
+            if is_folder(place.stat()):
+                raise invalid(f"{path}: a directory, and not a regular file")
 
     async def _entry_at(self, path: str) -> dict[str, object]:
         def find() -> object:

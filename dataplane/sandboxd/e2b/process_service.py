@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import posixpath
 import signal
 from typing import Annotated, Literal, NamedTuple
 
@@ -97,7 +96,7 @@ class ProcessService:
     async def _start(self, call: Call) -> None:
         asked, headers = await call.receive(_Start), call.request.headers
         config = asked.process
-        folder = config.cwd and posixpath.join(self._core.files.root.path, config.cwd)
+        folder = config.cwd and self._core.files.root.as_home(config.cwd)
         command = Command([config.cmd, *config.args], config.envs, folder or "", anywhere=True)
         job = self._core.jobs.start(
             with_claim_variables(command, headers),

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import posixpath
 from dataclasses import dataclass
 
 import msgspec
@@ -45,7 +44,7 @@ class InterpreterApi:
             case "POST", ["contexts"]:
                 asked = await json_body(request, budget, _NewContext)
                 _require_python(asked.language)
-                cwd = posixpath.normpath(posixpath.join(self.core.files.root.path, asked.cwd or ""))
+                cwd = self.core.files.root.as_home(asked.cwd or "")
                 if not os.path.isdir(cwd):
                     raise invalid(f"{cwd}: no such directory")
                 return json_response(_described(await kernels.add(cwd)))

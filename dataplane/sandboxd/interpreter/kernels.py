@@ -118,7 +118,7 @@ class Kernel:
             self._process = self._running.enter_context(started)
             await _relay(self._process, lambda chunk: asyncio.sleep(0))
         except (_Ended, CallError) as error:
-            cause = f"cannot start a kernel, for which python3 needs ipykernel: {error}"
+            cause = f"cannot start a kernel ({error}). Use a pool whose python3 has ipykernel"
             raise CallError(Code.FAILED_PRECONDITION, cause) from None
         return self._process
 

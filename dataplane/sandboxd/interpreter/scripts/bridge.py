@@ -22,6 +22,8 @@ from jupyter_client.blocking.client import BlockingKernelClient
 
 _STDIN = 0
 _EXTENSION = "sandboxd_kernel"
+# With -m, a file such as re.py in the working folder would stand in for Python's own.
+_LAUNCH = "import sys; del sys.path[0]; import ipykernel.kernelapp as k; k.launch_new_instance()"
 _KEPT_ERROR_BYTES = 2000
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _FORMATS = {
@@ -49,7 +51,7 @@ class Bridge:
         self._client.write_connection_file()
         self._kernel = subprocess.Popen(
             [
-                *(sys.executable, "-m", "ipykernel_launcher", "-f", self._client.connection_file),
+                *(sys.executable, "-c", _LAUNCH, "-f", self._client.connection_file),
                 *("--HistoryManager.enabled=False", f"--ipython-dir={folder}"),
             ],
             stdin=subprocess.DEVNULL,

@@ -52,8 +52,12 @@ def _is_a(obj: Any, module: str, name: str) -> bool:
 
 
 def _table(obj: Any) -> Any:
-    is_small = _is_a(obj, "pandas", "DataFrame") and obj.size <= _MOST_VALUES
-    if not (is_small and obj.columns.is_unique):
+    obj = obj.to_frame() if _is_a(obj, "pandas", "Series") else obj
+    if not (_is_a(obj, "pandas", "DataFrame") and obj.size <= _MOST_VALUES):
+        return None
+    if any(obj.index.names) or obj.index.dtype.kind != "i":  # its rows have labels
+        obj = obj.reset_index()
+    if not obj.columns.is_unique:
         return None
     return _plain(obj.astype(object).where(obj.notna(), None).to_dict("list"))
 

@@ -22,7 +22,8 @@ async def test_each_command_and_transfer_is_recorded_with_its_caller(env):
             name = (await team.claim_of(box)).status.sandbox.name
             forgery = json.dumps({"msg": "audit", "action": "forged"})
             await box.commands.run(f"echo '{forgery}'", envs={"B": "hidden-2"})
-            await box.files.write_files([{"path": p, "data": "hidden-3"} for p in ("a", "b c")])
+            mail = 'Content-Disposition: attachment; filename="hidden-3"\r\n\r\n' * 5000
+            await box.files.write_files([{"path": p, "data": mail} for p in ("a", "b c")])
             await box.files.read("a")
             await box.files.exists("a")
             await box.run_code("6 * 7")
@@ -36,6 +37,13 @@ async def test_each_command_and_transfer_is_recorded_with_its_caller(env):
             (form := aiohttp.FormData()).add_field("file", b"hidden-4", filename="up")
             await router.send("POST", "/upload", data=form, name=name, port=8888)
             await router.send("DELETE", "/v1/files/up", name=name, port=8080)
+            # The sandbox never gets this encoding, so it must not blind the log.
+            hop = {"content_encoding": "gzip", "connection": "content-encoding"}
+            await router.send(
+                "POST", "/execute", data='{"command": ": b"}', name=name, port=8888, **hop
+            )
+            unread = await router.send("POST", "/execute", data="{", name=name, port=8888)
+            assert unread.status == 400
             async with channel_to(router.port) as channel:
                 request = process_pb2.ExecuteRequest(config=shell("echo $A"))
                 where = tuple(router.headers(name, 9090).items())
@@ -61,13 +69,15 @@ async def test_each_command_and_transfer_is_recorded_with_its_caller(env):
         (forwarder, "command", "true 'a b'"),
         (forwarder, "upload", ["up"]),
         (forwarder, "change", ["up"]),
+        (forwarder, "command", ": b"),
+        (forwarder, "command", None),
         (forwarder, "command", "/bin/sh -c 'echo $A'"),
         (key, "kill", None),
     ]
-    assert (records[3]["bytes"], records[5]["length"]) == (8, 5002)
+    assert (records[3]["bytes"], records[5]["length"]) == (len(mail), 5002)
     assert "hidden" not in str(logs)
     assert team.key not in str(logs)
-    assert f'audit_records_total{{action="command",namespace="{env.namespace}"}} 4' in metrics
+    assert f'audit_records_total{{action="command",namespace="{env.namespace}"}} 6' in metrics
 
     [(who, used)] = usage_in(metrics, env.namespace).items()
     [last] = [each for each in logs if each["event"] == "usage"]

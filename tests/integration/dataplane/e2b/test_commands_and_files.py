@@ -86,7 +86,7 @@ async def test_files(team, tmp_path):
     assert (await box.files.read(odd), (tmp_path / "outside").read_bytes()) == ("text", noise)
     assert await box.files.read(str(tmp_path / "outside"), format="bytes") == noise
 
-    await box.commands.run("chmod 750 d/1; ln -s 1 d/link")
+    await box.commands.run("chmod 750 1; ln -s 1 link", cwd="~/d")
     listed = {each.path: each for each in await box.files.list("d", depth=2)}
     assert list(listed) == [f"{home}/d/{name}" for name in ("1", "e", "e/2", "link")]
     one, link = await box.files.get_info("d/1"), listed[f"{home}/d/link"]

@@ -9,6 +9,7 @@ from tests.support.sandboxd import AS_PROCESS_ONE, call, running_sandboxd
 
 async def test_cells(team, tmp_path):
     box = await team.create(envs={"WHO": "claim"})
+    await box.files.write("re.py", "raise SystemExit")
     first = await box.run_code(
         "import os, sys, time\nx = 41\nprint('out'); print('err', file=sys.stderr)"
     )
@@ -67,6 +68,8 @@ async def test_tables_and_charts(team):
         "n": [0.1234567890123456, None],
     }
     assert "<table" in result.html
+    [grouped] = (await box.run_code("pd.read_csv('t.csv').groupby('day').n.count()")).results
+    assert grouped.data == {"day": ["2030-01-02", "2030-01-03"], "n": [1, 0]}
     drawn = await box.run_code(
         "import matplotlib.pyplot as plt\nplt.bar(['a', 'b'], [1, 2])\nplt.show()"
     )
@@ -89,7 +92,7 @@ async def test_a_kernel_keeps_a_sandbox_up_only_once_it_holds_something(tmp_path
 
 @pytest.mark.parametrize(
     ("flags", "env", "cause"),
-    [([], {"PATH": "/nowhere"}, "python3 needs ipykernel"), (["--runtime=wasm"], {}, "wasm")],
+    [([], {"PATH": "/nowhere"}, "python3 has ipykernel"), (["--runtime=wasm"], {}, "wasm")],
 )
 async def test_a_sandbox_with_no_kernel_says_so(tmp_path, flags, env, cause):
     with running_sandboxd(tmp_path / "root", *flags, env=env) as daemon:

@@ -7,7 +7,8 @@ import pytest
 
 from api import Pod, SandboxClaim, SandboxFork, SandboxSnapshot
 from api.clock import utc_now
-from tests.support import pod_template, policy, pool, template, under
+from api.sandboxes import names
+from tests.support import assert_one_line, ctl, pod_template, policy, pool, template, under
 from tests.support.e2b import AsyncSandbox, e2b
 from tests.support.sandboxd import until
 
@@ -123,6 +124,32 @@ async def test_an_abandoned_create_leaks_nothing(team):
     creating.cancel()
     await team.env.until_gone(claim)
 
+    # One that is kept for a retry is not paused for good by a timeout that never began.
+    brief = for_good | {"timeout": 1, "idempotency_key": "k"}
+    creating = asyncio.create_task(team.create("stuck", **brief))
+    [claim] = await team.env.eventually(lambda: team.env.list(SandboxClaim))
+    creating.cancel()
+    await asyncio.sleep(1.5)
+    assert (await team.env.get(claim)).spec == claim.spec
+
+
+async def test_a_retry_never_harms_what_an_earlier_attempt_gave_out(team):
+    other, source = await team.add_replica(), await team.create()
+    await source.create_snapshot("ready")
+    for template_id in ("base", "ready"):
+        asked = {"idempotency_key": template_id, "envs": {"A": "b"}}
+        attempts = (team.create(template_id, api=api, **asked) for api in (None, other))
+        results = await asyncio.gather(*attempts, return_exceptions=True)
+        [box, *_] = [each for each in results if not isinstance(each, e2b.ServiceBusyException)]
+        await box.commands.run("echo $A > f")
+        await team.env.patch(
+            await team.claim_of(box),
+            {"metadata": {"annotations": {names.REQUESTED_MODE: "Suspended"}}},
+        )
+        claim = await team.env.until(await team.claim_of(box), lambda c: not c.ready)
+        assert (await team.create(template_id, **asked)).sandbox_id == box.sandbox_id
+        assert (await team.claim_of(box)).uid == claim.uid
+
 
 async def test_a_pause_keeps_memory_whichever_replica_dies(team):
     first, second = team.api, await team.add_replica()
@@ -136,6 +163,10 @@ async def test_a_pause_keeps_memory_whichever_replica_dies(team):
     assert (await team.claim_of(box)).spec.lifecycle.shutdown_time is None
     with pytest.raises(e2b.SandboxNotRunningException, match="paused"):
         await box.commands.run("true")
+    assert (await first.send("GET", "/list/", name=name, port=8888)).headers[
+        "X-Sandbox-Error"
+    ] == "Paused"
+    assert_one_line(await ctl(team.env, "resume", box.sandbox_id), 1, "connect()")
     stood_at = (count := team.machines.folder_of(name) / "n").read_text()
     await asyncio.sleep(0.3)
     await first.stop_router()

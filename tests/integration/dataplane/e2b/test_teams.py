@@ -116,6 +116,15 @@ async def test_two_teams_are_apart_on_every_route(env):
                         }
                         answer = await call(ours.api.api_port, method, path, headers=headers)
                         assert answer.status in (400, 401, 429, 502), (port, path, headers)
+        told = set()
+        for name, sandbox_id in (("main", secret.sandbox_id), ("main", absent), ("none", absent)):
+            guess = {
+                "x-access-token": f"{other.namespace}_{name}_0_{'0' * 40}",
+                "e2b-sandbox-id": sandbox_id,
+            }
+            await asyncio.sleep(0.1)  # for the budget of unknown keys
+            told.add((await ours.call("GET", "/health", headers=guess))[::2])
+        assert [status for status, _ in told] == [401]
         by_router = {
             "x-sandbox-id": before.status.sandbox.name,
             "x-sandbox-namespace": other.namespace,
