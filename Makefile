@@ -8,7 +8,7 @@ PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup --no-loadscope-re
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 export PYTHONDONTWRITEBYTECODE =
 
-.PHONY: demo test pytest test-unit test-slow test-images faults faults-hibernation faults-snapshots soak bench lint format generate constraints dist setup clean
+.PHONY: demo test pytest test-unit test-slow test-images test-kyverno faults faults-hibernation faults-snapshots soak bench lint format generate constraints dist setup clean
 
 demo: .venv/.base  ## A sandbox's life on a local cluster, or on that of CONTEXT=kind-kind
 	@$(BIN)/sandboxctl demo $(if $(CONTEXT),--context='$(CONTEXT)') $(ARGS)
@@ -31,6 +31,15 @@ test-slow: .venv/.dev  ## The few tests that do not fit in `make test`
 
 test-images: .venv/.dev  ## Build the Dockerfile with Docker, and run both images on the real node
 	$(BIN)/pytest -m images --timeout 1200 tests/e2e/test_images.py $(ARGS)
+
+KYVERNO ?= $(BIN)/kyverno
+test-kyverno: .venv/.dev $(KYVERNO)  ## Compare Kyverno's verdicts with the API server's
+	KYVERNO=$(KYVERNO) $(BIN)/pytest -m kyverno tests/integration/config/test_kyverno.py $(ARGS)
+
+# From its own folder, since `go install` refuses a module that has replace directives.
+$(BIN)/kyverno: | $(BIN)/pip
+	go mod download github.com/kyverno/kyverno@v1.15.2
+	go build -C "$$(go env GOMODCACHE)/github.com/kyverno/kyverno@v1.15.2" -o "$(abspath $@)" ./cmd/cli/kubectl-kyverno
 
 faults: .venv/.dev  ## Every fault schedule, or ARGS=<seed>
 	$(BIN)/python -m tests.faults.suite $(or $(ARGS),--at-least 500)

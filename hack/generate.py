@@ -6,6 +6,7 @@ from pathlib import Path
 from api.yaml import to_yaml
 from hack import chart
 from hack.dashboard import dashboard
+from hack.kyverno import kyverno_files
 from hack.python_reference import python_api_page
 from hack.reference import api_page, flags_page, metrics_page
 from sandboxctl.install.manifests import IMAGE, Install, crds
@@ -30,6 +31,7 @@ def generated_files() -> dict[str, str]:
     dns = {"dns.yaml": _yaml(*install.dns())}
     router = {"router.yaml": _yaml(*install.router())}
     egress = {"egress.yaml": _yaml(*Install(egress_flags=()).egress())}
+    kyverno = {name: _yaml(*policies) for name, policies in kyverno_files().items()}
     repository, _, tag = IMAGE.rpartition(":")
     image = {"name": repository, "newName": repository, "newTag": tag}
     return {
@@ -39,6 +41,7 @@ def generated_files() -> dict[str, str]:
         **_folder("config/dns", dns | _kustomization(list(dns))),
         **_folder("config/router", router | _kustomization(list(router))),
         **_folder("config/egress", egress | _kustomization(list(egress), images=[image])),
+        **_folder("config/kyverno", kyverno | _kustomization(list(kyverno))),
         "config/samples/e2b-pools.yaml": _yaml(*e2b_pools()),
         "config/samples/python-pool.yaml": _yaml(*sample_pool()),
         "config/samples/python-pool-openshift.yaml": _yaml(*sample_pool(openshift=True)),

@@ -10,7 +10,7 @@ spec:
     - name: added
       expression: >-
         object.?subjects.orValue([]).filter(s,
-        oldObject == null || !(s in oldObject.?subjects.orValue([])))
+        request.operation == 'CREATE' || !(s in oldObject.?subjects.orValue([])))
   failurePolicy: Fail
   matchConstraints:
     resourceRules:

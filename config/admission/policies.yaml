@@ -32,7 +32,7 @@ spec:
   matchConditions:
     - name: new-or-edited
       expression: >-
-        oldObject == null || (request.kind.kind == 'Sandbox'
+        request.operation == 'CREATE' || (request.kind.kind == 'Sandbox'
         ? dyn(object.spec).?policy != dyn(oldObject.spec).?policy : object.spec != oldObject.spec)
   validations:
     - expression: variables.policy.?network.orValue('restricted') in variables.networks
@@ -66,8 +66,8 @@ spec:
   variables:
     - name: names  # whether it names one now, and whether it did
       expression: >-
-        [object, oldObject].map(o, o != null && has(o.metadata.labels) && o.metadata.labels != null
-        && 'sandbox.k8s.io/policy' in o.metadata.labels)
+        (request.operation == 'CREATE' ? [object] : [object, oldObject]).map(o,
+        has(o.metadata.labels) && o.metadata.labels != null && 'sandbox.k8s.io/policy' in o.metadata.labels)
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
@@ -76,7 +76,7 @@ spec:
         operations: [CREATE, UPDATE]
         resources: [sandboxes, sandboxtemplates]
   validations:
-    - expression: variables.names[0] || (oldObject != null && !variables.names[1])
+    - expression: variables.names[0] || (request.operation != 'CREATE' && !variables.names[1])
       message: name a SandboxPolicy in the label sandbox.k8s.io/policy
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -41,7 +41,7 @@ spec:
     # So that what was there before can still be suspended, claimed and deleted.
     - name: new-or-edited
       expression: >-
-        oldObject == null || (request.kind.group == 'sandbox.k8s.io'
+        request.operation == 'CREATE' || (request.kind.group == 'sandbox.k8s.io'
         ? dyn(object.spec).?image != dyn(oldObject.spec).?image
         || dyn(object.spec).?resources != dyn(oldObject.spec).?resources
         : dyn(object.spec).podTemplate.spec != dyn(oldObject.spec).podTemplate.spec)

@@ -74,9 +74,11 @@ async def verdict(client, manifest, namespace="guarded"):
     return "admitted"
 
 
-async def set_up(cluster):
+async def set_up(cluster, earlier=()):
     async with Client(cluster.kubeconfig) as client:
         await client.create(Namespace(metadata=ObjectMeta(name="guarded", labels=GUARDED)))
+        for namespace, manifest in earlier:
+            await apply(client, manifest, namespace)
         await apply(client, workload("Sandbox", container(image="old"), "old", {}), "guarded")
         await cluster.kubectl("apply", "-k", ROOT / "config/admission")
         probes = [
@@ -105,51 +107,55 @@ async def client(guarded):
         yield opened
 
 
-@pytest.mark.parametrize(
-    ("pod", "outcome"),
-    [
-        ({}, "admitted"),
-        ({"serviceAccountName": "sandboxed-a", "automountServiceAccountToken": True}, "admitted"),
-        (container(image="example.com/a:1"), "by digest"),
-        ({"initContainers": [CONTAINER | {"name": "init", "image": "b"}]}, "by digest"),
-        (container(resources=None), "needs limits"),
-        (container(resources={"limits": {"cpu": "4001m"}}), "at most cpu 4"),
-        (container(resources={"limits": {"memory": 0}}), "needs limits"),
-        ({"runtimeClassName": None}, "runtimeClassName must be one of gvisor"),
-        ({"hostNetwork": True}, "hostNetwork"),
-        ({"volumes": [{"name": "v", "hostPath": {"path": "/"}}]}, "hostPath"),
-        (container(ports=[{"containerPort": 1, "hostPort": 1}]), "hostPort"),
-        (container(securityContext={"privileged": True}), "privileged"),
-        (container(securityContext={"capabilities": {"add": ["NET_RAW"]}}), "capabilities.add"),
-        (container(securityContext=None), "allowPrivilegeEscalation"),
-        (container(securityContext={"runAsNonRoot": False}), "runAsNonRoot"),
-        (container(securityContext={"seccompProfile": {"type": "Unconfined"}}), "seccompProfile"),
-        ({"automountServiceAccountToken": True}, "sandboxed-*"),
-        ({"volumes": [TOKEN]}, "sandboxed-*"),
-    ],
-)
+WORKLOADS = [
+    ({}, "admitted"),
+    ({"serviceAccountName": "sandboxed-a", "automountServiceAccountToken": True}, "admitted"),
+    (container(image="example.com/a:1"), "by digest"),
+    ({"initContainers": [CONTAINER | {"name": "init", "image": "b"}]}, "by digest"),
+    (container(resources=None), "needs limits"),
+    (container(resources={"limits": {"cpu": "4001m"}}), "at most cpu 4"),
+    (container(resources={"limits": {"cpu": "4000m", "memory": "8192Mi"}}), "admitted"),
+    (container(resources={"limits": {"cpu": "0.5", "memory": "8e9"}}), "admitted"),
+    (container(resources={"limits": {"memory": "8.6G"}}), "memory 8Gi"),
+    (container(resources={"limits": {"memory": "1E"}}), "memory 8Gi"),
+    (container(resources={"limits": {"memory": 0}}), "needs limits"),
+    ({"runtimeClassName": None}, "runtimeClassName must be one of gvisor"),
+    ({"hostNetwork": True}, "hostNetwork"),
+    ({"volumes": [{"name": "v", "hostPath": {"path": "/"}}]}, "hostPath"),
+    (container(ports=[{"containerPort": 1, "hostPort": 1}]), "hostPort"),
+    (container(securityContext={"privileged": True}), "privileged"),
+    (container(securityContext={"capabilities": {"add": ["NET_RAW"]}}), "capabilities.add"),
+    (container(securityContext=None), "allowPrivilegeEscalation"),
+    (container(securityContext={"runAsNonRoot": False}), "runAsNonRoot"),
+    (container(securityContext={"seccompProfile": {"type": "Unconfined"}}), "seccompProfile"),
+    ({"automountServiceAccountToken": True}, "sandboxed-*"),
+    ({"volumes": [TOKEN]}, "sandboxed-*"),
+]
+
+
+@pytest.mark.parametrize(("pod", "outcome"), WORKLOADS)
 async def test_sandboxes_and_templates(client, pod, outcome):
     for kind in GROUPS:
         assert outcome in await verdict(client, workload(kind, pod))
 
 
-@pytest.mark.parametrize(
-    ("kind", "spec", "outcome"),
-    [
-        ("Sandbox", {"runtime": "kata"}, "admitted"),
-        ("Sandbox", {"runtime": "wasm"}, "spec.runtime must be one of"),
-        ("Sandbox", {"runtime": "kata", "image": "a:1"}, "by digest"),
-        ("Sandbox", {"runtime": "kata", "resources": {"memory": "9Gi"}}, "memory 8Gi"),
-        (
-            "Sandbox",
-            {"runtime": "kata", "policy": {"allowTo": [{"cidr": "10.1.0.0/16"}]}},
-            "private",
-        ),
-        ("SandboxPolicy", {"allowTo": [{"cidr": "0.0.0.0/0"}, {"sandbox": "a"}]}, "admitted"),
-        ("SandboxPolicy", {"allowTo": [{"cidr": "fd00::/8"}]}, "private"),
-        ("SandboxPolicy", {"filesystem": {"bestEffort": True}}, "bestEffort"),
-    ],
-)
+OURS = [
+    ("Sandbox", {"runtime": "kata"}, "admitted"),
+    ("Sandbox", {"runtime": "wasm"}, "spec.runtime must be one of"),
+    ("Sandbox", {"runtime": "kata", "image": "a:1"}, "by digest"),
+    ("Sandbox", {"runtime": "kata", "resources": {"memory": "9Gi"}}, "memory 8Gi"),
+    (
+        "Sandbox",
+        {"runtime": "kata", "policy": {"allowTo": [{"cidr": "10.1.0.0/16"}]}},
+        "private",
+    ),
+    ("SandboxPolicy", {"allowTo": [{"cidr": "0.0.0.0/0"}, {"sandbox": "a"}]}, "admitted"),
+    ("SandboxPolicy", {"allowTo": [{"cidr": "fd00::/8"}]}, "private"),
+    ("SandboxPolicy", {"filesystem": {"bestEffort": True}}, "bestEffort"),
+]
+
+
+@pytest.mark.parametrize(("kind", "spec", "outcome"), OURS)
 async def test_short_forms_and_policies(client, request, kind, spec, outcome):
     name = "x" + names.name_hash(request.node.name)
     assert outcome in await verdict(client, ours(kind, name, **spec))
@@ -165,16 +171,16 @@ async def test_a_policy_must_be_named_and_what_came_before_can_still_be_suspende
     assert await verdict(client, old, "default") == "admitted"
 
 
-@pytest.mark.parametrize(
-    ("subject", "outcome"),
-    [
-        ({"kind": "ServiceAccount", "name": "sandbox-router", "namespace": "a"}, "admitted"),
-        ({"kind": "ServiceAccount", "name": "sandboxed", "namespace": "a"}, "get no rights"),
-        ({"kind": "User", "name": "system:serviceaccount:a:sandboxed-b"}, "get no rights"),
-        ({"kind": "Group", "name": "system:serviceaccounts:a"}, "one by one"),
-        ({"kind": "Group", "name": "system:authenticated"}, "one by one"),
-    ],
-)
+SUBJECTS = [
+    ({"kind": "ServiceAccount", "name": "sandbox-router", "namespace": "a"}, "admitted"),
+    ({"kind": "ServiceAccount", "name": "sandboxed", "namespace": "a"}, "get no rights"),
+    ({"kind": "User", "name": "system:serviceaccount:a:sandboxed-b"}, "get no rights"),
+    ({"kind": "Group", "name": "system:serviceaccounts:a"}, "one by one"),
+    ({"kind": "Group", "name": "system:authenticated"}, "one by one"),
+]
+
+
+@pytest.mark.parametrize(("subject", "outcome"), SUBJECTS)
 async def test_grants(client, subject, outcome):
     for kind in ("RoleBinding", "ClusterRoleBinding"):
         assert outcome in await verdict(client, binding(kind, **subject), "default")
@@ -208,13 +214,13 @@ async def test_openshift_can_still_let_a_projects_pods_pull_its_images(client):
     assert "that group includes" in outcomes[1]
 
 
-@pytest.mark.parametrize(
-    ("peer", "outcome"),
-    [
-        ({"namespace": "data"}, "cannot name that namespace"),
-        *(({"cidr": c}, "private") for c in ("172.31.0.0/16", "100.127.0.0/16", "FD00:1::/32")),
-        *(({"cidr": c}, "admitted") for c in ("172.32.0.0/16", "100.128.0.0/16", "0.0.0.0/0")),
-    ],
-)
+PEERS = [
+    ({"namespace": "data"}, "cannot name that namespace"),
+    *(({"cidr": c}, "private") for c in ("172.31.0.0/16", "100.127.0.0/16", "FD00:1::/32")),
+    *(({"cidr": c}, "admitted") for c in ("172.32.0.0/16", "100.128.0.0/16", "0.0.0.0/0")),
+]
+
+
+@pytest.mark.parametrize(("peer", "outcome"), PEERS)
 async def test_peers(client, peer, outcome):
     assert outcome in await verdict(client, ours("SandboxPolicy", "peers", allowTo=[peer]))
