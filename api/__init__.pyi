@@ -50,6 +50,8 @@ from .sandboxes.claim import EnvVar as EnvVar
 from .sandboxes.claim import Lifecycle as Lifecycle
 from .sandboxes.claim import SandboxClaim as SandboxClaim
 from .sandboxes.claim import SandboxClaimSpec as SandboxClaimSpec
+from .sandboxes.detection import Detection as Detection
+from .sandboxes.detection import DetectionRule as DetectionRule
 from .sandboxes.egress import Credential as Credential
 from .sandboxes.egress import Egress as Egress
 from .sandboxes.egress import EgressRule as EgressRule

@@ -25,6 +25,7 @@ _BY_REASON = {
     "AwaitingFiles": "If this lasts, see `kubectl -n {namespace} get events,sandboxcopies`.",
     "ClaimExpired": "Release it, or get a new sandbox: sandboxctl extend -n {namespace} {name} 1h",
     "DedicatedNamespacesDisabled": "Ask the operator, or do without dedicatedNamespace.",
+    "DetectionUnavailable": "Use another runtime or a newer node, or drop the policy's detection.",
     "LandlockUnavailable": "Use a newer node or another runtime, or set filesystem.bestEffort.",
     "NetworkPolicyConflict": "Do as the message says.",
     "NetworkPolicyNotEnforced": "Do as the message says.",

@@ -32,6 +32,7 @@ from api.sandboxes.policy import POLICY_FAULTS, POLICY_NOT_FOUND, POLICY_VIOLATE
 from api.sandboxes.restarts import replacement_of
 from api.sandboxes.sandbox import tracked_key
 from api.sandboxes.snapshot import snapshot_named_by
+from api.supervision import FROZEN_BY_DETECTION, PROGRAMS_IDENTIFIED
 from controller.networkrules.conflicts import is_accepted, opens_at_all
 from controller.podsecurity.hardening import harden
 from controller.podsecurity.sandbox_policy import fixed_rules_of, verified_rules
@@ -226,6 +227,7 @@ class _Walk:
         self.root_cause = link.advice
 
     async def _pod_of(self, sandbox: Sandbox) -> None:
+        self.caveats += _supervision_caveats(sandbox)
         pod = None
         with contextlib.suppress(Forbidden):
             pod = await self.client.find(Pod, tracked_key(sandbox))
@@ -382,3 +384,11 @@ class _Walk:
         )
         self.chain.append(link)
         return link
+
+
+def _supervision_caveats(sandbox: Sandbox) -> list[str]:
+    frozen, identified = map(sandbox.status.condition, (FROZEN_BY_DETECTION, PROGRAMS_IDENTIFIED))
+    caveats = [f"It is frozen. {frozen.message}."] if frozen else []
+    if identified and identified.reason == "Unidentified":
+        caveats.append(identified.message.rpartition(" The key")[0])
+    return caveats

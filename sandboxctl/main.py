@@ -13,6 +13,7 @@ from api.version import VERSION
 from controller import configure_logging
 from envtest import CommandFailed
 from sandboxctl.commands.archive import archive, archives, restore, stay_awake
+from sandboxctl.commands.audit import audit, thaw
 from sandboxctl.commands.authoring import pack, scaffold, types
 from sandboxctl.commands.claim import claim, extend, release, resume, suspend
 from sandboxctl.commands.convert import convert
@@ -60,6 +61,7 @@ for command in (
     *(run, execute, shell, cp, token),
     *(jobs, logs, attach, kill, port_forward, service),
     *(keys, link, mcp),
+    *(audit, thaw),
     *(scaffold, types, pack),
 ):
     cli.add_command(command)

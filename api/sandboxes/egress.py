@@ -13,13 +13,14 @@ GATEWAY_PORT = 3128
 SECRET_READER_ROLE = f"{GATEWAY}-secrets"  # a ClusterRole, bound only where credentials are used
 ADDRESS_KEY, BUNDLE_KEY = "address", "ca.crt"  # in that ConfigMap
 PLACEHOLDER_PREFIX = "sandbox-placeholder-"
+MOST_RULES, MOST_PATHS = 128, 32
 MOST_CREDENTIALS = 16
 
 _NAME = "^([*][.])?[-a-z0-9_]+([.][-a-z0-9_]+)*$"
 
 Port: TypeAlias = Annotated[int, Meta(ge=1, le=65535)]
 _HOST_FORM = "must be a host name in lower case, or *.NAME, with no scheme, port or path"
-_Host: TypeAlias = Annotated[
+Host: TypeAlias = Annotated[
     str, limits(maxLength=253), validation(f"self == '*' || self.matches('{_NAME}')", _HOST_FORM)
 ]
 _BoundHost: TypeAlias = Annotated[
@@ -35,19 +36,41 @@ _Path: TypeAlias = Annotated[
         " and no query or % escape",
     ),
 ]
-_Paths: TypeAlias = Annotated[tuple[_Path, ...], limits(minItems=1, maxItems=32)]
+_Paths: TypeAlias = Annotated[tuple[_Path, ...], limits(minItems=1, maxItems=MOST_PATHS)]
 # A closed list, because a mistyped method would deny nothing.
-_METHODS = (
-    "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY WEBSOCKET"
-    " COPY LOCK MKCOL MOVE PROPFIND PROPPATCH PURGE REPORT SEARCH UNLOCK"
-)
-_Method: TypeAlias = Annotated[str, limits(enum=_METHODS.split())]
+METHODS = [
+    "GET",
+    "HEAD",
+    "POST",
+    "PUT",
+    "PATCH",
+    "DELETE",
+    "OPTIONS",
+    "TRACE",
+    "QUERY",
+    "WEBSOCKET",
+    "COPY",
+    "LOCK",
+    "MKCOL",
+    "MOVE",
+    "PROPFIND",
+    "PROPPATCH",
+    "PURGE",
+    "REPORT",
+    "SEARCH",
+    "UNLOCK",
+]
+_Method: TypeAlias = Annotated[str, limits(enum=METHODS)]
+_Program: TypeAlias = Annotated[
+    str, limits(maxLength=256, pattern=r"^(/([^/*]+[*]?|[*])[^/*]*)+(/[*][*])?$")
+]
+RuleName: TypeAlias = Annotated[str, limits(maxLength=63, pattern=r"^[A-Za-z0-9][-\w.]*$")]
 
 
 class EgressRule(Model):
-    name: Annotated[str, limits(maxLength=63, pattern=r"^[A-Za-z0-9][-\w.]*$")]
+    name: RuleName
     """What refusals and the log call it."""
-    hosts: Annotated[tuple[_Host, ...], limits(minItems=1, maxItems=64)]
+    hosts: Annotated[tuple[Host, ...], limits(minItems=1, maxItems=64)]
     """Names in lower case, or IPv4 addresses. `*.example.com` is any name below it, and `*` any at all."""
     action: Literal["allow", "deny"] = "allow"
     """A denial wins, wherever it stands."""
@@ -57,6 +80,8 @@ class EgressRule(Model):
     """By default all. Opening a WebSocket counts as the method WEBSOCKET."""
     paths: _Paths = ()
     """By default all. `*` stays within one part of a path, and `/**` at the end is anything or nothing."""
+    programs: Annotated[tuple[_Program, ...], limits(minItems=1, maxItems=32)] = ()
+    """By default all. Absolute paths, with `*` as in paths. A rule that denies also covers any program that has no identity."""
     inspect: bool = False
     """Open TLS even where no method, path or credential needs that, to check the Host header and log each request."""
 
@@ -95,7 +120,7 @@ _ONE_SOURCE = validation(
 class Egress(Model):
     mode: Literal["enforce", "audit"] = "enforce"
     """With audit, what the rules would refuse is logged and let through."""
-    rules: Annotated[tuple[EgressRule, ...], limits(maxItems=128), keyed_by("name")] = ()
+    rules: Annotated[tuple[EgressRule, ...], limits(maxItems=MOST_RULES), keyed_by("name")] = ()
     """What no rule allows is refused."""
     credentials: Annotated[
         tuple[Annotated[Credential, _ONE_SOURCE], ...],

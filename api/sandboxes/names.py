@@ -68,6 +68,7 @@ RUNS_IN = f"{OUR_GROUP}/runs-in"
 SHORT_FORM = f"{OUR_GROUP}/short-form"
 SNAPSHOT = f"{OUR_GROUP}/snapshot"  # on a template; also read as a label
 SOURCE_CREATED_AT = f"{OUR_GROUP}/source-created-at"
+SUPERVISED = f"{OUR_GROUP}/supervised"  # on a pod whose record the router is to follow
 TRUST_STORE = f"{OUR_GROUP}/trust-store"  # as PUBLISHED, but of the store for Java
 TRUSTED_POLICIES = f"{OUR_GROUP}/trusted-policies"  # on a credential's Secret
 UPGRADE_REFUSED = f"{OUR_GROUP}/upgrade-refused"  # on a claim: why

@@ -11,6 +11,7 @@ from api.crd.markers import limits, validation
 from api.frozen import EMPTY
 from api.model import Model
 from api.resource import Column, Resource
+from api.sandboxes.detection import Detection
 from api.sandboxes.egress import Egress, Port
 from api.sandboxes.idle import CheckedIdleRules
 from api.sandboxes.names import OUR_GROUP, POLICY, SOURCE_CREATED_AT
@@ -20,16 +21,18 @@ from api.sandboxes.sandbox import AGE_COLUMN, MESSAGE_COLUMN, READY_COLUMN, REAS
 POLICY_NOT_FOUND = "PolicyNotFound"
 POLICY_VIOLATED = "PolicyViolated"
 LANDLOCK_UNAVAILABLE = "LandlockUnavailable"
+DETECTION_UNAVAILABLE = "DetectionUnavailable"
 SANDBOXD_MISSING = "SandboxdMissing"
 NETWORK_POLICY_CONFLICT = "NetworkPolicyConflict"
 NETWORK_POLICY_NOT_ENFORCED = "NetworkPolicyNotEnforced"
 POLICY_FAULTS = (
     *(POLICY_NOT_FOUND, POLICY_VIOLATED, LANDLOCK_UNAVAILABLE, SANDBOXD_MISSING),
-    *(NETWORK_POLICY_CONFLICT, NETWORK_POLICY_NOT_ENFORCED),
+    *(NETWORK_POLICY_CONFLICT, NETWORK_POLICY_NOT_ENFORCED, DETECTION_UNAVAILABLE),
 )
 
 # What resolves peers' names: its Service and the `app` label of its pods, and their port.
 SANDBOX_DNS = "sandbox-dns"
+MOST_PEERS = 64
 SANDBOX_DNS_PORT = 5353
 
 ObjectName: TypeAlias = Annotated[
@@ -99,7 +102,7 @@ _ONE_TARGET = validation(
     ".filter(given, given).size() == 1 && (has(self.__namespace__) || !has(self.labels))",
     "give exactly one of cidr, sandbox, policy and namespace, and labels only with namespace",
 )
-_Peers: TypeAlias = Annotated[tuple[Annotated[Peer, _ONE_TARGET], ...], limits(maxItems=64)]
+_Peers: TypeAlias = Annotated[tuple[Annotated[Peer, _ONE_TARGET], ...], limits(maxItems=MOST_PEERS)]
 
 
 class ProcessRules(Model):
@@ -148,6 +151,8 @@ class SandboxPolicySpec(Model):
     """Paths, which sandboxd enforces with Landlock. Unset, the container's own permissions apply."""
     egress: Egress | None = None
     """HTTP rules and credentials. The sandbox can then reach the egress gateway, and nothing else."""
+    detection: Detection | None = None
+    """Record each program that starts and each connection that is tried, and report or refuse some."""
     idle: CheckedIdleRules | None = None
     """Freeze, suspend, archive and delete it as it goes unused. A request through the router wakes it."""
 
@@ -179,6 +184,11 @@ CheckedPolicySpec: TypeAlias = Annotated[
         "self.network != 'none' || !has(self.idle)",
         "with network none there is no traffic to tell idleness by; use restricted",
         ".idle",
+    ),
+    validation(
+        "self.network != 'none' || !has(self.detection)",
+        "with network none the record could not leave; use restricted",
+        ".detection",
     ),
 ]
 

@@ -33,6 +33,18 @@ rules:
   - list
   - watch
 - apiGroups:
+  - agents.x-k8s.io
+  resources:
+  - sandboxes/status
+  verbs:
+  - patch
+- apiGroups:
+  - events.k8s.io
+  resources:
+  - events
+  verbs:
+  - create
+- apiGroups:
   - sandbox.k8s.io
   resources:
   - sandboxactivities

@@ -5,6 +5,7 @@ from api.sandboxes import names
 from api.sandboxes.policy import policy_named_by
 from controller import Cache, WaitingError
 from controller.podsecurity.sandbox_policy import fixed_rules_of, require_policy, verified_rules
+from controller.podsecurity.supervision import relies_on_sandboxd
 
 
 def policy_for(
@@ -24,8 +25,8 @@ def policy_for(
 def check_variables(
     claim: SandboxClaim, template: SandboxTemplate, policy: SandboxPolicy | None
 ) -> None:
-    """Filesystem rules bind only the first container, and a variable can run code in another."""
-    if not (policy and policy.spec.filesystem):
+    """sandboxd's rules bind only the first container, and a variable can run code in another."""
+    if not (policy and relies_on_sandboxd(policy.spec)):
         return
     first = unpack(template.spec.pod_template.spec)["containers"][0]["name"]
     for variable in claim.spec.env:
@@ -33,7 +34,7 @@ def check_variables(
             raise WaitingError(
                 "EnvVarsInjectionRejected",
                 f'"{variable.name}" is for container "{variable.container_name}", but under'
-                f' filesystem rules a claim may set variables only in "{first}"',
+                f' this policy a claim may set variables only in "{first}"',
             )
 
 
@@ -57,7 +58,8 @@ def changed_policy(
         raise WaitingError(
             "InvalidMetadata",
             f'a bound claim cannot move to SandboxPolicy "{policy.name}": that needs a running pod'
-            " with the same process and filesystem rules, and the same credentials' variables",
+            " with the same process, filesystem and detection rules,"
+            " and the same credentials' variables",
         )
     return policy.name
 

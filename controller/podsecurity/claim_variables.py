@@ -1,4 +1,4 @@
-"""Under filesystem rules, a claim's variables go to its commands and not to sandboxd. No I/O.
+"""Where sandboxd enforces rules, a claim's variables go only to its commands. No I/O.
 
 A variable such as LD_PRELOAD would run code in sandboxd before it has confined itself. So the pod
 gets each under a prefix that means nothing to any program, and sandboxd takes that off again.
@@ -13,6 +13,7 @@ from api.model import Json
 from api.sandboxes.names import OUR_GROUP
 from controller.podsecurity.egress_proxy import OWN_VARIABLES
 from controller.podsecurity.hardening import start_with_sandboxd
+from controller.podsecurity.supervision import relies_on_sandboxd
 
 # On a Sandbox, as JSON: the names that its claim set in the first container, each with the
 # template's entry that it replaced, or null. Its policy may gain filesystem rules at any time.
@@ -28,7 +29,7 @@ def annotation_for(replaced: Mapping[str, Json | None]) -> dict[str, str]:
 def keep_from_sandboxd(spec: Json, sandbox: Sandbox, policy: SandboxPolicySpec) -> None:
     """Changes `spec` in place. Call it before `harden`."""
     text = sandbox.annotations.get(CLAIM_VARIABLES)
-    if not (policy.filesystem and text and spec.get("containers")):
+    if not (relies_on_sandboxd(policy) and text and spec.get("containers")):
         return
     container = spec["containers"][0]
     entries = container.get("env") or []

@@ -11,6 +11,7 @@ from api import FilesystemRules, SandboxPolicySpec
 from api.model import Json
 from api.sandboxes.images import FILESYSTEM_VARIABLE, SANDBOXD
 from controller.podsecurity.egress_proxy import BUNDLE_FOLDER, use_gateway
+from controller.podsecurity.supervision import supervision_of
 
 
 def harden(spec: Json, policy: SandboxPolicySpec) -> None:
@@ -28,6 +29,9 @@ def harden(spec: Json, policy: SandboxPolicySpec) -> None:
         own.setdefault("capabilities", {})["drop"] = ["ALL"]
     if policy.egress:
         use_gateway(spec, containers_of(spec), policy.egress)
+    if (supervision := supervision_of(policy)) and spec.get("containers"):
+        start_with_sandboxd(spec["containers"][0], f"--supervise={literal(supervision)}")
+        spec["containers"][0]["terminationMessagePolicy"] = "FallbackToLogsOnError"
     if (rules := policy.filesystem) and spec.get("containers"):
         needed = (BUNDLE_FOLDER,) if policy.egress else ()
         _pass_to_sandboxd(

@@ -20,6 +20,7 @@ from api import (
 from api.sandboxes import names
 from api.sandboxes.policy import POLICY_NOT_FOUND, policy_named_by
 from controller import Cache, WaitingError
+from controller.podsecurity.supervision import supervision_of
 from informers import Change
 
 PENDING = "pending-"
@@ -60,15 +61,18 @@ def fingerprint(content: object) -> str:
 def fixed_rules_of(policy: SandboxPolicySpec) -> str:
     """Stands for the rules that cannot change once a pod has been created."""
     placeholders = policy.egress and frozenset(each.variable for each in policy.egress.credentials)
-    return _fixed_rules(policy.process, policy.filesystem, placeholders)
+    return _fixed_rules(policy.process, policy.filesystem, placeholders, supervision_of(policy))
 
 
 @functools.lru_cache(maxsize=256)
 def _fixed_rules(
-    process: ProcessRules, filesystem: FilesystemRules | None, placeholders: frozenset[str] | None
+    process: ProcessRules,
+    filesystem: FilesystemRules | None,
+    placeholders: frozenset[str] | None,
+    supervision: str,
 ) -> str:
     parts = [rules and msgspec.structs.asdict(rules) for rules in (process, filesystem)]
-    return fingerprint([*parts, placeholders])
+    return fingerprint([*parts, placeholders, *filter(None, [supervision])])
 
 
 def verified_rules(pod: Pod) -> str:

@@ -1,8 +1,6 @@
 """Kubernetes events: sent in the background, with repeats folded into a series."""
 
 import contextlib
-import secrets
-import socket
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,9 +10,10 @@ from cachetools import TTLCache
 
 from api.client.client import Client
 from api.clock import micro_time, utc_now
-from api.core import Event, EventSeries, ObjectReference
+from api.core import Event, EventSeries
 from api.errors import AlreadyExists, ApiError, NamespaceTerminating, NotFound
-from api.resource import ObjectMeta, Resource
+from api.events import LONGEST_NOTE_BYTES, new_event
+from api.resource import Resource
 from controller.runtime.leader_election import LeadershipLost
 from controller.runtime.scheduling import Pace
 from informers.callbacks import log_failure
@@ -23,7 +22,6 @@ from workqueue import ShutDown, WorkQueue
 _MOST_REMEMBERED = 4096
 _REMEMBER_SECONDS = 600
 _REPEAT_DELAY_SECONDS = 10.0
-_LONGEST_NOTE_BYTES = 1024
 
 _log = structlog.get_logger(component="events")
 
@@ -49,7 +47,6 @@ class Recorder:
         self._enabled = enabled
         self._client = client
         self._reporter = reporter
-        self._instance = f"{reporter}-{socket.gethostname()}"[:128]
         self._recent: MutableMapping[_Sameness, _Occurrences] = TTLCache(
             _MOST_REMEMBERED, _REMEMBER_SECONDS
         )
@@ -58,13 +55,13 @@ class Recorder:
     def record(self, obj: Resource, type_: str, reason: str, action: str, note: str) -> None:
         if not self._enabled:
             return
-        note = note.encode(errors="replace")[:_LONGEST_NOTE_BYTES].decode(errors="ignore")
-        sameness = _Sameness(obj.uid, reason, note)
+        sameness = _Sameness(obj.uid, reason, note[:LONGEST_NOTE_BYTES])
         if (earlier := self._recent.get(sameness)) is not None:
             earlier.count += 1
             self._queue.add_after(sameness, _REPEAT_DELAY_SECONDS)
         elif len(self._queue) < _MOST_REMEMBERED:
-            self._recent[sameness] = _Occurrences(self._event(obj, type_, reason, action, note))
+            event = new_event(obj, type_, reason, action, note, self._reporter)
+            self._recent[sameness] = _Occurrences(event)
             self._queue.add(sameness)
 
     async def run(self) -> None:
@@ -104,23 +101,3 @@ class Recorder:
             occurrences.stored = True
         elif series:
             await self._client.patch(Event, event.key, {"series": series})
-
-    def _event(self, obj: Resource, type_: str, reason: str, action: str, note: str) -> Event:
-        name = f"{obj.name[:230].rstrip('.-')}.{secrets.token_hex(8)}"
-        return Event(
-            metadata=ObjectMeta(name=name, namespace=obj.namespace or "default"),
-            regarding=ObjectReference(
-                api_version=obj.info.api_version,
-                kind=obj.info.kind,
-                namespace=obj.namespace,
-                name=obj.name,
-                uid=obj.uid,
-            ),
-            type=type_,
-            reason=reason,
-            action=action,
-            note=note,
-            event_time=micro_time(utc_now()),
-            reporting_controller=self._reporter,
-            reporting_instance=self._instance,
-        )

@@ -24,6 +24,7 @@ _RESERVED_KEYS = (
     names.REPLACES,
     names.CPU_REQUEST,
     names.READY_ONCE_LISTENING,
+    names.SUPERVISED,
 )
 
 

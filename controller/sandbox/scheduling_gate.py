@@ -20,12 +20,14 @@ from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.images import NO_LANDLOCK, SANDBOXD
 from api.sandboxes.policy import (
+    DETECTION_UNAVAILABLE,
     LANDLOCK_UNAVAILABLE,
     POLICY_VIOLATED,
     SANDBOXD_MISSING,
     policy_named_by,
 )
 from api.selectors import label_value_fault
+from api.supervision import NO_DETECTION
 from controller import Context, WaitingError
 from controller.networkrules.dns import use_sandbox_dns
 from controller.networkrules.network_policy import network_policy_in_force
@@ -42,6 +44,7 @@ from controller.podsecurity.sandbox_policy import (
     require_policy,
     verified_rules,
 )
+from controller.podsecurity.supervision import supervision_of
 from controller.podsecurity.violations import alterations, refusals, violations
 from controller.sandbox.desired import new_pod, pod_spec
 from controller.sandbox.exposure import conflict_with, conflicts_of, require_unexposed
@@ -85,9 +88,14 @@ class SchedulingGate:
         spec = self._wanted_spec(sandbox, policy)
         if faults := refusals(spec, pod.annotations, policy.spec):
             raise _violated("the pod template", policy, faults)
+        marks = {names.SUPERVISED: "true"} if supervision_of(policy.spec) else {}
         metadata = pod.metadata.replace(
             labels={**pod.labels, **_labels(sandbox, name)},
-            annotations={**pod.annotations, names.CONFINEMENT: PENDING + fingerprint(spec)},
+            annotations={
+                **pod.annotations,
+                **marks,
+                names.CONFINEMENT: PENDING + fingerprint(spec),
+            },
         )
         require_unexposed(sandbox, metadata.labels, ctx.cache, self._settings)
         gates = [*(spec.get("schedulingGates") or ()), _GATE]
@@ -230,6 +238,9 @@ def _raise_if_sandboxd_failed(sandbox: Sandbox, pod: Pod, ctx: Context) -> None:
             continue
         if ended.reason == "StartError" and SANDBOXD in ended.message:  # the runtime's own words
             raise WaitingError(SANDBOXD_MISSING, f"the image has no {SANDBOXD}")
+        if ended.message.startswith(NO_DETECTION) and names.SUPERVISED in pod.annotations:
+            cause = ended.message.removeprefix(NO_DETECTION).partition("\n")[0]
+            raise WaitingError(DETECTION_UNAVAILABLE, f"programs cannot be recorded: {cause}")
         if rules and not rules.best_effort and ended.message.startswith(NO_LANDLOCK):
             cause = ended.message.removeprefix(NO_LANDLOCK).partition("\n")[0]
             raise WaitingError(

@@ -16,25 +16,29 @@ from api import (
     SandboxClaim,
     SandboxPolicy,
     SandboxWarmPool,
+    Status,
 )
 from api.resource import R
 from api.sandboxes import names
 from api.sandboxes.claim import SandboxClaimStatus
 from api.sandboxes.sandbox import tracked_key
+from api.supervision import Attestation
 from controller import Cache
 from controller.podsecurity.sandbox_policy import active_policy
+from dataplane.egress.programs import Program, program_of
 from dataplane.proxy.connections import RateLimit
 from dataplane.proxy.http import ProxyError, too_many_requests, unverified
 from dataplane.proxy.pod_check import LivePodCheck, live_read
 
 _ADDRESS_POLLS, _POLL_SECONDS = 20, 0.25
+_KEY_POLLS, _KEY_POLL_SECONDS = 100, 0.05
 _READS_PER_SECOND = 10
 
 
 class OwnedSandbox(
     Resource, kind=Sandbox.info.kind, group=Sandbox.info.group, version=Sandbox.info.version
 ):
-    pass
+    status: Status = Status()
 
 
 class BoundClaim(
@@ -50,6 +54,7 @@ class Login(NamedTuple):
     pod: Key
     uid: str
     address: str
+    attestation: Attestation | None = None
 
 
 class Caller(NamedTuple):
@@ -58,6 +63,7 @@ class Caller(NamedTuple):
     claim: BoundClaim | None
     policy: SandboxPolicy
     egress: Egress
+    program: Program = Program()
 
 
 def login_of(header: bytes, address: str) -> Login:
@@ -85,8 +91,15 @@ class Authenticator:
     async def identify(self, login: Login, max_age: float) -> Caller:
         """Trust the cache only for `max_age` seconds after the API server last agreed with it."""
         with contextlib.suppress(MalformedObject):  # `cached` reports it
-            await self._pod_check.ensure(login, max_age, self._confirm)
-        return self.cached(login)
+            await self._pod_check.ensure(login._replace(attestation=None), max_age, self._confirm)
+        caller = self.cached(login)
+        if login.attestation and any(rule.programs for rule in caller.egress.rules):
+            for _ in range(_KEY_POLLS):  # a new pod runs for a moment before its key is reported
+                if caller.program.path:
+                    break
+                await asyncio.sleep(_KEY_POLL_SECONDS)
+                caller = self.cached(login)
+        return caller
 
     def cached(self, login: Login) -> Caller:
         try:
@@ -108,7 +121,8 @@ class Authenticator:
             raise ProxyError(
                 403, "NoPolicy", f'SandboxPolicy "{name}" is missing, or has no egress rules'
             )
-        return Caller(pod, sandbox, self._claim_of(sandbox), policy, policy.spec.egress)
+        program = program_of(login.attestation, sandbox.status)
+        return Caller(pod, sandbox, self._claim_of(sandbox), policy, policy.spec.egress, program)
 
     def _pod(self, login: Login) -> Pod | None:
         pod = self._cache.get(Pod, login.pod)

@@ -59,7 +59,7 @@ class Authorizer:
 
     def authorize_connection(self, caller: Caller, target: Target, decision: Decision) -> bool:
         """Return whether it must be inspected. Raises ProxyError."""
-        rules = HostRules(caller.egress, target)
+        rules = HostRules(caller.egress, target, caller.program.names)
         _enforce(rules.connection_verdict(), rules, caller, f"a connection to {target}", decision)
         return rules.needs_inspection
 
@@ -67,7 +67,8 @@ class Authorizer:
         self, caller: Caller, asked: ProxyRequest, decision: Decision
     ) -> tuple[h11.Request, Mask]:
         """Return what to send, and what to hide in the response. Raises ProxyError."""
-        rules, method = HostRules(caller.egress, asked.target), asked.method
+        rules = HostRules(caller.egress, asked.target, caller.program.names)
+        method = asked.method
         _check_form(asked)
         if rules.is_fine_grained:
             _check_method(asked)
@@ -142,6 +143,7 @@ def _enforce(
     if verdict.allowed or caller.egress.mode == "audit":
         return
     policy = f'SandboxPolicy "{caller.policy.name}"'
+    what += f" by {caller.program}" if rules.looks_at_programs else ""
     if verdict.rule == DEFAULT_DENY:
         hint = rules.hint()[:_MAX_HINT]
         detail = f"no rule of {policy} allows {what}" + (f"; {hint}" if hint else "")

@@ -14,7 +14,7 @@ from dataplane.egress.targets import Target
 from dataplane.proxy.connections import RateLimit
 from dataplane.proxy.http import ProxyError
 
-_MAX_PATH = 256
+LONGEST_PATH = 256
 _AFTER_SENDING = ("BadOrigin", "Unmaskable")
 _EARLY_ERRORS_PER_SECOND = 10
 
@@ -88,7 +88,7 @@ class DecisionLog:
             "method": decision.method[:32],
             "host": decision.target and decision.target.host,
             "port": decision.target and decision.target.port,
-            "path": decision.path.partition("?")[0][:_MAX_PATH],
+            "path": decision.path.partition("?")[0][:LONGEST_PATH],
             "rule": decision.rule,
             "tunnel": not decision.inspected,
             "credentials": reason in ("", *_AFTER_SENDING) and sorted(decision.credentials),
@@ -102,11 +102,13 @@ class DecisionLog:
     def _identities(self, caller: Caller | None) -> dict[str, str | None]:
         if caller is None:
             return {}
-        claim = caller.claim
+        claim, attested = caller.claim, caller.program.path
         user = claim and claim.annotations.get(names.USER)
         return {
             "sandbox": str(caller.sandbox.key),
             "claim": claim.name if claim else None,
             "user": user if claim and user and self._was_guarded(claim) else None,
             "policy": caller.policy.name,
+            "program": attested,
+            "no_identity": attested and caller.program.fault,
         }

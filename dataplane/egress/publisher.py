@@ -40,7 +40,7 @@ from controller.podsecurity.sandbox_policy import fingerprint
 from controller.process.keyring import Keyring
 from dataplane.egress.credentials import GUARD_KINDS, CredentialStore, Unavailable
 from dataplane.egress.origins import certificates_in
-from dataplane.egress.rules import HostRules
+from dataplane.egress.rules import any_program_may_connect
 from dataplane.egress.targets import Target
 
 OURS = {"app": GATEWAY}
@@ -177,7 +177,7 @@ def _misconfigurations(credential: Credential, egress: Egress) -> Iterator[str]:
     if credential.variable in OWN_VARIABLES:
         yield f"{credential.variable} is a variable of the gateway's own"
     for target in (Target(host, credential.port) for host in credential.hosts if "*" not in host):
-        if egress.mode == "enforce" and not HostRules(egress, target).connection_verdict().allowed:
+        if egress.mode == "enforce" and not any_program_may_connect(egress, target):
             yield f"no rule allows {target}, where {credential.variable} is bound"
 
 

@@ -18,11 +18,13 @@ class Verdict(NamedTuple):
 
 
 class HostRules:
-    """The part of a policy that is about one host and port."""
+    """The part of a policy that is about one host and port, for a program with these names."""
 
-    def __init__(self, egress: Egress, target: Target) -> None:
+    def __init__(self, egress: Egress, target: Target, program: Sequence[str] = ()) -> None:
         self._egress, self._host = egress, target.host
-        applying = [rule for rule in egress.rules if _applies(rule, target)]
+        about_host = [rule for rule in egress.rules if _applies(rule, target)]
+        applying = [rule for rule in about_host if _is_for(rule, program)]
+        self.looks_at_programs = any(rule.programs for rule in about_host)
         self._allowing = [rule for rule in applying if rule.action == "allow"]
         self._denying = [rule for rule in applying if rule.action == "deny"]
         self.echoable = [each for each in egress.credentials if names_host(each.hosts, target.host)]
@@ -71,9 +73,15 @@ class HostRules:
             f'"{rule.name}" allows {" ".join(rule.methods) or "any method"}'
             f" on {' '.join(rule.paths) or 'any path'}"
             f", port {' '.join(map(str, rule.ports or [_HTTPS_PORT]))}"
+            + (f", to {' '.join(rule.programs)}" if rule.programs else "")
             for rule in self._egress.rules
             if rule.action == "allow" and names_host(rule.hosts, self._host)
         )
+
+
+def any_program_may_connect(egress: Egress, target: Target) -> bool:
+    named = {path.replace("*", "x") for rule in egress.rules for path in rule.programs}
+    return any(HostRules(egress, target, [p]).connection_verdict().allowed for p in ["/", *named])
 
 
 def is_bound_to(credential: Credential, target: Target, path: str) -> bool:
@@ -118,6 +126,13 @@ def _applies(rule: EgressRule, target: Target) -> bool:
     return (target.port in rule.ports if rule.ports else default) and names_host(
         rule.hosts, target.host
     )
+
+
+def _is_for(rule: EgressRule, program: Sequence[str]) -> bool:
+    """A program with no identity might be any."""
+    if not (rule.programs and program):
+        return not rule.programs or rule.action == "deny"
+    return any(covers(rule.programs, name) for name in program)
 
 
 def _is_whole(rule: EgressRule) -> bool:

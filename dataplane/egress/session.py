@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import h11
 
+from api.supervision import Attestation
 from controller.process.keyring import Keyring
 from dataplane.activity import ActivityReporter
 from dataplane.egress.authenticator import Authenticator, Caller, Login, login_of
@@ -21,6 +22,7 @@ from dataplane.egress.exchange import Exchange, until_first_ends
 from dataplane.egress.http1 import HttpConnection, value_of
 from dataplane.egress.masking import Mask
 from dataplane.egress.origins import Origin, OriginResolver, Route, dial
+from dataplane.egress.programs import read_attestation
 from dataplane.egress.settings import Settings
 from dataplane.egress.streams import Stream, TlsStream, copy_stream, name_in_hello
 from dataplane.egress.targets import Target, split_url, target_of
@@ -63,11 +65,13 @@ class Session:
         self._head_due: float | None = time.monotonic() + self._settings.header_timeout
         self._decision = Decision(peer)
         self._is_last = False
+        self._attestation: Attestation | None = None
         self.login: Login | None = None
 
     async def run(self) -> None:
         try:
             with contextlib.suppress(OSError):
+                self._attestation = await read_attestation(self._stream)
                 while await self._serve_one():
                     self._head_due = None
                 await self._close_gracefully()
@@ -138,6 +142,7 @@ class Session:
         login = self.login
         if login is None or not self._connected_to:
             login = login_of(value_of(request, b"proxy-authorization"), self.peer)
+            login = login._replace(attestation=self._attestation)
         is_known = login == self.login
         caller = await self._services.authenticator.identify(
             login, NEXT_REQUEST_SECONDS if is_known else NEW_CONNECTION_SECONDS

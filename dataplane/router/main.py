@@ -24,6 +24,7 @@ from dataplane.proxy.connections import BACKLOG, drain
 from dataplane.proxy.server import Server, supervised
 from dataplane.router.auth import REVIEW_PERMISSIONS, Authorizer
 from dataplane.router.copier import Copier
+from dataplane.router.detections import Detections
 from dataplane.router.dispatcher import Dispatcher
 from dataplane.router.e2b.server import E2bServer
 from dataplane.router.freezing import IdleFreezer
@@ -92,6 +93,7 @@ class Router(Server[Settings]):
             sandboxd = SandboxdClient(self._resolver, session)
             freezer = IdleFreezer(self._resolver, self._activities, sandboxd, self._clock)
             stack.callback(freezer.stop)
+            stack.callback(Detections(self._client, self._resolver, sandboxd, self._metrics).stop)
             dispatcher = Dispatcher(
                 settings, self._authorizer, self._resolver, self._metrics, self._activities, freezer
             )

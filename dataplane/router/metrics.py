@@ -1,4 +1,4 @@
-"""The router's series. Only with --audit are some labelled by namespace or by sandbox."""
+"""The router's series. Only --audit and detection label some by namespace or by sandbox."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -40,6 +40,16 @@ class RouterMetrics(MetricSet):
         self.reads = self.counter(f"{_PREFIX}live_reads_total", "Objects read past the cache")
         self.audited = self.counter(
             f"{_PREFIX}audit_records_total", "With --audit, records written", "namespace", "action"
+        )
+        self.detections = self.counter(
+            "sandbox_detections_total",
+            "Matches of detection rules. Every replica counts each one",
+            "namespace",
+            "kind",
+            "action",
+        )
+        self.observations_dropped = self.counter(
+            "sandbox_observations_dropped_total", "What records had to leave out", "namespace"
         )
         self._declare_usage()
 

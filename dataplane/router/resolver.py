@@ -210,6 +210,14 @@ class BackendResolver:
         pods = (pod for pod in self._pods_of(sandbox) if pod.spec.node_name and not pod.ended)
         return next(((sandbox, pod) for pod in pods), None)
 
+    def with_pods(self, key: Key) -> tuple[RoutedSandbox | None, list[Pod]]:
+        """By the cache alone. It also finds a sandbox that no caller may reach."""
+        sandbox = self._sandboxes.store.get(key)
+        return sandbox, self._pods_of(sandbox) if sandbox else []
+
+    def sandboxes(self) -> Iterable[RoutedSandbox]:
+        return self._sandboxes.store
+
     def pods(self) -> Iterable[Pod]:
         return self._pods.store
 

@@ -7,6 +7,7 @@ import hashlib
 import hmac
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import msgspec
@@ -25,6 +26,9 @@ from dataplane.sandboxd.processes import Outcome, Processes
 from dataplane.sandboxd.services import Service, Services
 from dataplane.sandboxd.transfers import Listings
 from dataplane.sandboxd.usage import Usage
+
+if TYPE_CHECKING:  # other sandboxes save its memory
+    from dataplane.sandboxd.supervisor.supervisor import Supervisor
 
 _TRANSFER_BYTES = 48 * 2**20
 _INPUT_BYTES = 24 * 2**20
@@ -62,6 +66,7 @@ class Core:
     kernel_imports: Sequence[str]
     is_native: bool
     """False under wasm, whose commands see nothing of the container."""
+    supervisor: "Supervisor | None"
     trees: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_TREES_AT_ONCE))
     """Copying or deleting a folder holds the names in it."""
     transfers: Budget = field(default_factory=lambda: Budget(_TRANSFER_BYTES))

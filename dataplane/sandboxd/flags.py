@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from api.sandboxd import KERNEL_IMPORTS_VARIABLE, SERVICES_VARIABLE, TRANSPARENT_PROXY_VARIABLE
+from api.supervision import Supervision
 from controller.process.flags import Flag, FlagTable, UsageError, boolean, items
 from dataplane import ports
 from dataplane.sandboxd.core import digest_of
@@ -46,6 +47,10 @@ def _rules(text: str) -> Rules | None:
         raise ValueError(str(error)) from None
 
 
+def _supervision(text: str) -> Supervision | None:
+    return msgspec.json.decode(text, type=Supervision) if text else None
+
+
 def _services(text: str) -> list[Service]:
     return decode_services(text) if text.strip() else []
 
@@ -74,6 +79,8 @@ _FLAGS = (
     # Once, so that a container's own arguments cannot replace what its policy has put before them.
     Flag("filesystem", _rules, "", "A policy's filesystem rules as JSON, for Landlock",
          variable="SANDBOX_FILESYSTEM", once=True),
+    Flag("supervise", _supervision, "", "A policy's detection, and whether it names programs",
+         once=True),
     Flag("command-env-prefix", str, "", "Commands get a variable PREFIXNAME as NAME"),
     Flag("injected", boolean, "false", "In another's image: keep its working folder and variables"),
     Flag("home-in-root", boolean, "false", "Commands' HOME is a copy of the image's, in the root"),

@@ -21,7 +21,7 @@ _ASK_VERSION = _PATH_BENEATH = 1
 _SET_NO_NEW_PRIVILEGES = 38
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER = 1, 2, 4, 8
-_TRUNCATE = 1 << 14
+_MOVE_BETWEEN_FOLDERS, _TRUNCATE = 1 << 13, 1 << 14
 _EVERYTHING = (1 << 15) - 1
 _READING = _EXECUTE | _READ_FILE | _READ_FOLDER
 _FOR_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
@@ -30,6 +30,7 @@ _DEVICES = tuple(
     f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
 )
 _MOST_LINKS = 40
+_FIRST_TO_MOVE_FILES = 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -55,7 +56,7 @@ class Unenforceable(Exception):
 
 def confine(rules: Rules) -> None:
     """Call before any thread starts: it binds only the caller, and what that starts later."""
-    _require_landlock()
+    _require_landlock(OLDEST_LANDLOCK)
     writable = _trusted(rules.writable)
     for path in rules.read_only:
         if holder := _writable_on_the_way(path, writable):
@@ -67,26 +68,38 @@ def confine(rules: Rules) -> None:
         )
     own_code = [sys.prefix, sys.base_prefix, *filter(os.path.isabs, sys.path)]
     needed = [p for p in (*own_code, "/proc") if not _writable_on_the_way(p, writable)]
-    ruleset = _call(_CREATE_RULESET, struct.pack("=Q", _EVERYTHING), 8, 0)
+    readable = [(path, _READING) for path in (*rules.read_only, *needed)]
+    _restrict(_EVERYTHING, [*readable, *((path, _EVERYTHING) for path in (*writable, *_DEVICES))])
+
+
+def close_other_processes(top_folders: Sequence[str]) -> None:
+    """What the calling thread starts cannot write to /proc/PID/mem, nor trace what it did not."""
+    _require_landlock(_FIRST_TO_MOVE_FILES)
+    rights = _WRITE_FILE | _MOVE_BETWEEN_FOLDERS
+    real = {os.path.realpath(each) for each in top_folders}
+    _restrict(rights, [(path, rights) for path in real if path.split("/")[1] not in ("", "proc")])
+
+
+def _restrict(handled: int, allowed: Sequence[tuple[str, int]]) -> None:
+    ruleset = _call(_CREATE_RULESET, struct.pack("=Q", handled), 8, 0)
     try:
-        for path in (*rules.read_only, *needed):
-            _allow(ruleset, path, _READING)
-        for path in (*writable, *_DEVICES):
-            _allow(ruleset, path, _EVERYTHING)
+        for path, rights in allowed:
+            _allow(ruleset, path, rights)
         _libc.prctl(*map(ctypes.c_ulong, (_SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)))
         _call(_RESTRICT_SELF, ruleset, 0)
     finally:
         os.close(ruleset)
 
 
-def _require_landlock() -> None:
+def _require_landlock(oldest: int) -> None:
     try:
         version = _call(_CREATE_RULESET, None, 0, _ASK_VERSION)
     except OSError as error:
         raise NoLandlock(f"this kernel or runtime has no Landlock ({error.strerror})") from None
-    if version < OLDEST_LANDLOCK:
+    if version < oldest:
+        linux = "6.2" if oldest == OLDEST_LANDLOCK else "5.19"
         raise NoLandlock(
-            f"Landlock is at version {version}, and {OLDEST_LANDLOCK} (Linux 6.2) is needed"
+            f"Landlock is at version {version}, and {oldest} (Linux {linux}) is needed"
         )
 
 
@@ -94,7 +107,7 @@ def _trusted(writable: Sequence[str]) -> list[str]:
     """Real paths. One that is reached through another adds nothing, unless code that ran earlier
     has put a link to elsewhere in its place."""
     real = [os.path.realpath(path) for path in writable]
-    outermost = [path for path in writable if not set(_folders_passed(path)) & (set(real) - {"/"})]
+    outermost = [path for path in writable if not set(folders_passed(path)) & (set(real) - {"/"})]
     for path in outermost:
         try:
             with contextlib.suppress(FileExistsError):
@@ -108,11 +121,11 @@ def _trusted(writable: Sequence[str]) -> list[str]:
 
 
 def _writable_on_the_way(path: str, writable: Sequence[str]) -> str | None:
-    steps = {*_folders_passed(path), os.path.realpath(path)}
+    steps = {*folders_passed(path), os.path.realpath(path)}
     return next((folder for folder in writable if folder in steps), None)
 
 
-def _folders_passed(path: str) -> Iterator[str]:
+def folders_passed(path: str) -> Iterator[str]:
     """Each real folder in which a name is looked up on the way to `path`."""
     here, ahead, links = "/", path.split("/"), 0
     while ahead:

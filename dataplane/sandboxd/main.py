@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 from grpclib.config import Configuration
@@ -17,6 +18,7 @@ from grpclib.server import Server
 from setproctitle import setproctitle
 
 from api.sandboxd import MOST_COMMAND_ENV_BYTES
+from api.supervision import NO_DETECTION
 from controller.process.flags import CommandLine
 from controller.process.program import FatalError, Service, run_program
 from dataplane.aiohttp_patches import RequestHandler
@@ -44,9 +46,12 @@ from dataplane.sandboxd.processes import Processes
 from dataplane.sandboxd.replacement import settle_or_warn
 from dataplane.sandboxd.rest_api import RestApi
 from dataplane.sandboxd.root import Root
-from dataplane.sandboxd.transparent_proxy import transparent_proxy
+from dataplane.sandboxd.transparent_proxy import Gateway, transparent_proxy
 from dataplane.sandboxd.usage import Usage
 from dataplane.sandboxd.wasi.launcher import WasiLauncher
+
+if TYPE_CHECKING:
+    from dataplane.sandboxd.supervisor.supervisor import Supervisor
 
 _OLDER_ROOT = "/app"  # which the image links to the root
 _STOP_TIMEOUT_SECONDS = 5
@@ -105,6 +110,7 @@ class Sandboxd(Service):
         self._start_folder = "" if own_folder == "/" else own_folder
         self._cpus, self._oom_score = usable_cpus(), pid1.OomScore()
         self._memory = Memory.open() if os.getpid() == 1 else None
+        self._top_folders = [f"/{name}" for name in os.listdir("/")] if options["supervise"] else []
         pid1.protect()
         if options["filesystem"]:
             _confine(options["filesystem"])
@@ -124,6 +130,9 @@ class Sandboxd(Service):
             self._oom_score,
             self._memory,
         )
+        proxy = options["transparent-proxy"] and os.environ.get("HTTPS_PROXY")
+        gateway = Gateway(proxy) if proxy else None
+        supervisor = self._supervise(processes, gateway) if options["supervise"] else None
         with _starting("read /proc"):
             core = Core(
                 files,
@@ -134,25 +143,22 @@ class Sandboxd(Service):
                 options["services"],
                 options["kernel-imports"],
                 is_native=options["runtime"] == "native",
+                supervisor=supervisor,
             )
         if options["snapshot-store"]:
             core.services.disable()
-        # The probe's port opens last, so that Ready means that every API responds.
-        servers = [
-            (grpc, _grpc(GrpcApi(core), host, grpc)),
-            (rest, _http(RestApi(core, E2bApi(core)), host, rest)),
-            (http, _http(DefaultApi(core, options["exec-timeout-seconds"]), host, http)),
-        ]
         async with contextlib.AsyncExitStack() as stack:
-            if options["transparent-proxy"] and (proxy := os.environ.get("HTTPS_PROXY")):
-                await stack.enter_async_context(transparent_proxy(proxy))
+            if gateway:
+                await stack.enter_async_context(transparent_proxy(gateway))
+            await _listen(stack, host, grpc, _grpc(GrpcApi(core), host, grpc))
+            await _listen(stack, host, rest, _http(RestApi(core, E2bApi(core)), host, rest))
+            # Only now, so that none of the sandbox's code can take the port that the router trusts.
             core.services.start_all()
             if options["kernel-imports"] and core.is_native:
                 await self.unless_stopped(_warm_up(core))
-            for port, server in servers:
-                if port:
-                    with _starting(f"listen on {host or ''}:{port}"):
-                        await stack.enter_async_context(server)
+            # The probe's port opens last, so that Ready means that every API responds.
+            default_api = DefaultApi(core, options["exec-timeout-seconds"])
+            await _listen(stack, host, http, _http(default_api, host, http))
             print(f"sandboxd: serving {root.path}", file=sys.stderr, flush=True)
             stack.callback(asyncio.create_task(core.usage.keep_sampling()).cancel)
             if self._memory:
@@ -165,6 +171,18 @@ class Sandboxd(Service):
             core.kernels.close()
             await processes.stop(_STOP_TIMEOUT_SECONDS)
             return await own
+
+    def _supervise(self, processes: Processes, gateway: Gateway | None) -> "Supervisor":
+        from dataplane.sandboxd.supervisor.supervisor import Supervisor, Unsupervised
+
+        supervisor = Supervisor(asked := self._options["supervise"], processes.freezer, gateway)
+        try:
+            supervisor.start(self._top_folders)
+            processes.spawn = supervisor.spawn
+        except Unsupervised as error:
+            if asked.detect:  # without that, rules that name programs just allow nothing
+                raise FatalError(NO_DETECTION.removeprefix("sandboxd: ") + str(error)) from None
+        return supervisor
 
     def _launcher(self) -> Launcher:
         options = self._options
@@ -181,8 +199,19 @@ class Sandboxd(Service):
         return WasiLauncher(self._root, memory_bytes, seconds)
 
 
+async def _listen(
+    stack: contextlib.AsyncExitStack,
+    host: str | None,
+    port: int,
+    server: contextlib.AbstractAsyncContextManager[None],
+) -> None:
+    if port:
+        with _starting(f"listen on {host or ''}:{port}"):
+            await stack.enter_async_context(server)
+
+
 async def _warm_up(core: Core) -> None:
-    """Before any port opens, so that a pool's member is ready only with its imports done."""
+    """So that a pool's member is ready only with its imports done."""
     try:
         await core.kernels.default.start()
     except CallError as error:

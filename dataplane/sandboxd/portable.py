@@ -30,7 +30,8 @@ _LOADED_LATER = "libgcc_s.so.1"  # by glibc, when a thread exits
 
 def build(folder: Path) -> None:
     do_without_openssl()
-    importlib.import_module("dataplane.sandboxd.main")
+    for module in ("main", "supervisor.supervisor"):
+        importlib.import_module(f"dataplane.sandboxd.{module}")
     standard, version = Path(sysconfig.get_path("stdlib")), sysconfig.get_python_version()
     library = folder / sys.platlibdir / f"python{version}"
     files: dict[Path, Path | bytes] = {folder / "bin/python3": Path(sys.executable).resolve()}

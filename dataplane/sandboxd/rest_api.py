@@ -13,6 +13,7 @@ import msgspec
 from aiohttp import hdrs, web
 
 from api.sandboxd import E2B_PREFIX, INTERPRETER_PREFIX
+from api.supervision import RECORD_PATH, THAW_PATH
 from dataplane.sandboxd.archives import unpack
 from dataplane.sandboxd.core import Core
 from dataplane.sandboxd.e2b.api import E2bApi
@@ -55,6 +56,12 @@ _PARAMETERS = {
     "recursive",
     "type",
 }
+# The router keeps these open, so they do not count as use.
+_STANDING = {
+    "/v1/freeze": RouterApi.freeze,
+    "/v1/pause": RouterApi.pause,
+    RECORD_PATH: RouterApi.record,
+}
 _DEEPEST = 100
 
 
@@ -76,10 +83,9 @@ class RestApi:
                 self.core.processes.refuse_if_stopping()
                 uptime = int(time.monotonic() - self.started)
                 return json_response({"status": "ok", "uptime_seconds": uptime})
-            if request.method == "POST" and route in ("/v1/freeze", "/v1/pause"):  # neither is use
+            if request.method == "POST" and route in _STANDING:
                 self.core.require_token(request.headers)
-                api = RouterApi(self.core)
-                return await (api.freeze if route == "/v1/freeze" else api.pause)(request)
+                return await _STANDING[route](RouterApi(self.core), request)
             with self.core.admitted(request.headers):
                 return await self._serve(request, route, reading)
         except CallError as error:
@@ -93,6 +99,8 @@ class RestApi:
         if route.startswith(f"{INTERPRETER_PREFIX}/"):
             path = route.removeprefix(INTERPRETER_PREFIX)
             return await InterpreterApi(self.core).serve(request, path)
+        if (request.method, route) == ("POST", THAW_PATH):
+            return RouterApi(self.core).end_detections_freeze(request)
         return await self._serve_own(request, route, reading)
 
     async def _serve_own(

@@ -1,8 +1,10 @@
-"""The part of the REST API that the router calls for itself: freezes, pauses and copies."""
+"""The part of the REST API that the router calls for itself: freezes, copies and the record."""
 
 import asyncio
 import contextlib
+import errno
 import functools
+import ipaddress
 import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -44,6 +46,28 @@ class RouterApi:
         async with self.core.processes.freezer.held():
             await web.StreamResponse().prepare(request)
             return await asyncio.Future[web.StreamResponse]()
+
+    async def record(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Lines of JSON, until the caller hangs up. It says where it had got to."""
+        if (supervisor := self.core.supervisor) is None:
+            raise CallError(Code.FAILED_PRECONDITION, "sandboxd was started without --supervise")
+        run, after = await json_body(request, self.core.transfers, tuple[str, int])
+        _close_if_peer_dies(request)
+        response = web.StreamResponse()
+        async with contextlib.aclosing(supervisor.record.follow(run, after)) as batches:
+            with contextlib.suppress(ConnectionError):
+                async for lines in batches:
+                    await response.prepare(request)
+                    await response.write(lines)
+        return response
+
+    def end_detections_freeze(self, request: web.BaseRequest) -> web.Response:
+        if _is_from_the_pod(request):  # or code could send it just before it is frozen
+            raise CallError(Code.PERMISSION_DENIED, "this can be asked only through the router")
+        if not (self.core.supervisor and self.core.supervisor.record.state.frozen_by):
+            raise CallError(Code.CONFLICT, "no detection rule has frozen it")
+        self.core.supervisor.thaw()
+        return web.Response(status=204)
 
     async def copy(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
         """`path` is what follows /v1/copies/."""
@@ -90,3 +114,15 @@ def _close_if_peer_dies(request: web.BaseRequest) -> None:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEPALIVE.items():
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def _is_from_the_pod(request: web.BaseRequest) -> bool:
+    """Only an address of our own can be bound."""
+    peer = ipaddress.ip_address((request.remote or "::1").partition("%")[0])
+    peer = getattr(peer, "ipv4_mapped", None) or peer
+    with socket.socket(socket.AF_INET if peer.version == 4 else socket.AF_INET6) as probe:
+        try:
+            probe.bind((str(peer), 0))
+        except OSError as error:
+            return error.errno != errno.EADDRNOTAVAIL
+    return True

@@ -19,7 +19,7 @@ from typing import Any, cast
 from urllib.parse import urlsplit
 
 from api.sandboxd import LOCAL_NAME_SERVER
-from dataplane.sandboxd.loopback import splice
+from dataplane.sandboxd.loopback import Ends, splice
 
 _DNS_PORT, _HTTPS_PORT = 53, 443
 _ADDRESSES = ipaddress.IPv4Network("127.128.0.0/9")
@@ -31,10 +31,43 @@ _RESPONSE = 0x8580  # authoritative, and recursion is available
 _HOST = re.compile(rb"([-\w]{1,63}\.)+[-\w]{1,63}")
 
 
-class _NameServer(asyncio.DatagramProtocol):
-    def __init__(self, proxy_url: str, https_port: int) -> None:
-        self._proxy, self._https_port = urlsplit(proxy_url), https_port
+BROKEN = (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
+
+
+class Gateway:
+    """The egress gateway, and the addresses on loopback that stand for hosts behind it."""
+
+    def __init__(self, proxy_url: str, https_port: int = _HTTPS_PORT) -> None:
+        self._proxy, self.https_port = urlsplit(proxy_url), https_port
         self._login = base64.b64encode(self._proxy.netloc.rpartition("@")[0].encode())
+        self.hosts: dict[str, str] = {}
+        """By address."""
+
+    def host_behind(self, address: str, port: int) -> str | None:
+        """Empty for the gateway's own address, and None for one that does not lead to it."""
+        if (address, port) == (self._proxy.hostname, self._proxy.port):
+            return ""
+        return self.hosts.get(address) if port == self.https_port else None
+
+    async def connect(self, until: contextlib.ExitStack) -> Ends:
+        ends = await asyncio.open_connection(self._proxy.hostname, self._proxy.port)
+        until.callback(ends[1].close)
+        return ends
+
+    async def tunnel(self, accepted: socket.socket, host: str, attestation: bytes = b"") -> None:
+        with contextlib.suppress(*BROKEN), contextlib.ExitStack() as connections:
+            program = await asyncio.open_connection(sock=accepted)
+            connections.callback(program[1].close)
+            gateway, target = await self.connect(connections), f"{host}:{_HTTPS_PORT}".encode()
+            request = b"CONNECT %s HTTP/1.1\r\nHost: %s\r\nProxy-Authorization: Basic %s\r\n\r\n"
+            gateway[1].write(attestation + request % (target, target, self._login))
+            if (await gateway[0].readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200 "):
+                await splice(program, gateway)
+
+
+class _NameServer(asyncio.DatagramProtocol):
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
         self._addresses = _ADDRESSES.hosts()  # never reused, since a program may remember one
         self._listeners: dict[bytes, socket.socket] = {}  # the last asked for comes last
         self._tasks: set[asyncio.Task[None]] = set()
@@ -67,7 +100,9 @@ class _NameServer(asyncio.DatagramProtocol):
         if (listener := self._listeners.pop(host, None)) is None:
             if len(self._listeners) >= _MOST_NAMES:
                 self._drop_oldest()
-            listener = socket.create_server((str(next(self._addresses)), self._https_port))
+            address = str(next(self._addresses))
+            listener = socket.create_server((address, self._gateway.https_port))
+            self._gateway.hosts[address] = host.decode()
             listener.setblocking(False)
             accept = functools.partial(self._accept, listener, host)
             asyncio.get_running_loop().add_reader(listener, accept)
@@ -77,35 +112,22 @@ class _NameServer(asyncio.DatagramProtocol):
     def _drop_oldest(self) -> None:
         with self._listeners.pop(next(iter(self._listeners))) as listener:
             asyncio.get_running_loop().remove_reader(listener)
+            del self._gateway.hosts[listener.getsockname()[0]]
 
     def _accept(self, listener: socket.socket, host: bytes) -> None:
         with contextlib.suppress(OSError):
-            self._tasks.add(task := asyncio.create_task(self._relay(listener.accept()[0], host)))
+            relay = self._gateway.tunnel(listener.accept()[0], host.decode())
+            self._tasks.add(task := asyncio.create_task(relay))
             task.add_done_callback(self._tasks.discard)
-
-    async def _relay(self, accepted: socket.socket, host: bytes) -> None:
-        broken = (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
-        with contextlib.suppress(*broken), contextlib.ExitStack() as connections:
-            program = await asyncio.open_connection(sock=accepted)
-            connections.callback(program[1].close)
-            gateway = await asyncio.open_connection(self._proxy.hostname, self._proxy.port)
-            connections.callback(gateway[1].close)
-            target = b"%s:%d" % (host, _HTTPS_PORT)
-            request = b"CONNECT %s HTTP/1.1\r\nHost: %s\r\nProxy-Authorization: Basic %s\r\n\r\n"
-            gateway[1].write(request % (target, target, self._login))
-            if (await gateway[0].readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200 "):
-                await splice(program, gateway)
 
 
 @contextlib.asynccontextmanager
-async def transparent_proxy(
-    proxy_url: str, dns_port: int = _DNS_PORT, https_port: int = _HTTPS_PORT
-) -> AsyncIterator[None]:
+async def transparent_proxy(gateway: Gateway, dns_port: int = _DNS_PORT) -> AsyncIterator[None]:
     """Where the low ports are closed to us, programs that heed HTTPS_PROXY still work."""
     with contextlib.ExitStack() as serving:
         try:
             transport, _ = await asyncio.get_running_loop().create_datagram_endpoint(
-                lambda: _NameServer(proxy_url, https_port), (LOCAL_NAME_SERVER, dns_port)
+                lambda: _NameServer(gateway), (LOCAL_NAME_SERVER, dns_port)
             )
             serving.callback(transport.close)
         except OSError as error:

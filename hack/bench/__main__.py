@@ -15,7 +15,7 @@ from api import SetupError
 from controller.process.program import first_cause
 from envtest import Cluster, CommandFailed, NodeUnavailable
 from envtest.daemons import DaemonFailed
-from hack.bench import claims, dataplane, e2b, egress, forks, framework, hibernation
+from hack.bench import claims, dataplane, e2b, egress, forks, framework, hibernation, programs
 from hack.bench.harness import POOL, Harness
 from hack.bench.results import Results, save, table
 from hack.bench.scale import scale
@@ -36,6 +36,7 @@ _ON_THE_SHIPPED_INSTALL: dict[str, tuple[_Step, _Step]] = {
     "egress": (egress.measure_on, partial(deploy, egress=True)),
     "forks": (forks.measure_on, deploy),
     "hibernation": (hibernation.measure_on, partial(deploy, storage=True)),
+    "programs": (programs.measure_on, partial(deploy, egress=True)),
 }
 _PARTS = (*_ON_A_SMALL_CLUSTER, "scale", "framework", "real", *_ON_THE_SHIPPED_INSTALL)
 _WARM_UP_CLAIMS = 10

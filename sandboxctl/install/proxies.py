@@ -18,6 +18,7 @@ from dataplane.egress.credentials import GUARD_KINDS, SECRET_PERMISSION
 from dataplane.egress.main import Gateway
 from dataplane.egress.settings import read_settings
 from dataplane.router.copier import COPY_PERMISSIONS
+from dataplane.router.detections import DETECTION_PERMISSIONS
 from dataplane.router.resolver import PERMISSIONS
 from dataplane.router.settings import DEFAULT_AUTHZ_MODE
 from sandboxctl.install.components import Component, Program
@@ -28,7 +29,9 @@ ROUTER = "sandbox-router"
 SECRET_KEY = "key"  # in the Secret that is named like the router
 SERVICE = f"{ROUTER}-svc"
 
-ROUTER_RULES = rbac_rules([*PERMISSIONS, *ACTIVITY_PERMISSIONS, *COPY_PERMISSIONS])
+ROUTER_RULES = rbac_rules(
+    [*PERMISSIONS, *ACTIVITY_PERMISSIONS, *COPY_PERMISSIONS, *DETECTION_PERMISSIONS]
+)
 DNS_RULES = rbac_rules(DNS_PERMISSIONS)
 
 _SECRET_FOLDER = "/etc/sandbox-router"

@@ -34,6 +34,7 @@ from tests.support import ROOT, ctl, policy, ready, short_form, under
 from tests.support.gateway import secret
 
 TOOLS = "localhost/tools:dev"
+GITS_HELPERS = "/usr/local/libexec/git-core"
 TOKEN = f"real_{secrets.token_hex(12)}"
 
 
@@ -47,13 +48,13 @@ async def load_tools(cluster):
     """This machine's own curl, git and pip."""
     programs = {f"usr/local/bin/{name}": Path(shutil.which(name)) for name in ("curl", "git")}
     helpers = Path((await commands.run("git", "--exec-path")).strip())
-    programs["usr/local/bin/git-remote-https"] = (helpers / "git-remote-https").resolve()
+    programs[f"{GITS_HELPERS[1:]}/git-remote-https"] = (helpers / "git-remote-https").resolve()
     pip = library_files(["pip"], f"{PYTHON_LIBRARY}/site-packages")
     layers = [python_files(), shell_files((await system_programs())["busybox"]), pip]
     layers.append({**shared_libraries([*programs.values()]), **programs})
     config = {
         "Cmd": ["sleep", "3600"],
-        "Env": [DEFAULT_PATH, "HOME=/workspace"],
+        "Env": [DEFAULT_PATH, "HOME=/workspace", f"GIT_EXEC_PATH={GITS_HELPERS}"],
         "WorkingDir": "/workspace",
     }
     write_image(archive := cluster.scratch / "tools.tar", TOOLS, layers, config)

@@ -417,6 +417,16 @@ spec:
                               maxItems: 32
                               description: By default all. `*` stays within one part of a path, and `/**`
                                 at the end is anything or nothing.
+                            programs:
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 256
+                                pattern: ^(/([^/*]+[*]?|[*])[^/*]*)+(/[*][*])?$
+                              minItems: 1
+                              maxItems: 32
+                              description: By default all. Absolute paths, with `*` as in paths. A rule
+                                that denies also covers any program that has no identity.
                             inspect:
                               type: boolean
                               description: Open TLS even where no method, path or credential needs that,
@@ -527,6 +537,81 @@ spec:
                         description: More authorities, in PEM, for the gateway to trust in origins.
                     description: HTTP rules and credentials. The sandbox can then reach the egress gateway,
                       and nothing else.
+                  detection:
+                    type: object
+                    properties:
+                      rules:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              type: string
+                              maxLength: 63
+                              pattern: ^[A-Za-z0-9][-\w.]*$
+                              description: What events, the record and refusals call it.
+                            action:
+                              type: string
+                              enum:
+                              - refuse
+                              - report
+                              description: Either gives an event and a metric. With refuse, the start
+                                or the connection also fails.
+                              default: report
+                            freeze:
+                              type: boolean
+                              description: Also freeze the sandbox, until `sandboxctl thaw`.
+                            presets:
+                              type: array
+                              items:
+                                type: string
+                                enum:
+                                - aiClients
+                                - modelEndpoints
+                              maxItems: 2
+                              description: 'Ready lists: the command-line clients of AI models, and the
+                                hosts that serve those models.'
+                            programs:
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 256
+                                pattern: ^([^/]+|(/[^/]+)+)$
+                              maxItems: 64
+                              description: File names, or absolute paths. `*` is any text.
+                            hosts:
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 253
+                                x-kubernetes-validations:
+                                - rule: self == '*' || self.matches('^([*][.])?[-a-z0-9_]+([.][-a-z0-9_]+)*$')
+                                  message: must be a host name in lower case, or *.NAME, with no scheme,
+                                    port or path
+                              maxItems: 64
+                              description: As in an egress rule.
+                            cidrs:
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 43
+                                format: cidr
+                              maxItems: 64
+                              description: Ranges of addresses.
+                          required:
+                          - name
+                          x-kubernetes-validations:
+                          - rule: (has(self.presets) && size(self.presets) > 0) || (has(self.programs)
+                              && size(self.programs) > 0) || (has(self.hosts) && size(self.hosts) > 0)
+                              || (has(self.cidrs) && size(self.cidrs) > 0)
+                            message: give presets, programs, hosts or cidrs
+                        maxItems: 16
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - name
+                        description: With none, everything is only recorded.
+                    description: Record each program that starts and each connection that is tried, and
+                      report or refuse some.
                   idle:
                     type: object
                     properties:
@@ -681,6 +766,9 @@ spec:
                 - rule: self.network != 'none' || !has(self.idle)
                   message: with network none there is no traffic to tell idleness by; use restricted
                   fieldPath: .idle
+                - rule: self.network != 'none' || !has(self.detection)
+                  message: with network none the record could not leave; use restricted
+                  fieldPath: .detection
                 description: 'What confines it; by default `network: restricted`. The fields are a SandboxPolicy''s.'
               policyRef:
                 type: object
