@@ -158,7 +158,7 @@ async def test_a_missing_crd_is_one_line_whose_remedy_works():
         assert_one_line(ran, 1, "no CRD for sandboxclaims", "sandboxctl manifests --crds")
         printed = await run("sandboxctl", "manifests", "--crds")
         applied = await cluster.kubectl("apply", "--server-side", "-f", "-", stdin=printed.out)
-        assert applied.count("serverside-applied") == 11
+        assert applied.count("serverside-applied") == 12
 
 
 async def test_a_missing_permission_is_one_line(env, tmp_path):
