@@ -56,12 +56,16 @@ class Freezer:
 
     async def hold(self, holder: object) -> None:
         """Returns once all have stopped, or `holder` has been released."""
+        await self.start_holding(holder).wait()
+
+    def start_holding(self, holder: object) -> asyncio.Event:
+        """The event is set when `hold` would return."""
         require_process_one()
         self._holders.add(holder)
         if self._watchdog is None:
             self._settled = asyncio.Event()
             self._watchdog = asyncio.create_task(self._keep_stopped())
-        await self._settled.wait()
+        return self._settled
 
     def release(self, holder: object) -> None:
         self._holders.discard(holder)

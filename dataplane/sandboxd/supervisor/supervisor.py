@@ -64,6 +64,9 @@ class Supervisor:
         self._addresses = HostAddresses(self._matcher.exact_hosts if asked.resolve else ())
         self._spawner, self._spawning = Spawner(), ("", "")
         self._tasks: set[asyncio.Task[None]] = set()
+        self._stopped: asyncio.Event | None = None
+        """Set once a rule's freeze has reached every process."""
+        self._interrupted: set[int] = set()
         self._handlers: dict[str, Callable[[Notification, Caller], None]] = {
             **dict.fromkeys(("execve", "execveat"), self._exec),
             **dict.fromkeys(("sendto", "sendmsg", "sendmmsg"), self._send),
@@ -178,10 +181,9 @@ class Supervisor:
             return self._listener.finish(call, errno.EACCES)  # the new program would inherit it
         seen = self._observation("exec", caller, program)
         seen.program, seen.arguments = path, shlex.join(arguments)
-        if self._observe(seen, self._matcher.for_program(path, arguments)):
-            return self._listener.finish(call, errno.EACCES)
-        self._programs.note_exec(caller, vector, path, program.command)
-        return self._listener.proceed(call)
+        if not (refusing := self._observe(seen, self._matcher.for_program(path, arguments))):
+            self._programs.note_exec(caller, vector, path, program.command)
+        return self._respond(call, refused=bool(refusing))
 
     def _loading(self, call: Notification, caller: Caller) -> None:
         with contextlib.suppress(OSError):  # it then has no identity
@@ -263,10 +265,22 @@ class Supervisor:
         return self._observe(seen, self._matcher.for_destination(hosts, destination))
 
     def _respond(self, call: Notification, *, refused: bool) -> None:
-        if refused:
+        if self._stopped and not self._stopped.is_set():
+            self._start(self._respond_once(self._stopped, call, refused=refused))
+        elif refused:
             self._listener.finish(call, errno.EACCES)
         else:
             self._listener.proceed(call)
+
+    async def _respond_once(
+        self, stopped: asyncio.Event, call: Notification, *, refused: bool
+    ) -> None:
+        """So that the caller runs no further before the freeze."""
+        await stopped.wait()
+        try:
+            self._respond(call, refused=refused)
+        except FileNotFoundError:  # before Linux 5.19, it makes the call again after the thaw
+            self._interrupted.add(call.thread)
 
     def _attest(
         self, call: Notification, caller: Caller, gateway: Gateway, host: str, *, is_ipv6: bool
@@ -280,7 +294,7 @@ class Supervisor:
         base.protocol, base.via_gateway = "tcp", True
         judge = functools.partial(self._observe_by_name, base)
         if len(self._tasks) >= _MOST_TASKS or (host and judge(host, 443)):
-            return self._listener.finish(call, errno.EACCES)
+            return self._respond(call, refused=True)
         names, fault = identity_of(program, caller)
         texts = [as_text(each)[:LONGEST_TEXT] for each in (program.path, fault, *names)]
         attestation = ATTESTATION_MARK + encode_line(
@@ -325,10 +339,12 @@ class Supervisor:
         """Returns the name of the rule, if that refuses it."""
         if rule:
             seen.rule, seen.refused = rule.name, rule.action == "refuse"
-            seen.froze = rule.freeze and not self.record.state.frozen_by
+            is_repeat = seen.pid in self._interrupted
+            self._interrupted.discard(seen.pid)
+            seen.froze = rule.freeze and not (self.record.state.frozen_by or is_repeat)
         if seen.froze:
             self.record.set_state(frozen_by=seen.rule)
-            self._start(self._freezer.hold(self))
+            self._stopped = self._freezer.start_holding(self)
         if self._asked.detect:
             self.record.add(seen)
         return seen.rule if seen.refused else ""
