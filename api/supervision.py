@@ -81,6 +81,8 @@ class Observation(Struct, tag="observation", omit_defaults=True):
     froze: bool = False
     count: int = 0
     """Of observations that were dropped."""
+    until: int = 0
+    """The last one's number, if only this reader has missed them."""
 
     @property
     def subject(self) -> str:

@@ -27,6 +27,7 @@ from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
 from api.sandboxes.snapshot import ARCHIVED as ARCHIVED_CONDITION
 from api.sandboxes.snapshot import AWAITING
+from api.supervision import FROZEN_BY_DETECTION
 from controller import Settings, WaitingError
 from controller.claim.desired import cold_sandbox
 from controller.claim.expiry import deadline_of
@@ -135,15 +136,13 @@ def _state(obj: Sandbox | ShortSandbox | SandboxClaim, related: Related) -> str:
     if obj.deleting:
         return "Terminating"
     key = obj.key if isinstance(obj, Sandbox) else obj.sandbox_key
-    if (
-        obj.ready
-        and (activity := related.get((SandboxActivity, key)))
-        and activity.status.state == "Frozen"
-    ):
+    sandbox = related.get((Sandbox, obj.sandbox_key)) if isinstance(obj, SandboxClaim) else obj
+    activity = related.get((SandboxActivity, key))
+    was_detected = sandbox and sandbox.status.is_true(FROZEN_BY_DETECTION)
+    if obj.ready and (was_detected or (activity and activity.status.state == "Frozen")):
         return "Frozen"
     if ready is None or ready.reason != "DependenciesNotReady":
         return _PLAIN_STATES.get(obj.status.reason("Ready"), obj.status.reason("Ready"))
-    sandbox = related.get((Sandbox, obj.sandbox_key)) if isinstance(obj, SandboxClaim) else obj
     if sandbox and sandbox.status.reason("PodScheduled") == "Unschedulable":
         return "Unschedulable"
     if '; container "' in ready.message:

@@ -6,7 +6,14 @@ from api.crd.markers import keyed_by, limits, validation
 from api.model import Model
 from api.sandboxes.egress import Host, RuleName
 
-_Pattern: TypeAlias = Annotated[str, limits(maxLength=256, pattern=r"^([^/]+|(/[^/]+)+)$")]
+_Pattern: TypeAlias = Annotated[
+    str,
+    limits(maxLength=256),
+    validation(
+        "self.matches('^([^/, ]+|(/[^/, ]+)+)$')",
+        "must be one file name or one absolute path, with no arguments",
+    ),
+]
 _Cidr: TypeAlias = Annotated[str, limits(maxLength=43, format="cidr")]
 
 

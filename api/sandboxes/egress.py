@@ -62,7 +62,13 @@ METHODS = [
 ]
 _Method: TypeAlias = Annotated[str, limits(enum=METHODS)]
 _Program: TypeAlias = Annotated[
-    str, limits(maxLength=256, pattern=r"^(/([^/*]+[*]?|[*])[^/*]*)+(/[*][*])?$")
+    str,
+    limits(maxLength=256),
+    validation(
+        "self.matches('^(/[^/* ]*[*]?[^/* ]*)+(/[*][*])?$') && !self.matches('/[.]{0,2}(/|$)')",
+        "must be an absolute path such as /usr/bin/git, with no space, . or ..,"
+        " at most one * in each part, and ** only as the last part",
+    ),
 ]
 RuleName: TypeAlias = Annotated[str, limits(maxLength=63, pattern=r"^[A-Za-z0-9][-\w.]*$")]
 

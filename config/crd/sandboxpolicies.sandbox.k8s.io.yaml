@@ -383,7 +383,10 @@ spec:
                           items:
                             type: string
                             maxLength: 256
-                            pattern: ^(/([^/*]+[*]?|[*])[^/*]*)+(/[*][*])?$
+                            x-kubernetes-validations:
+                            - rule: self.matches('^(/[^/* ]*[*]?[^/* ]*)+(/[*][*])?$') && !self.matches('/[.]{0,2}(/|$)')
+                              message: must be an absolute path such as /usr/bin/git, with no space, .
+                                or .., at most one * in each part, and ** only as the last part
                           minItems: 1
                           maxItems: 32
                           description: By default all. Absolute paths, with `*` as in paths. A rule that
@@ -537,7 +540,9 @@ spec:
                           items:
                             type: string
                             maxLength: 256
-                            pattern: ^([^/]+|(/[^/]+)+)$
+                            x-kubernetes-validations:
+                            - rule: self.matches('^([^/, ]+|(/[^/, ]+)+)$')
+                              message: must be one file name or one absolute path, with no arguments
                           maxItems: 64
                           description: File names, or absolute paths. `*` is any text.
                         hosts:

@@ -59,7 +59,7 @@ def changed_policy(
             "InvalidMetadata",
             f'a bound claim cannot move to SandboxPolicy "{policy.name}": that needs a running pod'
             " with the same process, filesystem and detection rules,"
-            " and the same credentials' variables",
+            " and the same credentials' variables. Both or neither must name programs",
         )
     return policy.name
 

@@ -12,7 +12,7 @@ from api import Status
 from api.supervision import ATTESTATION_MARK, PROGRAMS_IDENTIFIED, Attestation, key_digest
 from dataplane.egress.streams import Stream
 
-_LONGEST_BYTES = 32 * 1024
+_LONGEST_BYTES = 64 * 1024
 
 
 class Program(NamedTuple):

@@ -121,14 +121,20 @@ class Session:
                 with self._services.activities.using(caller.sandbox.key):
                     if request.method == b"CONNECT" and not self._connected_to:
                         return await self._connect(request, caller, decision)
+                    self._end_if_supervised()
                     await self._forward(request, caller, decision)
         except ProxyError as error:
+            self._end_if_supervised()
             await self._refuse(error, request)
             if not decision.rule:  # it was not counted toward any rate
                 await asyncio.sleep(_PAUSE_SECONDS)
         except h11.RemoteProtocolError:  # in the middle of a body
             return False
         return self._sandbox.start_over()
+
+    def _end_if_supervised(self) -> None:
+        """sandboxd judges only the host of a connection's first request, so no other may follow."""
+        self._is_last |= bool(self._attestation and not self._connected_to)
 
     async def _next_request(self) -> h11.Request | None:
         if await self._sandbox.has_gone():

@@ -44,7 +44,7 @@ from api.supervision import (
 from controller import Permission
 from dataplane.proxy.http import ProxyError
 from dataplane.router.metrics import RouterMetrics
-from dataplane.router.resolver import BackendResolver, RoutedSandbox
+from dataplane.router.resolver import Backend, BackendResolver, RoutedSandbox, address_of
 from dataplane.router.sandboxd_client import UNREACHABLE, Refusal, SandboxdClient
 from informers import Change
 from workqueue import TokenBucket
@@ -55,7 +55,7 @@ DETECTION_PERMISSIONS = [
 ]
 
 _TYPES = (PROGRAMS_IDENTIFIED, FROZEN_BY_DETECTION)
-_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 10
+_RETRY_SECONDS, _LONGEST_RETRY_SECONDS, _REFUSED_SECONDS = 0.02, 1, 10
 _WRITE_SECONDS = 0.25
 _LINES_A_SECOND, _LINES_AT_ONCE = 1000, 10_000  # twice what sandboxd sends
 _EVENTS_A_SECOND, _EVENTS_AT_ONCE = 0.1, 25
@@ -131,6 +131,7 @@ class _Follower:
         self._client, self._resolver, self._sandboxd = client, resolver, sandboxd
         self._metrics, self.sandbox, self.changed = metrics, sandbox, asyncio.Event()
         self._log = structlog.get_logger().bind(sandbox=str(sandbox.key))
+        self._pod_changed = asyncio.Event()
         self._state: State | None = None
         self._position = ("", 0)
         self._lines = TokenBucket(_LINES_A_SECOND, _LINES_AT_ONCE)
@@ -142,6 +143,7 @@ class _Follower:
             pod, reading = "", None
             while True:
                 self.changed.clear()
+                self._pod_changed.set()
                 sandbox, pods = self._resolver.with_pods(self.sandbox.key)
                 is_there = sandbox is not None and sandbox.uid == self.sandbox.uid
                 self.sandbox = sandbox if sandbox and is_there else self.sandbox
@@ -149,7 +151,7 @@ class _Follower:
                     if reading:
                         reading.cancel()
                     pod, self._state = current, None
-                    reading = self._tasks.create_task(self._keep_reading()) if pod else None
+                    reading = self._tasks.create_task(self._keep_reading(pod)) if pod else None
                 if not is_there:
                     return
                 # While it cannot be read, what was last known of this pod stands.
@@ -177,31 +179,35 @@ class _Follower:
                 )
         except (ApiError, MalformedObject) as error:
             self._log.warning("cannot report on a supervised sandbox", error=repr(error))
-            await asyncio.sleep(_LONGEST_RETRY_SECONDS)
+            await asyncio.sleep(_REFUSED_SECONDS)
         return True
 
-    async def _keep_reading(self) -> None:
+    async def _keep_reading(self, pod_uid: str) -> None:
+        """Even before it is Ready, which may wait for a connection that needs our report."""
         pause = _RETRY_SECONDS
         while True:
+            while (backend := self._backend(pod_uid)) is None:
+                self._pod_changed.clear()
+                await self._pod_changed.wait()
             try:
-                await self._read()
+                await self._read(backend)
             except Refusal as refusal:
                 self._log.warning("cannot read a sandbox's record", error=str(refusal))
-                pause = _LONGEST_RETRY_SECONDS
-            except ProxyError:  # it is not ready, and asking the cache costs nothing
-                pause = _RETRY_SECONDS if self._is_starting() else pause
+                await asyncio.sleep(_REFUSED_SECONDS)
             except _BROKEN:
                 pass
+            pause = _WRITE_SECONDS if self._state else min(2 * pause, _LONGEST_RETRY_SECONDS)
             self._state = None
             await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_RETRY_SECONDS / 5)
 
-    def _is_starting(self) -> bool:
-        pods = self._resolver.with_pods(self.sandbox.key)[1]
-        return any(pod.spec.node_name and not pod.trouble for pod in pods)
+    def _backend(self, pod_uid: str) -> Backend | None:
+        key, uid = self.sandbox.key, self.sandbox.uid
+        for pod in self._resolver.with_pods(key)[1]:
+            if pod.uid == pod_uid and (address := address_of(pod, unready=True)):
+                return Backend(uid, "", pod_uid, address, key, pod, unready=True)
+        return None
 
-    async def _read(self) -> None:
-        backend = self._resolver.for_copy(self.sandbox.key, self.sandbox.uid)
+    async def _read(self, backend: Backend) -> None:
         self._log = self._log.bind(policy=backend.pod.labels.get(names.POLICY, ""))
         async with self._sandboxd.request(backend, "POST", RECORD_PATH, self._position) as response:
             while line := await response.content.readline():
@@ -224,7 +230,7 @@ class _Follower:
         del facts["type"]
         facts["at"] = datetime.fromtimestamp(seen.at, UTC).isoformat()
         self._log.info("observation", run=run, **facts)
-        if seen.kind == "dropped":
+        if seen.kind == "dropped" and not seen.until:
             self._metrics.observations_dropped.labels(namespace).inc(max(0, seen.count))
         elif seen.rule:
             action = "refuse" if seen.refused else "report"

@@ -56,7 +56,7 @@ def url_of(backend: Backend, target: Target) -> URL:
     The query goes in as part of the path, where nothing normalises it.
     """
     where = "passive" if backend.passive else "loopback" if backend.on_loopback else "pod"
-    host = f"{backend.pod_uid}.{where}"
+    host = f"{backend.pod_uid}.{'unready' if backend.unready else where}"
     return URL.build(scheme="http", host=host, port=target.port, path=target.path, encoded=True)
 
 
@@ -72,11 +72,12 @@ class _PodConnector(aiohttp.BaseConnector):
     ) -> ResponseHandler:
         """The method that aiohttp documents for a connector to override."""
         pod_uid, _dot, where = str(req.url.raw_host).rpartition(".")
-        address = await self._backends.address_to_dial(pod_uid)
+        address = await self._backends.address_to_dial(pod_uid, unready=where == "unready")
         handler = StrictResponseHandler(asyncio.get_running_loop())
         port, passive = req.url.port or 0, where == "passive"
         seconds = self._backends.dial_seconds(pod_uid)
-        await dial(handler, address, port, seconds, on_loopback=where != "pod", passive=passive)
+        on_loopback = where in ("passive", "loopback")
+        await dial(handler, address, port, seconds, on_loopback=on_loopback, passive=passive)
         return handler
 
 

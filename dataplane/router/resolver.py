@@ -60,6 +60,8 @@ class Backend(NamedTuple):
     """The server that is wanted listens only there, so sandboxd relays to it."""
     passive: bool = False
     """With `on_loopback`: sandboxd is told that the connection is not use."""
+    unready: bool = False
+    """It may be dialled before it is Ready."""
 
     def authority(self, port: int) -> str:
         if self.on_loopback:  # such a server often refuses any other Host
@@ -107,8 +109,9 @@ def _pod_backend(name: str, sandbox: RoutedSandbox, owned: Sequence[Pod]) -> Bac
     raise ProxyError(503, "NotReady", f"The sandbox is not ready yet: {name}")
 
 
-def address_of(pod: Pod) -> str | None:
-    serving = (pod.ready or _lacks_only_its_probe(pod)) and not (pod.deleting or pod.ended)
+def address_of(pod: Pod, *, unready: bool = False) -> str | None:
+    will_do = pod.ready or _lacks_only_its_probe(pod) or (unready and pod.status.phase == "Running")
+    serving = will_do and not (pod.deleting or pod.ended)
     return pod.status.pod_ips[0].ip if serving and pod.status.pod_ips else None
 
 
@@ -170,12 +173,12 @@ class BackendResolver:
             if sandbox := self._sandboxes.get(key):
                 await self._read_pod(tracked_key(sandbox))
 
-    async def address_to_dial(self, pod_uid: str) -> str:
-        """Raises Moved unless the pod still serves."""
+    async def address_to_dial(self, pod_uid: str, *, unready: bool = False) -> str:
+        """Raises Moved unless the pod still serves, or with `unready` still runs."""
         if not self._settings.trust_cache:
             async with live_read(_CANNOT_CHECK):
                 await self.pod_check.ensure(pod_uid, NEW_CONNECTION_SECONDS, self._reread_pod)
-        if (pod := self._pod(pod_uid)) and (address := address_of(pod)):
+        if (pod := self._pod(pod_uid)) and (address := address_of(pod, unready=unready)):
             return address
         raise Moved
 

@@ -152,6 +152,8 @@ class Sandboxd(Service):
                 await stack.enter_async_context(transparent_proxy(gateway))
             await _listen(stack, host, grpc, _grpc(GrpcApi(core), host, grpc))
             await _listen(stack, host, rest, _http(RestApi(core, E2bApi(core)), host, rest))
+            if supervisor:
+                stack.push_async_callback(supervisor.record.drain)
             # Only now, so that none of the sandbox's code can take the port that the router trusts.
             core.services.start_all()
             if options["kernel-imports"] and core.is_native:

@@ -45,9 +45,10 @@ def suggest(entries: list[Entry], current: SandboxPolicySpec) -> Suggestion:
     kept = [entry for entry in entries if entry.place not in matched]
     direct = [e for e in kept if e.kind == "connect" and not e.via_gateway and _is_remote(e)]
     if current.egress is None:
-        peers, dns = _peers(direct), any(each.port == _DNS_PORT for each in direct)
+        dns = current.may_use_dns and any(each.port == _DNS_PORT for each in direct)
+        peers = _peers(direct, current.allow_to, notes)
         spec = current.replace(network="restricted", allow_to=peers, dns=dns or None)
-        return Suggestion(spec, [*notes, *(_ADDRESSES if peers else ())])
+        return Suggestion(spec, [*notes, *(_ADDRESSES if any(p.cidr for p in peers) else ())])
     around = dict.fromkeys(f"{each.program} to {each.place}" for each in direct)
     notes += [f"Left out, as it went around the gateway: {each}" for each in around]
     requests = [entry for entry in kept if entry.kind == "request" and entry.rule]
@@ -59,26 +60,48 @@ def _is_remote(entry: Entry) -> bool:
     return bool(entry.port) and not (address.is_loopback or address.is_unspecified)
 
 
-def _peers(direct: list[Entry]) -> tuple[Peer, ...]:
-    ports = collections.defaultdict[tuple[str, str], set[int]](set)
+def _peers(direct: list[Entry], current: tuple[Peer, ...], notes: list[str]) -> tuple[Peer, ...]:
+    """A cidr never opens the cluster's own addresses. So any peer that may be there is kept."""
+    # To sort a name's addresses, the C library connects a UDP socket to each, and sends nothing.
+    looked_up = {(each.pid, each.port) for each in direct if each.protocol == "tcp"}
+    ports, private = collections.defaultdict[tuple[str, bool], set[int]](set), set()
     for entry in direct:
-        if entry.port != _DNS_PORT and entry.protocol in ("tcp", "udp"):
-            ports[str(ipaddress.ip_network(entry.address)), entry.protocol].add(entry.port)
-    if max(len(ports), *map(len, ports.values()), 0) > MOST_PEERS:
-        raise TooMany(f"a policy lists at most {MOST_PEERS} addresses, and as many ports of each")
-    return tuple(
-        Peer(cidr=cidr, ports=tuple(sorted(used)), protocol="UDP" if protocol == "udp" else None)
-        for (cidr, protocol), used in sorted(ports.items())
-    )
+        is_udp = entry.protocol == "udp"
+        is_sorting = is_udp and (entry.pid, entry.port) in looked_up
+        if is_sorting or entry.port == _DNS_PORT or entry.protocol not in ("tcp", "udp"):
+            continue
+        if _may_be_listed(entry.address, current):
+            ports[str(ipaddress.ip_network(entry.address)), is_udp].add(entry.port)
+        else:
+            private.add(entry.place)
+    if not (peers := [peer for peer in current if private and not peer.cidr]):
+        notes += [f"Left out, as it is private: {place}" for place in sorted(private)]
+    peers += [
+        Peer(cidr=cidr, ports=tuple(sorted(used)), protocol="UDP" if is_udp else None)
+        for (cidr, is_udp), used in sorted(ports.items())
+    ]
+    if max(len(peers), *map(len, ports.values()), 0) > MOST_PEERS:
+        raise TooMany(f"a policy lists at most {MOST_PEERS} peers, and as many ports of each")
+    return tuple(peers)
+
+
+def _may_be_listed(text: str, current: tuple[Peer, ...]) -> bool:
+    address = ipaddress.ip_address(text)
+    ranges = [ipaddress.ip_network(peer.cidr, strict=False) for peer in current if peer.cidr]
+    return address.is_global or any(r.is_private and r.prefixlen and address in r for r in ranges)
 
 
 def _egress(requests: list[Entry], current: Egress, notes: list[str]) -> Egress:
+    rules = [rule for rule in current.rules if rule.action == "deny"]
+    denials = {rule.name for rule in rules}
     uses = collections.defaultdict[_Use, list[Entry]](list)
-    for entry in requests:
+    notes += dict.fromkeys(
+        f'Left out, as "{e.rule}" denies it: {e.place}' for e in requests if e.rule in denials
+    )
+    for entry in (each for each in requests if each.rule not in denials):
         is_named = not (entry.no_identity or "*" in entry.program)
         method = entry.method if entry.method in METHODS else ""  # of a tunnel, nothing is known
         uses[_Use(entry.host, entry.port, entry.program * is_named, method)].append(entry)
-    rules = []
     for number, (use, seen) in enumerate(sorted(uses.items(), key=lambda each: each[0]), 1):
         rule = EgressRule(
             name=f"{use.host[:40].strip('-_').replace(':', '-') or 'host'}-{number}",
@@ -89,8 +112,8 @@ def _egress(requests: list[Entry], current: Egress, notes: list[str]) -> Egress:
             programs=(use.program,) if use.program else (),
         )
         rules.append(rule)
-        if any(each.decision == "refused" for each in seen):
-            notes.append(f'"{rule.name}" allows something that was refused. Check it.')
+        if any(each.decision in ("refused", "audited") for each in seen):
+            notes.append(f'"{rule.name}" allows what the rules did not. Check it.')
     if len(rules) > MOST_RULES:
         raise TooMany(f"that would take {len(rules)} rules, and a policy has at most {MOST_RULES}")
     return current.replace(mode="enforce", rules=tuple(rules))
@@ -103,9 +126,9 @@ def _patterns(paths: Iterable[str]) -> tuple[str, ...]:
     except ProxyError:  # no rule with paths would let it by
         return ()
     for depth in range(max(map(len, read)), 0, -1):
-        cut = {parts if len(parts) <= depth else (*parts[: depth - 1], "**") for parts in read}
+        cut = {parts if len(parts) <= depth else (*parts[:depth], "**") for parts in read}
         if len(cut) <= MOST_PATHS:
-            return tuple(sorted("/".join(parts) for parts in cut)) if depth > 1 else ()
+            return tuple(sorted("/".join(parts) for parts in cut))
     return ()
 
 

@@ -1,6 +1,7 @@
 """Reads the router's observations and the gateway's decisions, and puts them in order."""
 
 import contextlib
+import itertools
 from collections.abc import AsyncIterator, Callable
 from datetime import datetime
 
@@ -39,6 +40,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     refused: bool = False
     froze: bool = False
     count: int = 0
+    until: int = 0
     # The gateway's
     decision: str = ""
     method: str = ""
@@ -80,20 +82,37 @@ class Entry(msgspec.Struct, omit_defaults=True):
         return f"{self.decision} by {self.rule or self.reason}{lack}"
 
 
+def rows_of(entries: list[Entry]) -> list[dict[str, str]]:
+    """Repeats are folded into their first."""
+    rows = []
+    for _, alike in itertools.groupby(map(Entry.row, entries), lambda row: row | {"TIME": ""}):
+        first, *more = alike
+        rows.append(first | {"KIND": f"{first['KIND']} x{len(more) + 1}"} if more else first)
+    return rows
+
+
 async def read_timeline(
     client: Client, namespace: str, is_wanted: Callable[[Entry], bool]
 ) -> list[Entry]:
     """`namespace` is the router's."""
-    entries: dict[object, Entry] = {}
+    entries = []
     async for log in _logs(client, namespace):
         for line in log.split("\n"):
             with contextlib.suppress(ValueError):
                 entry = msgspec.json.decode(line, type=Entry)
                 if (entry.msg == "observation" or entry.decision) and is_wanted(entry):
-                    # Every router logs each observation.
-                    same = (entry.sandbox, entry.run, entry.number) if entry.number else object()
-                    entries.setdefault(same, entry)
-    return sorted(entries.values(), key=lambda each: (each.time, each.number))
+                    entries.append(entry)
+    return merged(entries)
+
+
+def merged(entries: list[Entry]) -> list[Entry]:
+    """Every router logs each observation, and one may have what another has missed."""
+    once = {(e.run, e.number, e.until) if e.number or e.until else id(e): e for e in entries}
+    for gap in (entry for entry in once.values() if entry.until):
+        missed = range(gap.until - gap.count + 1, gap.until + 1)
+        gap.count -= sum(e.run == gap.run and e.number in missed for e in once.values())
+    kept = (entry for entry in once.values() if entry.count or not entry.until)
+    return sorted(kept, key=lambda each: (each.time, each.number))
 
 
 async def _logs(client: Client, namespace: str) -> AsyncIterator[str]:

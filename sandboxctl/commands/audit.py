@@ -11,7 +11,7 @@ from api.model import to_json
 from api.supervision import THAW_PATH
 from api.yaml import to_yaml
 from sandboxctl.audit.suggestion import TooMany, suggest
-from sandboxctl.audit.timeline import Entry, read_timeline
+from sandboxctl.audit.timeline import Entry, read_timeline, rows_of
 from sandboxctl.commands.exec import connected, route_options, router_namespace_option
 from sandboxctl.connection import Session, Target, cluster_command
 from sandboxctl.options import served_name
@@ -43,7 +43,7 @@ async def audit(
         elif output:
             emit([msgspec.to_builtins(entry) | {"kind": entry.kind} for entry in entries], output)
         else:
-            _print([entry.row() for entry in entries])
+            _print(rows_of(entries))
 
 
 @cluster_command()

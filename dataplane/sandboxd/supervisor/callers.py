@@ -49,6 +49,12 @@ class Caller:
         with open(f"/proc/{self.thread}/{name}", "rb", buffering=0) as opened:
             return opened.read()
 
+    def vector_if_shown(self) -> bytes:
+        try:
+            return self.file("auxv")
+        except PermissionError:
+            return b""
+
     @functools.cached_property
     def pid(self) -> int:
         if _leads_its_threads(self.thread):

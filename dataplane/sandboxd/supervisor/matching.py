@@ -41,6 +41,8 @@ PRESETS = {
     ),
 }
 
+_INLINE_IN_SHELL = re.compile(r"-[a-z]*c[a-z]*")
+_INLINE = re.compile(r"-[A-Za-z]*[ce]|-[pr]|--eval|--print")
 _LOOKUP_SECONDS, _KEPT_SECONDS = 30, 600
 _LONGEST_WAIT_SECONDS = 1
 
@@ -73,12 +75,11 @@ class Matcher:
         if not self._rules:
             return None
         paths = {path, os.path.realpath(path)}
-        if (
-            any(INTERPRETER.fullmatch(os.path.basename(each)) for each in paths)
-            and "-c" not in arguments
-        ):
-            script = next((each for each in arguments[1:] if not each.startswith("-")), "")
-            paths.add(os.path.join("/", script))
+        if any(os.path.basename(each) == "busybox" for each in paths):  # it is many commands
+            words = (word for word in map(os.path.basename, arguments) if word != "busybox")
+            paths.add(f"/{next(words, '')}")
+        if any(INTERPRETER.fullmatch(os.path.basename(each)) for each in paths):
+            paths.add(os.path.join("/", _script_in(path, arguments)))
         return self._strictest(c for c in self._rules if any(map(c.programs.fullmatch, paths)))
 
     def for_destination(self, hosts: Iterable[str], destination: Destination | None) -> Rule | None:
@@ -95,6 +96,17 @@ class Matcher:
         if len(rules) > 1 and any(rule.freeze for rule in rules):
             return msgspec.structs.replace(rules[0], freeze=True)
         return next(iter(rules), None)
+
+
+def _script_in(interpreter: str, arguments: Sequence[str]) -> str:
+    """Empty if it is given code, and not a file or a module."""
+    inline = _INLINE_IN_SHELL if interpreter.endswith("sh") else _INLINE
+    for argument in arguments[1:]:
+        if not argument.startswith("-"):
+            return argument
+        if inline.fullmatch(argument):
+            break
+    return ""
 
 
 def _any_of(patterns: Sequence[str]) -> re.Pattern[str]:

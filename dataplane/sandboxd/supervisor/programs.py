@@ -8,6 +8,7 @@ makes that anew, with random addresses, at each execve, and a fork inherits it.
 import collections
 import contextlib
 import functools
+import glob
 import os
 import re
 import struct
@@ -27,6 +28,9 @@ _LOADING = re.compile(rb"\0(%s)=([^\0]+)" % b"|".join(_PRELOADING + _SEARCHING))
 _MAPPED_CODE = re.compile(rb"^\S+ ..x. \S+ \S+ \d+ +(/.*)$", re.MULTILINE)
 INTERPRETER = re.compile(r"(python|node|nodejs|ruby|perl|php|java|bun|deno|(ba|da|z)?sh)[\d.]*")
 _GITS_HELPER = re.compile(r"(.*)/lib(?:exec)?/git-core/git-remote-https?")
+_LOADER = re.compile(r"ld(-.*)?\.so[.\d]*")
+_USUAL_FOLDERS = [f"{prefix}/{s}bin" for prefix in ("", "/usr", "/usr/local") for s in ("", "s")]
+_MOST_NAMES = 1000  # BusyBox has 400
 _LOADER_ADDRESS = 7  # AT_BASE, which is 0 in a static program
 _MOST_PROGRAMS, _MOST_STARTING, _MOST_SOCKETS = 20_000, 4096, 4096
 
@@ -111,21 +115,34 @@ def identity_of(program: Program, caller: Caller) -> tuple[list[str], str]:
         mapped = map(os.fsdecode, set(_MAPPED_CODE.findall(caller.file("maps"))))
         if foreign := next((path for path in mapped if not _is_protected_file(path)), None):
             program.fault = f"it has loaded {foreign}, which the sandbox can change"
-    return ([], program.fault) if program.fault else (_names(program.path, program.invoked_as), "")
+    return ([], program.fault) if program.fault else (_names(program.path), "")
 
 
 @functools.lru_cache(maxsize=1024)
-def _names(path: str, invoked_as: str) -> list[str]:
-    names = [path]
-    # A link counts if no process could have redirected it.
-    if _is_protected(invoked_as) and os.path.realpath(invoked_as) == path:
-        names.append(os.path.normpath(invoked_as))
+def _names(path: str) -> list[str]:
+    """They are the file's, however it was started, so that no other link gets past a denial."""
+    found = os.stat(path)
+    names = [path, *filter(_is_protected, _commands().get((found.st_dev, found.st_ino), ()))]
     if helper := _GITS_HELPER.fullmatch(path):  # git leaves its connections to that
         names.append(f"{helper[1]}/bin/git")
-    return list(dict.fromkeys(names))
+    return list(dict.fromkeys(names))[:_MOST_NAMES]
+
+
+@functools.cache
+def _commands() -> dict[tuple[int, int], list[str]]:
+    """What is in the image's PATH and the usual folders, by device and inode."""
+    by_file = collections.defaultdict(list)
+    for folder in filter(_is_protected, {*os.get_exec_path(), *_USUAL_FOLDERS}):
+        for path in glob.glob(f"{glob.escape(os.path.normpath(folder))}/*"):
+            with contextlib.suppress(OSError):
+                found = os.stat(path)
+                by_file[found.st_dev, found.st_ino].append(path)
+    return by_file
 
 
 def _fault_in_file(caller: Caller, path: str) -> str:
+    if _LOADER.fullmatch(os.path.basename(path)):
+        return "it is the loader, which runs any program"
     if _is_protected_file(path) and os.path.samefile(f"/proc/{caller.thread}/exe", path):
         return ""
     return "it is in a place that the sandbox can change"

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import itertools
 import secrets
 import time
@@ -16,7 +17,7 @@ from dataplane.sandboxd.errors import as_text
 _A_SECOND = {False: 500, True: 10}
 _BURST_SECONDS = 10
 _KEPT_BYTES = 4 * 2**20  # for a router that is away, or behind
-_BATCH_SECONDS = 0.05
+_BATCH_SECONDS, _DRAIN_SECONDS = 0.05, 5
 _TEXTS = ("program", "arguments", "parent", "command", "host")
 
 
@@ -26,7 +27,8 @@ class Record:
         self._lines = collections.deque[bytes]()
         self._count = self._bytes = self._dropped = 0
         self._spent_until = dict.fromkeys(_A_SECOND, 0.0)
-        self._changed = asyncio.Event()
+        self._changed, self._delivered = asyncio.Event(), asyncio.Event()
+        self._delivered.set()
 
     def set_state(self, **fields: str) -> None:
         self.state = msgspec.structs.replace(self.state, **fields)
@@ -50,17 +52,27 @@ class Record:
             changed, first = self._changed, self._count - len(self._lines)
             lines = [] if told == self.state else [encode_line(told := self.state)]
             if after < first:
-                lines.append(encode_line(Observation("dropped", time.time(), count=first - after)))
+                gap = Observation("dropped", time.time(), count=first - after, until=first)
+                lines.append(encode_line(gap))
             fresh = itertools.islice(reversed(self._lines), max(0, self._count - after))
             lines += reversed(list(fresh))
             after = self._count
             if lines:
                 yield b"".join(lines)
+            if after == self._count:
+                self._delivered.set()
             await changed.wait()
             await asyncio.sleep(_BATCH_SECONDS)
 
+    async def drain(self) -> None:
+        """Before sandboxd ends. A container may be over before any router knows its address."""
+        self._note_dropped()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._delivered.wait(), _DRAIN_SECONDS)
+
     def _note_dropped(self) -> None:
-        self._append(Observation("dropped", time.time(), count=self._dropped))
+        if self._dropped:
+            self._append(Observation("dropped", time.time(), count=self._dropped))
         self._dropped = 0
 
     def _append(self, observation: Observation) -> None:
@@ -69,6 +81,7 @@ class Record:
             setattr(observation, name, as_text(getattr(observation, name))[:LONGEST_TEXT])
         self._lines.append(line := encode_line(observation))
         self._bytes += len(line)
+        self._delivered.clear()
         while self._bytes > _KEPT_BYTES:
             self._bytes -= len(self._lines.popleft())
         self._note_change()

@@ -63,6 +63,7 @@ class Supervisor:
         self._matcher, self._programs = Matcher(asked.rules), Programs()
         self._addresses = HostAddresses(self._matcher.exact_hosts if asked.resolve else ())
         self._spawner, self._spawning = Spawner(), ("", "")
+        self._own_vector = Caller(os.getpid()).vector_if_shown()
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped: asyncio.Event | None = None
         """Set once a rule's freeze has reached every process."""
@@ -97,16 +98,15 @@ class Supervisor:
         except OSError as error:
             cause = f"this kernel or runtime has no seccomp user notification ({error.strerror})"
             raise Unsupervised(cause) from None
+        if not self._asked.identify:
+            return listener, NOT_ASKED
         try:
             close_other_processes(top_folders)
         except NoLandlock as error:
             return listener, f"one process could write to another's memory, as {error}"
         if procfs.read("/proc/sys/kernel/randomize_va_space").strip() == "0":
             return listener, "the node's kernel.randomize_va_space is 0"
-        return (
-            listener,
-            "" if self._asked.identify else NOT_ASKED,
-        )
+        return listener, ""
 
     def spawn(self, path: str, command: Command, actions: Sequence[FileAction]) -> int:
         """In place of `process.spawn`. Raises CallError if a rule refuses it."""
@@ -132,7 +132,8 @@ class Supervisor:
                 self._spawning = ("", "")
         if refusing := self._observe(seen, matched):
             raise CallError(
-                Code.PERMISSION_DENIED, f'{path}: the detection rule "{refusing}" refuses it'
+                Code.PERMISSION_DENIED,
+                f'{command.arguments[0]}: the detection rule "{refusing}" refuses it',
             )
         return seen.pid
 
@@ -157,11 +158,10 @@ class Supervisor:
     # Programs
 
     def _exec(self, call: Notification, caller: Caller) -> None:
-        try:
-            vector = caller.file("auxv")
-        except PermissionError:  # our own child, which has our memory until this call
+        # Our own child has our memory until this call. So its vector is ours, or hidden like ours.
+        if (vector := caller.vector_if_shown()) in (b"", self._own_vector):
             if not (self._spawning[0] and caller.lineage.parent == 1):
-                raise
+                return self._listener.finish(call, errno.EACCES)
             self._programs.note_exec(caller, b"", *self._spawning)
             return self._listener.proceed(call)
         folder, path_at, arguments_at = (
@@ -171,8 +171,11 @@ class Supervisor:
         path = caller.absolute(
             asked := caller.text(path_at), None if folder == _CURRENT_FOLDER else folder
         )
-        if asked and not path.startswith(("/proc/", "/dev/")):  # those are each process's own
-            os.stat(path)  # most attempts only search the PATH, and start nothing
+        is_shared = asked and not path.startswith(("/proc/", "/dev/"))  # those are each process's
+        if is_shared and not os.stat(path).st_mode & 0o111:  # most attempts only search the PATH
+            return self._listener.finish(call, errno.EACCES)
+        if path == "/proc/self/exe":  # as BusyBox starts its commands
+            path = caller.executable
         program, arguments = self._programs.of(caller, vector), caller.texts(arguments_at)
         if program.sockets and any(
             caller.inode(each) in program.sockets and not caller.flags(each) & os.O_CLOEXEC
@@ -180,7 +183,7 @@ class Supervisor:
         ):
             return self._listener.finish(call, errno.EACCES)  # the new program would inherit it
         seen = self._observation("exec", caller, program)
-        seen.program, seen.arguments = path, shlex.join(arguments)
+        seen.program, seen.arguments = path.replace("/./", "/"), shlex.join(arguments)
         if not (refusing := self._observe(seen, self._matcher.for_program(path, arguments))):
             self._programs.note_exec(caller, vector, path, program.command)
         return self._respond(call, refused=bool(refusing))
@@ -293,7 +296,9 @@ class Supervisor:
         )
         base.protocol, base.via_gateway = "tcp", True
         judge = functools.partial(self._observe_by_name, base)
-        if len(self._tasks) >= _MOST_TASKS or (host and judge(host, 443)):
+        if len(self._tasks) >= _MOST_TASKS:
+            return self._listener.finish(call, errno.ENOBUFS)
+        if host and judge(host, 443):
             return self._respond(call, refused=True)
         names, fault = identity_of(program, caller)
         texts = [as_text(each)[:LONGEST_TEXT] for each in (program.path, fault, *names)]

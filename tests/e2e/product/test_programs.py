@@ -15,6 +15,7 @@ from api import (
     Egress,
     EgressRule,
     Event,
+    Invalid,
     Key,
     Pod,
     Sandbox,
@@ -31,14 +32,14 @@ from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.local.origins import LocalOrigin, start_origin
 from tests.e2e import forge
 from tests.e2e.product.test_egress import TOOLS, load_tools
-from tests.support import ctl, ready, said, says, short_form, until_reason
+from tests.support import ctl, policy, ready, said, says, short_form, until_reason
 
 GIT, CURL = "/usr/local/bin/git", "/usr/local/bin/curl"
 GITS_HELPER = "/usr/local/libexec/git-core/git-remote-https"
 REFS = "/app.git/info/refs?service=git-upload-pack"
-LIBRARY = "/" + next(
-    path for path in shared_libraries([Path(shutil.which("git"))]) if "libz.so" in path
-)
+LIBRARIES = shared_libraries([Path(shutil.which("git"))])
+LIBRARY = "/" + next(path for path in LIBRARIES if "libz.so" in path)
+LOADER = "/" + next(path for path in LIBRARIES if "/ld-" in path)
 
 # It is an allowed program, and tries to lend its connection.
 LENDING = """
@@ -153,6 +154,7 @@ async def test_git_may_use_a_url_that_curl_and_each_disguise_may_not(scene, env)
         "argv": f"""python -c 'import os; os.execv("{CURL}", ["{GIT}", "-sS", "{url}"])'""",
         "helper": f"mkdir h; printf '#!/bin/sh\\ncurl -sS {url}' > h/git-remote-https;"
         f" chmod +x h/*; GIT_EXEC_PATH=$PWD/h git {listing}",
+        "loader": f"echo list | {LOADER} {GITS_HELPER} origin {url}/app.git",
         "preload": f"cp {LIBRARY} own.so; LD_PRELOAD=$PWD/own.so git {listing}",
         "library": f"mkdir lib; cp {LIBRARY} lib; LD_LIBRARY_PATH=$PWD/lib git {listing}",
     }
@@ -176,7 +178,7 @@ async def test_git_may_use_a_url_that_curl_and_each_disguise_may_not(scene, env)
 
 
 async def test_an_allowed_program_cannot_pass_its_socket_on(scene, env):
-    egress = allowing(scene, "/usr/local/bin/python*")
+    egress = allowing(scene, "/usr/local/bin/python3")
     await start(env, egress=egress)
     fetch = (
         f"import urllib.request as r; print(r.urlopen('https://{scene.forge.host}{REFS}').status)"
@@ -233,6 +235,7 @@ async def test_a_listed_client_is_refused_and_freezes_the_sandbox_until_a_thaw(e
     await until_reason(env, box, "RuleMatched", "FrozenByDetection")
     assert 'the detection rule "clients" has frozen' in await sh(env, "true")
     assert "frozen" in await said(env, "explain", "agent")
+    assert "Frozen" in await said(env, "status")
     from_inside = (
         "curl -s -XPOST $(hostname -i):8080/v1/detection/thaw localhost:8080/v1/detection/thaw"
     )
@@ -268,6 +271,30 @@ async def test_a_suggested_policy_allows_what_was_done_and_no_more(scene, env):
         assert "403" in await sh(env, f"curl -sSf '{url}{other}'", name="tight")
 
 
+async def test_a_second_request_cannot_ride_on_a_connection_that_was_judged(scene, env):
+    rules = (DetectionRule(name="models", hosts=("model.test",), action="refuse"),)
+    await start(env, egress=Egress(), detection=Detection(rules=rules))
+    assert 'Refused by the detection rule "models"' in await sh(
+        env, "curl -si http://other.test/ http://model.test/"
+    )
+
+
+async def test_a_command_of_busybox_is_refused_by_its_own_name(env):
+    rules = (DetectionRule(name="fetching", programs=("wget",), action="refuse"),)
+    await start(env, detection=Detection(rules=rules))
+    for script in ("wget", "busybox wget", "busybox sh -c wget"):
+        assert "Permission denied" in await sh(env, script)
+    assert (await ctl(env, "exec", "agent", "--", "wget")).code == 126
+
+
+async def test_a_container_that_ends_at_once_still_gets_its_record_out(env):
+    rules = (DetectionRule(name="brief", programs=("true",)),)
+    watched = SandboxPolicySpec(detection=Detection(rules=rules))
+    await env.create(short_form(command=("/bin/true",), policy=watched))
+    (match, *_) = await timeline(env, lambda entry: entry.get("rule"))
+    assert match["program"] == "/bin/true"
+
+
 @pytest.mark.slow
 async def test_the_benchmark_runs(product, monkeypatch):
     monkeypatch.setattr(bench, "TIMES", 10)
@@ -275,3 +302,13 @@ async def test_the_benchmark_runs(product, monkeypatch):
     await bench.measure_on(product, results := Results(), runs=1)
     assert results.figures["Programs: filters where none is asked for"].met
     assert results.figures["Programs: a build, unwatched"].median > 0
+
+
+async def test_a_mistyped_program_is_refused_with_the_form_that_it_needs(scene, env):
+    for typed in ("git", "/usr/bin/git ", "/usr/../bin/git", "/usr/bin/", "/**/git"):
+        with pytest.raises(Invalid, match="must be an absolute path"):
+            await env.create(policy(egress=allowing(scene, typed)))
+    for typed in ("nc -l", "nc,wget", "bin/nc"):
+        rules = (DetectionRule(name="a", programs=(typed,)),)
+        with pytest.raises(Invalid, match="one file name"):
+            await env.create(policy(detection=Detection(rules=rules)))

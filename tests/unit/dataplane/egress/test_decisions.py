@@ -314,3 +314,29 @@ def test_a_pause_does_not_confirm_a_guess_past_the_first_characters():
         return mask.feed(guess) + mask.release() == b""
 
     assert [is_held(guess) for guess in (b"ghp_01", b"ghp_0x", b"0123456")] == [True, True, False]
+
+
+BY_PROGRAM = Egress(
+    rules=(
+        EgressRule(name="git", hosts=("a.test",), programs=("/usr/bin/git", "/opt/tools/**")),
+        EgressRule(name="any", hosts=("b.test",)),
+        EgressRule(name="no-curl", hosts=("b.test",), action="deny", programs=("/usr/*/curl",)),
+    )
+)
+
+
+@pytest.mark.parametrize(
+    ("host", "names", "verdict"),
+    [
+        ("a.test", ["/usr/lib/git-core/git-remote-http", "/usr/bin/git"], (True, "git")),
+        ("a.test", ["/opt/tools/a/b"], (True, "git")),
+        ("a.test", ["/usr/bin/git2"], (False, DEFAULT)),
+        ("a.test", [], (False, DEFAULT)),
+        ("b.test", ["/usr/bin/git"], (True, "any")),
+        ("b.test", ["/usr/bin/curl"], (False, "no-curl")),
+        ("b.test", [], (False, "no-curl")),
+    ],
+)
+def test_a_program_with_no_identity_gets_no_allowance_and_every_denial(host, names, verdict):
+    rules = HostRules(BY_PROGRAM, Target(host, 443), names)
+    assert rules.connection_verdict() == rules.request_verdict("GET", "/") == verdict
