@@ -194,6 +194,7 @@ async def test_an_allowed_program_cannot_pass_its_socket_on(scene, env):
     ]
 
 
+@pytest.mark.slow
 async def test_under_gvisor_such_a_rule_allows_nothing_and_detection_fails_closed(scene, env):
     await start(env, runtime="gvisor", egress=allowing(scene, GIT))
     box = await env.client.get(Sandbox, Key(env.namespace, "agent"))
@@ -226,6 +227,7 @@ async def test_a_direct_connection_to_a_model_is_reported_with_its_program(scene
     assert f"{series} 1.0" in await product.kubectl("get", "--raw", path)
 
 
+@pytest.mark.slow
 async def test_a_listed_client_is_refused_and_freezes_the_sandbox_until_a_thaw(env):
     rule = DetectionRule(name="clients", action="refuse", freeze=True, presets=("aiClients",))
     await start(env, detection=Detection(rules=(rule,)))
@@ -247,6 +249,7 @@ async def test_a_listed_client_is_refused_and_freezes_the_sandbox_until_a_thaw(e
     assert await sh(env, "ls") == "claude\nexit 0"
 
 
+@pytest.mark.slow
 async def test_a_suggested_policy_allows_what_was_done_and_no_more(scene, env):
     open_rule = EgressRule(name="all", hosts=("*",), inspect=True)
     egress = Egress(rules=(open_rule,), ca_bundle=scene.forge.ca_bundle)
@@ -271,6 +274,7 @@ async def test_a_suggested_policy_allows_what_was_done_and_no_more(scene, env):
         assert "403" in await sh(env, f"curl -sSf '{url}{other}'", name="tight")
 
 
+@pytest.mark.slow
 async def test_a_second_request_cannot_ride_on_a_connection_that_was_judged(scene, env):
     rules = (DetectionRule(name="models", hosts=("model.test",), action="refuse"),)
     await start(env, egress=Egress(), detection=Detection(rules=rules))
@@ -279,6 +283,7 @@ async def test_a_second_request_cannot_ride_on_a_connection_that_was_judged(scen
     )
 
 
+@pytest.mark.slow
 async def test_a_command_of_busybox_is_refused_by_its_own_name(env):
     rules = (DetectionRule(name="fetching", programs=("wget",), action="refuse"),)
     await start(env, detection=Detection(rules=rules))
@@ -287,6 +292,7 @@ async def test_a_command_of_busybox_is_refused_by_its_own_name(env):
     assert (await ctl(env, "exec", "agent", "--", "wget")).code == 126
 
 
+@pytest.mark.slow
 async def test_a_container_that_ends_at_once_still_gets_its_record_out(env):
     rules = (DetectionRule(name="brief", programs=("true",)),)
     watched = SandboxPolicySpec(detection=Detection(rules=rules))
