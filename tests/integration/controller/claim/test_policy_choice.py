@@ -95,7 +95,7 @@ async def test_any_other_choice_is_refused(env, stocked, chosen):
 
 async def test_a_bound_claim_may_change_its_choice_but_only_within_the_list(env, stocked):
     pod = await pod_serving(env, bound := await ready(env, claim()))
-    for chosen, why in (("unlisted", "allows only"), ("files", "same process and filesystem")):
+    for chosen, why in (("unlisted", "allows only"), ("files", "same process, filesystem")):
         await env.patch(bound, {"metadata": under(chosen)})
         await until_message(env, bound, why)
         assert (await env.get(pod)).labels[names.POLICY] == "tight"
