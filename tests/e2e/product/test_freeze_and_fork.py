@@ -148,7 +148,7 @@ async def variables_outlast_a_freeze_and_ten_forks_go_their_own_ways(env):
 
 async def services_come_back_and_health_checks_neither_keep_it_up_nor_wake_it(env):
     ignored = (IgnoredRequest(path="/ping", port=3000),)
-    idle = IdleRules(freeze_after="2s", suspend_after="6s", ignore_requests=ignored)
+    idle = IdleRules(freeze_after="2s", suspend_after="1h", ignore_requests=ignored)
     web = DeclaredService(name="web", command="sleep 2; exec python -m http.server 3000", port=3000)
     made = short_form(storage=VOLUME, services=(web,), policy=SandboxPolicySpec(idle=idle))
     box, get = await ready(env, made), await browser(env)
@@ -156,17 +156,22 @@ async def services_come_back_and_health_checks_neither_keep_it_up_nor_wake_it(en
     await said(env, "service", "add", "agent", "mark", "--", "sh", "-c", "echo started >> marks")
     assert_one_line(await ctl(env, "service", "add", "agent", "bad", "nosuch"), 1, "No such file")
     await said(env, "service", "remove", "agent", "bad")
-    answers = set()
 
-    async def check():
-        answers.add(await get("agent", "/ping"))
-        return await env.find(Pod, "agent")
+    async def pinged_until(text):
+        await env.eventually(lambda: get("agent", "/ping"), lambda answer: text in answer)
 
-    await env.eventually(check, lambda pod: pod is None)
-    await check()
+    async def ping_while_in_use():
+        await get("agent", "/page")
+        return await get("agent", "/ping")
+
+    # One step at a time, so that a busy machine cannot pass one by.
+    await env.eventually(ping_while_in_use, lambda answer: answer == "fine\n")
+    await pinged_until("is Frozen,")
+    await env.patch(box, {"spec": {"policy": {"idle": {"suspendAfter": "6s"}}}})
+    await pinged_until("is Suspended,")
+    await env.eventually(lambda: env.find(Pod, "agent"), lambda pod: pod is None)
+    assert "is Suspended," in await get("agent", "/ping")
     assert (await env.find(SandboxActivity, "agent")).status.state == "Suspended"
-    assert "fine\n" in answers
-    assert all(any(f"is {phase}," in each for each in answers) for phase in ("Frozen", "Suspended"))
 
     assert await get("agent", "/page") == "page\n"
     await env.eventually(
