@@ -16,7 +16,7 @@ from api import ConfigMap, Forbidden, Lease, Namespace, ObjectMeta, Resource, Se
 from api.client.apply import apply
 from api.kinds.apps_v1 import Deployment
 from controller import Controller, Defaulter, Operator, Permission, Validator, child_of
-from envtest import Campaign, Workload
+from envtest import Campaign, Cluster, Env, Workload
 from envtest.control_plane import free_ports
 from tests.support import restricted_kubeconfig
 from tests.support.gadgets import Gadget, gadget, until
@@ -33,14 +33,21 @@ def printed(operator, capsys, *arguments):
     return ended.value.code, [*yaml.safe_load_all(out)], err
 
 
+@pytest.fixture
+async def alone():
+    """An operator that watches every namespace would meet what other tests have left."""
+    async with Cluster(crds=[Banner]) as cluster, Env(cluster) as env:
+        yield env
+
+
 @pytest.mark.parametrize("namespaced", [False, True])
-async def test_it_runs_under_the_rbac_that_it_prints(env, tmp_path, capsys, namespaced):
+async def test_it_runs_under_the_rbac_that_it_prints(alone, tmp_path, capsys, namespaced):
+    env = alone
     capsys.readouterr()
     flags = ["--image=localhost/b:1", f"--namespace={env.namespace}", f"--namespaced={namespaced}"]
     _, objects, _ = printed(operator, capsys, "manifests", *flags, "--env=A=$(B),c,B=2")
     for each in objects:
         await apply(env.client, each)
-    await env.cluster.install(Banner)
     [container] = (await env.find(Deployment, "banner")).spec.template.spec.containers
     assert [(each.name, each.value) for each in container.env] == [("A", "$$(B),c"), ("B", "2")]
     assert any(each["kind"] == "ClusterRole" for each in objects) != namespaced
@@ -67,7 +74,7 @@ async def test_it_runs_under_the_rbac_that_it_prints(env, tmp_path, capsys, name
         process.send_signal(signal.SIGTERM)
         _, log = await process.communicate()
     assert process.returncode == 0
-    assert {json.loads(line)["level"] for line in log.splitlines()} == {"info"}
+    assert {json.loads(line)["level"] for line in log.splitlines()} == {"info"}, log.decode()
     assert (await env.find(Lease, "banner")).spec.holder_identity == ""
 
 
