@@ -131,7 +131,8 @@ async def test_a_secret_can_vouch_for_a_policy_that_came_in_one_apply_with_the_g
         vouching = secret().manifest()
         vouching["metadata"]["annotations"] = {names.TRUSTED_POLICIES: "another, tight"}
         policies = [policy(name, egress=egress).manifest() for name in ("tight", "stranger")]
-        together = yaml.dump_all([*credential_guard(), vouching, *policies])
+        # The guard comes last, or on a busy machine it is in force in time to cover them.
+        together = yaml.dump_all([vouching, *policies, *credential_guard()])
         await cluster.kubectl("apply", "-n", env.namespace, "-f", "-", stdin=together)
 
         await env.until(
