@@ -25,7 +25,10 @@ _Step: TypeAlias = Callable[..., Awaitable[None]]
 
 _ON_A_SMALL_CLUSTER = {
     "serial": claims.serial,
+    "paced": claims.paced,
     "burst": claims.burst,
+    "drained": claims.drained,
+    "filling": claims.filling,
     "fill": claims.beside_a_fill,
     "rest": claims.at_rest,
     "sustained": claims.sustained,

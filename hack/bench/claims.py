@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from statistics import median
+from statistics import mean, median
 
 from api import Pod, Sandbox, SandboxWarmPool
 from api.sandboxes import names
@@ -21,6 +21,9 @@ _FILL = 500
 _STREAMS = 8
 _STREAM_SECONDS = 10
 _REST_SECONDS = 10
+_PACE_SECONDS = 0.2
+_SMALL_POOL = 20
+_DRAINED_POOL, _DRAINING_CLAIMS = 30, 400
 
 
 class EvictionMarks:
@@ -70,14 +73,56 @@ async def serial(harness: Harness, results: Results) -> None:
     ours, floor = await alternate(harness, SERIAL)
     await harness.quiet()
     made = await meters.requests(harness.client, since=before)
-    for percent, most in ((50, 1.15), (99, 2)):
+    for percent, most in ((50, 1.05), (99, 2)):
         mine, least = percentile(ours, percent), percentile(floor, percent)
         results.add(f"One at a time: p{percent}", mine * 1000, "ms")
         results.add(f"One at a time: p{percent} over the floor's", mine / least, "x", most)
-    results.add_limited("One at a time: writes per claim", made.writes / SERIAL, 10)
+    results.add_limited("One at a time: writes per claim", made.writes / SERIAL, 8)
     results.add_limited("One at a time: reads", made.reads, 0)
     results.keep("serial", ours)
     results.keep("serial floor", floor)
+
+
+async def paced(harness: Harness, results: Results) -> None:
+    """As `serial`, but each claim comes at a fixed time after the last, refilled or not."""
+    small = await harness.new_pool(_SMALL_POOL)
+    for pool, size in ((small, _SMALL_POOL), (POOL, BURST)):
+        await harness.add_twins(SERIAL // 2)
+        await harness.quiet()
+        ours, floor = [], []
+        for _ in range(SERIAL // 2):
+            ours.append(await harness.claim(pool))
+            await asyncio.sleep(_PACE_SECONDS)
+            floor.append(await harness.claim_twin())
+            await asyncio.sleep(_PACE_SECONDS)
+        require_warm(ours)
+        mine, least = (median(each.seconds for each in side) for side in (ours, floor))
+        results.add(f"Paced, pool of {size}: p50", mine * 1000, "ms")
+        results.add(f"Paced, pool of {size}: p50 over the floor's", mine / least, "x", 1.05)
+
+
+async def drained(harness: Harness, results: Results) -> None:
+    """Clients that outrun a small pool, so that most claims find it empty."""
+    pool, left = await harness.new_pool(_DRAINED_POOL), iter(range(_DRAINING_CLAIMS))
+    served: list[Served] = []
+
+    async def stream() -> None:
+        for _ in left:
+            served.append(await harness.claim(pool))
+
+    await asyncio.gather(*(stream() for _ in range(_STREAMS)))
+    waits = [each.seconds for each in served]
+    results.add("Drained: time for each claim", _arrivals(served)[-1] / len(served) * 1000, "ms")
+    results.add("Drained: p99 of the wait", percentile(waits, 99), "s")
+    results.add("Drained: p99 over the mean", percentile(waits, 99) / mean(waits), "x", 3)
+    results.add("Drained: warm starts", 100 * mean(each.warm for each in served), "%")
+    results.keep("drained", waits)
+
+
+async def filling(harness: Harness, results: Results) -> None:
+    started = time.perf_counter()
+    await harness.new_pool(BURST)
+    results.add(f"Fill a pool of {BURST}", time.perf_counter() - started, "s")
 
 
 async def burst(harness: Harness, results: Results) -> None:
@@ -98,13 +143,14 @@ async def burst(harness: Harness, results: Results) -> None:
     results.add("Burst: until the last is Ready", ours[-1], "s")
     results.add("Burst: over the floor's", ours[-1] / floor[-1], "x", 1.3)
     results.add("Burst: pods patched meanwhile", marks.lost_by(max(each.ready for each in served)))
-    results.add_limited("Burst: writes per claim", made.writes / BURST, 10)
+    results.add_limited("Burst: writes per claim", made.writes / BURST, 8)
     results.add_limited("Burst: reads", made.reads, 0)
     results.add("Burst: CPU per claim", controller / BURST * 1000, "ms")
-    results.add("Burst: CPU over the API server's", controller / server, "x", 0.3)
+    results.add("Burst: CPU over the API server's", controller / server, "x", 0.2)
     results.add_limited(
         "Burst: longest that a pod stays evictable", marks.longest_kept(served), 1, "s"
     )
+    results.add("Burst: peak RSS", meters.peak_mebibytes(harness.controller_pid), "MiB")
     results.keep("burst", ours)
     results.keep("burst floor", floor)
 

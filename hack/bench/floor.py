@@ -1,20 +1,23 @@
 """The floor: a bare client that makes only the two writes that no controller can avoid.
 
 It works on twins of the Sandbox and claim kinds, in the same API server. A twin claim takes the
-twin Sandbox of its own name, so the floor has nothing to look up or decide.
+twin Sandbox of its own name, so the floor has nothing to look up or decide. It calls aiohttp
+itself, so that what our client and informers cost counts against the controller.
 """
 
 import asyncio
 import dataclasses
 import sys
 
+import aiohttp
+import msgspec
 import uvloop
 
-from api import Client, Condition, Sandbox, SandboxClaim, crd_for
-from api.clock import utc_now
+from api import Sandbox, SandboxClaim, crd_for
+from api.client.client import collection_path
+from api.client.kubeconfig import load_login
 from api.model import Json
 from api.sandboxes import names
-from informers import Change, InformerFactory
 
 GROUP = "floor.example.com"
 _AT_ONCE = 50  # as many as the controller's default claim workers
@@ -36,34 +39,55 @@ def twin_crds() -> list[Json]:
     return crds
 
 
-async def _serve(client: Client, claim: TwinClaim, slots: asyncio.Semaphore) -> None:
-    owner = {"apiVersion": claim.info.api_version, "kind": claim.info.kind, "name": claim.name}
-    labels = {names.CLAIM_UID: claim.uid, names.POOL_HASH: None}
+async def _serve(session: aiohttp.ClientSession, claim: Json, slots: asyncio.Semaphore) -> None:
+    async def patch(kind: type[Sandbox | SandboxClaim], suffix: str, body: Json) -> bytes:
+        path = f"{collection_path(kind.info, metadata['namespace'])}/{name}{suffix}"
+        async with session.patch(path, data=msgspec.json.encode(body)) as response:
+            return await response.read()
+
+    metadata = claim["metadata"]
+    name, uid = metadata["name"], metadata["uid"]
+    owner = {"apiVersion": claim["apiVersion"], "kind": claim["kind"], "name": name, "uid": uid}
+    labels = {names.CLAIM_UID: uid, names.POOL_HASH: None}
     take = {
-        "metadata": {"labels": labels, "ownerReferences": [{**owner, "uid": claim.uid}]},
+        "metadata": {"labels": labels, "ownerReferences": [owner]},
         "spec": {"podTemplate": {"metadata": {"labels": labels, "annotations": None}}},
     }
-    ready = Condition.true("Ready", "DependenciesReady", "Pod is Ready")
+    ready = {"type": "Ready", "status": "True", "reason": "DependenciesReady", "message": "Ready"}
     async with slots:
-        sandbox = await client.patch(TwinSandbox, claim.key, take)
+        sandbox = msgspec.json.decode(await patch(TwinSandbox, "", take))
         status = {
-            "conditions": [ready.replace(last_transition_time=utc_now().replace(microsecond=0))],
-            "sandbox": {"name": sandbox.name, "podIPs": sandbox.status.pod_ips},
+            "conditions": [{**ready, "lastTransitionTime": metadata["creationTimestamp"]}],
+            "sandbox": {"name": name, "podIPs": sandbox["status"]["podIPs"]},
         }
-        await client.patch(TwinClaim, claim.key, {"status": status}, subresource="status")
+        await patch(TwinClaim, "/status", {"status": status})
 
 
 async def main(kubeconfig: str) -> None:
-    slots = asyncio.Semaphore(_AT_ONCE)
-    async with Client(kubeconfig) as client, asyncio.TaskGroup() as tasks:
-
-        def serve_if_new(change: Change[TwinClaim]) -> None:
-            if change.new and not change.old:
-                tasks.create_task(_serve(client, change.new, slots))
-
-        claims = InformerFactory(client).informer(TwinClaim)
-        claims.subscribe(serve_if_new)
-        await claims.run()
+    login, slots = load_login(kubeconfig, None), asyncio.Semaphore(_AT_ONCE)
+    session = aiohttp.ClientSession(
+        login.server,
+        connector=aiohttp.TCPConnector(ssl=login.tls, keepalive_timeout=75),
+        headers={
+            "Authorization": login.authorization or "",
+            "Content-Type": "application/merge-patch+json",
+            "Accept-Encoding": "identity",
+        },
+        timeout=aiohttp.ClientTimeout(),
+        raise_for_status=True,
+    )
+    path, watch = collection_path(TwinClaim.info, None), {"watch": "true", "resourceVersion": "0"}
+    async with session, asyncio.TaskGroup() as tasks:
+        while True:  # the server ends a watch that falls behind in a burst
+            async with session.get(path, params=watch, raise_for_status=False) as response:
+                if not response.ok:  # as while a new kind's watch cache starts
+                    await asyncio.sleep(0.1)
+                    continue
+                async for line in response.content:
+                    event = msgspec.json.decode(line)
+                    watch["resourceVersion"] = event["object"]["metadata"]["resourceVersion"]
+                    if event["type"] == "ADDED":
+                        tasks.create_task(_serve(session, event["object"], slots))
 
 
 if __name__ == "__main__":

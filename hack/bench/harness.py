@@ -177,6 +177,15 @@ class Harness:
         for each in (template, pool):
             await apply(self.client, each, namespace)
 
+    async def new_pool(self, replicas: int) -> str:
+        """Add a pool, and return its name once it is full."""
+        name = f"pool-{next(self._numbers)}"
+        await self.add_pool(name, replicas)
+        await self._daemons.wait_for(
+            f"{name} to fill", lambda: self.is_full(name), _TIMEOUT_SECONDS
+        )
+        return name
+
     async def is_full(self, name: str) -> bool:
         pool = await self.client.get(SandboxWarmPool, Key(TENANT, name))
         current = pool.status.observed_generation == pool.metadata.generation
