@@ -6,8 +6,10 @@ from typing import Annotated, Self
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import force_setattr
 
 from api.crd.markers import limits
+from api.frozen import LONGEST_SHARED, shared
 from api.model import Model, provenance, set_provenance
 
 _LONGEST_MESSAGE = 32768
@@ -34,6 +36,12 @@ class Condition(Model, omit_defaults=False, omit_empty=True):
     """When the status last changed."""
     observed_generation: Annotated[int, Meta(ge=0)] = 0
     """The metadata.generation that the condition describes."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("type", "status", "reason", "message"):
+            if type(text := getattr(self, name)) is str and 0 < len(text) <= LONGEST_SHARED:
+                force_setattr(self, name, shared(text))
 
     @classmethod
     def true(cls, type_: str, /, reason: str, message: str = "") -> Self:

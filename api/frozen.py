@@ -1,5 +1,6 @@
 """Read-only containers. Cached objects are shared, so a change to one would corrupt the cache."""
 
+import functools
 from typing import Any, NoReturn
 
 
@@ -31,6 +32,16 @@ NO_ITEMS = FrozenList()
 """The default for a `Sequence` field."""
 
 
+LONGEST_SHARED = 64
+
+
+# Not sys.intern, whose strings are never freed in Python 3.12.
+@functools.lru_cache(maxsize=4096, typed=True)
+def shared(text: str) -> str:
+    """An equal string that other objects hold already. Labels and reasons repeat in thousands."""
+    return text
+
+
 def freeze_list(items: Any) -> Any:
     """A `Sequence` field may be given a tuple, and must still equal what is decoded."""
     return freeze([*items] if type(items) is tuple else items)
@@ -39,10 +50,12 @@ def freeze_list(items: Any) -> Any:
 def freeze(value: Any) -> Any:
     """Return `value` with every plain dict and list in it made read-only."""
     kind = type(value)
+    if kind is str:
+        return shared(value) if len(value) <= LONGEST_SHARED else value
     if kind is dict:
         if not value:
             return EMPTY
-        return FrozenDict({k: v if type(v) is str else freeze(v) for k, v in value.items()})
+        return FrozenDict({shared(k): freeze(v) for k, v in value.items()})
     if kind is list:
         return FrozenList(map(freeze, value))
     if kind is tuple:

@@ -3,20 +3,27 @@
 import contextlib
 import re
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 EXCEEDED = "exceeded quota: "
 
 _AMOUNTS = re.compile(EXCEEDED + r"\S+, requested: (\S+), used: \S+, limited: ([^\s;]+)")
+_SUFFIXES = {
+    **{s: Decimal(1000) ** power for power, s in enumerate([*"num", "", *"kMGTPE"], -3)},
+    **{f"{s}i": Decimal(1024) ** power for power, s in enumerate("KMGTPE", 1)},
+}
+_QUANTITY = re.compile(
+    rf"([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)({'|'.join(_SUFFIXES)})"
+)
 _LARGEST = Decimal(2**63 - 1)
 
 
 def parse_quantity(amount: object) -> Decimal:
     """Raises ValueError or ArithmeticError. As in Kubernetes, none is larger than an int64."""
-    from kubernetes.utils import quantity  # slow to import, and seldom needed
-
-    parsers: Any = quantity
-    return max(-_LARGEST, min(_LARGEST, Decimal(parsers.parse_quantity(amount))))
+    # The official client can do this too, but importing it takes 18 MiB.
+    if (found := _QUANTITY.fullmatch(str(amount).strip())) is None:
+        raise ValueError(f"{str(amount)[:40]!r} is not a quantity, such as 500m or 2Gi")
+    return max(-_LARGEST, min(_LARGEST, Decimal(found[1]) * _SUFFIXES[found[2]]))
 
 
 class Shortage(NamedTuple):

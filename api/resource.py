@@ -43,7 +43,7 @@ class OwnerReference(Model, omit_empty=True):
 
     def is_a(self, kind: "type[Resource]") -> bool:
         """Compare group and kind; a reference may name any version."""
-        return (self.group, self.kind) == (kind.info.group, kind.info.kind)
+        return self.kind == kind.info.kind and self.group == kind.info.group
 
 
 class ObjectMeta(Model, omit_empty=True):
@@ -152,7 +152,8 @@ class Resource(Model):
     @property
     def key(self) -> Key:
         """Its namespace and name."""
-        return Key(self.metadata.namespace, self.metadata.name)
+        metadata = self.metadata
+        return tuple.__new__(Key, (metadata.namespace, metadata.name))  # twice as fast as Key()
 
     @property
     def uid(self) -> str:

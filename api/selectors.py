@@ -1,5 +1,6 @@
 """Label selectors, validated so that a user's text can never become selector syntax."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ def is_namespace_name(name: str) -> bool:
     return len(name) <= 63 and "." not in name and is_object_name(name)
 
 
+@functools.lru_cache(maxsize=256)
 def label_key_fault(key: str) -> str | None:
     """Say why `key` cannot name a label or annotation, or None if it can."""
     domain, slash, name = key.rpartition("/")

@@ -1,7 +1,7 @@
 """Find the cluster and our identity in it, as kubectl would.
 
-The official client's loaders do the work. Where they differ from kubectl, this module follows
-kubectl, or refuses the file and says why.
+The official client runs exec plugins. Importing any of it takes 18 MiB and 0.4 s, so a login that
+only reads files does without. What kubectl would not accept is refused, with the reason.
 """
 
 import base64
@@ -68,17 +68,14 @@ def own_namespace() -> str | None:
 
 def load_login(kubeconfig: str | None, context: str | None) -> Login:
     """Use the given file, else $KUBECONFIG, else ~/.kube/config, else the pod's account."""
-    # Imported here: it takes 0.4 s, which a command that talks to no cluster should not pay.
-    from kubernetes.config.config_exception import ConfigException
-
     paths = kubeconfig or os.environ.get("KUBECONFIG")
     chosen = paths or context or os.path.exists(_expanded(_DEFAULT_PATH))  # noqa: PTH110
     in_cluster = not chosen and "KUBERNETES_SERVICE_HOST" in os.environ
     paths = paths or _DEFAULT_PATH
     try:
         return _from_service_account() if in_cluster else _from_kubeconfig(paths, context)
-    except (ConfigException, yaml.YAMLError, OSError, ValueError) as error:
-        cause = str(error).removeprefix("Invalid kube-config file. ")
+    except (yaml.YAMLError, OSError, ValueError) as error:
+        cause = str(error)
     except (AttributeError, KeyError, TypeError):
         cause = "it does not have the layout of a kubeconfig"
     if in_cluster:
@@ -93,21 +90,22 @@ def load_login(kubeconfig: str | None, context: str | None) -> Login:
 
 
 def _from_service_account() -> Login:
-    from kubernetes.client.configuration import Configuration
-    from kubernetes.config import incluster_config
-
-    loaders: Any = incluster_config
-    settings: Any = Configuration()
-    loaders.load_incluster_config(settings, try_refresh_token=False)
-    material = TlsMaterial(authority=Path(settings.ssl_ca_cert).read_bytes())
+    host, port = (os.environ.get(f"KUBERNETES_SERVICE_{part}") for part in ("HOST", "PORT"))
+    if not (host and port):
+        raise ValueError("KUBERNETES_SERVICE_HOST or KUBERNETES_SERVICE_PORT is empty")
+    server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+    authorization = _bearer((_SERVICE_ACCOUNT / "token").read_text())
+    material = TlsMaterial(authority=(_SERVICE_ACCOUNT / "ca.crt").read_bytes())
+    if not (authorization and material.authority):
+        raise ValueError("its token or its ca.crt is empty")
     return Login(
-        server=settings.host,
+        server=server,
         context=None,
         namespace=own_namespace() or "default",
         tls=_tls_context(material),
         tls_material=material,
-        authorization=_authorization_in(settings),
-        proxy=_proxy_to(settings.host, {}),
+        authorization=authorization,
+        proxy=_proxy_to(server, {}),
     )
 
 
@@ -224,10 +222,10 @@ def _impersonation_of(user: Json) -> tuple[tuple[str, str], ...]:
 
 def _run_plugin(user: Json, cluster: Json) -> dict[str, str]:
     """What the user's exec plugin prints. kubectl runs none beside another credential."""
-    from kubernetes.config import exec_provider, kube_config
-
     if "exec" not in user or any(name in user for name in _STATIC_CREDENTIALS):
         return {}
+    from kubernetes.config import config_exception, exec_provider, kube_config
+
     providers: Any = exec_provider
     node: Any = kube_config.ConfigNode
     plugin, described = user["exec"], dict(cluster)
@@ -237,6 +235,8 @@ def _run_plugin(user: Json, cluster: Json) -> dict[str, str]:
     try:
         provider = providers.ExecProvider(node("exec", plugin), None, node("cluster", described))
         issued: dict[str, str] = provider.run()
+    except config_exception.ConfigException as error:
+        raise ValueError(str(error).removeprefix("Invalid kube-config file. ")) from None
     except FileNotFoundError:
         hint = f". {' '.join(plugin['installHint'].split())}" if plugin.get("installHint") else ""
         raise ValueError(f"its exec plugin {plugin['command']} was not found{hint}") from None
@@ -246,27 +246,20 @@ def _run_plugin(user: Json, cluster: Json) -> dict[str, str]:
 
 
 def _authorization_of(user: Json) -> str | None:
-    from kubernetes.client.configuration import Configuration
-    from kubernetes.config import kube_config
-
-    given: Json = {name: user[name] for name in ("token", "username", "password") if name in user}
-    if "auth-provider" in user and not given:
-        given = {"token": _id_token(user["auth-provider"])}
-    if "tokenFile" in user:  # kubectl prefers it to `token`, and the loader does not
-        given = {"tokenFile": user["tokenFile"]}
-    config = {
-        "contexts": [{"name": "own", "context": {"cluster": "own", "user": "own"}}],
-        "clusters": [{"name": "own", "cluster": {}}],
-        "users": [{"name": "own", "user": given}],
-    }
-    loaders: Any = kube_config
-    loaders.KubeConfigLoader(config, "own").load_and_set(settings := Configuration())
-    return _authorization_in(settings)
+    """In kubectl's order."""
+    if "tokenFile" in user:
+        return _bearer(Path(user["tokenFile"]).read_text())
+    if "token" in user:
+        return _bearer(user["token"])
+    if "username" in user:
+        pair = f"{user['username']}:{user.get('password', '')}"
+        return f"Basic {base64.b64encode(pair.encode()).decode()}"
+    return _bearer(_id_token(user["auth-provider"])) if "auth-provider" in user else None
 
 
-def _authorization_in(settings: Any) -> str | None:
+def _bearer(token: str) -> str | None:
     """Token files usually end in a newline, which no header may hold."""
-    return settings.api_key.get("BearerToken", "").strip() or None
+    return f"Bearer {token.strip()}" if token.strip() else None
 
 
 def _id_token(provider: Json) -> str:

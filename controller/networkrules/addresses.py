@@ -2,7 +2,7 @@
 
 import functools
 import ipaddress
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from api.model import Json
@@ -12,6 +12,7 @@ from controller.settings import Settings
 
 WORLD = ("0.0.0.0/0", "::/0")
 _IPV4_MAPPED = "::ffff:0:0/96"  # which a NetworkPolicy cannot name
+_parsed: Callable[[str], Network] = functools.lru_cache(maxsize=256)(ipaddress.ip_network)
 
 
 def is_closed(cidr: str, settings: Settings) -> bool:
@@ -28,11 +29,11 @@ def is_closed(cidr: str, settings: Settings) -> bool:
 
 def ip_block(cidr: str, settings: Settings) -> Json:
     """A peer for this range, without the private ranges and the cluster's own that it holds."""
-    listed = ipaddress.ip_network(cidr)
+    listed = _parsed(cidr)
     learnt = settings.cluster_ranges.within(listed)
     if ipv4 := behind_nat64(listed):
         learnt += tuple(map(through_nat64, settings.cluster_ranges.within(ipv4)))
-    holes = _holes(listed, _always_closed(settings), learnt)
+    holes = _holes(listed, settings.blocked_cidrs, learnt)
     return {"ipBlock": {"cidr": str(listed), **({"except": [*holes]} if holes else {})}}
 
 
@@ -40,7 +41,7 @@ def same_rules(stored: Json, wanted: Json, settings: Settings) -> bool:
     """Apart from the cluster's own ranges, so that no pod waits while a new node's are added."""
     if stored == wanted:
         return True
-    kept = {*map(str, _always_closed(settings))}
+    kept = {*map(str, _always_closed(settings.blocked_cidrs))}
     return bool(_with_holes(stored, kept) == _with_holes(wanted, kept))
 
 
@@ -55,15 +56,16 @@ def pods_in(namespace: str, labels: dict[str, str]) -> Json:
     }
 
 
-def _always_closed(settings: Settings) -> tuple[Network, ...]:
+def _always_closed(blocked: tuple[str, ...]) -> tuple[Network, ...]:
     """What "public addresses" leaves out on any cluster."""
-    return with_nat64(*PRIVATE, *NEVER, *settings.blocked_cidrs)
+    return with_nat64(*PRIVATE, *NEVER, *blocked)
 
 
 @functools.lru_cache(maxsize=256)
 def _holes(
-    listed: Network, closed: tuple[Network, ...], learnt: tuple[Network, ...]
+    listed: Network, blocked: tuple[str, ...], learnt: tuple[Network, ...]
 ) -> tuple[str, ...]:
+    closed = _always_closed(blocked)
     inside = [each for each in closed if each != listed and holds(listed, each)]
     outermost = [each for each in inside if not _is_within(each, set(inside) - {each})]
     return (*map(str, outermost), *(str(each) for each in learnt if not _is_within(each, inside)))

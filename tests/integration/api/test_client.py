@@ -151,14 +151,8 @@ async def test_a_failing_exec_plugin_is_quoted(env, tmp_path):
 async def test_in_a_pod_the_service_account_is_used(env, tmp_path, monkeypatch):
     (tmp_path / "token").write_text(await token_of(env, "pod"))
     (tmp_path / "namespace").write_text("home")
+    (tmp_path / "ca.crt").symlink_to(env.cluster.scratch / "pki/ca.crt")
     monkeypatch.setattr(loading, "_SERVICE_ACCOUNT", tmp_path)
-    monkeypatch.setattr(
-        "kubernetes.config.incluster_config.SERVICE_TOKEN_FILENAME", tmp_path / "token"
-    )
-    monkeypatch.setattr(
-        "kubernetes.config.incluster_config.SERVICE_CERT_FILENAME",
-        env.cluster.scratch / "pki/ca.crt",
-    )
     monkeypatch.delenv("KUBECONFIG")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kubernetes.utils import quantity as official
 from rich.console import Console
 
 from api import Condition, Sandbox, SandboxClaim, ShortSandbox, crd_for
@@ -90,6 +91,11 @@ def test_a_ttl_never_ends_a_claim_before_its_work_finished(text, ttl):
 @given(quantities)
 def test_a_quantity_is_at_most_an_int64(amount):
     assert 0 <= parse_quantity(amount) <= INT64
+
+
+@given(quantities)
+def test_a_quantity_is_read_as_the_official_client_reads_it(amount):
+    assert parse_quantity(amount) == min(INT64, official.parse_quantity(amount))
 
 
 @given(names, st.sampled_from(["b2c4d", "0123456789"]))
