@@ -8,13 +8,13 @@ PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup --no-loadscope-re
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 export PYTHONDONTWRITEBYTECODE =
 
-.PHONY: demo test pytest test-unit test-slow test-images test-kyverno faults faults-hibernation faults-snapshots soak bench lint format generate constraints dist setup clean
+.PHONY: demo test pytest test-unit test-slow test-images test-kyverno faults faults-sharding faults-hibernation faults-snapshots soak bench lint format generate constraints dist setup clean
 
 demo: .venv/.base  ## A sandbox's life on a local cluster, or on that of CONTEXT=kind-kind
 	@$(BIN)/sandboxctl demo $(if $(CONTEXT),--context='$(CONTEXT)') $(ARGS)
 
 # Memory for time: the cluster's programs collect their garbage less often.
-pytest test-slow faults faults-hibernation faults-snapshots: export GOGC ?= 300
+pytest test-slow faults faults-sharding faults-hibernation faults-snapshots: export GOGC ?= 300
 
 test: lint pytest  ## Linters, then unit, integration and end-to-end tests
 
@@ -43,6 +43,9 @@ $(BIN)/kyverno: | $(BIN)/pip
 
 faults: .venv/.dev  ## Every fault schedule, or ARGS=<seed>
 	$(BIN)/python -m tests.faults.suite $(or $(ARGS),--at-least 500)
+
+faults-sharding: .venv/.dev  ## The same with two sharded replicas, whose shards move at each kill
+	$(BIN)/python -m tests.faults.sharding $(or $(ARGS),--at-least 500)
 
 faults-hibernation: .venv/.dev  ## Kill the controller, the archiver and the storage at each step
 	$(BIN)/python -m tests.faults.hibernation $(ARGS)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from api import Key, Sandbox, SandboxTemplate, SandboxWarmPool
 from api.version import VERSION, revision
 from controller import Cache, Manager
+from controller.autoscaler.reconciler import Autoscaler
 from controller.claim.latency import time_startups
 from controller.claim.metrics import ClaimMetrics
 from controller.claim.reconciler import ClaimReconciler
@@ -57,8 +58,9 @@ def add_sandbox_controllers(manager: Manager, settings: Settings | None = None) 
     if not settings.extensions:
         return
     time_startups(manager)
-    manager.add(ClaimReconciler(settings, cache).controller())
+    manager.add(ClaimReconciler(settings, manager).controller())
     manager.add(PoolReconciler(settings).controller())
+    manager.add(Autoscaler(manager).controller())
     manager.add(TemplateReconciler(settings).controller())
     ClaimMetrics(manager)
     export_pool_metrics(manager, settings)

@@ -184,10 +184,10 @@ class Env:
             await stack.enter_async_context(
                 registered(manager, options, self.client, self.eventually)
             )
-        working = asyncio.create_task(manager.working.wait())
+        working = asyncio.create_task(manager.started.wait())
         await asyncio.wait([task, working], timeout=self.timeout, return_when="FIRST_COMPLETED")
         working.cancel()
-        if not manager.working.is_set():
+        if not manager.started.is_set():
             await self.stop(manager)  # raises whatever stopped it
             raise AssertionError(f"the manager did not start in {self.timeout} s")
         return manager

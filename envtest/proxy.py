@@ -45,8 +45,9 @@ class Call:
 
     def __post_init__(self) -> None:
         parts = self.url.parts[3 if self.url.path.startswith("/api/") else 4 :]
+        self.namespace = ""
         if len(parts) > 2 and parts[0] == "namespaces":
-            parts = parts[2:]
+            self.namespace, parts = parts[1], parts[2:]
         self.group = self.url.parts[2] if self.url.path.startswith("/apis/") else ""
         self.plural, self.name, self.subresource = (*parts, "", "", "")[:3]
 

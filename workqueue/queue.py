@@ -97,6 +97,9 @@ class WorkQueue(Generic[K]):
         """Whether no key is waiting or running. Delayed keys do not count."""
         return self._idle.is_set()
 
+    def running_keys(self) -> list[K]:
+        return [*self._running]
+
     def running_seconds(self) -> list[float]:
         """How long each running key has been running."""
         now = self._clock.monotonic()

@@ -1,17 +1,27 @@
 """A claim's variables, if they are only for its commands. The router sends them with each one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from api.sandboxd import MOST_COMMAND_ENV_BYTES
-from api.sandboxes.claim import SandboxClaim
-from api.sandboxes.names import ENV_FOR_COMMANDS
+from api.sandboxes.claim import EnvVar, SandboxClaim
+from api.sandboxes.names import COLD_START, ENV_FOR_COMMANDS
 from api.sandboxes.policy import marked_with
 
 
 def is_env_for_commands(claim: SandboxClaim) -> bool:
     return (marked_with(claim, ENV_FOR_COMMANDS) or "").strip().lower() == "true"
+
+
+def pod_env_of(claim: SandboxClaim) -> Sequence[EnvVar]:
+    """Those that a container must start with."""
+    return () if claim.spec.env and is_env_for_commands(claim) else claim.spec.env
+
+
+def must_start_cold(claim: SandboxClaim) -> bool:
+    asked = COLD_START in claim.annotations
+    return bool(asked or pod_env_of(claim) or claim.spec.volume_claim_templates)
 
 
 def command_env_of(claim: SandboxClaim) -> str:

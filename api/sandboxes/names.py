@@ -1,5 +1,7 @@
 """The labels and annotations of the sandbox API. Clients compare them, so they are exact."""
 
+import functools
+
 GROUP = "agents.x-k8s.io"
 EXTENSIONS_GROUP = "extensions.agents.x-k8s.io"
 OUR_GROUP = "sandbox.k8s.io"
@@ -33,6 +35,7 @@ TRACE_CONTEXT = "opentelemetry.io/trace-context"
 # Labels that only this implementation knows
 API_KEY = f"{OUR_GROUP}/api-key"  # on what the E2B API made: the name of the SandboxKey
 ARCHIVER = f"{OUR_GROUP}/archiver"  # on a helper pod; also the name of its scheduling gate
+BATCH = f"{OUR_GROUP}/batch"  # on the claims of one `sandboxctl claim --count`
 CREDENTIAL = f"{OUR_GROUP}/credential"
 DNS_RULES = f"{OUR_GROUP}/dns-rules"  # on a pod for which a peer does not open the cluster's DNS
 ENV_FOR_COMMANDS = f"{OUR_GROUP}/env-for-commands"  # on a claim; also read as an annotation
@@ -52,10 +55,14 @@ COMMAND_ENV = f"{OUR_GROUP}/command-env"  # on a Sandbox: its claim's variables 
 CONFINEMENT = f"{OUR_GROUP}/confinement"
 CPU_REQUEST = f"{OUR_GROUP}/cpu-request"  # on a pod that has given it back while frozen
 CREATED_FOR = f"{OUR_GROUP}/created-for"  # on a PVC: the UID of a Sandbox that awaited files
+DEFAULT_TTL = f"{OUR_GROUP}/default-ttl"  # on a pool, and on a Sandbox that was claimed from it
 E2B = f"{OUR_GROUP}/e2b"  # beside API_KEY: what the E2B API knows of the object, as JSON
 ENFORCES = f"{OUR_GROUP}/enforces"
 HIBERNATION = f"{OUR_GROUP}/hibernation"
 KEEP_ARCHIVE = f"{OUR_GROUP}/keep-archive"
+MAX_REPLICAS = f"{OUR_GROUP}/max-replicas"  # on a pool that sizes itself
+MAX_TTL = f"{OUR_GROUP}/max-ttl"  # where DEFAULT_TTL is
+MIN_REPLICAS = f"{OUR_GROUP}/min-replicas"
 NETWORK_POLICY = f"{OUR_GROUP}/network-policy"  # "required" or "unmanaged"
 OUTDATED_POD = f"{OUR_GROUP}/outdated-pod"  # on a Sandbox: the UID of a pod to replace
 PUBLISHED = f"{OUR_GROUP}/published"
@@ -65,6 +72,7 @@ REQUESTED_MODE = f"{OUR_GROUP}/requested-mode"  # on a claim, until its Sandbox 
 REQUESTED_UPGRADE = f"{OUR_GROUP}/requested-upgrade"  # on a claim, until it is done or refused
 RESTORES = f"{OUR_GROUP}/restores"  # on a PVC that was made for an archive's files
 RUNS_IN = f"{OUR_GROUP}/runs-in"
+SCALE_DOWN_AFTER = f"{OUR_GROUP}/scale-down-after"  # beside MAX_REPLICAS
 SHORT_FORM = f"{OUR_GROUP}/short-form"
 SNAPSHOT = f"{OUR_GROUP}/snapshot"  # on a template; also read as a label
 SOURCE_CREATED_AT = f"{OUR_GROUP}/source-created-at"
@@ -86,6 +94,7 @@ def known_creator(label: str | None) -> str:
     return label if label in ("controller", "go-client", "python-client") else "unknown"
 
 
+@functools.lru_cache(maxsize=1024)
 def name_hash(name: str) -> str:
     """32-bit FNV-1a, in hex. Selectors in live clusters depend on this exact value."""
     state = 0x811C9DC5

@@ -5,8 +5,10 @@ conditional on the version that was read, so this is safe with stale caches, cra
 second controller. docs/architecture.md lists the five guards that this rests on.
 """
 
+import functools
 import hashlib
-from datetime import datetime, timedelta
+from datetime import timedelta
+from itertools import islice, takewhile
 
 from api import (
     Forbidden,
@@ -19,14 +21,16 @@ from api import (
     SandboxWarmPool,
 )
 from api.sandboxes import names
+from api.sandboxes.command_env import must_start_cold
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.sandbox import is_service_name, service_name, volume_key
-from controller import Cache, Context, RetryError, WaitingError, reported_as
+from controller import Context, Manager, RetryError, WaitingError, reported_as
 from controller.claim.desired import cold_sandbox, take_patch
-from controller.claim.injection import pod_env_of
 from controller.claim.latency import Startup
 from controller.claim.policy_selection import can_serve, check_variables, policy_for
 from controller.claim.status import mirrored
+from controller.claim.time_to_live import limits_of
+from controller.claim.wait_queue import Wait, WaitQueue
 from controller.claim.warm_index import WarmIndex
 from controller.networkrules.dns import predates_sandbox_dns
 from controller.networkrules.network_policy import may_move_to
@@ -42,9 +46,10 @@ _LONGEST_NAME = 253
 class Binder:
     """Takes a warm member from the claim's pool, or else creates a Sandbox from its template."""
 
-    def __init__(self, settings: Settings, cache: Cache) -> None:
+    def __init__(self, settings: Settings, manager: Manager) -> None:
         self._settings = settings
-        self._members = WarmIndex(cache.track(Sandbox))
+        self._members = WarmIndex(manager.cache.track(Sandbox))
+        self._is_ours = functools.partial(manager.reconciles, Sandbox)
 
     async def bind(self, claim: SandboxClaim, ctx: Context) -> None:
         """Bind a claim that was seen unbound, or leave it to wait for a member that is starting."""
@@ -62,26 +67,45 @@ class Binder:
         if template is None and policy_named_by(claim) is not None:
             raise _no_template(pool)
         policy = policy_for(claim, template, ctx.cache)
-        is_cold = names.COLD_START in claim.annotations
-        if not (pod_env_of(claim) or claim.spec.volume_claim_templates or is_cold):
-            member = self._pick(pool, template, policy, ctx)
-            if member and await self._take(claim, member, policy, ctx):
-                return
-            if self._members.has_starting(pool) and ctx.now < (
-                end := self._waits_until(claim, ctx)
-            ):
-                ctx.wake_at(end)
-                return
+        if not must_start_cold(claim) and await self._take_or_wait(
+            claim, pool, template, policy, ctx
+        ):
+            return
         if template is None:
             raise _no_template(pool)
         check_variables(claim, template, policy)
-        await self._start_cold(claim, template, ctx)
+        await self._start_cold(claim, pool, template, ctx)
 
-    def _waits_until(self, claim: SandboxClaim, ctx: Context) -> datetime:
-        """Until then a claim waits for a member that is starting, rather than start cold."""
+    async def _take_or_wait(
+        self,
+        claim: SandboxClaim,
+        pool: SandboxWarmPool,
+        template: SandboxTemplate | None,
+        policy: SandboxPolicy | None,
+        ctx: Context,
+    ) -> bool:
+        """False if the claim is better off starting cold: no member is on its way for it."""
+        queue, wait = ctx.state(pool, WaitQueue), self._wait_of(claim, ctx)
+        queue.remove(claim)
+        may_wait = ctx.now < wait.until
+        ahead = queue.ahead_of(wait, ctx.cache, ctx.now) if may_wait else 0
+        if ahead >= (available := self._members.count_available(pool)):
+            ahead -= available
+        elif member := self._pick(pool, template, policy, ctx):
+            return await self._take(claim, member, pool, policy, ctx)
+        # One that has no pod yet is no further than a cold start, and has a lower priority.
+        starting = takewhile(lambda m: ctx.cache.owned_by(m, Pod), self._members.starting(pool))
+        if not (may_wait and next(islice(starting, ahead, None), None)):
+            return False
+        queue.add(claim, wait)
+        ctx.wake_at(wait.until)
+        return True
+
+    def _wait_of(self, claim: SandboxClaim, ctx: Context) -> Wait:
         startup = ctx.cache.state.find(claim, Startup)
-        start = min(claim.created, startup.seen if startup else ctx.now)  # two machines' clocks
-        return start + timedelta(seconds=self._settings.warm_candidate_grace_seconds)
+        seen = startup.seen if startup else ctx.now
+        grace = timedelta(seconds=self._settings.warm_candidate_grace_seconds)
+        return Wait(seen, min(claim.created, seen) + grace)  # two machines' clocks
 
     def _pick(
         self,
@@ -105,15 +129,22 @@ class Binder:
                 return False
             return can_serve(member, policy, ctx.cache) and may_move_to(member, policy, ctx.cache)
 
-        return self._members.best(pool, acceptable)
+        return self._members.best(pool, acceptable, self._is_ours)
 
     async def _take(
-        self, claim: SandboxClaim, member: Sandbox, policy: SandboxPolicy | None, ctx: Context
+        self,
+        claim: SandboxClaim,
+        member: Sandbox,
+        pool: SandboxWarmPool,
+        policy: SandboxPolicy | None,
+        ctx: Context,
     ) -> bool:
         template = active_template(ctx.cache, template_key_of(member, ctx.cache))
         patch = take_patch(claim, member, template, self._settings.tracer.context_for(claim))
         if policy:
             patch["metadata"].setdefault("labels", {})[names.POLICY] = policy.name
+        if limits := limits_of(pool):
+            patch["metadata"]["annotations"] = patch["metadata"].get("annotations", {}) | limits
         try:
             with self._members.reserved(member):
                 sandbox = await ctx.patch(member, patch)  # fails if it changed since it was read
@@ -130,9 +161,9 @@ class Binder:
         return True
 
     async def _start_cold(
-        self, claim: SandboxClaim, template: SandboxTemplate, ctx: Context
+        self, claim: SandboxClaim, pool: SandboxWarmPool, template: SandboxTemplate, ctx: Context
     ) -> None:
-        cold = _usably_named(cold_sandbox(claim, template, self._settings))
+        cold = _usably_named(cold_sandbox(claim, template, self._settings, limits_of(pool)))
         try:
             with reported_as("ReconcilerError", "sandbox create error: ", retry=(Forbidden,)):
                 sandbox = await ctx.create(cold)

@@ -2,21 +2,27 @@
 
 from collections.abc import Mapping
 
-from api import PodMetadata, PodTemplate, Sandbox, SandboxClaim, SandboxTemplate, unpack
+from api import EMPTY, PodMetadata, PodTemplate, Sandbox, SandboxClaim, SandboxTemplate, unpack
 from api.mergepatch import changes, diff, pruned
 from api.model import Json
 from api.sandboxes import names
+from api.sandboxes.command_env import pod_env_of
 from api.sandboxes.policy import policy_named_by
 from api.sandboxes.snapshot import fork_mark_of
 from controller import WaitingError, compat, controller_reference
-from controller.claim.injection import command_env_annotation, inject_env, merge_volumes, pod_env_of
+from controller.claim.injection import command_env_annotation, inject_env, merge_volumes
 from controller.settings import Settings
 from controller.templates.desired import sandbox_from, sandbox_spec_of
 
 _POOL_LABELS = (names.POOL_HASH, names.TEMPLATE_CONTENT_HASH, names.POD_TEMPLATE_HASH)
 
 
-def cold_sandbox(claim: SandboxClaim, template: SandboxTemplate, settings: Settings) -> Sandbox:
+def cold_sandbox(
+    claim: SandboxClaim,
+    template: SandboxTemplate,
+    settings: Settings,
+    limits: Mapping[str, str] = EMPTY,
+) -> Sandbox:
     if (chosen := policy_named_by(claim)) is not None:
         template = template.replace(
             metadata=template.metadata.replace(labels={**template.labels, names.POLICY: chosen})
@@ -31,7 +37,7 @@ def cold_sandbox(claim: SandboxClaim, template: SandboxTemplate, settings: Setti
     pod_metadata = pod_metadata_for(claim, spec.pod_template.metadata, digest)
     pod_spec = unpack(spec.pod_template.spec)
     annotations = inject_env(pod_spec, pod_env_of(claim), rules.env_vars_injection_policy)
-    annotations |= command_env_annotation(claim)
+    annotations |= {**command_env_annotation(claim), **limits}
     spec = spec.replace(
         pod_template=PodTemplate(spec=pod_spec, metadata=pod_metadata),
         volume_claim_templates=volumes,

@@ -5,18 +5,13 @@ from collections.abc import Sequence
 from api import EnvVar, SandboxClaim, VolumeClaimTemplate
 from api.model import Json
 from api.sandboxes import names
-from api.sandboxes.command_env import command_env_of, is_env_for_commands
+from api.sandboxes.command_env import command_env_of
 from api.sandboxes.template import InjectionPolicy
 from controller import WaitingError
 from controller.podsecurity.claim_variables import annotation_for
 
 _ENV_REJECTED = "EnvVarsInjectionRejected"
 _VOLUMES_REJECTED = "VolumeClaimTemplatesError"
-
-
-def pod_env_of(claim: SandboxClaim) -> Sequence[EnvVar]:
-    """Those that a container must start with."""
-    return () if claim.spec.env and is_env_for_commands(claim) else claim.spec.env
 
 
 def command_env_annotation(claim: SandboxClaim) -> dict[str, str]:

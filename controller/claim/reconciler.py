@@ -1,6 +1,7 @@
 """Reconcile a claim: expire it, bind it, or keep it in step with its Sandbox."""
 
 from api import Key, NetworkPolicy, Sandbox, SandboxClaim, SandboxTemplate, SandboxWarmPool
+from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.claim import FATAL_REASONS
 from api.sandboxes.snapshot import AWAITING
@@ -8,6 +9,7 @@ from controller import (
     Cache,
     Context,
     Controller,
+    Manager,
     Permission,
     ReconcileError,
     WaitingError,
@@ -20,6 +22,7 @@ from controller.claim.giving_up import as_its_caller_needs
 from controller.claim.latency import annotations_patch
 from controller.claim.policy_selection import changed_policy
 from controller.claim.status import failed, mirrored, ready_condition_of, unbound, unready
+from controller.claim.time_to_live import lifecycle_patch
 from controller.claim.upgrade import upgrade_if_requested
 from controller.claim.watches import watches
 from controller.podsecurity.pod_metadata import check_pod_metadata
@@ -35,9 +38,9 @@ _MODES = ("Running", "Suspended")
 class ClaimReconciler:
     """Gives each claim exactly one Sandbox, and mirrors that Sandbox's status in the claim's."""
 
-    def __init__(self, settings: Settings, cache: Cache) -> None:
+    def __init__(self, settings: Settings, manager: Manager) -> None:
         self._settings = settings
-        self._binder = Binder(settings, cache)
+        self._binder = Binder(settings, manager)
 
     def controller(self) -> Controller[SandboxClaim]:
         return Controller(
@@ -51,6 +54,7 @@ class ClaimReconciler:
                 Permission(NetworkPolicy, "delete"),
             ],
             workers=self._settings.claim_workers,
+            sharded=True,
             priority=_priority,
             longest_backoff=LONGEST_BACKOFF_SECONDS,
             events=self._settings.claim_events,
@@ -94,6 +98,9 @@ class ClaimReconciler:
             ctx.defer()  # all that the next reconcile has left to do
 
     async def _keep_in_step(self, claim: SandboxClaim, sandbox: Sandbox, ctx: Context) -> None:
+        if limited := lifecycle_patch(claim, sandbox, ctx.now):
+            await _limit(claim, limited, ctx)
+            return  # the edit brings another reconcile, which knows the deadline
         await _apply_requested_mode(claim, sandbox, ctx)
         check_pod_metadata(claim, self._settings.metadata_domains, sandbox)
         template = active_template(ctx.cache, template_key_of(sandbox, ctx.cache))
@@ -112,6 +119,8 @@ class ClaimReconciler:
             )
         annotations = claim.ready and annotations_patch(claim, sandbox, ctx.cache, self._settings)
         if annotations and not ctx.defer():
+            if not ctx.writes.versions:
+                ctx.ignore_own_writes()  # nothing follows from these
             await ctx.patch(claim, annotations)
         if template:
             await compat.delete_claim_network_policy(claim, sandbox, template, self._settings, ctx)
@@ -137,6 +146,13 @@ async def _bound_sandbox(claim: SandboxClaim, key: Key, ctx: Context) -> Sandbox
     if sandbox is None or not sandbox.controlled_by(claim) or newly_fatal:
         sandbox = await ctx.fetch(Sandbox, key)
     return sandbox if sandbox and sandbox.controlled_by(claim) else None
+
+
+async def _limit(claim: SandboxClaim, patch: Json, ctx: Context) -> None:
+    end = (await ctx.patch(claim, patch)).spec.lifecycle.shutdown_time
+    if claim.spec.lifecycle.shutdown_time and end:
+        note = f"Its pool's {names.MAX_TTL} ends the claim at {end.isoformat()}"
+        ctx.warn(claim, "LifetimeLimited", note)
 
 
 async def _apply_requested_mode(claim: SandboxClaim, sandbox: Sandbox, ctx: Context) -> None:

@@ -3,11 +3,15 @@
 import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import NamedTuple
 
-from api import Sandbox, SandboxWarmPool
+from api import Key, Sandbox, SandboxWarmPool
 from api.sandboxes import names
 from informers import Change, Informer
+
+# For one of our own. Past that, replicas take from the far end.
+_MOST_SEARCHED = 200
 
 
 class _Bucket(NamedTuple):
@@ -47,20 +51,36 @@ class WarmIndex:
         self._reserved: set[str] = set()
         sandboxes.subscribe(self._update)
 
-    def best(self, pool: SandboxWarmPool, acceptable: Callable[[Sandbox], bool]) -> Sandbox | None:
-        """Ready ones first; then from the node with the most left, to keep the pool spread out."""
-        buckets = self._pools.get((pool.namespace, pool.uid), {})
+    def best(
+        self,
+        pool: SandboxWarmPool,
+        acceptable: Callable[[Sandbox], bool],
+        is_ours: Callable[[Key], bool],
+    ) -> Sandbox | None:
+        """Ready ones first; then from the node with the most left, to keep the pool spread out.
+
+        Under sharding, each replica starts with those in its own shards, so that they seldom race.
+        """
+        buckets = self._of(pool)
         addressed = (bucket for bucket in buckets if bucket.addressed)
         for bucket in sorted(addressed, key=lambda s: (not s.ready, not s.node, -len(buckets[s]))):
-            if (member := next(filter(acceptable, buckets[bucket].values()), None)) is not None:
+            members = buckets[bucket].values()
+            ours = (member for member in islice(members, _MOST_SEARCHED) if is_ours(member.key))
+            if member := next(filter(acceptable, chain(ours, reversed(members))), None):
                 return member
         return None
 
-    def has_starting(self, pool: SandboxWarmPool) -> bool:
-        """Whether some member is on its way to having an address."""
-        return any(
-            not bucket.addressed for bucket in self._pools.get((pool.namespace, pool.uid), ())
-        )
+    def count_available(self, pool: SandboxWarmPool) -> int:
+        return sum(len(members) for each, members in self._of(pool).items() if each.addressed)
+
+    def starting(self, pool: SandboxWarmPool) -> Iterator[Sandbox]:
+        """The members that are on their way to having an address. Those with a node come first."""
+        buckets = self._of(pool)
+        for bucket in sorted((b for b in buckets if not b.addressed), key=lambda b: not b.node):
+            yield from buckets[bucket].values()
+
+    def _of(self, pool: SandboxWarmPool) -> dict[_Bucket, OrderedDict[str, Sandbox]]:
+        return self._pools.get((pool.namespace, pool.uid), {})
 
     @contextlib.contextmanager
     def reserved(self, member: Sandbox) -> Iterator[None]:

@@ -19,6 +19,7 @@ from controller.claim.giving_up import WILL_NOT_START
 from controller.claim.warm_index import became_available
 from controller.podsecurity.sandbox_policy import came_under_policy, sandbox_of
 from controller.templates.lookup import pools_of
+from informers import Change
 
 
 def watches(policies: bool) -> list[Watch[Any]]:
@@ -26,11 +27,16 @@ def watches(policies: bool) -> list[Watch[Any]]:
         *([Watch(SandboxPolicy, _waiting_for_policy, when=generation_changed)] if policies else []),
         Watch(Sandbox, same_key),  # it may hold the claim's name
         Watch(Sandbox, _waiting_for_member, when=became_available),
-        Watch(SandboxWarmPool, _waiting_for_pool, when=generation_changed),
+        Watch(SandboxWarmPool, _waiting_for_pool, when=_was_edited),
         Watch(SandboxTemplate, _waiting_for_template),
         Watch(Pod, _served_by, when=came_under_policy),
         Watch(NetworkPolicy),
     ]
+
+
+def _was_edited(change: Change[SandboxWarmPool]) -> bool:
+    old, new = change.old, change.new
+    return generation_changed(change) or bool(old and new and old.annotations != new.annotations)
 
 
 def _by_pool_if_waiting(claim: SandboxClaim) -> Iterable[Hashable]:

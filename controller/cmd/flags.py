@@ -12,6 +12,7 @@ from controller.operator.flags import (
     LOGGING,
     RATE_LIMIT,
     SERVING,
+    SHARDING,
     WATCHED_NAMESPACE,
 )
 from controller.process.flags import (
@@ -70,6 +71,7 @@ PROCESS = (
     Flag("leader-election-namespace", str, "",
          "The Lease's namespace: by default the pod's own; required outside a cluster", NAMESPACE),
     Flag("leader-election-id", str, "a3317529.agent-sandbox.x-k8s.io", "The Lease's name"),
+    SHARDING,
     *RATE_LIMIT,
     Flag("cache-label-selectors", boolean, "false",
          "Cache only the Pods, Services and PVCs of sandboxes, to save memory"),

@@ -82,7 +82,7 @@ class ControllerService(program.Service):
 
     async def _after_start(self) -> None:
         program.collect_garbage_seldom()
-        await self._manager.working.wait()
+        await self._manager.started.wait()
         gc.freeze()
         self._features.log_findings()  # only now, so that a failed start says one thing
 

@@ -131,5 +131,5 @@ class EnforcementMonitor:
     def _note_change(self, change: Change[ConfigMap]) -> None:
         self._changed.set()
         before, after = (each and each.data.get(_UNENFORCED) for each in (change.old, change.new))
-        if bool(before) != bool(after) and self._manager.working.is_set():
+        if bool(before) != bool(after):
             self._manager.enqueue(Sandbox, [each.key for each in self._manager.cache.list(Sandbox)])

@@ -69,6 +69,7 @@ class HibernationReconciler:
             # The write that records a save adds the finalizer, so the framework need not.
             finalizer=Finalizer(names.ARCHIVE_FINALIZER, self._clean_up, when=lambda *_: False),
             workers=50,
+            sharded=True,  # so that it shares a cache with the Sandbox's own reconciler
             longest_backoff=LONGEST_BACKOFF_SECONDS,
             events=self._settings.sandbox_events,
         )

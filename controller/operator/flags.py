@@ -64,6 +64,9 @@ WATCHED_NAMESPACE = Flag(
     "namespace", str, "", "Watch only this namespace; Roles are then enough", NAMESPACE
 )
 LEADER_ELECT = Flag("leader-elect", boolean, "true", "Act only while holding the Lease")
+SHARDING = Flag(
+    "sharding", boolean, "false", "Have every replica work, each on its share of the objects"
+)
 RATE_LIMIT = (
     Flag("kube-api-qps", number, "-1", "Requests a second; 0 or less is unlimited", _FINITE),
     Flag("kube-api-burst", integer, "10", "Requests at once under that limit", POSITIVE),
@@ -100,7 +103,7 @@ def operator_flags(name: str) -> FlagTable:
         ),
     )
     sections = {
-        "Process": (KUBECONFIG, WATCHED_NAMESPACE, LEADER_ELECT, *election, *RATE_LIMIT),
+        "Process": (KUBECONFIG, WATCHED_NAMESPACE, LEADER_ELECT, SHARDING, *election, *RATE_LIMIT),
         "Observability": (*SERVING, *LOGGING),
         "Webhooks": webhooks,
     }
@@ -135,6 +138,8 @@ def manager_from(options: Options, **more: Any) -> Manager:
     return Manager(
         options["kubeconfig"] or None,
         namespace=options["namespace"] or None,
+        sharding=options["sharding"],
+        yields_to=options["leader-election-id"],
         metrics_address=address_in(options["metrics-bind-address"]),
         metrics_tls=tls,
         probe_address=address_in(options["health-probe-bind-address"]),

@@ -8,6 +8,8 @@ from api.model import Json
 from api.rbac import Permission, rbac_rules
 from api.resource import Resource
 from controller.operator.component import Component, restricted_namespace
+from controller.runtime import namespaced_managers
+from controller.runtime.leader_election import Election
 from controller.runtime.manager import Manager, lease_permissions
 from controller.runtime.webhooks.server import CONVERSION_PATH, WebhookOptions, conversion_to
 
@@ -60,7 +62,7 @@ class Manifests:
 
     def _rbac(self) -> list[Json]:
         component, webhooks = self._component, self._webhooks
-        at_home = rbac_rules(lease_permissions(component.name))
+        at_home = rbac_rules(lease_permissions(Election(component.name), sharding=True))
         if webhooks:
             own = Permission(Secret, "get", "patch", names=[self._options.secret])
             at_home += rbac_rules([Permission(Secret, "create"), own])
@@ -69,6 +71,8 @@ class Manifests:
         )
         if component.namespaced:
             at_home += rbac_rules(self._permissions, namespaced=True)
+        else:
+            everywhere += rbac_rules([namespaced_managers.PERMISSION])
         if kinds := [f"{kind.lower()}s" for kind in webhooks.configuration_kinds]:
             names = [self._options.configuration]
             everywhere.append(_to_publish("admissionregistration.k8s.io", kinds, names))

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from api.resource import Key
+
 T = TypeVar("T")
 
 
@@ -15,13 +17,17 @@ class BlockingCalls:
     """One controller's threads. A thread cannot be cancelled, so it may outlast its reconcile."""
 
     def __init__(self) -> None:
-        self._running: dict[object, set[Future[Any]]] = {}
+        self._running: dict[Key, set[Future[Any]]] = {}
 
     @property
     def idle(self) -> bool:
         return not self._running
 
-    async def run(self, key: object, call: Callable[[], T]) -> T:
+    @property
+    def keys(self) -> list[Key]:
+        return [*self._running]
+
+    async def run(self, key: Key, call: Callable[[], T]) -> T:
         loop, outcome = asyncio.get_running_loop(), Future[T]()
         outcome.set_running_or_notify_cancel()
 
@@ -40,7 +46,7 @@ class BlockingCalls:
         self._running.setdefault(key, set()).add(outcome)
         return await asyncio.wrap_future(outcome)
 
-    async def wait_for_earlier(self, key: object) -> None:
+    async def wait_for_earlier(self, key: Key) -> None:
         """Or two calls for one object could run at once."""
         for outcome in [*self._running.get(key, ())]:
             await asyncio.gather(asyncio.wrap_future(outcome), return_exceptions=True)
@@ -49,7 +55,7 @@ class BlockingCalls:
         for key in [*self._running]:
             await self.wait_for_earlier(key)
 
-    def _ended(self, key: object, outcome: Future[Any]) -> None:
+    def _ended(self, key: Key, outcome: Future[Any]) -> None:
         self._running[key].discard(outcome)
         if not self._running[key]:
             del self._running[key]

@@ -40,4 +40,5 @@ def collector_for(owner: Controller[Any], kind: type[Resource]) -> Controller[An
         watches=[Watch(owner.kind, children, when=lambda change: change.new is None)],
         permissions=[Permission(kind, "delete")],
         writes_status=False,
+        sharded=owner.sharded,
     )

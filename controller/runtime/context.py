@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -45,10 +45,14 @@ class Services:
     log: FilteringBoundLogger
     queue: ScheduledQueue
     recorder: Recorder
-    enqueue: Callable[[type[Resource], Iterable[Key]], None]
+    enqueue: Callable[[type[Resource], Iterable[Key]], bool]
+    is_ours: Callable[[Key], bool]
+    """False for an object that another replica or another manager reconciles."""
     fights: Fights
     blocking: BlockingCalls
     require_leadership: Callable[[], None]
+    state_classes: set[Callable[..., Any]] = field(default_factory=set)
+    """What its reconciles have passed to `ctx.state`."""
 
 
 class Context:
@@ -69,8 +73,6 @@ class Context:
         """`clock.now()` is the present time, which a test can move."""
         self.now = services.clock.now()
         """When the reconcile began."""
-        self.log = services.log.bind(namespace=key.namespace, name=key.name)
-        """A structlog logger that names the controller and the object."""
         self._key = key
         self._services = services
         self._enqueue_after = enqueue_after
@@ -81,6 +83,11 @@ class Context:
         # Where a status write went on top of someone's change, which the author has not seen.
         self._status_successors: dict[ObjectVersion, Resource] = {}
         self._conditions_set: dict[str, set[str]] = {}
+
+    @functools.cached_property
+    def log(self) -> FilteringBoundLogger:
+        """A structlog logger that names the controller and the object."""
+        return self._services.log.bind(namespace=self._key.namespace, name=self._key.name)
 
     async def begin(self, kind: type[R]) -> R | None:
         # For the worker: the object to reconcile, once it is known what earlier calls did.
@@ -93,6 +100,7 @@ class Context:
 
     def state(self, obj: Resource, make: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """What is kept in memory for `obj` until it is deleted: at first, `make(*args)`."""
+        self._services.state_classes.add(make)
         return self.cache.state.of(obj, make, *args, **kwargs)
 
     async def run_blocking(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -110,9 +118,12 @@ class Context:
         """Run again at this time at the latest, even if this reconcile goes on to fail."""
         self._enqueue_after(self._key, (moment - self.clock.now()).total_seconds())
 
-    def enqueue(self, kind: type[Resource], key: Key) -> None:
-        """Have another object reconciled now, even if it waits for a retry."""
-        self._services.enqueue(kind, (key,))
+    def enqueue(self, kind: type[Resource], key: Key) -> bool:
+        """Have another object reconciled now, even if it waits for a retry.
+
+        False if another replica has it. `touch` then does the same, by a write.
+        """
+        return self._services.enqueue(kind, (key,))
 
     def defer(self, seconds: float = 0.0) -> bool:
         """Put off work that nobody waits for: `if not ctx.defer(): await ...`.
@@ -121,6 +132,10 @@ class Context:
         the work off. Changes that come meanwhile then share one write.
         """
         return self._services.queue.defer(self._key, seconds)
+
+    def ignore_own_writes(self) -> None:
+        """Spare the reconcile that this one's writes would cause, which would find no work."""
+        self.writes.need_no_reconcile = True
 
     # Live reads
 

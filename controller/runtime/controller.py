@@ -69,7 +69,7 @@ def same_key(obj: Resource, cache: Cache) -> Iterable[Key]:
     return (obj.key,)
 
 
-def _no_keys(obj: Resource, cache: Cache) -> Iterable[Key]:
+def no_keys(obj: Resource, cache: Cache) -> Iterable[Key]:
     return ()
 
 
@@ -78,7 +78,7 @@ class Watch(Generic[R]):
     """Cache another kind. When one changes, reconcile the keys that `keys` gives for it."""
 
     kind: type[R]
-    keys: Callable[[R, Cache], Iterable[Key]] = _no_keys
+    keys: Callable[[R, Cache], Iterable[Key]] = no_keys
     when: Predicate[R] = always
 
 
@@ -109,6 +109,8 @@ class Controller(Generic[R]):
     """Also call `reconcile` for terminating objects, for those who manage finalizers by hand."""
     workers: int = 10
     """How many reconciles may run at once."""
+    sharded: bool = False
+    """Under sharding, replicas divide its objects among them. Otherwise the leader has all."""
     priority: Callable[[R, Cache], Priority] | None = None
     """HIGH if someone waits for this object, and LOW if its work can give way to all else."""
     rest_seconds: Callable[[R], float] | None = None

@@ -32,6 +32,7 @@ class Writes:
     def __init__(self) -> None:
         self.versions: set[ObjectVersion] = set()
         self.created = False
+        self.need_no_reconcile = False
         self.patched: dict[str, list[Resource]] = {}
         """By UID: the object as it was found, and then as each patch left it."""
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import socket
 import time
 import uuid
@@ -15,6 +16,11 @@ from api.core import Lease, LeaseSpec
 from api.errors import AlreadyExists, ApiError, Conflict, NotFound
 from api.model import to_json
 from api.resource import Key, ObjectMeta
+
+SERVES_NAMESPACE = "sandbox.k8s.io/serves-namespace"
+"""A label on the Lease of a manager that watches one namespace."""
+
+_SHARDING = "_sharding"
 
 
 class LeadershipLost(Exception):
@@ -45,15 +51,31 @@ class Elector:
     they saw it.
     """
 
-    def __init__(self, client: Client, election: Election, namespace: str) -> None:
-        self.identity = f"{socket.gethostname()}_{uuid.uuid4()}"
+    def __init__(
+        self,
+        client: Client,
+        election: Election,
+        namespace: str,
+        *,
+        serves: str | None = None,
+        sharding: bool = False,
+    ) -> None:
+        host, unique = socket.gethostname(), uuid.uuid4()
+        self.identity = f"{host}_{unique}{_SHARDING if sharding else ''}"
+        self.short_identity = (
+            f"{re.sub('[^a-zA-Z0-9]', '-', host)[:50].strip('-')}_{unique.hex[:12]}".lstrip("_")
+        )
+        """It fits in the name of an annotation."""
+        self.leader_shards: bool | None = None
+        """Whether the last leader that it saw shares the work. None before the first."""
+        self._labels = {SERVES_NAMESPACE: serves}
         self._client = client
         self._election = election
-        self._key = Key(namespace, election.name)
+        self.key = Key(namespace, election.name)
         self._lease: Lease | None = None
         self._taken_until = -math.inf  # by someone else
         self._safe_until = -math.inf  # for us
-        self._log = structlog.get_logger(component="leader", lease=str(self._key))
+        self._log = structlog.get_logger(component="leader", lease=str(self.key))
 
     @property
     def leading(self) -> bool:
@@ -62,7 +84,7 @@ class Elector:
     def require_leadership(self) -> None:
         """A Lease does not fence, and a paused process does not notice. Check before each write."""
         if not self.leading:
-            raise LeadershipLost(f"lost the Lease {self._key}")
+            raise LeadershipLost(f"lost the Lease {self.key}")
 
     async def acquire(self) -> None:
         self._log.info("waiting to lead", identity=self.identity)
@@ -89,7 +111,7 @@ class Elector:
         """Hand over at once. Call it only when nothing of ours is still writing."""
         self._safe_until = -math.inf
         try:
-            lease = await self._client.get(Lease, self._key)
+            lease = await self._client.get(Lease, self.key)
             if lease.spec.holder_identity == self.identity:
                 await self._write(lease, {"holderIdentity": "", "leaseDurationSeconds": 1})
         except ApiError as error:
@@ -99,11 +121,12 @@ class Elector:
         started = time.monotonic()
         try:
             if not (self._lease and self._held_by_us()):
-                self._observe(await self._client.find(Lease, self._key))
+                self._observe(await self._client.find(Lease, self.key))
             if not self._held_by_us() and time.monotonic() < self._taken_until:
                 self._safe_until = -math.inf
                 return False
             self._lease = await self._claim()
+            self.leader_shards = self.identity.endswith(_SHARDING)
         except ApiError as error:
             if not isinstance(error, AlreadyExists | Conflict | NotFound):
                 self._log.warning("could not reach the Lease", error=error.message)
@@ -123,6 +146,8 @@ class Elector:
             theirs = lease.spec.holder_identity not in ("", self.identity)
             duration = lease.spec.lease_duration_seconds or self._election.lease_seconds
             self._taken_until = time.monotonic() + duration if theirs else -math.inf
+        if lease is not None and (holder := lease.spec.holder_identity):
+            self.leader_shards = holder.endswith(_SHARDING)
         self._lease = lease
 
     async def _claim(self) -> Lease:
@@ -133,7 +158,8 @@ class Elector:
             renew_time=now,
         )
         if lease is None:
-            metadata = ObjectMeta(name=self._key.name, namespace=self._key.namespace)
+            labels = {name: value for name, value in self._labels.items() if value}
+            metadata = ObjectMeta(name=self.key.name, namespace=self.key.namespace, labels=labels)
             fresh = Lease(metadata=metadata, spec=spec.replace(acquire_time=now))
             return await self._client.create(fresh)
         if not self._held_by_us():
@@ -144,4 +170,5 @@ class Elector:
 
     async def _write(self, lease: Lease, spec: dict[str, object]) -> Lease:
         version = lease.metadata.resource_version
-        return await self._client.patch(Lease, self._key, {"spec": spec}, if_version=version)
+        patch = {"metadata": {"labels": self._labels}, "spec": spec}
+        return await self._client.patch(Lease, self.key, patch, if_version=version)

@@ -22,6 +22,7 @@ from api.selectors import Selector
 from controller.process import preflight
 from controller.process.healthz import metrics_routes, probe_routes, serving
 from controller.process.program import first_cause
+from controller.runtime import namespaced_managers
 from controller.runtime.blocking import BlockingCalls
 from controller.runtime.cache import Cache
 from controller.runtime.collector import collector_for
@@ -31,7 +32,9 @@ from controller.runtime.events import Recorder
 from controller.runtime.fights import Fights
 from controller.runtime.leader_election import Election, Elector, LeadershipLost
 from controller.runtime.metrics import ControllerMetrics, Metrics
+from controller.runtime.namespaced_managers import NamespacedManagers
 from controller.runtime.scheduling import ScheduledQueue, Scheduler
+from controller.runtime.sharding import Shards, lease_name
 from controller.runtime.tasks import keep_running, name_of
 from controller.runtime.webhooks.server import Webhook, WebhookOptions, Webhooks
 from controller.runtime.worker import Workers
@@ -49,8 +52,9 @@ Check: TypeAlias = Callable[[], bool | Awaitable[bool]]
 _log = structlog.get_logger(component="manager")
 
 
-def lease_permissions(name: str) -> list[Permission]:
-    return [Permission(Lease, "create"), Permission(Lease, "get", "patch", names=[name])]
+def lease_permissions(election: Election, *, sharding: bool) -> list[Permission]:
+    names = [election.name, *([lease_name(election)] if sharding else [])]
+    return [Permission(Lease, "create"), Permission(Lease, "get", "patch", names=names)]
 
 
 class Manager:
@@ -61,6 +65,9 @@ class Manager:
 
     - `kubeconfig`: by default $KUBECONFIG, ~/.kube/config, or the pod's service account.
     - `namespace` and `selectors` cache less.
+    - `sharding` has all replicas work on the controllers that are `sharded`. It needs a `lease`.
+    - `yields_to` is a Lease's name, by default `lease`'s. A namespace in which another manager
+      holds one of that name, and serves only that namespace, is left to it.
     - `metrics_address` serves /metrics, and `probe_address` /healthz and /readyz.
     - `request_limit` limits requests to the API server.
     - `drain_seconds` is how long a stop waits for the reconciles in progress.
@@ -73,6 +80,8 @@ class Manager:
         namespace: str | None = None,
         selectors: Mapping[type[Resource], Selector] | None = None,
         lease: str | Election | None = None,
+        sharding: bool = False,
+        yields_to: str | None = None,
         metrics_address: str | None = None,
         metrics_tls: ssl.SSLContext | None = None,
         probe_address: str | None = None,
@@ -88,6 +97,12 @@ class Manager:
         """Drives `ctx.now` and every requeue. The Lease and timeouts keep the real time."""
         self.namespace = namespace
         self._election = Election(lease) if isinstance(lease, str) else lease
+        if sharding and self._election is None:
+            raise SetupError("sharding rests on leader election", "Turn that on, or sharding off.")
+        self._sharding = sharding
+        self._yields_to = (
+            None if namespace else yields_to or (self._election and self._election.name)
+        )
         self._metrics_address = metrics_address
         self._metrics_tls = metrics_tls
         self._probe_address = probe_address
@@ -99,7 +114,7 @@ class Manager:
         counted = self.metrics.count_request
         hooks = Hooks(self._throttle if request_limit else None, self._fence, counted)
         self.client = Client(kubeconfig, hooks=hooks)
-        """Its writes raise LeadershipLost unless this process leads."""
+        """Its writes raise LeadershipLost unless this process leads, or shares the work."""
         # Unfenced, unthrottled, and on connections of its own: no backlog can delay a renewal.
         self._side_client = Client(
             self.client.credentials,
@@ -117,7 +132,11 @@ class Manager:
         self._checks: dict[str, Check] = {}
         self._permissions: list[Permission] = []
         self._elector: Elector | None = None
+        self._shards: Shards | None = None
+        self._namespaced: NamespacedManagers | None = None
         self._stopping = asyncio.Event()
+        self.started = asyncio.Event()
+        """Set with `working` or, under sharding, once it has joined the other replicas."""
         self.working = asyncio.Event()
         """Set once the caches have synced and this process leads."""
 
@@ -158,6 +177,7 @@ class Manager:
             queue=queue,
             recorder=recorder,
             enqueue=self.enqueue,
+            is_ours=functools.partial(self._is_ours, controller.sharded),
             fights=Fights(recorder, log, metrics.fights),
             blocking=BlockingCalls(),
             require_leadership=self._fence,
@@ -181,12 +201,27 @@ class Manager:
         """/readyz fails while `check()` is false, raises, or takes over 3 s. It may be async."""
         self._checks[name] = check
 
-    def enqueue(self, kind: type[Resource], keys: Iterable[Key]) -> None:
-        """Reconcile these objects, for a change that no watch shows. A standby does nothing."""
-        matching = [workers for workers in self._workers if workers.controller.kind is kind]
+    def enqueue(self, kind: type[Resource], keys: Iterable[Key]) -> bool:
+        """Reconcile these objects, for a change that no watch shows.
+
+        It skips those that another process reconciles, as a standby does all, and then gives False.
+        """
+        sources = [workers.source for workers in self._workers if workers.controller.kind is kind]
+        all_ours = True
         for key in keys:
-            for workers in matching:
-                workers.source.enqueue(key)
+            for source in sources:
+                source.enqueue(key)
+                all_ours &= source.reconciles(key)
+        return all_ours
+
+    def reconciles(self, kind: type[Resource], key: Key) -> bool:
+        """Whether this process, and not another, reconciles that object now."""
+        return any(w.controller.kind is kind and w.source.reconciles(key) for w in self._workers)
+
+    def _is_ours(self, sharded: bool, key: Key) -> bool:
+        if self._namespaced and self._namespaced.serves(key.namespace):
+            return False
+        return not (sharded and self._shards) or self._shards.holds(key)
 
     def permissions(self) -> list[Permission]:
         """What its controllers need where it watches. Electing also needs rights on a Lease."""
@@ -228,6 +263,8 @@ class Manager:
             drained = await self._drain()  # the Lease is still being renewed meanwhile
             for service in services:
                 service.cancel()
+        if self._shards and drained:
+            await self._shards.leave()
         if self._elector and drained:
             await self._elector.release()
 
@@ -240,15 +277,29 @@ class Manager:
         # Standbys keep warm caches too, so that taking over needs no list.
         await self.informers.wait_until_synced()
         services += self._start_tasks(tasks, leader_only=False)
+        waiting = self._workers
+        if self._shards:
+            await self._shards.join()
+            services.append(tasks.create_task(self._shards.run(), name="shards"))
+            services += self._start_workers(tasks, [w for w in waiting if w.controller.sharded])
+            waiting = [workers for workers in waiting if not workers.controller.sharded]
         if self._elector:
             await self._elector.acquire()
             services.append(tasks.create_task(self._elector.keep_renewing(), name="lease"))
-        self._running = [tasks.create_task(workers.run()) for workers in self._workers]
+        services += self._start_workers(tasks, waiting)
         self._leader_tasks = self._start_tasks(tasks, leader_only=True)
         self._running += self._leader_tasks
-        services += self._running
+        services += self._leader_tasks
         self.working.set()
-        _log.info("started", controllers=[workers.controller.label for workers in self._workers])
+
+    def _start_workers(
+        self, group: asyncio.TaskGroup, chosen: list[Workers[Any]]
+    ) -> list[asyncio.Task[None]]:
+        running = [group.create_task(workers.run()) for workers in chosen]
+        self._running += running
+        self.started.set()
+        _log.info("started", controllers=[workers.controller.label for workers in chosen])
+        return running
 
     def _start_tasks(self, group: asyncio.TaskGroup, leader_only: bool) -> list[asyncio.Task[None]]:
         return [
@@ -278,15 +329,31 @@ class Manager:
         await preflight.check_permissions(client, self.permissions(), self.namespace)
         if self._election:
             await self._prepare_election(self._election)
+        if self._yields_to and not self._namespaced:
+            await self._follow_namespaced_managers(self._yields_to)
+
+    async def _follow_namespaced_managers(self, name: str) -> None:
+        needs = [namespaced_managers.PERMISSION]
+        if cause := await preflight.why_unavailable(self._side_client, [], needs, None):
+            _log.info("cannot tell which namespaces have a controller of their own", cause=cause)
+            return
+        self._namespaced = NamespacedManagers(name, self._workers)
+        self._namespaced.follow(self.informers)
 
     async def _prepare_election(self, election: Election) -> None:
         namespace = election.namespace or (await self.client.credentials.current()).namespace
         await preflight.check_permissions(
-            self._side_client, lease_permissions(election.name), namespace
+            self._side_client, lease_permissions(election, sharding=self._sharding), namespace
         )
         await preflight.check_lease_namespace(self._side_client, namespace)
-        self._elector = elector = Elector(self._side_client, election, namespace)
+        self._elector = elector = Elector(
+            self._side_client, election, namespace, serves=self.namespace, sharding=self._sharding
+        )
         self.metrics.leading.labels(election.name).set_function(lambda: elector.leading)
+        if self._sharding:
+            work = [workers for workers in self._workers if workers.controller.sharded]
+            self._shards = shards = Shards(self._side_client, election, elector, work)
+            self.metrics.shards.labels(election.name).set_function(lambda: len(shards.active))
 
     async def _serve_endpoints(self, stack: contextlib.AsyncExitStack) -> None:
         if self.webhooks:
@@ -337,6 +404,10 @@ class Manager:
                 loop.remove_signal_handler(number)
 
     def _fence(self) -> None:
+        if self._shards:
+            self._shards.require_membership()
+            if not self.working.is_set():
+                return
         if self._elector:
             self._elector.require_leadership()
         elif self._election:

@@ -32,6 +32,9 @@ class Metrics(MetricSet):
         self.leading = self.gauge(
             "leader_election_master_status", "1 while this process holds the Lease", "name"
         )
+        self.shards = self.gauge(
+            "sharding_shards", "With sharding, how many this process has", "name"
+        )
         self._loop_lag = self.histogram("event_loop_lag_seconds", "How late the loop runs a timer")
 
     def shared(self, declare: Callable[..., M], name: str, meaning: str, /, **labels: str) -> M:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from api.resource import Key, ObjectVersion, R, Resource, object_version
 from controller.runtime.cache import Cache
 from controller.runtime.context import Services
-from controller.runtime.controller import Controller, KeySource, Watch, same_key
+from controller.runtime.controller import Controller, KeySource, Watch, no_keys, same_key
 from controller.runtime.errors import WaitingError
 from controller.runtime.fights import Writes
 from controller.runtime.ownership import remote_owner
@@ -38,8 +38,10 @@ class Source(Generic[R]):
         self._clock = services.clock
         self._fights = services.fights
         self._started = False
-        self.loading = False
-        """True while it queues every object."""
+        self._is_ours = services.is_ours
+        self._state_classes = services.state_classes
+        self._loads = 0
+        self._taken_up: asyncio.Queue[Callable[[Key], bool]] = asyncio.Queue()
         self._held: dict[Key, set[ObjectVersion | None]] = {}
         self._own_watch = Watch(controller.kind, same_key, controller.when)
         self._objects = cache.track(controller.kind).store
@@ -49,8 +51,25 @@ class Source(Generic[R]):
         watches: list[Watch[Any]] = [self._own_watch, *children, *controller.watches]
         for kind in controller.kinds:  # all first, since `subscribe` may call a mapping function
             cache.track(kind)
-        for watch in watches:
-            cache.track(watch.kind).subscribe(functools.partial(self._on_change, watch))
+        for kind in dict.fromkeys(controller.kinds):
+            if its_watches := [w for w in watches if w.kind is kind and w.keys is not no_keys]:
+                cache.track(kind).subscribe(functools.partial(self._on_change, its_watches))
+
+    @property
+    def loading(self) -> bool:
+        """True while it queues every object, or all that have just become its own."""
+        return self._loads > 0 or not self._taken_up.empty()
+
+    def reconciles(self, key: Key) -> bool:
+        return self._started and self._is_ours(key)
+
+    def take_up(self, keys: Callable[[Key], bool]) -> None:
+        """These were someone else's until now, so what was remembered of them is out of date."""
+        if self._started:
+            for obj in self._objects if self._state_classes else ():
+                for make in self._state_classes if keys(obj.key) else ():
+                    self._cache.state.pop(obj, make)
+            self._taken_up.put_nowait(keys)
 
     async def start(self) -> None:
         self._started = True
@@ -59,6 +78,7 @@ class Source(Generic[R]):
     async def run(self) -> None:
         """Follow the timer and the controller's `sources`, until cancelled."""
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._enqueue_taken_up())
             for source in self._controller.sources:
                 follow = functools.partial(self._follow, source)
                 tasks.create_task(keep_running(name_of(source), follow))
@@ -71,16 +91,21 @@ class Source(Generic[R]):
             self.enqueue(Key(*key))
             await asyncio.sleep(0)  # it may never have to wait for one
 
-    async def _enqueue_all(self) -> None:
-        self.loading = True
+    async def _enqueue_taken_up(self) -> None:
+        while True:
+            await self._enqueue_all(await self._taken_up.get())
+
+    async def _enqueue_all(self, keys: Callable[[Key], bool] = lambda key: True) -> None:
+        self._loads += 1
         for count, obj in enumerate(self._objects, 1):
-            self._on_change(self._own_watch, Change(None, obj, initial=True))
+            if keys(obj.key):
+                self._on_change([self._own_watch], Change(None, obj, initial=True))
             if count % _KEYS_BETWEEN_YIELDS == 0:
                 await asyncio.sleep(0)
-        self.loading = False
+        self._loads -= 1
 
     def enqueue(self, key: Key) -> None:
-        if self._started and self._objects.get(key) is not None:
+        if self.reconciles(key) and self._objects.get(key) is not None:
             self._queue.add(key, self.priority_of(key))
 
     def enqueue_after(self, key: Key, seconds: float) -> None:
@@ -102,6 +127,8 @@ class Source(Generic[R]):
             del self._held[key]
             if obj := self._objects.get(key):
                 changes -= self._fights.review(obj, writes, changes)
+            if writes.need_no_reconcile:
+                changes -= writes.versions
             if changes:
                 only_its_own = changes <= writes.versions and self._queue.has_deferred(key)
                 self._queue.add(key, Priority.IDLE if only_its_own else self.priority_of(key))
@@ -121,15 +148,15 @@ class Source(Generic[R]):
         asked = self._call(rest and (lambda obj: _finite(rest(obj))), key, 0.0)
         return max(asked, self._fights.rest_seconds(key))
 
-    def _on_change(self, watch: Watch[Any], change: Change[Any]) -> None:
-        if not (self._started and self._passes_predicate(watch, change)):
+    def _on_change(self, watches: list[Watch[Any]], change: Change[Any]) -> None:
+        if not self._started:
             return
-        for key in self._keys_for(watch, change):
+        for key in self._keys_for(watches, change):
             if self._objects.get(key) is None:
                 self._queue.drop(key)
             elif key in self._held:
                 self._held[key].add(change.new and object_version(change.new))
-            else:
+            elif self._is_ours(key):
                 priority = self.priority_of(key)
                 routine = change.initial and priority is Priority.NORMAL
                 self._queue.add(key, Priority.IDLE if routine else priority)
@@ -143,13 +170,17 @@ class Source(Generic[R]):
             self._log_failure("a predicate failed; reconciling anyway", change.versions[0])
             return True
 
-    def _keys_for(self, watch: Watch[Any], change: Change[Any]) -> set[Key]:
-        keys: set[Key] = set()
-        for obj in change.versions:
-            try:
-                keys.update(Key(*key) for key in watch.keys(obj, self._cache))
-            except FAILURES:
-                self._log_failure("a watch's `keys` failed", obj)
+    def _keys_for(self, watches: list[Watch[Any]], change: Change[Any]) -> dict[Key, None]:
+        """In the order given, so that whatever has waited longest is queued first."""
+        keys: dict[Key, None] = {}
+        versions = change.versions
+        for watch in watches:
+            for obj in versions if self._passes_predicate(watch, change) else ():
+                try:
+                    for key in watch.keys(obj, self._cache):
+                        keys[key if type(key) is Key else Key(*key)] = None
+                except FAILURES:
+                    self._log_failure("a watch's `keys` failed", obj)
         return keys
 
     def _owner_key(self, child: Resource, cache: Cache) -> Iterable[Key]:

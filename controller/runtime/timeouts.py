@@ -6,10 +6,9 @@ import math
 from collections.abc import AsyncIterator
 from typing import Any
 
-from structlog.typing import FilteringBoundLogger
-
 from api.resource import Key
 from controller.runtime.cache import Cache
+from controller.runtime.context import Context
 from controller.runtime.controller import Controller
 from controller.runtime.scheduling import ScheduledQueue
 
@@ -42,14 +41,16 @@ class Timeouts:
         return min(_SLOW_SECONDS, self._seconds or 0) if crowded else 0
 
     @contextlib.asynccontextmanager
-    async def limit(self, key: Key, log: FilteringBoundLogger) -> AsyncIterator[None]:
+    async def limit(self, key: Key, ctx: Context) -> AsyncIterator[None]:
         task, retrying = asyncio.current_task(), self._timed_out(key)
         assert task
 
         def warn() -> None:
             self._queue.stop_waiting_for(key)
             at = _waiting_at(task)
-            log.warning("a reconcile is still running", seconds=round(_SLOW_SECONDS), waiting_at=at)
+            ctx.log.warning(
+                "a reconcile is still running", seconds=round(_SLOW_SECONDS), waiting_at=at
+            )
 
         warning = task.get_loop().call_later(_SLOW_SECONDS, warn)
         self._retries_running += retrying

@@ -60,13 +60,16 @@ class Workers(Generic[R]):
                     self._queue.done(key, self.source.rest_seconds_of(key))
 
     async def _process(self, key: Key, worker: asyncio.Task[None]) -> None:
+        if not self._services.is_ours(key):  # it has moved since it was queued
+            self._queue.drop(key)
+            return
         if seconds := self._timeouts.delay_for(key):
             self.source.enqueue_after(key, seconds)
             return
         ctx, started = Context(key, self._services, self.source.enqueue_after), time.monotonic()
         try:
             with self.source.holding_changes(key, ctx.writes):
-                async with self._timeouts.limit(key, ctx.log):
+                async with self._timeouts.limit(key, ctx):
                     result = await self._reconcile(key, ctx)
             outcome = self._handle_result(key, result)
         except FAILURES as error:
@@ -136,6 +139,9 @@ class Workers(Generic[R]):
 
     def stop(self) -> None:
         self._queue.shut_down(drain=False)  # the next leader starts from a full list anyway
+
+    def running_keys(self) -> list[Key]:
+        return [*self._queue.running_keys(), *self._services.blocking.keys]
 
     @property
     def idle(self) -> bool:

@@ -1,6 +1,6 @@
 """Find, create, adopt, replace or delete a Sandbox's one pod."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
@@ -59,7 +59,7 @@ def has_finished(sandbox: Sandbox) -> bool:
 async def sync_pod(
     sandbox: Sandbox,
     ctx: Context,
-    obstacle: Callable[[], str],
+    obstacle: Callable[[], Awaitable[str]],
     gate: SchedulingGate,
     hibernating: bool,
 ) -> PodState:
@@ -85,7 +85,7 @@ async def sync_pod(
     if not owned:
         if has_finished(sandbox):
             return PodState()
-        if held_back := obstacle():
+        if held_back := await obstacle():
             return PodState(held_back=held_back)
     try:
         pod = pod or await _create(sandbox, gate, ctx)

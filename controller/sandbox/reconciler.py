@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from api import PersistentVolumeClaim, Pod, Sandbox, Service
+from api import NetworkPolicy, PersistentVolumeClaim, Pod, Sandbox, Service
 from api.mergepatch import changes, pruned
 from api.sandboxes import names
 from api.sandboxes.hibernation import UnreadableRecord
@@ -26,7 +26,7 @@ from controller.sandbox.status import Observed, expired_status, status_of
 from controller.sandbox.volumes import disown_retained_volumes, sync_volumes
 from controller.sandbox.watches import watches
 from controller.settings import LONGEST_BACKOFF_SECONDS, Settings
-from controller.templates.isolation import missing_isolation
+from controller.templates.isolation import isolating_policies, missing_isolation
 from informers import Change
 
 _RECHECK_HELD_BACK = timedelta(seconds=10)
@@ -53,6 +53,7 @@ class SandboxReconciler:
             watches=watches(self._settings),
             permissions=[Permission(Sandbox, "patch", "delete")],
             workers=self._settings.sandbox_workers,
+            sharded=True,
             priority=priority_of,
             longest_backoff=LONGEST_BACKOFF_SECONDS,
             events=self._settings.sandbox_events,
@@ -75,6 +76,8 @@ class SandboxReconciler:
         status = status_of(sandbox, found, self._settings.cluster_domain, ctx.now)
         pod = found.pods.pod
         if (seconds := deferral_for(sandbox, status, pod)) is None or not ctx.defer(seconds):
+            if status.is_true("Ready") and not ctx.writes.versions:
+                ctx.ignore_own_writes()  # nothing follows from saying so
             record_changes(
                 sandbox, await ctx.set_status(sandbox, status, if_unchanged=True), pod, ctx
             )
@@ -107,8 +110,8 @@ class SandboxReconciler:
             errors.append(error)
             volumes_lack = "a volume was refused"
 
-        def obstacle() -> str:
-            return volumes_lack or missing_isolation(sandbox, ctx.cache, self._settings)
+        async def obstacle() -> str:
+            return volumes_lack or await self._missing_isolation(sandbox, ctx)
 
         try:
             with span("reconcilePod"):
@@ -123,11 +126,22 @@ class SandboxReconciler:
             has_service = None
         return Observed(pods, has_service, tuple(errors), record)
 
+    async def _missing_isolation(self, sandbox: Sandbox, ctx: Context) -> str:
+        """The leader lets a NetworkPolicy go if it finds no Sandbox that needs it.
+
+        Another replica's cache may not show that yet, so it reads the NetworkPolicy live. Either
+        this read finds it going, or the leader's search, which is later, finds this Sandbox.
+        """
+        if not self._manager.working.is_set():
+            for policy in isolating_policies(sandbox, ctx.cache):
+                await ctx.fetch(NetworkPolicy, policy.key)
+        return missing_isolation(sandbox, ctx.cache, self._settings)
+
     def _note_pod_spec_edit(self, change: Change[Sandbox]) -> None:
         old, new = change.old, change.new
         edited = old and new and old.spec.pod_template.spec != new.spec.pod_template.spec
         # By the time that a standby leads, the pod may be long replaced.
-        if new and edited and self._manager.working.is_set():
+        if new and edited and self._manager.reconciles(Sandbox, new.key):
             self._manager.cache.state.of(new, _PodSpecEdited)
 
 

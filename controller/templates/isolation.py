@@ -48,6 +48,15 @@ def has_our_network_rules(sandbox: Sandbox, cache: Cache) -> bool:
     return template is not None and uses_default_policy(template)
 
 
+def isolating_policies(sandbox: Sandbox, cache: Cache) -> list[NetworkPolicy]:
+    """Those of its template that `missing_isolation` relies on."""
+    if policy_named_by(sandbox) is not None or not comes_from_template(sandbox):
+        return []
+    if not cache.tracked(SandboxTemplate):
+        return []
+    return network_policies_named_for(template_key_of(sandbox, cache), cache)
+
+
 def missing_isolation(sandbox: Sandbox, cache: Cache, settings: Settings) -> str:
     """Why this Sandbox's pod must not start yet. Empty if it may."""
     if policy_named_by(sandbox) is not None:

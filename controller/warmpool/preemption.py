@@ -103,6 +103,8 @@ def _pods_of(member: Member, ctx: Context) -> list[Pod]:
 class Preemption:
     """One round of deletions in a namespace. Its pools share it, so that only one gives way."""
 
+    elsewhere: list[Waiting] = field(default_factory=list)
+    """Those that should try again now, and that other replicas reconcile."""
     _leaving: set[Key] = field(default_factory=set)
     _began: datetime | None = None
     _freed: datetime | None = None
@@ -111,6 +113,7 @@ class Preemption:
         self, members: Sequence[Member], refusals: Sequence[Refusal], ctx: Context
     ) -> list[Member]:
         """The members to delete now. One with no pod yet would take the room that is made."""
+        self.elsewhere = []
         shortages = {refusal.resources for refusal in refusals}
         rivals = [m for m in members if any(competes(m.sandbox.spec, short) for short in shortages)]
         chosen = [member for member in rivals if not _pods_of(member, ctx)]
@@ -138,7 +141,7 @@ class Preemption:
             counted = self._freed + _RECOUNT
             if still := sum((refusal.at or ctx.now) > counted for refusal in refusals):
                 return still
-            for refusal in refusals:
-                ctx.enqueue(type(refusal.obj), refusal.obj.key)
+            waiting = (refusal.obj for refusal in refusals)
+            self.elsewhere = [obj for obj in waiting if not ctx.enqueue(type(obj), obj.key)]
         ctx.wake_at(ctx.now + _RETRY)
         return 0

@@ -9,8 +9,10 @@ from cachetools import LRUCache
 
 from api import (
     ApiError,
+    Conflict,
     Invalid,
     Key,
+    NotFound,
     Pod,
     Sandbox,
     SandboxPolicy,
@@ -212,6 +214,9 @@ class _Scaling:
                     await ctx.client.delete(pod, grace_seconds=1)
 
         await slow_start(delete, preemption.choose(members, refusals, ctx))
+        for waiting in preemption.elsewhere:
+            with contextlib.suppress(Conflict, NotFound):  # then it has been woken anyway
+                await ctx.touch(waiting)
 
     def _warn(self, members: list[Member]) -> None:
         warnings = current_warnings(

@@ -21,6 +21,7 @@ from envtest.campaign.end_state import EndState, difference, end_state_of
 from envtest.campaign.history import Invariant, Step
 from envtest.campaign.launcher import command_for
 from envtest.campaign.schedule import Injector, Schedule
+from envtest.campaign.shards import writes_without_the_shard
 from envtest.campaign.trial import Command, Launch, Trial, cancel_all, writes_without_the_lease
 from envtest.cluster import Cluster, Definition
 from envtest.daemons import Popen
@@ -29,6 +30,8 @@ from envtest.proxy import Call
 # Writes have ceased when there has been none for this long.
 _SETTLED_SECONDS = 2.5
 _LONGEST_DETAIL = 500
+# After any kill, the shards of a replica wait for its heartbeat to lapse.
+_LAPSE_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ class Campaign:
     """How long each wait may take, on top of what a fault needs."""
     cluster_wide: bool = False
     """The controller watches every namespace. Runs then take turns, and each is cleared away."""
+    sharded: Sequence[type[Resource]] = ()
+    """Run two replicas with `--sharding`. Only a shard's holder may write these kinds' status."""
     crds: Sequence[Definition] | None = None
     """What to install. `run_campaign` by default installs the sandbox kinds."""
     popen: Popen = subprocess.Popen
@@ -111,6 +116,7 @@ class Campaign:
                 "kubeconfig": launch.kubeconfig,
                 "namespace": "" if everywhere else launch.namespace,
                 "leader-elect": launch.elect,
+                "sharding": launch.sharding,
                 "leader-election-namespace": launch.namespace,
                 **{f"{each}-bind-address": 0 for each in ("metrics", "health-probe", "webhook")},
             }
@@ -159,11 +165,13 @@ class Campaign:
             self.command,
             self.kinds,
             elect=elect,
+            sharding=bool(self.sharded),
             cluster_wide=self.cluster_wide,
             popen=self.popen,
         )
         async with trial:
             trial.timeout = self.patience_seconds + schedule.idle_seconds
+            trial.timeout += _LAPSE_SECONDS if self.sharded else 0
             try:
                 await _prepare(trial, workload)
                 injector = Injector(trial, schedule)
@@ -207,6 +215,10 @@ class Campaign:
     def _violations(self, trial: Trial) -> list[str]:
         history = trial.history_so_far()
         found = [violation for invariant in self.invariants for violation in invariant(history)]
+        if self.sharded:
+            for each in trial.controllers:
+                found += writes_without_the_shard(each.name, each.proxy.calls, self.sharded)
+            return found
         return [*found, *(writes_without_the_lease(trial.controllers) if trial.elect else ())]
 
 

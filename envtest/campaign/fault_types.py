@@ -107,8 +107,11 @@ def _signalled(number: signal.Signals) -> Callable[[Site, Forward], Awaitable[Re
     """The leader gets the signal with a reply waiting, so it has more to write if it goes on."""
 
     async def inject(site: Site, forward: Forward) -> Reply:
+        def has_taken_over() -> object:
+            return site.trial.is_shared_out([standby]) if site.trial.sharding else standby.leases
+
         async def replace() -> None:
-            await site.trial.wait_for(lambda: standby.leases, "the standby to lead")
+            await site.trial.wait_for(has_taken_over, "the other process to take over")
             await site.trial.until_quiet()
             leader.send_signal(signal.SIGCONT)
             await site.trial.wait_for(lambda: leader.exit_code is not None, "the leader to exit")

@@ -16,6 +16,7 @@ from api.client.transport import Hooks
 from api.core import Lease
 from envtest import faults
 from envtest.campaign.history import History, Observer, Step
+from envtest.campaign.shards import are_all_held
 from envtest.cluster import Cluster
 from envtest.daemons import Daemons, Popen
 from envtest.env import Env
@@ -35,6 +36,7 @@ class Launch(NamedTuple):
     namespace: str
     """Where the Lease goes, and the only one to watch unless the campaign is cluster-wide."""
     elect: bool
+    sharding: bool = False
 
 
 Command: TypeAlias = Callable[[Launch], Sequence[str | Path]]
@@ -63,7 +65,7 @@ class ControllerProcess:
     def leases(self) -> list[Call]:
         """The times that it took or renewed a Lease."""
         stored = (c for c in self.proxy.writes if c.is_for(Lease) and c.code in (200, 201))
-        return [call for call in stored if call.json()["spec"].get("holderIdentity")]
+        return [call for call in stored if call.json().get("spec", {}).get("holderIdentity")]
 
     def send_signal(self, number: signal.Signals) -> None:
         self.may_exit = True
@@ -101,11 +103,12 @@ class Trial(Env):
         kinds: Collection[type[Resource]],
         *,
         elect: bool = False,
+        sharding: bool = False,
         cluster_wide: bool = False,
         popen: Popen = subprocess.Popen,
     ) -> None:
         super().__init__(cluster)
-        self.elect = elect
+        self.elect, self.sharding = elect or sharding, sharding
         self.controllers: list[ControllerProcess] = []
         """Every process that was started, oldest first."""
         self.on_launch: list[Callable[[ControllerProcess], None]] = []
@@ -164,7 +167,7 @@ class Trial(Env):
         await self._stack.enter_async_context(proxy.running())
         proxy.inject(lambda _: not self._unpaused.is_set(), faults.drop, math.inf)
         self._contested |= not self.elect and any(not p.may_exit for p in self.running)
-        command = self._command(Launch(proxy.kubeconfig, self.namespace, self.elect))
+        command = self._command(Launch(proxy.kubeconfig, self.namespace, self.elect, self.sharding))
         try:
             pid = self._daemons.start(name, command)
         except OSError as error:
@@ -242,10 +245,17 @@ class Trial(Env):
     def _is_undisturbed(self) -> bool:
         self._raise_if_broken()
         over = all(task.done() for task in self._background)
+        if self.sharding and not self.is_shared_out(self.running):
+            return False
         return over and all(map(self._is_working, self.running))
 
+    def is_shared_out(self, among: Sequence[ControllerProcess]) -> bool:
+        """Under sharding, whether these have all the shards, and one of them leads."""
+        leads = any(process.leases for process in among)
+        return leads and are_all_held(process.proxy.calls for process in among)
+
     def _is_working(self, process: ControllerProcess) -> bool:
-        if self.elect and not process.leases:
+        if self.elect and not (self.sharding or process.leases):
             return len(self.controllers) > 1 and any(
                 c.is_for(Lease) for c in process.proxy.calls if c.name
             )

@@ -19,6 +19,7 @@ from hack.bench import claims, dataplane, e2b, egress, forks, framework, hiberna
 from hack.bench.harness import POOL, Harness
 from hack.bench.results import Results, save, table
 from hack.bench.scale import scale
+from hack.bench.sharding import sharding
 from sandboxctl.local.product import deploy
 
 _Step: TypeAlias = Callable[..., Awaitable[None]]
@@ -41,7 +42,7 @@ _ON_THE_SHIPPED_INSTALL: dict[str, tuple[_Step, _Step]] = {
     "hibernation": (hibernation.measure_on, partial(deploy, storage=True)),
     "programs": (programs.measure_on, partial(deploy, egress=True)),
 }
-_PARTS = (*_ON_A_SMALL_CLUSTER, "scale", "framework", "real", *_ON_THE_SHIPPED_INSTALL)
+_PARTS = (*_ON_A_SMALL_CLUSTER, "sharding", "scale", "framework", "real", *_ON_THE_SHIPPED_INSTALL)
 _WARM_UP_CLAIMS = 10
 
 
@@ -94,6 +95,11 @@ async def _measure(options: argparse.Namespace, results: Results) -> None:
                 for _ in range(options.runs):
                     await harness.quiet()
                     await _ON_A_SMALL_CLUSTER[name](harness, results)
+    if "sharding" in options.only:
+        _announce("sharding")
+        async with Harness.running([*options.command, "--sharding"]) as harness:
+            await _warm_up(harness, claims.BURST)
+            await sharding(harness, results, options.runs)
     if "scale" in options.only:
         _announce("scale")
         async with Harness.running(options.command) as harness:
@@ -102,6 +108,10 @@ async def _measure(options: argparse.Namespace, results: Results) -> None:
     if "framework" in options.only:
         _announce("framework")
         await framework.beside_kopf(results, options.runs)
+    await _measure_on_real_nodes(options, results)
+
+
+async def _measure_on_real_nodes(options: argparse.Namespace, results: Results) -> None:
     try:
         if "real" in options.only:
             _announce("real")

@@ -8,13 +8,14 @@ import os
 import signal
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 
 from api import (
+    EMPTY,
     Client,
     Key,
     Lease,
@@ -97,6 +98,8 @@ class Harness:
         self.cluster = cluster
         self.client = client
         self.controller_pid = 0
+        self.other_replicas: list[int] = []
+        """By process ID."""
         self.metrics_address, self.probe_address = (f"127.0.0.1:{port}" for port in free_ports(2))
         self._command = command
         self._daemons = cluster.new_daemons("bench")
@@ -125,14 +128,23 @@ class Harness:
     # The controller
 
     def start_controller(self) -> None:
+        self.controller_pid = self._start_controller(
+            _CONTROLLER, self.metrics_address, self.probe_address
+        )
+
+    def add_replica(self) -> None:
+        name = f"{_CONTROLLER}-{len(self.other_replicas) + 2}"
+        self.other_replicas.append(self._start_controller(name, "0", "0"))
+
+    def _start_controller(self, name: str, metrics: str, probes: str) -> int:
         flags = [
             f"--kubeconfig={self._kubeconfig_of(NAME)}",
             f"--leader-election-namespace={NAMESPACE}",
-            f"--metrics-bind-address={self.metrics_address}",
-            f"--health-probe-bind-address={self.probe_address}",
+            f"--metrics-bind-address={metrics}",
+            f"--health-probe-bind-address={probes}",
             "--extensions",
         ]
-        self.controller_pid = self._start(_CONTROLLER, [*self._command, *flags])
+        return self._start(name, [*self._command, *flags])
 
     async def until_leading(self) -> None:
         async def leads() -> bool:
@@ -167,13 +179,20 @@ class Harness:
 
     # Pools and claims
 
-    async def add_pool(self, name: str, replicas: int, namespace: str = TENANT) -> None:
+    async def add_pool(
+        self,
+        name: str,
+        replicas: int,
+        namespace: str = TENANT,
+        annotations: Mapping[str, str] = EMPTY,
+    ) -> None:
         """The shipped sample's, with an idle container and no volume."""
         template, pool = sample_pool()
         container = {"name": "python", "image": PYTHON_IMAGE}
         pod = {"securityContext": {"runAsUser": 1000, "fsGroup": 1000}, "containers": [container]}
         template["spec"] = {"podTemplate": {"spec": pod}}
         pool["metadata"]["name"], pool["spec"]["replicas"] = name, replicas
+        pool["metadata"]["annotations"] = {**annotations}
         for each in (template, pool):
             await apply(self.client, each, namespace)
 

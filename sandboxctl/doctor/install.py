@@ -38,6 +38,7 @@ from sandboxctl.doctor.findings import Checks, Finding
 from sandboxctl.install.manifests import (
     CSI_ROLE,
     IMAGE,
+    LEASES_ROLE,
     NAME,
     NAMESPACES_ROLE,
     NETWORK_CHECK_ROLE,
@@ -214,6 +215,7 @@ def _needs(deployment: Deployment) -> list[tuple[str, Json]]:
         NAMESPACES_ROLE: "" if is_on("dedicated-namespaces") else None,
         PULL_SECRETS_ROLE: deployment.namespace if is_on("dedicated-namespaces") else None,
         RANGES_ROLE: None if scope else "",
+        LEASES_ROLE: None if scope else "",
         NETWORK_CHECK_ROLE: None
         if is_on("allow-unenforced-network-policy")
         else deployment.namespace,

@@ -39,6 +39,7 @@ NAMESPACES_ROLE = "-namespaces"
 SNAPSHOTS_ROLE = "-snapshots"
 CSI_ROLE = "-csi-snapshots"
 RANGES_ROLE = "-cluster-ranges"
+LEASES_ROLE = "-namespaced-controllers"
 NETWORK_CHECK_ROLE = "-network-check"
 PULL_SECRETS_ROLE = "-pull-secrets"
 
@@ -61,6 +62,7 @@ def role_rules() -> dict[str, list[Json]]:
         NAMESPACES_ROLE: _beyond(_rules(policies), dedicated),
         PULL_SECRETS_ROLE: rbac_rules([PULL_SECRET_PERMISSION]),
         RANGES_ROLE: _beyond(_rules(Settings()), Settings(range_sources=RANGE_SOURCES)),
+        LEASES_ROLE: rbac_rules([Permission(Lease, "list", "watch")]),
         NETWORK_CHECK_ROLE: rbac_rules(MONITOR_PERMISSIONS),
         "-leader-election": rbac_rules([Permission(Lease, "get", "create", "patch")]),
     }
@@ -128,6 +130,7 @@ class Install:
             PULL_SECRETS_ROLE: self.dedicated_namespaces,
             CSI_ROLE: not self.namespaced,
             RANGES_ROLE: not self.namespaced,
+            LEASES_ROLE: not self.namespaced,
         }
         for suffix, rules in role_rules().items():
             if not needed.get(suffix, True):

@@ -20,6 +20,7 @@ def controller_command(launch, program=("tests.faults.launcher",)):
         f"--kubeconfig={launch.kubeconfig}",
         f"--namespace={launch.namespace}",
         f"--leader-elect={launch.elect}",
+        f"--sharding={launch.sharding}",
         f"--leader-election-namespace={launch.namespace}",
         *("--extensions", "--metrics-bind-address=0", "--health-probe-bind-address=0"),
     ]

@@ -185,6 +185,7 @@ rules:
   verbs:
   - get
   - list
+  - patch
   - watch
 - apiGroups:
   - extensions.agents.x-k8s.io
@@ -810,6 +811,40 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: agent-sandbox-controller-cluster-ranges
+subjects:
+- kind: ServiceAccount
+  name: agent-sandbox-controller
+  namespace: {{ quote $namespace }}
+{{- end }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: agent-sandbox-controller-namespaced-controllers
+  labels:
+    app: agent-sandbox-controller
+rules:
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - list
+  - watch
+{{- end }}
+{{- if not (.Values.namespaced) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: agent-sandbox-controller-namespaced-controllers
+  labels:
+    app: agent-sandbox-controller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: agent-sandbox-controller-namespaced-controllers
 subjects:
 - kind: ServiceAccount
   name: agent-sandbox-controller

@@ -42,6 +42,10 @@ FLAWS = {
 FILTERS = [lambda _: True, lambda member: member.name in "ace"]
 
 
+def is_ours(key):
+    return key.name in NAMES[::2]
+
+
 class WarmIndexMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -80,10 +84,10 @@ class WarmIndexMachine(RuleBasedStateMachine):
         if box := self.informer.get(Key("ns", name)):
             self.informer.deleted(box)
 
-    @precondition(lambda self: self.index.best(POOL, FILTERS[0]))
+    @precondition(lambda self: self.index.best(POOL, FILTERS[0], is_ours))
     @rule()
     def reserve(self):
-        member = self.index.best(POOL, FILTERS[0])
+        member = self.index.best(POOL, FILTERS[0], is_ours)
         self.reservations[member.uid] = reservation = contextlib.ExitStack()
         reservation.enter_context(self.index.reserved(member))
 
@@ -110,13 +114,13 @@ class WarmIndexMachine(RuleBasedStateMachine):
             ]
             highest = max((merit for merit, _ in merits), default=None)
             best = [box for merit, box in merits if merit == highest]
-            assert self.index.best(owner, acceptable) in (best or [None])
+            assert self.index.best(owner, acceptable, is_ours) in (best or [None])
 
     @invariant()
     def it_knows_whether_a_member_is_starting(self):
         for owner in (POOL, SUCCESSOR):
             starting = any(not box.status.pod_ips for box in self.scan(owner))
-            assert self.index.has_starting(owner) == starting
+            assert any(self.index.starting(owner)) == starting
 
 
 TestTheIndexAgreesWithAScan = WarmIndexMachine.TestCase

@@ -1,0 +1,1 @@
+"""Sets the `replicas` of pools that ask for it, from their recent claims."""
