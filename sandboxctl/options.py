@@ -6,7 +6,7 @@ from collections.abc import Callable
 import click
 from click.decorators import FC
 
-from api import Sandbox, SandboxClaim
+from api import Sandbox, SandboxClaim, Selector
 from controller.process.flags import duration
 from sandboxctl.connection import names_of
 
@@ -34,6 +34,18 @@ def pair(text: str) -> tuple[str, str]:
     return key, value
 
 
+def label(text: str) -> tuple[str, str]:
+    key, value = pair(text)
+    Selector.of({key: value})  # which says what a label may not have
+    return key, value
+
+
+def _selector(text: str) -> Selector:
+    if not text.strip():  # as from a variable that is not set
+        raise ValueError("an empty selector would match everything.")
+    return Selector.parse(text)
+
+
 def duration_option(flag: str, default: str | None, meaning: str) -> Callable[[FC], FC]:
     return click.option(
         flag,
@@ -51,5 +63,8 @@ policy_option = click.option(
 )
 secret_option = click.option(
     "--secret", metavar="NAME", help="For its policy's fromClaim credentials."
+)
+selector_option = click.option(
+    "-l", "--selector", type=_selector, metavar="SELECTOR", help="Choose by label, as in run=7."
 )
 timeout_option = duration_option("--timeout", "3m", "How long to wait for the sandbox.")

@@ -20,6 +20,7 @@ from api import (
     SandboxSnapshot,
     SandboxTemplate,
     SandboxWarmPool,
+    Selector,
     ShortSandbox,
     unpack,
 )
@@ -60,16 +61,34 @@ _PLAIN_STATES = {
 }
 
 
-def overview(objects: Sequence[Resource], namespace: str | None, now: datetime) -> RenderableType:
+def chosen_by(selector: Selector, objects: Sequence[Resource]) -> list[Resource]:
+    """Those whose labels match, with each one's Sandbox and its activity."""
+    uids = {obj.uid for obj in objects if selector.matches(obj.labels)}
+    for kind in (Sandbox, SandboxActivity):
+        children = (obj for obj in objects if isinstance(obj, kind))
+        uids |= {
+            obj.uid for obj in children if obj.controller_ref and obj.controller_ref.uid in uids
+        }
+    return [obj for obj in objects if obj.uid in uids]
+
+
+def overview(
+    objects: Sequence[Resource],
+    namespace: str | None,
+    now: datetime,
+    selector: Selector | None = None,
+) -> RenderableType:
     tables: list[RenderableType] = []
     related: Related = {(type(obj), obj.key): obj for obj in objects}
-    shown = [obj for obj in objects if not _is_plumbing(obj, related)]
+    chosen = chosen_by(selector, objects) if selector else objects
+    shown = [obj for obj in chosen if not _is_plumbing(obj, related)]
     for kind in KINDS:
         listed = sorted((obj for obj in shown if type(obj) is kind), key=lambda obj: obj.key)
         rows = [_row(obj, namespace is None, related, now) for obj in listed]
         if rows:
             tables += [Text(), table_of(rows)]
     where = f"namespace {namespace}" if namespace else "any namespace"
+    where += f" match {selector}" if selector else ""
     return Group(*tables[1:]) if tables else Text(f"No pools, claims or sandboxes in {where}.")
 
 

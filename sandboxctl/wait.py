@@ -51,26 +51,29 @@ async def wait_for(
 
 async def wait_until_ready(client: Client, obj: Served, seconds: float) -> Served:
     """Gives up at once if it never will be."""
-
-    def decided(latest: Served) -> bool:
-        ready = latest.status.condition("Ready")
-        if ready is None or ready.observed_generation < obj.metadata.generation:
-            return False
-        if ready.reason in (IDLE, ARCHIVED):  # such a claim is Ready, but has no pod yet
-            return False
-        unrestorable = ready.reason == RESTORING and any(f in ready.message for f in _LASTING)
-        return (
-            latest.ready
-            or ready.reason in TERMINAL_REASONS
-            or unrestorable
-            or is_bad_image(ready.message)
-        )
-
-    latest = await wait_for(client, obj, decided, seconds, "ready")
-    if (ready := latest.status.condition("Ready")) and not latest.ready:
-        cause = f"{obj.info.kind} {obj.name} failed with {ready.reason}: {printable(ready.message)}"
-        raise SetupError(cause, explain_hint(obj))
+    generation = obj.metadata.generation
+    latest = await wait_for(client, obj, lambda o: is_decided(o, generation), seconds, "ready")
+    if not latest.ready:
+        raise SetupError(failure_of(latest), explain_hint(obj))
     return latest
+
+
+def is_decided(obj: Served, generation: int) -> bool:
+    """Whether, as of that generation, it is Ready or never will be."""
+    ready = obj.status.condition("Ready")
+    if ready is None or ready.observed_generation < generation:
+        return False
+    if ready.reason in (IDLE, ARCHIVED):  # such a claim is Ready, but has no pod yet
+        return False
+    unrestorable = ready.reason == RESTORING and any(f in ready.message for f in _LASTING)
+    fails = ready.reason in TERMINAL_REASONS or unrestorable or is_bad_image(ready.message)
+    return obj.ready or fails
+
+
+def failure_of(obj: Served) -> str:
+    ready = obj.status.condition("Ready")
+    assert ready is not None
+    return f"{obj.info.kind} {obj.name} failed with {ready.reason}: {printable(ready.message)}"
 
 
 def explain_hint(obj: Resource) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 from collections.abc import Callable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import click
 
@@ -16,6 +16,7 @@ from api import (
     Forbidden,
     Lifecycle,
     LocalReference,
+    NotFound,
     ObjectMeta,
     PodMetadata,
     Resource,
@@ -23,28 +24,34 @@ from api import (
     SandboxClaim,
     SandboxClaimSpec,
     SandboxWarmPool,
+    Selector,
     SetupError,
     ShortSandbox,
     unpack,
 )
-from api.client.client import object_path
+from api.client.client import collection_path, object_path
 from api.clock import later, micro_time, utc_now
 from api.core import WholePod
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE
 from api.sandboxes.images import WORKSPACE
+from api.sandboxes.pool_options import time_to_live_in
 from api.sandboxes.sandbox import tracked_key
 from api.sandboxes.workspace import workspace_of, workspace_outlives_pod
+from api.selectors import is_object_name, label_value_fault
 from dataplane.router.e2b.records import Held, is_id_in
 from sandboxctl.advice import advice_for
 from sandboxctl.archives.requests import keep_awake, running_part
+from sandboxctl.batch import for_each, until_served
 from sandboxctl.connection import Session, Target, cluster_command, names_of
 from sandboxctl.options import (
     duration_option,
+    label,
     pair,
     policy_option,
     positive_duration,
     secret_option,
+    selector_option,
     served_name,
     timeout_option,
 )
@@ -53,6 +60,7 @@ from sandboxctl.resolve import in_charge_of, reference, resolve, resolve_sandbox
 from sandboxctl.wait import TERMINAL_REASONS, wait_for, wait_until_ready
 
 _EXTEND_ATTEMPTS = 5
+_LARGEST_BATCH = 100_000
 
 discard_option = click.option(
     "--discard-files", is_flag=True, help="Even if no volume holds its workspace."
@@ -67,6 +75,12 @@ def _waiting_options(command: Callable[..., object]) -> Callable[..., object]:
 @cluster_command()
 @click.argument("pool", shell_complete=names_of(SandboxWarmPool))
 @click.option("--name", help="The claim's name; random by default.")
+@click.option(
+    "--count",
+    type=click.IntRange(1, _LARGEST_BATCH),
+    help="Make a batch of claims, called NAME-1, NAME-2 and so on.",
+)
+@click.option("-l", "--label", type=label, multiple=True, metavar="K=V", help="Label the claim.")
 @duration_option("--ttl", None, "Delete it after, say, 2h.")
 @click.option("--env", type=pair, multiple=True, metavar="K=V", help="Add a variable; starts cold.")
 @click.option(
@@ -81,6 +95,8 @@ async def claim(
     target: Target,
     pool: str,
     name: str | None,
+    count: int | None,
+    label: list[tuple[str, str]],
     ttl: float | None,
     env: list[tuple[str, str]],
     env_for_commands: bool,
@@ -91,7 +107,7 @@ async def claim(
     timeout: float,
     output: str | None,
 ) -> None:
-    """Take a sandbox from POOL."""
+    """Take a sandbox from POOL, or with --count many."""
     if env_for_commands and not env:
         raise click.UsageError("--env-for-commands needs --env.")
     async with target.connect(SandboxClaim) as session:
@@ -100,7 +116,11 @@ async def claim(
             additional_pod_metadata=PodMetadata(labels=dict(pod_label)),
         )
         name = name or f"claim-{secrets.token_hex(4)}"
-        labels = {names.ENV_FOR_COMMANDS: "true"} if env_for_commands else {}
+        labels = dict(label) | ({names.ENV_FOR_COMMANDS: "true"} if env_for_commands else {})
+        if count:
+            first = await _new_claim(session, name, spec, policy, secret, labels)
+            await _claim_batch(session, first, count, timeout if wait else None, output)
+            return
         made = await create_claim(session, name, spec, policy, secret, labels)
         outcome = "created"
         if wait:
@@ -110,10 +130,19 @@ async def claim(
 
 
 @cluster_command()
-@click.argument("claims", nargs=-1, required=True, shell_complete=names_of(SandboxClaim))
-async def release(target: Target, claims: list[str]) -> None:
-    """Delete CLAIMS, and with them their sandboxes and volumes."""
+@click.argument("claims", nargs=-1, shell_complete=names_of(SandboxClaim))
+@selector_option
+async def release(target: Target, claims: list[str], selector: Selector | None) -> None:
+    """Delete CLAIMS, or all that -l chooses, and with them their sandboxes and volumes."""
+    if bool(claims) == bool(selector):
+        raise click.UsageError("Give either the names of claims or -l.")
     async with target.connect(SandboxClaim) as session:
+
+        async def delete(each: Resource) -> None:
+            with contextlib.suppress(NotFound):  # it expired just then
+                await session.client.delete(each)
+            click.echo(f"{reference(each)} released")
+
         try:
             found = [await resolve(session, name, [SandboxClaim]) for name in claims]
         except SetupError as error:
@@ -121,8 +150,12 @@ async def release(target: Target, claims: list[str]) -> None:
                 error.cause, "Nothing was released. Delete other kinds with kubectl."
             ) from None
         for each in {each.uid: each for each in found}.values():
-            await session.client.delete(each)
-            click.echo(f"{reference(each)} released")
+            await delete(each)
+        if selector:
+            chosen = await session.client.list(SandboxClaim, session.namespace, selector)
+            await for_each(chosen, delete)
+            if not chosen:
+                click.echo(f"No claim in namespace {session.namespace} matches.", err=True)
 
 
 @cluster_command()
@@ -221,8 +254,22 @@ async def _extend(session: Session, name: str, extra: timedelta, output: str | N
     change = {"shutdownTime": ends}
     patch = {"spec": {"lifecycle": change} if isinstance(found, SandboxClaim) else change}
     version = found.metadata.resource_version
+    if isinstance(found, SandboxClaim):
+        await _require_within_max_ttl(session, found, ends)
     await session.client.patch(type(found), found.key, patch, if_version=version)
     await _report(session, found, f"now expires at {ends.isoformat()}", output)
+
+
+async def _require_within_max_ttl(session: Session, claim: SandboxClaim, ends: datetime) -> None:
+    """Or the controller would take the extension back."""
+    with contextlib.suppress(Forbidden, ValueError):
+        sandbox = claim.sandbox_key and await session.client.find(Sandbox, claim.sandbox_key)
+        longest = sandbox and time_to_live_in(sandbox.annotations).longest
+        if longest and ends > (limit := later(claim.created, longest)):
+            cause = (
+                f"the {names.MAX_TTL} of its pool ends {reference(claim)} at {limit.isoformat()}"
+            )
+            raise SetupError(cause, "Extend it by less, or copy its files to a new claim.")
 
 
 async def _report(session: Session, obj: Resource, outcome: str, output: str | None) -> None:
@@ -251,6 +298,17 @@ async def create_claim(
     secret: str | None,
     labels: Mapping[str, str] = EMPTY,
 ) -> SandboxClaim:
+    return await _create(session, await _new_claim(session, name, spec, policy, secret, labels))
+
+
+async def _new_claim(
+    session: Session,
+    name: str,
+    spec: SandboxClaimSpec,
+    policy: str | None,
+    secret: str | None,
+    labels: Mapping[str, str],
+) -> SandboxClaim:
     requested = {names.CLIENT_REQUESTED_AT: micro_time(utc_now())}
     given = {names.SECRET: secret, names.USER: await _own_name(session)}
     requested |= {key: value for key, value in given.items() if value}
@@ -260,10 +318,52 @@ async def create_claim(
     )
     with contextlib.suppress(Forbidden):  # one may claim from a pool without being able to read it
         await resolve(session, spec.warm_pool_ref.name, [SandboxWarmPool])
+    return SandboxClaim(metadata=metadata, spec=spec)
+
+
+async def _create(session: Session, new: SandboxClaim) -> SandboxClaim:
     try:
-        return await session.client.create(SandboxClaim(metadata=metadata, spec=spec))
+        return await session.client.create(new)
     except AlreadyExists:
-        raise SetupError(f"claim/{name} exists already", "Choose another --name.") from None
+        raise SetupError(f"claim/{new.name} exists already", "Choose another --name.") from None
+
+
+async def _claim_batch(
+    session: Session, model: SandboxClaim, count: int, timeout: float | None, output: str | None
+) -> None:
+    """Copies of `model`. With no `timeout`, it does not wait for them."""
+    batch, client = model.name, session.client
+    if label_value_fault(batch) or not is_object_name(batch):
+        raise click.UsageError("A batch's --name has up to 63 of a-z, 0-9, dashes and dots.")
+    selector = Selector.of({names.BATCH: batch})
+    if await client.list(SandboxClaim, session.namespace, selector):
+        raise SetupError(f"the batch {batch} exists already", "Choose another --name.")
+
+    async def create(number: int) -> None:
+        metadata = model.metadata.replace(
+            name=f"{batch}-{number}",
+            labels={**model.labels, names.BATCH: batch},
+            annotations={**model.annotations, names.CLIENT_REQUESTED_AT: micro_time(utc_now())},
+        )
+        await _create(session, model.replace(metadata=metadata))
+
+    # First, so that it is there after an interrupt.
+    hint = f"Release the batch with `sandboxctl release -n {session.namespace} -l {selector}`."
+    click.echo(hint, err=True)
+    creating = for_each(range(1, count + 1), create)
+    try:
+        await (until_served(session, selector, creating, count, timeout) if timeout else creating)
+    except SetupError as error:
+        seen = f"See the batch with `sandboxctl status -n {session.namespace} -l {selector}`."
+        raise SetupError(error.cause, error.remedy or seen) from None
+    if output is None:
+        click.echo(f"{count} claims of batch {batch} {'are ready' if timeout else 'created'}")
+        return
+    path = collection_path(model.info, session.namespace)
+    items = (await client.request("GET", path, params={"labelSelector": str(selector)}))["items"]
+    for item in items:
+        item["metadata"].pop("managedFields", None)
+    emit({"apiVersion": "v1", "kind": "List", "items": items}, output)
 
 
 async def served_or_withdrawn(session: Session, made: SandboxClaim, timeout: float) -> SandboxClaim:

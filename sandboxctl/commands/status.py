@@ -15,12 +15,13 @@ from api.client.nesting import split_below
 from api.clock import utc_now
 from api.model import Json
 from api.sandboxes.names import OUR_GROUP
-from api.selectors import EVERYTHING
+from api.selectors import EVERYTHING, Selector
 from informers import InformerFactory, Scope
 from sandboxctl.connection import Target, cluster_command, names_of
 from sandboxctl.diagnosis import Diagnosis, diagnose
+from sandboxctl.options import selector_option
 from sandboxctl.output import emit, output_option, printable
-from sandboxctl.overview import BACKGROUND_KINDS, KINDS, overview, wide_console
+from sandboxctl.overview import BACKGROUND_KINDS, KINDS, chosen_by, overview, wide_console
 from sandboxctl.resolve import NICKNAMES, in_charge_of, resolve
 
 _REDRAW_SECONDS = 0.25
@@ -30,8 +31,11 @@ _DEEPEST = 100
 @cluster_command()
 @click.option("-A", "--all-namespaces", is_flag=True, help="Show every namespace.")
 @click.option("-w", "--watch", is_flag=True, help="Keep it up to date until interrupted.")
+@selector_option
 @output_option
-async def status(target: Target, all_namespaces: bool, watch: bool, output: str | None) -> None:
+async def status(
+    target: Target, all_namespaces: bool, watch: bool, selector: Selector | None, output: str | None
+) -> None:
     """Show pools, claims, sandboxes and snapshots, and where idleness has taken them."""
     if watch and output:
         raise click.UsageError(
@@ -41,14 +45,18 @@ async def status(target: Target, all_namespaces: bool, watch: bool, output: str 
         namespace = None if all_namespaces else own_namespace
         items = await _list_all(client, namespace)
         listed = [(kind, item) for kind in items for item in items[kind]]
+        if output and selector:
+            decoded = [(obj, item) for kind, item in listed if (obj := _readable(kind, item))]
+            uids = {obj.uid for obj in chosen_by(selector, [obj for obj, _ in decoded])}
+            listed = [(type(obj), item) for obj, item in decoded if obj.uid in uids]
         if output:
             manifests = [_manifest(item) for kind, item in listed if kind in KINDS]
             emit({"apiVersion": "v1", "kind": "List", "items": manifests}, output)
         elif watch:
-            await _follow(client, list(items), namespace)
+            await _follow(client, list(items), namespace, selector)
         else:
             objects = [obj for kind, item in listed if (obj := _readable(kind, item))]
-            wide_console().print(overview(objects, namespace, utc_now()))
+            wide_console().print(overview(objects, namespace, utc_now(), selector))
 
 
 @cluster_command()
@@ -104,7 +112,9 @@ def _readable(kind: type[Resource], item: msgspec.Raw) -> Resource | None:
         return None
 
 
-async def _follow(client: Client, kinds: list[type[Resource]], namespace: str | None) -> None:
+async def _follow(
+    client: Client, kinds: list[type[Resource]], namespace: str | None, selector: Selector | None
+) -> None:
     factory, changed, console = InformerFactory(client), asyncio.Event(), wide_console()
     for kind in kinds:
         factory.informer(kind, Scope(namespace)).subscribe(lambda _: changed.set())
@@ -116,7 +126,7 @@ async def _follow(client: Client, kinds: list[type[Resource]], namespace: str | 
             while True:
                 changed.clear()
                 objects = [obj for informer in factory for obj in informer.store]
-                view = overview(objects, namespace, utc_now())
+                view = overview(objects, namespace, utc_now(), selector)
                 if live:
                     live.update(view, refresh=True)
                 else:

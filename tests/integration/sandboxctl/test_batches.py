@@ -1,0 +1,61 @@
+"""`claim --count`, `status -l` and `release -l`."""
+
+import json
+
+import pytest
+
+from api import SandboxClaim
+from tests.support import assert_one_line, claim, ctl, ready, ready_pool, said
+
+
+async def test_a_batch_is_claimed_shown_and_released_by_label(sandboxes):
+    env = sandboxes
+    await ready_pool(env, 3)
+    other = await ready(env, claim("other"))
+    ran = await ctl(env, "claim", "pool", "--count=20", "--name=eval", "-l", "run=7", "--ttl=1h")
+    assert (ran.code, ran.out) == (0, "20 claims of batch eval are ready\n")
+    hint, *progress = ran.err.splitlines()
+    assert "-l sandbox.k8s.io/batch=eval" in hint
+    assert progress == [f"{done} of 20 ready" for done in range(2, 21, 2)]
+    batch = [each for each in await env.list(SandboxClaim) if each.uid != other.uid]
+    assert {each.name for each in batch} == {f"eval-{number}" for number in range(1, 21)}
+    assert all(each.ready and each.spec.lifecycle.shutdown_time for each in batch)
+    assert_one_line(
+        await ctl(env, "claim", "pool", "--count=2", "--name=eval"), 1, "exists already"
+    )
+
+    listed = json.loads(await said(env, "status", "-l", "run=7", "-o", "json"))["items"]
+    assert sorted(each["kind"] for each in listed) == ["Sandbox"] * 20 + ["SandboxClaim"] * 20
+    shown = await said(env, "status", "-l", "run in (7,8)")
+    assert (shown.count(" Ready "), "other" in shown) == (40, False)
+
+    released = await said(env, "release", "-l", "sandbox.k8s.io/batch=eval")
+    assert len(released.splitlines()) == 20
+    assert [each.uid for each in await env.list(SandboxClaim)] == [other.uid]
+    assert "No claim" in (await ctl(env, "release", "-l", "run=7")).err
+
+
+async def test_a_batch_that_stalls_or_fails_says_so_and_stays(sandboxes):
+    env = sandboxes
+    await ready_pool(env, 0)
+    async with env.node.hold():
+        ran = await ctl(env, "claim", "pool", "--count=3", "--timeout=2s")
+    assert (ran.code, "0 of 3 claims are ready" in ran.err) == (1, True)
+    ran = await ctl(env, "claim", "pool", "--count=3", "--env=A=b")
+    assert (ran.code, "EnvVarsInjectionRejected" in ran.err) == (1, True)
+    assert len(await env.list(SandboxClaim)) == 6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        (["release", "-l", " "], "would match everything"),
+        (["release"], "either the names"),
+        (["release", "a", "-l", "b=c"], "either the names"),
+        (["status", "-l", "a=b c"], "invalid label selector"),
+        (["claim", "pool", "--count=0"], "not in the range"),
+        (["claim", "pool", "-l", "a=b c"], "invalid label value"),
+    ],
+)
+async def test_a_mistake_is_one_line(env, arguments, text):
+    assert_one_line(await ctl(env, *arguments), 2, text)
