@@ -117,6 +117,7 @@ def printing_flags(name: str, command: str) -> FlagTable:
         Flag("image", str, "", "The image whose entry point runs the operator"),
         Flag("namespace", str, f"{name}-system", "Where it runs. Any other must exist", named),
         Flag("namespaced", boolean, "false", "Serve only that namespace, with a Role"),
+        SHARDING,
         Flag("env", _variables, "", "Its environment, as A=1,B=2", once=True),
     )
     return FlagTable(f"{name} {command}", {"Flags": flags}, description=PRINTING_COMMANDS[command])

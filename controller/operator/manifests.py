@@ -39,7 +39,7 @@ class Manifests:
         self._definitions = definitions
         self._options = WebhookOptions(name, namespace)
 
-    def of(self, command: str, env: Mapping[str, str]) -> list[Json]:
+    def of(self, command: str, env: Mapping[str, str], *, sharding: bool) -> list[Json]:
         if command != "manifests":
             return self._crds() if command == "crds" else self._rbac()
         component = self._component
@@ -49,7 +49,13 @@ class Manifests:
         configurations = self._webhooks.configurations(
             self._options.configuration, self._reach, self._namespaces_of
         )
-        return [*self._crds(), *namespace, *self._rbac(), *configurations, *self._workload(env)]
+        return [
+            *self._crds(),
+            *namespace,
+            *self._rbac(),
+            *configurations,
+            *self._workload(env, sharding),
+        ]
 
     def _crds(self) -> list[Json]:
         conversion = {"conversion": conversion_to(self._reach(CONVERSION_PATH))}
@@ -87,12 +93,12 @@ class Manifests:
             *(component.role("ClusterRole", suffix, everywhere) if everywhere else []),
         ]
 
-    def _workload(self, env: Mapping[str, str]) -> list[Json]:
+    def _workload(self, env: Mapping[str, str], sharding: bool) -> list[Json]:
         component = self._component
         ports = _PORTS | ({"webhook": _WEBHOOK_PORT} if self._webhooks else {})
         container: Json = {
             "image": component.image,
-            "args": component.scope_flags,
+            "args": component.scope_flags + (["--sharding=true"] if sharding else []),
             "env": [{"name": k, "value": v.replace("$", "$$")} for k, v in env.items()],
             "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
             # No CPU limit: a throttled leader may lose its Lease.

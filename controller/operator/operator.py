@@ -127,7 +127,7 @@ class Operator:
         manifests = Manifests(
             self.name, namespace, options["image"], namespaced, manager, self.definitions()
         )
-        print(to_yaml(manifests.of(command, options["env"])), end="")
+        print(to_yaml(manifests.of(command, options["env"], sharding=options["sharding"])), end="")
         return 0
 
 

@@ -131,6 +131,10 @@ class Controller(Generic[R]):
     def __post_init__(self) -> None:
         if self.finalizer and self.include_deleting:
             raise ValueError("give a controller `finalizer` or `include_deleting`, not both")
+        if self.sharded and self.sources:
+            raise ValueError(
+                "a `sharded` controller has no `sources`: a key may be another replica's"
+            )
         if self.workers < 1:
             raise ValueError(f"a controller needs at least one worker, not {self.workers}")
         for name in ("timeout_seconds", "resync_seconds"):

@@ -15,10 +15,21 @@ from api import SetupError
 from controller.process.program import first_cause
 from envtest import Cluster, CommandFailed, NodeUnavailable
 from envtest.daemons import DaemonFailed
-from hack.bench import claims, dataplane, e2b, egress, forks, framework, hibernation, programs
+from hack.bench import (
+    bursty,
+    claims,
+    dataplane,
+    e2b,
+    egress,
+    forks,
+    framework,
+    hibernation,
+    programs,
+)
+from hack.bench.churn import churn
 from hack.bench.harness import POOL, Harness
-from hack.bench.results import Results, save, table
-from hack.bench.scale import scale
+from hack.bench.results import Results, methods, save, table
+from hack.bench.scale import capacity, scale
 from hack.bench.sharding import sharding
 from sandboxctl.local.product import deploy
 
@@ -42,8 +53,51 @@ _ON_THE_SHIPPED_INSTALL: dict[str, tuple[_Step, _Step]] = {
     "hibernation": (hibernation.measure_on, partial(deploy, storage=True)),
     "programs": (programs.measure_on, partial(deploy, egress=True)),
 }
-_PARTS = (*_ON_A_SMALL_CLUSTER, "sharding", "scale", "framework", "real", *_ON_THE_SHIPPED_INSTALL)
 _WARM_UP_CLAIMS = 10
+
+
+async def _sharding(options: argparse.Namespace, results: Results) -> None:
+    async with Harness.running([*options.command, "--sharding"]) as harness:
+        await _warm_up(harness, claims.BURST)
+        await sharding(harness, results, options.runs)
+
+
+async def _bursty(options: argparse.Namespace, results: Results) -> None:
+    async with Harness.running(options.command, start_seconds=bursty.START_SECONDS) as harness:
+        await bursty.bursty(harness, results, options.trace)
+
+
+async def _churn(options: argparse.Namespace, results: Results) -> None:
+    async with Harness.running(options.command, collects_garbage=True) as harness:
+        await _warm_up(harness, 50)
+        await churn(harness, results)
+
+
+async def _scale(options: argparse.Namespace, results: Results) -> None:
+    async with Harness.running(options.command) as harness:
+        await _warm_up(harness, 50)
+        await scale(harness, results, options.runs)
+
+
+async def _capacity(options: argparse.Namespace, results: Results) -> None:
+    async with Harness.running(options.command) as harness:
+        await _warm_up(harness, 50)
+        await capacity(harness, results)
+
+
+async def _framework(options: argparse.Namespace, results: Results) -> None:
+    await framework.beside_kopf(results, options.runs)
+
+
+_ON_A_CLUSTER_OF_ITS_OWN = {
+    "sharding": _sharding,
+    "bursty": _bursty,
+    "churn": _churn,
+    "scale": _scale,
+    "capacity": _capacity,
+    "framework": _framework,
+}
+PARTS = (*_ON_A_SMALL_CLUSTER, *_ON_A_CLUSTER_OF_ITS_OWN, "real", *_ON_THE_SHIPPED_INSTALL)
 
 
 def main() -> int:
@@ -57,7 +111,9 @@ def main() -> int:
     finally:
         if results.figures:
             save(results, options.output)
-            print(table(results))
+            print(
+                table(results), methods(each.part for each in results.figures.values()), sep="\n\n"
+            )
             print(f"\nresults.json and plot.png are in {options.output}")
     return 0
 
@@ -70,10 +126,15 @@ def _options() -> argparse.Namespace:
         help="gets --kubeconfig, --extensions, --leader-election-namespace,"
         " --metrics-bind-address and --health-probe-bind-address; by default, this controller",
     )
-    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="run these parts")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="run these parts")
     parser.add_argument("--runs", type=int, default=5, help="of each part (default: 5)")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
+    parser.add_argument("--trace", type=Path, default=bursty.TRACE, help="for the part bursty")
     options = parser.parse_args()
+    try:
+        options.trace = bursty.read_trace(options.trace)
+    except (OSError, ValueError) as error:
+        parser.error(f"--trace: {error}")
     try:
         program, *arguments = shlex.split(options.controller_cmd)
     except ValueError as error:
@@ -91,35 +152,26 @@ async def _measure(options: argparse.Namespace, results: Results) -> None:
         async with Harness.running(options.command) as harness:
             await _warm_up(harness, claims.BURST)
             for name in small:
-                _announce(name)
+                _announce(name, results)
                 for _ in range(options.runs):
                     await harness.quiet()
                     await _ON_A_SMALL_CLUSTER[name](harness, results)
-    if "sharding" in options.only:
-        _announce("sharding")
-        async with Harness.running([*options.command, "--sharding"]) as harness:
-            await _warm_up(harness, claims.BURST)
-            await sharding(harness, results, options.runs)
-    if "scale" in options.only:
-        _announce("scale")
-        async with Harness.running(options.command) as harness:
-            await _warm_up(harness, 50)
-            await scale(harness, results, options.runs)
-    if "framework" in options.only:
-        _announce("framework")
-        await framework.beside_kopf(results, options.runs)
+    for name, part in _ON_A_CLUSTER_OF_ITS_OWN.items():
+        if name in options.only:
+            _announce(name, results)
+            await part(options, results)
     await _measure_on_real_nodes(options, results)
 
 
 async def _measure_on_real_nodes(options: argparse.Namespace, results: Results) -> None:
     try:
         if "real" in options.only:
-            _announce("real")
+            _announce("real", results)
             async with Harness.running(options.command, "real") as harness:
                 await claims.on_real_pods(harness, results, options.runs)
         for name, (measure, install) in _ON_THE_SHIPPED_INSTALL.items():
             if name in options.only:
-                _announce(name)
+                _announce(name, results)
                 async with Cluster("real") as cluster:
                     await install(cluster)
                     await measure(cluster, results, options.runs)
@@ -134,7 +186,8 @@ async def _warm_up(harness: Harness, replicas: int) -> None:
     await claims.alternate(harness, _WARM_UP_CLAIMS)
 
 
-def _announce(part: str) -> None:
+def _announce(part: str, results: Results) -> None:
+    results.part = part
     print(f"Measuring: {part}", file=sys.stderr, flush=True)
 
 

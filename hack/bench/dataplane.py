@@ -142,7 +142,7 @@ class _Bench:
         seconds = await self._run_client("requests", self.sandbox.name, self.addresses, REQUESTS)
         p50 = {way: median(times) * 1000 for way, times in seconds.items()}
         self.results.add("Request: p50, direct", p50["direct"], "ms")
-        for way, most in (("the router", 1), ("nginx", None)):
+        for way, most in (("the router", 0.3), ("nginx", None)):
             self.results.add(f"Request: added by {way}", p50[way] - p50["direct"], "ms", most)
 
     async def transfers(self) -> None:

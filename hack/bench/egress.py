@@ -94,8 +94,10 @@ async def measure_on(cluster: Cluster, results: Results, runs: int) -> None:
             "Egress: added to an inspected request", p50["gateway"] - p50["direct"], "ms", 2
         )
         growths = [meters.growth_meter(pid) for pid in pids]
-        for way, [seconds] in (await timed(1, DOWNLOAD_MEBIBYTES)).items():
+        took = {way: seconds for way, [seconds] in (await timed(1, DOWNLOAD_MEBIBYTES)).items()}
+        for way, seconds in took.items():
             results.add(f"1 GiB: egress download, {way}", DOWNLOAD_MEBIBYTES / seconds, "MiB/s")
+        results.add("1 GiB: egress time over direct", took["gateway"] / took["direct"], "x", 2)
         growth = max(each() for each in growths)
         results.add_limited(f"1 GiB: growth of {GATEWAY}", growth, 50, "MiB")
 

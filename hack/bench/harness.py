@@ -110,13 +110,22 @@ class Harness:
     @classmethod
     @contextlib.asynccontextmanager
     async def running(
-        cls, command: Sequence[str], node: NodeChoice = "simulated"
+        cls,
+        command: Sequence[str],
+        node: NodeChoice = "simulated",
+        *,
+        start_seconds: float = 0,
+        collects_garbage: bool = False,
     ) -> AsyncIterator["Harness"]:
+        """A simulated pod takes `start_seconds` to turn Ready."""
         crds: list[Definition] = [*ALL_KINDS, *twin_crds()]
-        async with Cluster(node, crds=crds) as cluster, Client(cluster.kubeconfig) as client:
+        async with (
+            Cluster(node, crds=crds, controller_manager=collects_garbage) as cluster,
+            Client(cluster.kubeconfig) as client,
+        ):
             harness = cls(cluster, client, command)
             try:
-                await harness._set_up()
+                await harness._set_up(start_seconds)
                 async with (
                     watching(client, SandboxClaim, harness._see),
                     watching(client, TwinClaim, harness._see),
@@ -250,7 +259,7 @@ class Harness:
 
     # Setting up
 
-    async def _set_up(self) -> None:
+    async def _set_up(self, start_seconds: float) -> None:
         for namespace in (NAMESPACE, TENANT):
             await self.client.create(Namespace(metadata=ObjectMeta(name=namespace)))
         shipped = yaml.safe_load_all((ROOT / "config/flowcontrol/flowcontrol.yaml").read_text())
@@ -260,7 +269,7 @@ class Harness:
             await self._add_account(account)
         self._start_module("floor", self._kubeconfig_of("floor"))
         if not self.cluster.real:
-            self._start_module("node", self.cluster.kubeconfig, TENANT)
+            self._start_module("node", self.cluster.kubeconfig, TENANT, str(start_seconds))
         self.start_controller()
         await self.until_leading()
 

@@ -3,17 +3,23 @@
 import json
 import os
 import platform
+import re
 import statistics
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
+_MANUAL = Path(__file__).parents[2] / "docs/performance.md"
+
 
 @dataclass
 class Figure:
+    part: str
+    """Of the benchmark. It names the method."""
     unit: str
     most: float | None = None
     """Its target, if it has one."""
@@ -37,13 +43,17 @@ class Results:
     figures: dict[str, Figure] = field(default_factory=dict)
     samples: dict[str, list[float]] = field(default_factory=dict)
     """Single times in seconds, for the plot."""
+    part: str = ""
+    """The one that is running."""
 
     def add(self, name: str, value: float, unit: str = "", most: float | None = None) -> None:
         """Record one run's value."""
-        self.figures.setdefault(name, Figure(unit, most)).runs.append(value)
+        self.figures.setdefault(name, Figure(self.part, unit, most)).runs.append(value)
 
     def add_limited(self, name: str, value: float, most: float, unit: str = "") -> None:
-        self.figures.setdefault(name, Figure(unit, most, in_every_run=True)).runs.append(value)
+        self.figures.setdefault(name, Figure(self.part, unit, most, in_every_run=True)).runs.append(
+            value
+        )
 
     def keep(self, name: str, seconds: Sequence[float]) -> None:
         self.samples.setdefault(name, []).extend(seconds)
@@ -54,13 +64,20 @@ def percentile(values: Sequence[float], percent: int) -> float:
 
 
 def table(results: Results) -> str:
-    rows = ["| Measure | Median | Range | Runs | Target |", "| --- | --- | --- | --- | --- |"]
+    rows = ["| Measure | Median | Range | Runs | Target | Method |", "| --- " * 6 + "|"]
     for name, figure in results.figures.items():
         low, high = _number(min(figure.runs)), _number(max(figure.runs))
         spread = f"{low} to {high}" if low != high else ""
         median = _amount(figure.median, figure.unit)
-        rows.append(f"| {name} | {median} | {spread} | {len(figure.runs)} | {_verdict(figure)} |")
+        cells = (name, median, spread, len(figure.runs), _verdict(figure), f"`{figure.part}`")
+        rows.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(rows)
+
+
+def methods(parts: Iterable[str]) -> str:
+    """From the manual, so that there is one text of each."""
+    rows = dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", _MANUAL.read_text(), re.MULTILINE))
+    return "\n\n".join(textwrap.fill(f"{part}: {rows[part]}", 100) for part in dict.fromkeys(parts))
 
 
 def save(results: Results, folder: Path) -> None:
@@ -71,10 +88,18 @@ def save(results: Results, folder: Path) -> None:
         "python": platform.python_version(),
     }
     (folder / "results.json").write_text(json.dumps({"machine": machine, **asdict(results)}))
-    canvas = Canvas(figsize=(10, 3.4), layout="constrained")
-    serial, burst = canvas.subplots(1, 2)
+    canvas = Canvas(figsize=(13, 3.4), layout="constrained")
+    serial, burst, drained = canvas.subplots(1, 3)
     _plot(serial, results, "serial", 1000, "Warm claims, one at a time", "ms from create to Ready")
     _plot(burst, results, "burst", 1, "300 claims at once", "s from the first create to Ready")
+    _plot(
+        drained,
+        results,
+        "drained",
+        1000,
+        "Eight clients on a pool of 30",
+        "ms from create to Ready",
+    )
     canvas.savefig(folder / "plot.png", dpi=100, metadata={"Software": None})
 
 
@@ -83,7 +108,8 @@ def _plot(axes: Axes, results: Results, name: str, scale: int, title: str, unit:
     if name not in results.samples:
         return
     for key, label, style in ((name, "controller", "-"), (f"{name} floor", "floor", "--")):
-        axes.ecdf([seconds * scale for seconds in results.samples[key]], label=label, ls=style)
+        if key in results.samples:
+            axes.ecdf([seconds * scale for seconds in results.samples[key]], label=label, ls=style)
     axes.set_xlim(left=0)
     axes.legend(loc="lower right")
 

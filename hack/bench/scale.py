@@ -21,7 +21,7 @@ from hack.bench.claims import alternate, at_rest
 from hack.bench.harness import POOL, Harness
 from hack.bench.results import Results
 
-FEW, MANY = 2_000, 20_000
+FEW, MANY, MOST = 2_000, 20_000, 100_000
 
 _SETTLED = "settled"
 _CLAIMS = 30
@@ -39,12 +39,7 @@ class _Cost(NamedTuple):
 
 
 async def scale(harness: Harness, results: Results, runs: int) -> None:
-    served = await harness.claim()
-    await harness.client.create(Namespace(metadata=ObjectMeta(name=_SETTLED)))
-    await harness.add_pool(POOL, 0, _SETTLED)
-    await harness.quiet()
-    prototype = await _read_prototype(harness.client, served.claim)
-
+    prototype = await _prepare(harness)
     await _restart_with(harness, prototype, range(FEW))
     few = [await _cost(harness) for _ in range(runs)]
     results.add(f"{FEW:,} bound: peak RSS", meters.peak_mebibytes(harness.controller_pid), "MiB")
@@ -53,7 +48,7 @@ async def scale(harness: Harness, results: Results, runs: int) -> None:
     for small, large in zip(few, many, strict=True):
         latency, cpu = (after / before for after, before in zip(large, small, strict=True))
         results.add(f"{title}: claim p50 over that at {FEW:,}", latency, "x", 1.2)
-        results.add(f"{title}: CPU per claim over that at {FEW:,}", cpu, "x", 1.2)
+        results.add(f"{title}: CPU per claim over that at {FEW:,}", cpu, "x", 1.1)
     for _ in range(runs):
         results.add_limited(
             f"{title}: longest stall", await _longest_stall(harness) * 1000, 100, "ms"
@@ -66,6 +61,24 @@ async def scale(harness: Harness, results: Results, runs: int) -> None:
     results.add_limited("Restart: writes", writes, 0)
     for _ in range(runs):
         await _time_restart(harness, results)
+
+
+async def capacity(harness: Harness, results: Results) -> None:
+    title = f"{MOST:,} bound"
+    await _restart_with(harness, await _prepare(harness), range(MOST))
+    cost = await _cost(harness)
+    results.add(f"{title}: claim p50 over the floor's", cost.p50_over_floor, "x")
+    results.add(f"{title}: longest stall", await _longest_stall(harness) * 1000, "ms")
+    peak = meters.peak_mebibytes(harness.controller_pid)
+    results.add_limited(f"{title}: peak RSS", peak, 1024, "MiB")
+
+
+async def _prepare(harness: Harness) -> Prototype:
+    served = await harness.claim()
+    await harness.client.create(Namespace(metadata=ObjectMeta(name=_SETTLED)))
+    await harness.add_pool(POOL, 0, _SETTLED)
+    await harness.quiet()
+    return await _read_prototype(harness.client, served.claim)
 
 
 async def _restart_with(harness: Harness, prototype: Prototype, numbers: range) -> int:

@@ -11,7 +11,7 @@ from prometheus_client import Gauge
 from api import MalformedObject, Opaque, Resource
 from api.client.client import collection_path
 from api.model import ABSENT
-from controller import Controller, RetryError, Watch
+from controller import Controller, RetryError, Watch, same_key
 from envtest.control_plane import free_ports
 from tests.support import http_get
 from workqueue import QueueObserver, WorkQueue
@@ -54,7 +54,7 @@ FAULTY = {
     "predicate raises": {"when": raising(KeyError("x"))},
     "predicate exits": {"when": lambda change: sys.exit(1)},
     "predicate is cancelled": {"when": raising(asyncio.CancelledError())},
-    "watch's predicate raises": {"watches": [Watch(Gadget, when=raising(KeyError("x")))]},
+    "watch's predicate raises": {"watches": [Watch(Gadget, same_key, raising(KeyError("x")))]},
     "mapper exits": {"watches": [Watch(Gadget, lambda obj, cache: sys.exit(1))]},
     "mapper gives no keys": {"watches": [Watch(Gadget, lambda obj, cache: [["x"], None])]},
     "priority is none": {"priority": lambda obj, cache: None},
