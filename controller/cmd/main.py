@@ -85,6 +85,7 @@ class ControllerService(program.Service):
         await self._manager.started.wait()
         gc.freeze()
         self._features.log_findings()  # only now, so that a failed start says one thing
+        await program.collect_cycles(lambda: self._manager.idle)
 
 
 def read_options(given: Mapping[str, str]) -> Options:

@@ -1,5 +1,6 @@
 """An author's controllers as a program."""
 
+import asyncio
 import functools
 import re
 import sys
@@ -29,7 +30,13 @@ from controller.operator.flags import (
 )
 from controller.operator.manifests import Manifests
 from controller.process.flags import CommandLine, UsageError
-from controller.process.program import FatalError, Service, collect_garbage_seldom, run_program
+from controller.process.program import (
+    FatalError,
+    Service,
+    collect_cycles,
+    collect_garbage_seldom,
+    run_program,
+)
 from controller.runtime.controller import Controller
 from controller.runtime.leader_election import Election, LeadershipLost
 from controller.runtime.manager import Check, Manager, Task
@@ -154,10 +161,13 @@ class _Running(Service):
 
     async def run(self) -> None:
         collect_garbage_seldom()
+        collecting = asyncio.create_task(collect_cycles(lambda: self._manager.idle))
         try:
             await self._manager.run(handle_signals=False)
         except LeadershipLost as error:
             raise FatalError(error) from None
+        finally:
+            collecting.cancel()
 
 
 def _webhook_options(operator: Operator, options: Options) -> WebhookOptions | None:

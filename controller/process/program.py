@@ -17,6 +17,7 @@ from api.version import VERSION, revision
 from controller.process.flags import CommandLine, FlagTable, UsageError, boolean
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 10_000
+_FULL_COLLECTION_SECONDS = 120
 
 
 class FatalError(Exception):
@@ -95,6 +96,20 @@ def run_program(
 def collect_garbage_seldom() -> None:
     """Cached objects hold no cycles, and searching them all for some would stall the loop."""
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+
+
+async def collect_cycles(is_idle: Callable[[], bool]) -> None:
+    """Until cancelled. Python itself would wait for hours, since a steady state adds no objects.
+
+    A failed reconcile and a broken connection each leave a cycle, through the error's traceback.
+    """
+    while True:
+        await asyncio.sleep(_FULL_COLLECTION_SECONDS)
+        for _ in range(_FULL_COLLECTION_SECONDS):
+            if is_idle():
+                break
+            await asyncio.sleep(1)
+        gc.collect()
 
 
 def first_cause(error: Exception) -> Exception:

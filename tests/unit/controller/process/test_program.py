@@ -1,10 +1,14 @@
 """Every program reads its command line in the same way."""
 
+import asyncio
+import gc
 import importlib
 import tomllib
+import weakref
 
 import pytest
 
+from controller.process import program
 from controller.process.flags import Flag, FlagTable, UsageError, integer
 from dataplane.archiver import main as archiver
 from tests.support import ROOT
@@ -66,3 +70,15 @@ def test_a_flag_wins_over_its_variable_and_that_over_the_default(monkeypatch):
 def test_the_archiver_checks_its_operands(arguments, text, capsys):
     assert archiver.main(arguments.split()) == 2
     assert text in capsys.readouterr().err
+
+
+async def test_a_cycle_that_died_old_is_collected(monkeypatch):
+    monkeypatch.setattr(program, "_FULL_COLLECTION_SECONDS", 0)
+    cycle = asyncio.Event()
+    cycle.itself = cycle
+    weakref.finalize(cycle, (freed := asyncio.Event()).set)
+    gc.collect()
+    del cycle
+    collecting = asyncio.create_task(program.collect_cycles(lambda: True))
+    await asyncio.wait_for(freed.wait(), 5)
+    collecting.cancel()
