@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from urllib.parse import urlencode
@@ -9,9 +10,11 @@ from urllib.parse import urlencode
 import aiohttp
 import aiohttp_socks
 from aiohttp.abc import AbstractStreamWriter
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from api.client.credentials import Credentials
+from api.client.direct import DirectSender, Response
 from api.client.kubeconfig import Login
 from api.errors import Unavailable, error_from
 from api.version import VERSION
@@ -79,11 +82,12 @@ class Transport:
         # Watches take no slot, so they can never starve requests.
         self._slots = asyncio.Semaphore(_MOST_IN_FLIGHT)
         self._session: aiohttp.ClientSession | None = None
+        self._direct: DirectSender | None = None
 
     async def close(self) -> None:
         if self._session is not None:
             await self._session.close()
-            self._session = None
+            self._session = self._direct = None
 
     async def send(self, request: Request) -> bytes:
         retries, relogged = _MOST_RETRIES if request.retry else 0, False
@@ -91,18 +95,16 @@ class Transport:
             if self._hooks.throttle is not None:
                 await self._hooks.throttle()
             async with self._slots:
-                response = await self._start(request, self._deadline)
-                with _as_unavailable():
-                    body = await response.read()
+                response = await self._exchange(request)
             if response.status < 300:
-                return body
+                return response.body
             if response.status == 401 and not relogged:
                 relogged = True
             elif (wait := _retry_after(response)) is not None and retries:
                 retries -= 1
                 await asyncio.sleep(wait)
             else:
-                raise error_from(body, response.status)
+                raise error_from(response.body, response.status)
 
     async def stream(self, request: Request) -> AsyncGenerator[bytes]:
         """Yield the body as it arrives. It just ends if the server goes silent."""
@@ -135,6 +137,33 @@ class Transport:
             except aiohttp.WSServerHandshakeError as error:
                 raise error_from(b"", error.status) from None
 
+    async def _exchange(self, request: Request) -> Response:
+        login = await self._credentials.current()
+        # The session speaks to proxies, and sends a read again if a kept connection has broken.
+        if login.proxy or request.method in ("GET", "HEAD"):
+            started = await self._start(request, self._deadline)
+            with _as_unavailable():
+                return Response(started.status, started.headers, await started.read())
+        if self._direct is None or self._direct.login is not login:
+            self._direct = DirectSender(self._open_session(login), login)
+        direct, check, status = self._direct, self._hooks.before_write, None
+        if check:
+            check()
+        try:
+            with _as_unavailable():
+                target, headers, body = (
+                    _target(request),
+                    _headers(request, login),
+                    request.body or b"",
+                )
+                response = await direct.send(
+                    request.method, target, headers, body, self._deadline, check
+                )
+            status = response.status
+        finally:
+            self._note_outcome(request, login, direct.url, status)
+        return response
+
     async def _start(
         self, request: Request, timeout: aiohttp.ClientTimeout
     ) -> aiohttp.ClientResponse:
@@ -143,7 +172,7 @@ class Transport:
         if request.method != "GET" and (check := self._hooks.before_write):
             check()
             body = request.body and _CheckedBody(request.body, check)
-        url, code = _url(request, login), "<error>"
+        url, status = _url(request, login), None
         try:
             with _as_unavailable():
                 response = await self._open_session(login).request(
@@ -157,15 +186,18 @@ class Transport:
                     allow_redirects=False,
                     middlewares=(_never_replay,) if request.method in ("DELETE", "PUT") else (),
                 )
-            code = str(response.status)
+            status = response.status
         finally:
-            if self._hooks.on_response is not None:
-                self._hooks.on_response(code, request.method, url.raw_authority)
-        if response.status == 401:
-            self._credentials.refused(login)
-        else:
-            self._credentials.accepted()
+            self._note_outcome(request, login, url, status)
         return response
+
+    def _note_outcome(self, request: Request, login: Login, url: URL, status: int | None) -> None:
+        if self._hooks.on_response is not None:
+            self._hooks.on_response(str(status or "<error>"), request.method, url.raw_authority)
+        if status == 401:
+            self._credentials.refused(login)
+        elif status:
+            self._credentials.accepted()
 
     def _open_session(self, login: Login) -> aiohttp.ClientSession:
         if self._session is None:
@@ -192,8 +224,16 @@ def _connector(socks: str | None) -> aiohttp.BaseConnector:
 
 
 def _url(request: Request, login: Login) -> URL:
-    query = f"?{urlencode(request.params)}" if request.params else ""
-    return URL(f"{login.server}{request.path}{query}", encoded=True)
+    return URL(login.server + _target(request), encoded=True)
+
+
+def _target(request: Request) -> str:
+    return request.path + _query(*request.params.items()) if request.params else request.path
+
+
+@functools.lru_cache(maxsize=64)
+def _query(*params: tuple[str, str]) -> str:
+    return f"?{urlencode(params)}"
 
 
 def _headers(request: Request, login: Login) -> list[tuple[str, str]]:
@@ -204,7 +244,7 @@ def _headers(request: Request, login: Login) -> list[tuple[str, str]]:
     return [*headers.items(), *login.impersonation]
 
 
-def _retry_after(response: aiohttp.ClientResponse) -> float | None:
+def _retry_after(response: Response) -> float | None:
     told = response.headers.get("Retry-After", "")
     if (response.status == 429 or response.status >= 500) and told.isdecimal():
         return min(int(told), _LONGEST_RETRY_AFTER_SECONDS)
@@ -221,13 +261,16 @@ def _as_unavailable() -> Iterator[None]:
         raise Unavailable(f"its certificate is not trusted: {error.certificate_error}") from error
     except aiohttp.ClientHttpProxyError as error:  # whose own text has the proxy's password
         raise Unavailable(f"the proxy responded with {error.status} {error.message}") from None
-    except aiohttp.ClientResponseError as error:  # likewise, if it was the proxy's
+    except (
+        aiohttp.ClientResponseError,
+        HttpProcessingError,
+    ) as error:  # likewise, if it was the proxy's
         raise Unavailable(f"the response is malformed: {' '.join(error.message.split())}") from None
     except _PROXY_ERRORS as error:
         raise Unavailable(f"cannot connect through the proxy: {error}") from error
     except aiohttp.ClientConnectorError as error:
         raise Unavailable(f"cannot connect: {error.os_error}") from error
-    except (aiohttp.ClientError, OSError) as error:
+    except (aiohttp.ClientError, aiohttp.EofStream, OSError) as error:
         raise Unavailable(f"the connection broke: {error}") from error
 
 

@@ -26,6 +26,7 @@ class Metrics(MetricSet):
         super().__init__()
         self.retirement = Retirement(self)
         self._shared: dict[str, Any] = {}
+        self._request_series: dict[tuple[str, str, str], Any] = {}
         self.requests = self.counter(
             "rest_client_requests_total", "Requests to the API server", "code", "method", "host"
         )
@@ -44,7 +45,9 @@ class Metrics(MetricSet):
         return cast(M, self._shared[name].labels(**labels))
 
     def count_request(self, code: str, method: str, host: str) -> None:
-        self.requests.labels(code, method, host).inc()
+        if (series := self._request_series.get(labels := (code, method, host))) is None:
+            series = self._request_series[labels] = self.requests.labels(*labels)
+        series.inc()
 
     async def sample_loop_lag(self) -> None:
         while True:

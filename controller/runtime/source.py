@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from api.resource import Key, ObjectVersion, R, Resource, object_version
 from controller.runtime.cache import Cache
 from controller.runtime.context import Services
-from controller.runtime.controller import Controller, KeySource, Watch, no_keys, same_key
+from controller.runtime.controller import Controller, KeySource, Watch, always, no_keys, same_key
 from controller.runtime.errors import WaitingError
 from controller.runtime.fights import Writes
 from controller.runtime.ownership import remote_owner
@@ -175,7 +175,8 @@ class Source(Generic[R]):
         keys: dict[Key, None] = {}
         versions = change.versions
         for watch in watches:
-            for obj in versions if self._passes_predicate(watch, change) else ():
+            counts = watch.when is always or self._passes_predicate(watch, change)
+            for obj in versions if counts else ():
                 try:
                     for key in watch.keys(obj, self._cache):
                         keys[key if type(key) is Key else Key(*key)] = None

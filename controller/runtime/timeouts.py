@@ -46,16 +46,20 @@ class Timeouts:
         assert task
 
         def warn() -> None:
+            if self._seconds and not is_short:
+                deadline.reschedule(task.get_loop().time() + self._seconds - _SLOW_SECONDS)
             self._queue.stop_waiting_for(key)
             at = _waiting_at(task)
             ctx.log.warning(
                 "a reconcile is still running", seconds=round(_SLOW_SECONDS), waiting_at=at
             )
 
+        # Timers are costly, so a long deadline gets its own only once a reconcile is slow.
+        is_short = (self._seconds or math.inf) <= _SLOW_SECONDS
         warning = task.get_loop().call_later(_SLOW_SECONDS, warn)
         self._retries_running += retrying
         try:
-            async with asyncio.timeout(self._seconds) as deadline:
+            async with asyncio.timeout(self._seconds if is_short else None) as deadline:
                 yield
         except TimeoutError as error:
             if not deadline.expired():

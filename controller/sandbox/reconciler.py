@@ -81,6 +81,8 @@ class SandboxReconciler:
             record_changes(
                 sandbox, await ctx.set_status(sandbox, status, if_unchanged=True), pod, ctx
             )
+        elif seconds and pod and not pod.spec.scheduling_gates:
+            ctx.ignore_own_writes()  # the next news is the pod's
         edited = ctx.cache.state.pop(sandbox, _PodSpecEdited)
         if edited and pod and not pod.deleting and sandbox.status.pod_ips:
             record_event(sandbox, ctx, "PodSpecPending", "The edit will apply to the next Pod")
