@@ -532,6 +532,7 @@ rules:
   resources:
   - leases
   verbs:
+  - get
   - list
   - watch
 ---

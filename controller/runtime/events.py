@@ -13,7 +13,8 @@ from api.clock import micro_time, utc_now
 from api.core import Event, EventSeries
 from api.errors import AlreadyExists, ApiError, NamespaceTerminating, NotFound
 from api.events import LONGEST_NOTE_BYTES, new_event
-from api.resource import Resource
+from api.resource import Key, Resource
+from controller.runtime.cache import Cache
 from controller.runtime.leader_election import LeadershipLost
 from controller.runtime.scheduling import Pace
 from informers.callbacks import log_failure
@@ -21,6 +22,7 @@ from workqueue import ShutDown, WorkQueue
 
 _MOST_REMEMBERED = 4096
 _REMEMBER_SECONDS = 600
+_FIRST_SWEEP = 64
 _REPEAT_DELAY_SECONDS = 10.0
 
 _log = structlog.get_logger(component="events")
@@ -35,6 +37,7 @@ class _Sameness(NamedTuple):
 @dataclass
 class _Occurrences:
     event: Event
+    kind: type[Resource]
     count: int = 1
     stored: bool = False
 
@@ -42,10 +45,14 @@ class _Occurrences:
 class Recorder:
     """Best effort: past 4096 unsent events, or on an API error, an event is dropped."""
 
-    def __init__(self, client: Client, reporter: str, pace: Pace, *, enabled: bool = True) -> None:
+    def __init__(
+        self, client: Client, cache: Cache, reporter: str, pace: Pace, *, enabled: bool = True
+    ) -> None:
         self._pace = pace
         self._enabled = enabled
         self._client = client
+        self._cache = cache
+        self._until_sweep = _FIRST_SWEEP
         self._reporter = reporter
         self._recent: MutableMapping[_Sameness, _Occurrences] = TTLCache(
             _MOST_REMEMBERED, _REMEMBER_SECONDS
@@ -61,8 +68,21 @@ class Recorder:
             self._queue.add_after(sameness, _REPEAT_DELAY_SECONDS)
         elif len(self._queue) < _MOST_REMEMBERED:
             event = new_event(obj, type_, reason, action, note, self._reporter)
-            self._recent[sameness] = _Occurrences(event)
+            self._recent[sameness] = _Occurrences(event, type(obj))
             self._queue.add(sameness)
+            self._until_sweep -= 1
+            if not self._until_sweep:
+                self._forget_deleted_objects()
+
+    def _forget_deleted_objects(self) -> None:
+        """Their events cannot repeat. Under churn they would be nearly all that is remembered."""
+        for sameness, each in [*self._recent.items()]:
+            if each.stored and each.count == 1 and (informer := self._cache.tracked(each.kind)):
+                regarding = each.event.regarding
+                obj = informer.store.get(Key(regarding.namespace, regarding.name))
+                if obj is None or obj.uid != sameness.uid:
+                    self._recent.pop(sameness, None)
+        self._until_sweep = max(_FIRST_SWEEP, len(self._recent) // 2)
 
     async def run(self) -> None:
         """Send one event at a time, so that events never crowd out real writes."""

@@ -166,7 +166,9 @@ class Manager:
         )
         metrics.follow(queue)
         agent = f"{controller.label}-controller"
-        recorder = Recorder(self.client, agent, queue.event_pace, enabled=controller.events)
+        recorder = Recorder(
+            self.client, self.cache, agent, queue.event_pace, enabled=controller.events
+        )
         log = structlog.get_logger(controller=controller.label)
         services = Services(
             agent=agent,
@@ -253,6 +255,9 @@ class Manager:
                 await self._supervise()
         except ExceptionGroup as group:
             raise first_cause(group) from None
+        finally:
+            if self._namespaced:
+                self._namespaced.stop()
 
     async def _supervise(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -322,6 +327,8 @@ class Manager:
         return not unfinished
 
     async def _check_cluster(self) -> None:
+        if self._sharding and not any(controller.sharded for controller in self.controllers):
+            raise SetupError("no controller can be sharded", "Give one `sharded=True`.")
         client = self._side_client
         await preflight.check_connection(client)
         kinds = [informer.kind for informer in self.informers]
@@ -337,8 +344,7 @@ class Manager:
         if cause := await preflight.why_unavailable(self._side_client, [], needs, None):
             _log.info("cannot tell which namespaces have a controller of their own", cause=cause)
             return
-        self._namespaced = NamespacedManagers(name, self._workers)
-        self._namespaced.follow(self.informers)
+        self._namespaced = NamespacedManagers(name, self.informers, self._workers)
 
     async def _prepare_election(self, election: Election) -> None:
         namespace = election.namespace or (await self.client.credentials.current()).namespace

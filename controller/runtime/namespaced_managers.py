@@ -7,15 +7,16 @@ from typing import Any
 import structlog
 
 from api.core import Lease
+from api.errors import ApiError
 from api.rbac import Permission
 from api.selectors import Selector
-from controller.runtime.leader_election import SERVES_NAMESPACE
+from controller.runtime.leader_election import SERVES_NAMESPACE, Election
 from controller.runtime.worker import Workers
 from informers import Change, InformerFactory, Scope
 
-PERMISSION = Permission(Lease, "list", "watch")
+PERMISSION = Permission(Lease, "get", "list", "watch")
 
-_USUAL_LEASE_SECONDS = 15
+_RETRY_SECONDS = 2
 
 _log = structlog.get_logger(component="manager")
 
@@ -26,13 +27,17 @@ class NamespacedManagers:
     A Lease counts only for its own namespace, so nobody can take another's from us.
     """
 
-    def __init__(self, lease_name: str, work: Sequence[Workers[Any]]) -> None:
+    def __init__(
+        self, lease_name: str, informers: InformerFactory, work: Sequence[Workers[Any]]
+    ) -> None:
         self._lease_name, self._work = lease_name, work
-        self._lapses: dict[str, asyncio.TimerHandle] = {}
+        self._lapses: dict[str, asyncio.Task[None]] = {}
+        self._leases = informers.informer(Lease, Scope(selector=Selector.parse(SERVES_NAMESPACE)))
+        self._leases.subscribe(self._note)
 
-    def follow(self, informers: InformerFactory) -> None:
-        labelled = Scope(selector=Selector.parse(SERVES_NAMESPACE))
-        informers.informer(Lease, labelled).subscribe(self._note)
+    def stop(self) -> None:
+        for lapse in self._lapses.values():
+            lapse.cancel()
 
     def serves(self, namespace: str) -> bool:
         return namespace in self._lapses
@@ -49,9 +54,19 @@ class NamespacedManagers:
                 earlier.cancel()
             else:
                 _log.info("leaving a namespace to its own controller", namespace=lease.namespace)
-            seconds = lease.spec.lease_duration_seconds or _USUAL_LEASE_SECONDS
-            loop = asyncio.get_running_loop()
-            self._lapses[lease.namespace] = loop.call_later(seconds, self._end, lease.namespace)
+            self._lapses[lease.namespace] = asyncio.create_task(self._lapse(lease))
+
+    async def _lapse(self, lease: Lease) -> None:
+        """A renewal cancels it. So does one that the watch has missed, once it is read live."""
+        await asyncio.sleep(lease.spec.lease_duration_seconds or Election.lease_seconds)
+        while True:
+            try:
+                await self._leases.refresh(lease.key)
+                break
+            except ApiError:
+                await asyncio.sleep(_RETRY_SECONDS)
+        await asyncio.sleep(0)  # for that cancellation to arrive
+        self._end(lease.namespace)
 
     def _end(self, namespace: str) -> None:
         if lapse := self._lapses.pop(namespace, None):

@@ -62,7 +62,7 @@ def role_rules() -> dict[str, list[Json]]:
         NAMESPACES_ROLE: _beyond(_rules(policies), dedicated),
         PULL_SECRETS_ROLE: rbac_rules([PULL_SECRET_PERMISSION]),
         RANGES_ROLE: _beyond(_rules(Settings()), Settings(range_sources=RANGE_SOURCES)),
-        LEASES_ROLE: rbac_rules([Permission(Lease, "list", "watch")]),
+        LEASES_ROLE: rbac_rules([Permission(Lease, "get", "list", "watch")]),
         NETWORK_CHECK_ROLE: rbac_rules(MONITOR_PERMISSIONS),
         "-leader-election": rbac_rules([Permission(Lease, "get", "create", "patch")]),
     }

@@ -830,6 +830,7 @@ rules:
   resources:
   - leases
   verbs:
+  - get
   - list
   - watch
 {{- end }}

@@ -102,7 +102,7 @@ def test_its_rbac_and_webhooks_reach_no_further_than_they_must(capsys):
         ("Role", "leases", "create"),
         ("Role", "leases", "get", "patch", "op"),
         ("Role", "leases", "get", "patch", "op-shards"),
-        ("ClusterRole", "leases", "list", "watch"),
+        ("ClusterRole", "leases", "get", "list", "watch"),
         ("Role", "secrets", "create"),
         ("Role", "secrets", "get", "patch", "op-webhook-ca"),
         ("ClusterRole", "deployments", "get", "list", "watch"),

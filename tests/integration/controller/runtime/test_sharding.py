@@ -143,9 +143,11 @@ async def test_no_shard_is_taken_while_a_leader_works_on_everything(env):
     await until(env, lambda: sharded.reconciled.keys() == keys)
 
 
-def test_sharding_needs_an_election():
+async def test_sharding_needs_an_election_and_something_to_shard(env):
     with pytest.raises(SetupError, match="leader election"):
         Manager(sharding=True)
+    with pytest.raises(SetupError, match="sharded=True"):
+        await env.run(env.manager(sharding=True, lease=election(env)))
 
 
 @pytest.mark.parametrize("ends_by", ["lapsing", "deletion"])
@@ -174,3 +176,13 @@ async def test_a_lease_counts_only_for_its_own_program_and_namespace(env, claims
     await start(env, sharding=False, lease=lease)
     wide = await start(env, sharding=False, namespace=None, lease=None, yields_to=name)
     assert all(wide.manager.reconciles(Secret, Key(each, "s")) for each in (env.namespace, other))
+
+
+async def test_a_watch_that_lags_takes_no_namespace_back(env):
+    name = env.namespace
+    await start(env, sharding=False, lease=election(env, name), kubeconfig=env.cluster.kubeconfig)
+    wide = await start(env, sharding=False, namespace=None, lease=None, yields_to=name)
+    async with env.proxy.hold_events(Lease):
+        await until(env, lambda: any(c.name == name and c.code for c in env.proxy.calls))
+        await env.settled()
+        assert not wide.manager.reconciles(Secret, env.key("s"))
