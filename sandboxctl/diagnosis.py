@@ -29,6 +29,7 @@ from api.resource import R
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING, readable_record_of
 from api.sandboxes.policy import POLICY_FAULTS, POLICY_NOT_FOUND, POLICY_VIOLATED, policy_named_by
+from api.sandboxes.pool_options import fault_in
 from api.sandboxes.restarts import replacement_of
 from api.sandboxes.sandbox import tracked_key
 from api.sandboxes.snapshot import snapshot_named_by
@@ -331,6 +332,10 @@ class _Walk:
         return found
 
     def _add_pool(self, pool: SandboxWarmPool) -> Link:
+        if fault := fault_in(pool.annotations):
+            link = self._add(pool, False, fault)
+            link.advice = f"Correct it with `kubectl edit -n {pool.namespace} swp {pool.name}`."
+            return link
         ready, wanted = pool.status.ready_replicas, pool.spec.replicas
         seen = pool.status.observed_generation > 0
         link = self._add(pool, seen and ready >= wanted, f"{ready} of {wanted} ready")

@@ -3,6 +3,7 @@
 Each reader raises ValueError, with a sentence for the pool's author.
 """
 
+import difflib
 import re
 from collections.abc import Mapping
 from datetime import timedelta
@@ -12,6 +13,18 @@ from api.sandboxes import names
 from api.sandboxes.idle import seconds_in
 
 _SCALE_DOWN_AFTER = timedelta(minutes=10)
+_TERM = "[0-9]{1,5}[smhd]"
+_PREFIX = f"{names.OUR_GROUP}/"
+_OPTIONS = [
+    key.removeprefix(_PREFIX)
+    for key in (
+        names.MIN_REPLICAS,
+        names.MAX_REPLICAS,
+        names.SCALE_DOWN_AFTER,
+        names.DEFAULT_TTL,
+        names.MAX_TTL,
+    )
+]
 
 
 class Autoscaling(NamedTuple):
@@ -44,6 +57,19 @@ def time_to_live_in(annotations: Mapping[str, str]) -> TimeToLive:
     return TimeToLive(default, longest)
 
 
+def fault_in(annotations: Mapping[str, str]) -> str:
+    """Of a pool's options. Empty if they have none."""
+    for name in (key.removeprefix(_PREFIX) for key in annotations if key.startswith(_PREFIX)):
+        if name not in _OPTIONS and (close := difflib.get_close_matches(name, _OPTIONS, 1, 0.75)):
+            return f"{_PREFIX}{name} means nothing; did you mean {_PREFIX}{close[0]}"
+    try:
+        autoscaling_in(annotations)
+        time_to_live_in(annotations)
+    except ValueError as error:
+        return str(error)
+    return ""
+
+
 def _count(annotations: Mapping[str, str], key: str) -> int | None:
     if (text := annotations.get(key)) is None:
         return None
@@ -55,7 +81,7 @@ def _count(annotations: Mapping[str, str], key: str) -> int | None:
 def _span(annotations: Mapping[str, str], key: str) -> timedelta | None:
     if (text := annotations.get(key)) is None:
         return None
-    if (seconds := seconds_in(text.strip())) is None:
-        form = "a whole number and one unit, such as 30s, 90m, 12h or 7d"
-        raise ValueError(f"{key} is {text[:40]!r}, and must be {form}")
+    terms = re.findall(_TERM, text) if re.fullmatch(f"({_TERM}){{1,4}}", text.strip()) else ()
+    if not (seconds := sum(seconds_in(term.lstrip("0")) or 0 for term in terms)):
+        raise ValueError(f"{key} is {text[:40]!r}, and must be a time such as 30s, 1h30m or 7d")
     return timedelta(seconds=seconds)

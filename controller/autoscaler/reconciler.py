@@ -3,15 +3,11 @@
 from api import Key, Sandbox, SandboxClaim, SandboxWarmPool
 from api.sandboxes import names
 from api.sandboxes.command_env import must_start_cold
-from api.sandboxes.pool_options import autoscaling_in, time_to_live_in
+from api.sandboxes.pool_options import autoscaling_in, fault_in
 from controller import Context, Controller, Manager, Permission, RequeueAfter
 from controller.autoscaler.demand import Demand
 from informers import Change
 
-_OPTIONS = (
-    *(names.MIN_REPLICAS, names.MAX_REPLICAS, names.SCALE_DOWN_AFTER),
-    *(names.DEFAULT_TTL, names.MAX_TTL),
-)
 # So that a burst makes a few writes, and not one for each claim.
 _REST_SECONDS = 0.5
 
@@ -38,12 +34,9 @@ class Autoscaler:
         )
 
     async def reconcile(self, pool: SandboxWarmPool, ctx: Context) -> RequeueAfter | None:
-        try:
-            bounds = autoscaling_in(pool.annotations)
-            time_to_live_in(pool.annotations)  # or its author would hear of it only from a claim
-        except ValueError as error:
-            ctx.warn(pool, "InvalidAnnotation", str(error))
-            bounds = None
+        if fault := fault_in(pool.annotations):
+            ctx.warn(pool, "InvalidAnnotation", fault)
+        bounds = None if fault else autoscaling_in(pool.annotations)
         if bounds is None:
             ctx.cache.state.pop(pool, Demand)
             return None
@@ -78,4 +71,5 @@ class Autoscaler:
 
 
 def _has_options(change: Change[SandboxWarmPool]) -> bool:
-    return any(key in pool.annotations for pool in change.versions for key in _OPTIONS)
+    keys = (key for pool in change.versions for key in pool.annotations)
+    return any(key.startswith(f"{names.OUR_GROUP}/") for key in keys)

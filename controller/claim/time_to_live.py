@@ -6,14 +6,15 @@ claim, and a claim does not escape them by naming another pool.
 
 from datetime import datetime
 
-from api import Lifecycle, Sandbox, SandboxClaim, SandboxWarmPool
-from api.clock import LATEST, later
+from api import LocalReference, Sandbox, SandboxClaim, SandboxClaimSpec, SandboxWarmPool
+from api.clock import LATEST, later, micro_time
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.pool_options import TimeToLive, time_to_live_in
 from controller import WaitingError
 
 _KEYS = (names.DEFAULT_TTL, names.MAX_TTL)
+_NO_LIFECYCLE = SandboxClaimSpec(warm_pool_ref=LocalReference(name="")).lifecycle
 
 
 def limits_of(pool: SandboxWarmPool) -> dict[str, str]:
@@ -26,14 +27,19 @@ def limits_of(pool: SandboxWarmPool) -> dict[str, str]:
 def lifecycle_patch(claim: SandboxClaim, sandbox: Sandbox, now: datetime) -> Json:
     default, longest = _read(sandbox)
     asked = claim.spec.lifecycle.shutdown_time
-    end = later(now, default) if default and not asked else asked
+    # The E2B API always has a timeout of its own, and clears the deadline if that only pauses.
+    end = later(now, default) if default and not (asked or names.API_KEY in claim.labels) else asked
     if longest:
         end = min(end or LATEST, later(claim.created, longest))
     if end is None or end == asked:
         return {}
-    # Retain would leave a dead driver's claims behind, with nobody to read them.
-    policy = {"shutdownPolicy": "Delete"} if claim.spec.lifecycle == Lifecycle() else {}
-    return {"spec": {"lifecycle": {"shutdownTime": end.replace(microsecond=0), **policy}}}
+    end = end.replace(microsecond=0)
+    lifecycle: Json = {"shutdownTime": end}
+    # With none, it would be retained: a dead driver's claims would stay, with nobody to read them.
+    if claim.spec.lifecycle is _NO_LIFECYCLE:
+        lifecycle["shutdownPolicy"] = "Delete"
+    mark = {names.POOL_DEADLINE: micro_time(end)}
+    return {"metadata": {"annotations": mark}, "spec": {"lifecycle": lifecycle}}
 
 
 def _read(obj: Sandbox | SandboxWarmPool) -> TimeToLive:

@@ -58,7 +58,9 @@ class NamespacedManagers:
 
     async def _lapse(self, lease: Lease) -> None:
         """A renewal cancels it. So does one that the watch has missed, once it is read live."""
-        await asyncio.sleep(lease.spec.lease_duration_seconds or Election.lease_seconds)
+        # Twice its time, so that its own standby comes first. A tenant may have written that time.
+        usual = Election.lease_seconds
+        await asyncio.sleep(2 * min(lease.spec.lease_duration_seconds or usual, usual))
         while True:
             try:
                 await self._leases.refresh(lease.key)

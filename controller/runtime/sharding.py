@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import itertools
 import math
+import random
 import time
 import zlib
 from collections.abc import Collection, Mapping, Sequence, Set
@@ -27,8 +28,9 @@ SHARDS = 120
 HEARTBEAT = "heartbeat.sandbox.k8s.io/"
 HELD = "shards.sandbox.k8s.io/"
 
-# While shards change hands, nobody works on them.
-_HURRY = 5
+# While shards change hands, nobody works on them. It is random, or replicas in step would
+# spoil each other's conditional writes round after round.
+_HURRY = (0.05, 0.4)
 
 
 def shard_of(key: Key) -> int:
@@ -108,7 +110,7 @@ class Shards:
                     self.require_membership()
                     is_moving = (lease := await self._beat()) and await self._rebalance(lease)
                     pause = self._election.retry_seconds / 2
-                    await asyncio.sleep(pause / _HURRY if is_moving else pause)
+                    await asyncio.sleep(pause * random.uniform(*_HURRY) if is_moving else pause)
             self.require_membership()
 
     async def leave(self) -> None:
@@ -144,6 +146,8 @@ class Shards:
         living = {replica: shards for replica, shards in table.items() if replica not in lapsed}
         # A leader that does not shard, as during an upgrade, works on every object.
         quota = quota_of(self._replica, living) if self._elector.leader_shards else 0
+        if self._elector.leader_shards is False and self.active:
+            self._log.warning("giving up its shards, since the leader does not shard")
         held, wanted = table[self._replica], wanted_by(self._replica, living, quota)
         self._activate(wanted & held)
         busy = {shard_of(key) for workers in self._work for key in workers.running_keys()}

@@ -283,11 +283,11 @@ async def _report(session: Session, obj: Resource, outcome: str, output: str | N
 
 def claim_spec(pool: str, ttl: float | None) -> SandboxClaimSpec:
     """After `ttl` seconds the claim is deleted."""
-    ends = utc_now() + timedelta(seconds=ttl) if ttl else None
-    return SandboxClaimSpec(
-        warm_pool_ref=LocalReference(name=pool.removeprefix("pool/")),
-        lifecycle=Lifecycle(shutdown_time=ends, shutdown_policy="Delete" if ends else "Retain"),
-    )
+    spec = SandboxClaimSpec(warm_pool_ref=LocalReference(name=pool.removeprefix("pool/")))
+    if not ttl:
+        return spec
+    ends = utc_now() + timedelta(seconds=ttl)
+    return spec.replace(lifecycle=Lifecycle(shutdown_time=ends, shutdown_policy="Delete"))
 
 
 async def create_claim(
@@ -317,8 +317,18 @@ async def _new_claim(
         name=name, namespace=session.namespace, labels=labels, annotations=requested
     )
     with contextlib.suppress(Forbidden):  # one may claim from a pool without being able to read it
-        await resolve(session, spec.warm_pool_ref.name, [SandboxWarmPool])
+        _warn_of_max_ttl(spec, await resolve(session, spec.warm_pool_ref.name, [SandboxWarmPool]))
     return SandboxClaim(metadata=metadata, spec=spec)
+
+
+def _warn_of_max_ttl(spec: SandboxClaimSpec, pool: Resource) -> None:
+    with contextlib.suppress(ValueError):  # the claim's status will name it
+        asked, longest = spec.lifecycle.shutdown_time, time_to_live_in(pool.annotations).longest
+        if asked and longest and asked > later(utc_now(), longest):
+            limit = pool.annotations[names.MAX_TTL].strip()
+            click.echo(
+                f"{reference(pool)} ends each claim after {limit}, before its TTL.", err=True
+            )
 
 
 async def _create(session: Session, new: SandboxClaim) -> SandboxClaim:

@@ -24,6 +24,7 @@ _LARGEST_PAGE = 100
 
 def described(held: Held, size: Size, domain: str) -> Json:
     claim, record = held
+    deletion = claim.spec.lifecycle.shutdown_time  # a pool's max-ttl may have set it back
     return {
         "sandboxID": held.id,
         "templateID": claim.pool_key.name,
@@ -33,8 +34,10 @@ def described(held: Held, size: Size, domain: str) -> Json:
         "domain": domain or _NO_DOMAIN,
         "state": _state_of(held),
         "startedAt": record.started_at,
-        "endAt": record.paused.at if record.paused else record.ends_at,
-        "expiresAt": record.deletion if record.paused else None,
+        "endAt": record.paused.at
+        if record.paused
+        else min(record.ends_at, deletion or record.ends_at),
+        "expiresAt": deletion if record.paused else None,
         "pausedRetentionSeconds": record.retention,
         "cpuCount": size.cpu_count,
         "memoryMB": size.memory_mb,

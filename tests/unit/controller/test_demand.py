@@ -3,7 +3,7 @@
 import pytest
 
 from api.sandboxes import names
-from api.sandboxes.pool_options import autoscaling_in, time_to_live_in
+from api.sandboxes.pool_options import fault_in, time_to_live_in
 from controller.autoscaler.demand import Demand
 
 MEMORY = 600
@@ -58,11 +58,15 @@ def test_one_member_that_flapped_does_not_inflate_the_pool():
         ({names.MIN_REPLICAS: "9", names.MAX_REPLICAS: "8"}, "is above"),
         ({names.MAX_REPLICAS: "-1"}, "whole number"),
         ({names.MAX_REPLICAS: "9" * 10}, "whole number"),
-        ({names.MAX_REPLICAS: "5", names.SCALE_DOWN_AFTER: "10"}, "one unit"),
+        ({names.MAX_REPLICAS: "5", names.SCALE_DOWN_AFTER: "10"}, "a time such as"),
         ({names.DEFAULT_TTL: "2h", names.MAX_TTL: "90m"}, "is above"),
-        ({names.MAX_TTL: "0s"}, "one unit"),
+        ({"sandbox.k8s.io/defualt-ttl": "1h"}, "did you mean sandbox.k8s.io/default-ttl"),
+        ({names.MAX_TTL: "0s"}, "a time such as"),
     ],
 )
 def test_a_bad_annotation_is_named(annotations, cause):
-    with pytest.raises(ValueError, match=cause):
-        (autoscaling_in(annotations), time_to_live_in(annotations))
+    assert cause in fault_in(annotations)
+
+
+def test_a_time_may_have_several_units():
+    assert time_to_live_in({names.MAX_TTL: " 1h30m0s"}).longest.total_seconds() == 5400

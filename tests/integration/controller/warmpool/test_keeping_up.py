@@ -8,6 +8,7 @@ import pytest
 from api import Lifecycle, SandboxClaim
 from api.sandboxes import names
 from controller import Settings
+from controller.snapshot.source import source_of
 from tests.support import (
     assert_one_line,
     claim,
@@ -18,8 +19,10 @@ from tests.support import (
     pool,
     ready,
     ready_pool,
+    sandbox_of,
     template,
     until_message,
+    until_reason,
 )
 
 
@@ -79,6 +82,7 @@ async def test_a_pool_with_a_bad_bound_keeps_its_size_and_says_why(sandboxes):
     env = sandboxes
     warm = await annotated_pool(env, {names.MAX_REPLICAS: "lots"}, 2)
     assert "max-replicas is 'lots'" in (await env.until_event(warm, "InvalidAnnotation")).note
+    assert "max-replicas is 'lots'" in (await ctl(env, "explain", "pool/pool")).out
     assert (await env.get(warm)).spec.replicas == 2
 
 
@@ -87,13 +91,16 @@ async def test_a_claim_with_no_deadline_gets_its_pools(sandboxes, replicas):
     env = sandboxes
     warm = await annotated_pool(env, {names.DEFAULT_TTL: "1h"}, replicas)
     own = await ready(env, claim("own", lifecycle=Lifecycle(shutdown_time=in_seconds(9000))))
+    kept = await ready(env, claim("kept", lifecycle=Lifecycle(shutdown_policy="Retain")))
+    of_e2b = await ready(env, claim("e2b", meta={"labels": {names.API_KEY: "key"}}))
     left = await env.until(await ready(env, claim()), lambda c: c.spec.lifecycle.shutdown_time)
     assert abs(left.spec.lifecycle.shutdown_time - in_seconds(3600)) < timedelta(seconds=30)
     await env.delete(warm)
     await env.settled()
     env.clock.advance(3601)
     await env.until_gone(left)
-    assert (await env.get(own)).ready
+    await until_reason(env, kept, "ClaimExpired")
+    assert [(await env.get(each)).ready for each in (own, of_e2b, kept)] == [True, True, False]
 
 
 async def test_no_edit_takes_a_claim_past_its_pools_longest_time(sandboxes):
@@ -107,6 +114,7 @@ async def test_no_edit_takes_a_claim_past_its_pools_longest_time(sandboxes):
     await env.until(made, lambda c: c.spec.lifecycle.shutdown_time == limit)
     await env.until_event(made, "LifetimeLimited")
     assert_one_line(await ctl(env, "extend", "claim", "1m"), 1, "max-ttl of its pool ends")
+    assert "ends each claim after 2h" in (await ctl(env, "claim", "pool", "--ttl=3h")).err
     await env.patch(made, {"spec": {"lifecycle": None, "warmPoolRef": {"name": "other"}}})
     await env.until(made, lambda c: c.spec.lifecycle.shutdown_time == limit)
     await env.settled()
@@ -122,3 +130,14 @@ async def test_a_bad_time_to_live_stops_claims_until_it_is_mended(sandboxes):
     assert not (await until_message(env, made, "max-ttl is '2 hours'")).sandbox_key
     await env.patch(warm, {"metadata": {"annotations": {names.MAX_TTL: "2h"}}})
     await env.until(made, lambda c: c.ready and c.spec.lifecycle.shutdown_time)
+
+
+async def test_a_fork_does_not_inherit_the_deadline_that_a_pool_gave(env):
+    manager = await env.start_sandbox_controllers()
+    await annotated_pool(env, {names.DEFAULT_TTL: "1h"})
+    for name, own in (("given", None), ("own", in_seconds(600).replace(microsecond=0))):
+        made = await ready(env, claim(name, lifecycle=Lifecycle(shutdown_time=own)))
+        made = await env.until(made, lambda c: c.spec.lifecycle.shutdown_time)
+        await env.settled()
+        source = source_of(await sandbox_of(env, made), manager.cache)
+        assert source.claim.lifecycle.shutdown_time == own
