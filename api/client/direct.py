@@ -56,13 +56,13 @@ class DirectSender:
         async with asyncio.timeout(timeout.total):
             connection = await self._connector.connect(self._destination, [], timeout)
             try:
-                if check:
-                    check()
                 protocol = connection.protocol
                 assert protocol is not None
                 protocol.set_response_params(read_until_eof=True)
                 writer = StreamWriter(protocol, asyncio.get_running_loop())
                 await writer.write_headers(f"{method} {self._prefix}{target} HTTP/1.1", head)
+                if check:
+                    check()
                 await writer.write_eof(body)
                 message, payload = await protocol.read()
                 while message.code < 200:
