@@ -241,7 +241,9 @@ async def test_a_listed_client_is_refused_and_freezes_the_sandbox_until_a_thaw(e
     from_inside = (
         "curl -s -XPOST $(hostname -i):8080/v1/detection/thaw localhost:8080/v1/detection/thaw"
     )
-    assert (await env.exec("agent", "sh", "-c", from_inside)).count("only through the router") == 2
+    async with asyncio.timeout(60):  # a freeze that stops the exec itself must not hang the suite
+        refusals = await env.exec("agent", "sh", "-c", from_inside)
+    assert refusals.count("only through the router") == 2
     assert not running.done()
     await said(env, "thaw", "agent")
     assert (await running).endswith("Permission denied\nthen 126\nexit 0")
