@@ -59,7 +59,19 @@ def _closest(folders, path):
 
 
 def pytest_asyncio_loop_factories(config, item):
-    return {"uvloop": uvloop.new_event_loop}
+    return {"uvloop": _loop_that_a_timeout_stops}
+
+
+def _loop_that_a_timeout_stops():
+    """pytest-timeout raises from a signal handler. uvloop only logs that, and the test hangs on."""
+
+    def handle(loop, context):
+        loop.default_exception_handler(context)
+        if isinstance(context.get("exception"), pytest.fail.Exception):
+            loop.stop()
+
+    (loop := uvloop.new_event_loop()).set_exception_handler(handle)
+    return loop
 
 
 @pytest.fixture(autouse=True)

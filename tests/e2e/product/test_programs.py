@@ -232,20 +232,20 @@ async def test_a_listed_client_is_refused_and_freezes_the_sandbox_until_a_thaw(e
     rule = DetectionRule(name="clients", action="refuse", freeze=True, presets=("aiClients",))
     await start(env, detection=Detection(rules=(rule,)))
     box = await env.client.get(Sandbox, Key(env.namespace, "agent"))
+    thaw = "curl -s -XPOST $(hostname -i):8080/v1/detection/thaw localhost:8080/v1/detection/thaw"
+    assert (await sh(env, thaw)).count("only through the router") == 2
     script = "printf '#!/bin/sh\\ntouch ran' > claude; chmod +x claude; ./claude; echo then $?"
     running = asyncio.create_task(sh(env, script))
     await until_reason(env, box, "RuleMatched", "FrozenByDetection")
     assert 'the detection rule "clients" has frozen' in await sh(env, "true")
     assert "frozen" in await said(env, "explain", "agent")
     assert "Frozen" in await said(env, "status")
-    from_inside = (
-        "curl -s -XPOST $(hostname -i):8080/v1/detection/thaw localhost:8080/v1/detection/thaw"
-    )
-    async with asyncio.timeout(60):  # a freeze that stops the exec itself must not hang the suite
-        refusals = await env.exec("agent", "sh", "-c", from_inside)
-    assert refusals.count("only through the router") == 2
-    assert not running.done()
+    # It is stopped wherever the freeze finds it, which may be in the container runtime's own code.
+    visit = asyncio.create_task(env.exec("agent", "sh", "-c", "sleep 2; echo visited"))
+    done, _ = await asyncio.wait([running, visit], timeout=4)
+    assert not done
     await said(env, "thaw", "agent")
+    assert (await visit).strip() == "visited"
     assert (await running).endswith("Permission denied\nthen 126\nexit 0")
     await env.until(box, lambda now: not now.status.condition("FrozenByDetection"))
     assert await sh(env, "ls") == "claude\nexit 0"

@@ -1,6 +1,7 @@
 """Claims: warm and cold binding, injection, status and expiry."""
 
 import asyncio
+import math
 from datetime import datetime
 
 import pytest
@@ -217,6 +218,7 @@ async def test_a_claim_waits_briefly_for_a_member_that_is_starting(env):
     async with env.node.hold():
         await env.create(template())
         [member] = await members(env, await env.create(pool()), len)
+        await env.settled()  # for its pod: nobody waits for a member without one
         waiting = await env.create(claim())
         await env.settled()
         assert (await env.get(waiting)).status.conditions == ()
@@ -230,8 +232,21 @@ async def test_a_claim_starts_cold_when_no_member_gets_an_address_in_time(sandbo
     async with env.node.hold():
         await env.create(template())
         await members(env, await env.create(pool()), len)
+        await env.settled()
         bound = await env.until(await env.create(claim()), lambda c: c.sandbox_key)
         assert bound.status.sandbox.name == "claim"
+
+
+async def test_a_claim_does_not_wait_for_a_member_that_has_no_pod(env):
+    await env.start_sandbox_controllers(Settings(warm_candidate_grace_seconds=600))
+    env.proxy.inject(
+        lambda call: write_to(Pod, "POST")(call) and call.json()["metadata"]["name"] != "claim",
+        faults.refuse(500),
+        times=math.inf,
+    )
+    await env.create(template())
+    await members(env, await env.create(pool()), len)
+    assert (await ready(env, claim())).status.sandbox.name == "claim"
 
 
 async def test_ready_members_on_the_fullest_node_go_first(sandboxes):

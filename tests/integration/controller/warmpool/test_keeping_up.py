@@ -55,6 +55,7 @@ async def test_a_claim_that_was_deleted_keeps_no_place(env):
     async with env.node.hold():
         await env.create(template())
         [member] = await members(env, await env.create(pool()), len)
+        await env.settled()
         pod, gone = await pod_of(env, member), await env.create(claim("gone"))
         await env.settled()
         await env.delete(gone)
