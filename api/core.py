@@ -63,6 +63,19 @@ class ContainerStatus(Model):
     name: str
     state: ContainerState = ContainerState()
     last_state: ContainerState = ContainerState()
+    """Empty once the node has removed the last container, which it may do at once."""
+    restart_count: int = 0
+
+    @property
+    def ends(self) -> int:
+        """How often it has ended. `restart_count` rises only when the next one starts."""
+        is_down = self.state.terminated or (self.state.waiting and self.last_state.terminated)
+        return self.restart_count + bool(is_down)
+
+    @property
+    def restarted(self) -> bool:
+        """Or waits for that."""
+        return bool(self.restart_count or self.last_state.terminated)
 
 
 class PodStatus(Status):

@@ -30,7 +30,7 @@ from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING, readable_record_of
 from api.sandboxes.policy import POLICY_FAULTS, POLICY_NOT_FOUND, POLICY_VIOLATED, policy_named_by
 from api.sandboxes.pool_options import fault_in
-from api.sandboxes.restarts import replacement_of
+from api.sandboxes.restarts import container_restart, replacement_of
 from api.sandboxes.sandbox import tracked_key
 from api.sandboxes.snapshot import snapshot_named_by
 from api.supervision import FROZEN_BY_DETECTION, PROGRAMS_IDENTIFIED
@@ -104,14 +104,6 @@ def _clash(
     if faults := refusals(spec, pod.metadata.annotations, policy.spec):
         return POLICY_VIOLATED, f'it does not meet SandboxPolicy "{name}": {"; ".join(faults)}'
     return None
-
-
-def _last_restart(pod: Pod) -> str:
-    for container in pod.status.container_statuses:
-        if ended := container.last_state.terminated:
-            how = f"exiting with {ended.exit_code} ({ended.reason})"
-            return f'container "{container.name}" was restarted after {how}'
-    return ""
 
 
 def _was_out_of_memory(pod: Pod) -> bool:
@@ -243,7 +235,7 @@ class _Walk:
         if scheduled and scheduled.status == "False":
             unplaced = f"{scheduled.reason}: {scheduled.message}"
         node = f" on {pod.spec.node_name}" if pod.spec.node_name else ""
-        restart, out_of_memory = _last_restart(pod), _was_out_of_memory(pod)
+        restart, out_of_memory = container_restart(pod), _was_out_of_memory(pod)
         parts = [pod.status.phase + node, pod.trouble or unplaced, restart]
         link = self._add(pod, pod.ready, state := "; ".join(filter(None, parts)))
         if sandbox.status.reason("Ready") in POLICY_FAULTS:

@@ -1,6 +1,6 @@
 """What to tell a sandbox's user after its processes were lost without anyone asking. No I/O."""
 
-from api.core import Pod
+from api.core import Pod, StateDetail
 from api.sandboxes.names import REPLACES
 
 _LOST = "Its processes and background jobs were lost, and so were files outside volumes"
@@ -8,14 +8,25 @@ _LOST = "Its processes and background jobs were lost, and so were files outside 
 
 def last_restart(pod: Pod) -> str:
     """One sentence for what happened and one for what it cost. Empty if nothing did."""
+    restart = container_restart(pod)
+    return f"{restart}. {_LOST}." if restart else replacement_of(pod)
+
+
+def container_restart(pod: Pod) -> str:
     for container in pod.status.container_statuses:
-        if ended := container.last_state.terminated:
-            when = f" at {ended.finished_at}" if ended.finished_at else ""
-            why = f"exiting with {ended.exit_code} ({ended.reason})"
-            if ended.reason == "OOMKilled":
-                why = "running out of memory (OOMKilled)"
-            return f'container "{container.name}" was restarted{when} after {why}. {_LOST}.'
-    return replacement_of(pod)
+        if container.restarted:
+            how = _how(container.last_state.terminated)
+            return f'container "{container.name}" was restarted{how}'
+    return ""
+
+
+def _how(ended: StateDetail | None) -> str:
+    if ended is None:
+        return ", and its node no longer knows why"
+    when = f" at {ended.finished_at}" if ended.finished_at else ""
+    if ended.reason == "OOMKilled":
+        return f"{when} after running out of memory (OOMKilled)"
+    return f"{when} after exiting with {ended.exit_code} ({ended.reason})"
 
 
 def replacement_of(pod: Pod) -> str:

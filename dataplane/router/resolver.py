@@ -121,7 +121,7 @@ def _lacks_only_its_probe(pod: Pod) -> bool:
         return False
     own, inits = pod.status.container_statuses, pod.status.init_container_statuses
     is_alone = len(own) == 1 and all(each.state.terminated for each in inits)  # no mesh's sidecar
-    return is_alone and not (own[0].last_state.terminated or pod.trouble)
+    return is_alone and not (own[0].restarted or pod.trouble)
 
 
 def stays_down(sandbox: RoutedSandbox) -> bool:

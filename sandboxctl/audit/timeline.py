@@ -122,7 +122,7 @@ async def _logs(client: Client, namespace: str) -> AsyncIterator[str]:
             raise SetupError(f"no {ROUTER} runs in {namespace}", "Give --router-namespace.")
         for pod in pods:
             for status in pod.status.container_statuses[:1]:
-                if status.last_state.terminated:
+                if status.restarted:
                     with contextlib.suppress(ApiError):  # the kubelet may have removed it
                         yield await client.logs(pod, status.name, previous=True)
                 if not status.state.waiting:

@@ -171,11 +171,7 @@ def _duty_of(held: Held) -> Hashable:
 
 def _container_of(pod: Pod) -> str:
     """It changes when the pod is replaced, or one of its containers ends."""
-    ends = (
-        each.state.terminated or each.last_state.terminated
-        for each in pod.status.container_statuses
-    )
-    return " ".join([pod.uid, *(str(end.finished_at) for end in ends if end)])
+    return f"{pod.uid} {sum(each.ends for each in pod.status.container_statuses)}"
 
 
 async def _until(holds: Callable[[], object], seconds: float) -> None:

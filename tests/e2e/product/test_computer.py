@@ -207,7 +207,7 @@ async def test_the_default_image_is_an_ordinary_computer(env, origin):
     }.items():
         assert await out(env, script) == expected
     pod = await env.find(Pod, "agent")
-    assert pod.status.container_statuses[0].last_state.terminated is None
+    assert pod.status.container_statuses[0].ends == 0
 
 
 async def test_running_out_of_memory_ends_one_command_only(env):
@@ -239,12 +239,13 @@ async def test_the_next_caller_learns_of_a_restart_and_of_a_new_pod(env):
     assert (await sh(env, "(sleep 1; touch crash) &")).err == ""
     pod = await env.until(
         await env.find(Pod, "agent"),
-        lambda p: p.ready and p.status.container_statuses[0].last_state.terminated,
+        lambda p: p.ready and p.status.container_statuses[0].restart_count,
     )
     told = await env.eventually(lambda: sh(env, "true"), lambda ran: ran.err and not ran.code)
-    assert re.match(
-        r'sandboxd: container "sandbox" was restarted at \S+ after exiting with 3', told.err
-    )
+    # Now and then the kubelet removes the old container as it starts the new one.
+    known = (await env.get(pod)).status.container_statuses[0].last_state.terminated
+    how = r" at \S+ after exiting with 3" if known else ", and its node no longer knows why"
+    assert re.match(f'sandboxd: container "sandbox" was restarted{how}', told.err)
     assert "background jobs were lost" in told.err
     assert (await sh(env, "true")).err == ""
 

@@ -51,6 +51,11 @@ async def test_any_other_restart_is_named(sandboxes):
     assert "was restarted after exiting with 2" in await advice(sandboxes, "box")
 
 
+async def test_a_restart_is_named_after_its_node_has_forgotten_the_cause(sandboxes):
+    await report(sandboxes, await ready(sandboxes, sandbox()), {"state": {"running": {}}})
+    assert "was restarted, and its node no longer knows why" in await advice(sandboxes, "box")
+
+
 async def test_a_claim_that_lost_its_sandbox_is_not_said_to_be_fine(sandboxes):
     env = sandboxes
     await ready_pool(env, 1)
