@@ -9,8 +9,9 @@ from api.rbac import Permission, rbac_rules
 from api.resource import Resource
 from controller.operator.component import Component, restricted_namespace
 from controller.runtime import namespaced_managers
+from controller.runtime.coordination import lease_permissions
 from controller.runtime.leader_election import Election
-from controller.runtime.manager import Manager, lease_permissions
+from controller.runtime.manager import Manager
 from controller.runtime.webhooks.server import CONVERSION_PATH, WebhookOptions, conversion_to
 
 _PORTS = {"metrics": 8080, "healthz": 8081}

@@ -14,7 +14,7 @@ import structlog
 
 from api.client.client import Client
 from api.client.transport import Hooks
-from api.core import Event, Lease
+from api.core import Event
 from api.errors import SetupError
 from api.rbac import Permission
 from api.resource import Key, Resource
@@ -22,19 +22,17 @@ from api.selectors import Selector
 from controller.process import preflight
 from controller.process.healthz import metrics_routes, probe_routes, serving
 from controller.process.program import first_cause
-from controller.runtime import namespaced_managers
 from controller.runtime.blocking import BlockingCalls
 from controller.runtime.cache import Cache
 from controller.runtime.collector import collector_for
 from controller.runtime.context import Services
 from controller.runtime.controller import Controller
+from controller.runtime.coordination import Coordinator
 from controller.runtime.events import Recorder
 from controller.runtime.fights import Fights
-from controller.runtime.leader_election import Election, Elector, LeadershipLost
+from controller.runtime.leader_election import Election
 from controller.runtime.metrics import ControllerMetrics, Metrics
-from controller.runtime.namespaced_managers import NamespacedManagers
 from controller.runtime.scheduling import ScheduledQueue, Scheduler
-from controller.runtime.sharding import Shards, lease_name
 from controller.runtime.tasks import keep_running, name_of
 from controller.runtime.webhooks.server import Webhook, WebhookOptions, Webhooks
 from controller.runtime.worker import Workers
@@ -50,11 +48,6 @@ Task: TypeAlias = Callable[["Manager"], Awaitable[object]]
 Check: TypeAlias = Callable[[], bool | Awaitable[bool]]
 
 _log = structlog.get_logger(component="manager")
-
-
-def lease_permissions(election: Election, *, sharding: bool) -> list[Permission]:
-    names = [election.name, *([lease_name(election)] if sharding else [])]
-    return [Permission(Lease, "create"), Permission(Lease, "get", "patch", names=names)]
 
 
 class Manager:
@@ -96,13 +89,12 @@ class Manager:
         self.clock = clock or Clock()
         """Drives `ctx.now` and every requeue. The Lease and timeouts keep the real time."""
         self.namespace = namespace
-        self._election = Election(lease) if isinstance(lease, str) else lease
-        if sharding and self._election is None:
-            raise SetupError("sharding rests on leader election", "Turn that on, or sharding off.")
-        self._sharding = sharding
-        self._yields_to = (
-            None if namespace else yields_to or (self._election and self._election.name)
-        )
+        self.started = asyncio.Event()
+        """Set with `working` or, under sharding, once it has joined the other replicas."""
+        self.working = asyncio.Event()
+        """Set once the caches have synced and this process leads."""
+        election = Election(lease) if isinstance(lease, str) else lease
+        self._coordinator = Coordinator(election, sharding, namespace, yields_to, self.working)
         self._metrics_address = metrics_address
         self._metrics_tls = metrics_tls
         self._probe_address = probe_address
@@ -112,7 +104,7 @@ class Manager:
         self._drain_seconds = drain_seconds
         self._missing_crd_remedy = missing_crd_remedy
         counted = self.metrics.count_request
-        hooks = Hooks(self._throttle if request_limit else None, self._fence, counted)
+        hooks = Hooks(self._throttle if request_limit else None, self._coordinator.fence, counted)
         self.client = Client(kubeconfig, hooks=hooks)
         """Its writes raise LeadershipLost unless this process leads, or shares the work."""
         # Unfenced, unthrottled, and on connections of its own: no backlog can delay a renewal.
@@ -131,14 +123,7 @@ class Manager:
         self._leader_tasks: list[asyncio.Task[None]] = []
         self._checks: dict[str, Check] = {}
         self._permissions: list[Permission] = []
-        self._elector: Elector | None = None
-        self._shards: Shards | None = None
-        self._namespaced: NamespacedManagers | None = None
         self._stopping = asyncio.Event()
-        self.started = asyncio.Event()
-        """Set with `working` or, under sharding, once it has joined the other replicas."""
-        self.working = asyncio.Event()
-        """Set once the caches have synced and this process leads."""
 
     def add(self, part: Controller[Any] | Webhook) -> None:
         """Run this controller, or serve this webhook, from when the manager starts."""
@@ -179,10 +164,10 @@ class Manager:
             queue=queue,
             recorder=recorder,
             enqueue=self.enqueue,
-            is_ours=functools.partial(self._is_ours, controller.sharded),
+            is_ours=functools.partial(self._coordinator.is_ours, controller.sharded),
             fights=Fights(recorder, log, metrics.fights),
             blocking=BlockingCalls(),
-            require_leadership=self._fence,
+            require_leadership=self._coordinator.fence,
         )
         self._workers.append(Workers(controller, services, metrics))
         for kind in controller.owns_elsewhere:
@@ -220,11 +205,6 @@ class Manager:
         """Whether this process, and not another, reconciles that object now."""
         return any(w.controller.kind is kind and w.source.reconciles(key) for w in self._workers)
 
-    def _is_ours(self, sharded: bool, key: Key) -> bool:
-        if self._namespaced and self._namespaced.serves(key.namespace):
-            return False
-        return not (sharded and self._shards) or self._shards.holds(key)
-
     def permissions(self) -> list[Permission]:
         """What its controllers need where it watches. Electing also needs rights on a Lease."""
         needs = (need for each in self.controllers for need in each.required_permissions())
@@ -256,8 +236,7 @@ class Manager:
         except ExceptionGroup as group:
             raise first_cause(group) from None
         finally:
-            if self._namespaced:
-                self._namespaced.stop()
+            self._coordinator.stop()
 
     async def _supervise(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -268,10 +247,8 @@ class Manager:
             drained = await self._drain()  # the Lease is still being renewed meanwhile
             for service in services:
                 service.cancel()
-        if self._shards and drained:
-            await self._shards.leave()
-        if self._elector and drained:
-            await self._elector.release()
+        if drained:
+            await self._coordinator.hand_over()
 
     async def _start(self, tasks: asyncio.TaskGroup, services: list[asyncio.Task[None]]) -> None:
         await preflight.retry_startup(self._check_cluster)
@@ -283,14 +260,14 @@ class Manager:
         await self.informers.wait_until_synced()
         services += self._start_tasks(tasks, leader_only=False)
         waiting = self._workers
-        if self._shards:
-            await self._shards.join()
-            services.append(tasks.create_task(self._shards.run(), name="shards"))
+        if shards := self._coordinator.shards:
+            await shards.join()
+            services.append(tasks.create_task(shards.run(), name="shards"))
             services += self._start_workers(tasks, [w for w in waiting if w.controller.sharded])
             waiting = [workers for workers in waiting if not workers.controller.sharded]
-        if self._elector:
-            await self._elector.acquire()
-            services.append(tasks.create_task(self._elector.keep_renewing(), name="lease"))
+        if elector := self._coordinator.elector:
+            await elector.acquire()
+            services.append(tasks.create_task(elector.keep_renewing(), name="lease"))
         services += self._start_workers(tasks, waiting)
         self._leader_tasks = self._start_tasks(tasks, leader_only=True)
         self._running += self._leader_tasks
@@ -327,39 +304,13 @@ class Manager:
         return not unfinished
 
     async def _check_cluster(self) -> None:
-        if self._sharding and not any(controller.sharded for controller in self.controllers):
-            raise SetupError("no controller can be sharded", "Give one `sharded=True`.")
+        self._coordinator.check_controllers(self.controllers)
         client = self._side_client
         await preflight.check_connection(client)
         kinds = [informer.kind for informer in self.informers]
         await preflight.check_kinds(client, kinds, self._missing_crd_remedy)
         await preflight.check_permissions(client, self.permissions(), self.namespace)
-        if self._election:
-            await self._prepare_election(self._election)
-        if self._yields_to and not self._namespaced:
-            await self._follow_namespaced_managers(self._yields_to)
-
-    async def _follow_namespaced_managers(self, name: str) -> None:
-        needs = [namespaced_managers.PERMISSION]
-        if cause := await preflight.why_unavailable(self._side_client, [], needs, None):
-            _log.info("cannot tell which namespaces have a controller of their own", cause=cause)
-            return
-        self._namespaced = NamespacedManagers(name, self.informers, self._workers)
-
-    async def _prepare_election(self, election: Election) -> None:
-        namespace = election.namespace or (await self.client.credentials.current()).namespace
-        await preflight.check_permissions(
-            self._side_client, lease_permissions(election, sharding=self._sharding), namespace
-        )
-        await preflight.check_lease_namespace(self._side_client, namespace)
-        self._elector = elector = Elector(
-            self._side_client, election, namespace, serves=self.namespace, sharding=self._sharding
-        )
-        self.metrics.leading.labels(election.name).set_function(lambda: elector.leading)
-        if self._sharding:
-            work = [workers for workers in self._workers if workers.controller.sharded]
-            self._shards = shards = Shards(self._side_client, election, elector, work)
-            self.metrics.shards.labels(election.name).set_function(lambda: len(shards.active))
+        await self._coordinator.prepare(client, self.informers, self._workers, self.metrics)
 
     async def _serve_endpoints(self, stack: contextlib.AsyncExitStack) -> None:
         if self.webhooks:
@@ -408,16 +359,6 @@ class Manager:
         finally:
             for number in signals:
                 loop.remove_signal_handler(number)
-
-    def _fence(self) -> None:
-        if self._shards:
-            self._shards.require_membership()
-            if not self.working.is_set():
-                return
-        if self._elector:
-            self._elector.require_leadership()
-        elif self._election:
-            raise LeadershipLost("the election has not begun")
 
     async def _throttle(self) -> None:
         if self._request_limit and (wait := self._request_limit.reserve()):
