@@ -10,15 +10,74 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from api import SandboxClaim, Selector, SetupError
+from api.client.client import collection_path
+from api.clock import micro_time, utc_now
+from api.sandboxes import names
+from api.selectors import is_object_name, label_value_fault
 from controller.process.program import first_cause
 from informers import Change, InformerFactory, Scope
+from sandboxctl.claiming import create_new
 from sandboxctl.connection import Session
+from sandboxctl.output import emit
 from sandboxctl.wait import failure_of, is_decided
 
 T = TypeVar("T")
 
 _AT_ONCE = 16
 _LINES_OF_PROGRESS = 10
+
+
+async def claim_batch(
+    session: Session, model: SandboxClaim, count: int, timeout: float | None, output: str | None
+) -> None:
+    """Copies of `model`. With no `timeout`, it does not wait for them."""
+    batch, client = model.name, session.client
+    if label_value_fault(batch) or not is_object_name(batch):
+        raise click.UsageError("A batch's --name has up to 63 of a-z, 0-9, dashes and dots.")
+    if await batch_called(session, batch):
+        raise SetupError(f"the batch {batch} exists already", "Choose another --name.")
+    selector = Selector.of({names.BATCH: batch})
+
+    async def create(number: int) -> None:
+        metadata = model.metadata.replace(
+            name=f"{batch}-{number}",
+            labels={**model.labels, names.BATCH: batch},
+            annotations={**model.annotations, names.CLIENT_REQUESTED_AT: micro_time(utc_now())},
+        )
+        await create_new(session, model.replace(metadata=metadata))
+
+    # First, so that it is there after an interrupt.
+    hint = f"Release the batch with `sandboxctl release -n {session.namespace} -l {selector}`."
+    click.echo(hint, err=True)
+    creating = for_each(range(1, count + 1), create)
+    try:
+        await (_until_served(session, selector, creating, count, timeout) if timeout else creating)
+    except SetupError as error:
+        seen = f"See the batch with `sandboxctl status -n {session.namespace} -l {selector}`."
+        raise SetupError(error.cause, error.remedy or seen) from None
+    if output is None:
+        click.echo(f"{count} claims of batch {batch} {'are ready' if timeout else 'created'}")
+        return
+    path = collection_path(model.info, session.namespace)
+    items = (await client.request("GET", path, params={"labelSelector": str(selector)}))["items"]
+    for item in items:
+        item["metadata"].pop("managedFields", None)
+    emit({"apiVersion": "v1", "kind": "List", "items": items}, output)
+
+
+async def batch_called(session: Session, name: str) -> Selector | None:
+    if label_value_fault(name):
+        return None
+    selector = Selector.of({names.BATCH: name})
+    return (
+        selector if await session.client.list(SandboxClaim, session.namespace, selector) else None
+    )
+
+
+async def chosen_claims(session: Session, selector: Selector) -> list[SandboxClaim]:
+    if not (chosen := await session.client.list(SandboxClaim, session.namespace, selector)):
+        click.echo(f"No claim in namespace {session.namespace} matches.", err=True)
+    return chosen
 
 
 async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[object]]) -> None:
@@ -37,9 +96,9 @@ async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[object]]) ->
         raise errors[0]
 
 
-async def until_served(
+async def _until_served(
     session: Session, selector: Selector, create: Awaitable[None], count: int, seconds: float
-) -> list[SandboxClaim]:
+) -> None:
     """Raises SetupError once one has failed, or when none has turned Ready for `seconds`."""
     factory = InformerFactory(session.client)
     claims = factory.informer(SandboxClaim, Scope(session.namespace, selector))
@@ -50,17 +109,16 @@ async def until_served(
             watching = tasks.create_task(factory.run())
             counting = tasks.create_task(_count_ready(changes, count, seconds))
             await create
-            ready = await counting
+            await counting
             watching.cancel()
     except ExceptionGroup as group:
         raise first_cause(group) from None
-    return ready
 
 
 async def _count_ready(
     changes: asyncio.Queue[Change[SandboxClaim]], count: int, seconds: float
-) -> list[SandboxClaim]:
-    ready: dict[str, SandboxClaim] = {}
+) -> None:
+    ready: set[str] = set()
     loop = asyncio.get_running_loop()
     with contextlib.suppress(TimeoutError), _progress(count) as advance:
         async with asyncio.timeout(seconds) as stalled:
@@ -71,10 +129,10 @@ async def _count_ready(
                 if not claim.ready:
                     deleted = f"claim/{claim.name} was deleted before it was ready"
                     raise SetupError(failure_of(claim) if change.new else deleted, "")
-                ready[claim.name] = claim
+                ready.add(claim.name)
                 advance(len(ready))
                 stalled.reschedule(loop.time() + seconds)
-            return [*ready.values()]
+            return
     raise SetupError(
         f"{len(ready)} of {count} claims are ready, and no more after {seconds:g} s", ""
     )

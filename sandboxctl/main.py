@@ -15,10 +15,11 @@ from envtest import CommandFailed
 from sandboxctl.commands.archive import archive, archives, restore, stay_awake
 from sandboxctl.commands.audit import audit, thaw
 from sandboxctl.commands.authoring import pack, scaffold, types
-from sandboxctl.commands.claim import claim, extend, release, resume, suspend
+from sandboxctl.commands.claim import claim, release
 from sandboxctl.commands.convert import convert
 from sandboxctl.commands.doctor import doctor
 from sandboxctl.commands.exec import cp, execute, run, shell
+from sandboxctl.commands.extend import extend
 from sandboxctl.commands.jobs import attach, jobs, kill, logs, port_forward
 from sandboxctl.commands.keys import keys, link
 from sandboxctl.commands.manifests import manifests, uninstall
@@ -26,6 +27,7 @@ from sandboxctl.commands.mcp import mcp
 from sandboxctl.commands.services import service
 from sandboxctl.commands.snapshot import fork, rollback, snapshot, upgrade
 from sandboxctl.commands.status import explain, status
+from sandboxctl.commands.suspend import resume, suspend
 from sandboxctl.commands.token import token
 from sandboxctl.commands.top import top
 from sandboxctl.commands.up import demo, load, up

@@ -68,3 +68,8 @@ selector_option = click.option(
     "-l", "--selector", type=_selector, metavar="SELECTOR", help="Choose by label, as in run=7."
 )
 timeout_option = duration_option("--timeout", "3m", "How long to wait for the sandbox.")
+
+
+def waiting_options(command: Callable[..., object]) -> Callable[..., object]:
+    wait_option = click.option("--wait/--no-wait", default=True, help="Wait until it is done.")
+    return timeout_option(wait_option(command))

@@ -26,6 +26,7 @@ from api import (
 )
 from api.sandboxes import names
 from api.sandboxes.hibernation import ARCHIVED, IDLE, RESTORING
+from api.sandboxes.pool_options import autoscaling_in, fault_in
 from api.sandboxes.snapshot import ARCHIVED as ARCHIVED_CONDITION
 from api.sandboxes.snapshot import AWAITING
 from api.supervision import FROZEN_BY_DETECTION
@@ -182,7 +183,7 @@ def _row(obj: Resource, with_namespace: bool, related: Related, now: datetime) -
 def _details(obj: Resource, related: Related, now: datetime) -> dict[str, str]:
     if isinstance(obj, SandboxWarmPool):
         ready = f"{obj.status.ready_replicas}/{obj.spec.replicas}"
-        return {"READY": ready, "TEMPLATE": obj.template_key.name}
+        return {"READY": ready, "TEMPLATE": obj.template_key.name, "OPTIONS": _options_of(obj)}
     if isinstance(obj, SandboxClaim):
         bound = {
             "POOL": obj.pool_key.name,
@@ -201,6 +202,17 @@ def _details(obj: Resource, related: Related, now: datetime) -> dict[str, str]:
         "IP": ",".join(obj.status.pod_ips),
         "EXPIRES": _expiry(obj.spec.shutdown_time, now),
     }
+
+
+def _options_of(pool: SandboxWarmPool) -> str:
+    if fault_in(pool.annotations):
+        return "invalid: see `sandboxctl explain`"
+    bounds = autoscaling_in(pool.annotations)
+    parts = [f"size {bounds.min_replicas} to {bounds.max_replicas}"] if bounds else []
+    for key in (names.DEFAULT_TTL, names.MAX_TTL):
+        if key in pool.annotations:
+            parts.append(f"{key.partition('/')[2]} {pool.annotations[key].strip()}")
+    return ", ".join(parts)
 
 
 def _expiry(deadline: datetime | None, now: datetime) -> str:

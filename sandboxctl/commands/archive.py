@@ -14,7 +14,7 @@ from api.sandboxes.hibernation import ARCHIVE_ID, Archive, is_held, readable_rec
 from sandboxctl.archives.archiver_pod import ArchiverPod
 from sandboxctl.archives.requests import keep_awake, request_archive, running_part
 from sandboxctl.archives.restore import Restore, read_objects
-from sandboxctl.commands.claim import discard_option, require_lasting_workspace
+from sandboxctl.commands.suspend import discard_option, require_lasting_workspace
 from sandboxctl.connection import Session, Target, cluster_command, ending_on_signals
 from sandboxctl.options import duration_option, positive_duration, served_name
 from sandboxctl.output import emit, output_option

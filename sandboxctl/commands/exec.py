@@ -11,7 +11,7 @@ import click
 from yarl import URL
 
 from api import NotFound, Sandbox, SandboxClaim, SandboxWarmPool
-from sandboxctl.commands.claim import claim_spec, create_claim, served_or_withdrawn
+from sandboxctl.claiming import claim_spec, create_claim, served_or_withdrawn
 from sandboxctl.connection import Target, cluster_command, ending_on_signals, names_of
 from sandboxctl.install.manifests import NAMESPACE
 from sandboxctl.options import (

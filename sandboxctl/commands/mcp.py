@@ -11,7 +11,7 @@ import click
 
 from api import NotFound, Sandbox, SandboxClaim, SandboxWarmPool, SetupError, ShortSandbox
 from api.clock import later, micro_time, time_span, utc_now
-from sandboxctl.commands.claim import claim_spec, create_claim, served_or_withdrawn
+from sandboxctl.claiming import claim_spec, create_claim, served_or_withdrawn
 from sandboxctl.commands.exec import route_options
 from sandboxctl.connection import Session, Target, cluster_command, ending_on_signals, names_of
 from sandboxctl.options import duration_option, policy_option, secret_option, timeout_option

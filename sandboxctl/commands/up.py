@@ -89,7 +89,7 @@ async def _demo_in(target: Target, images: Images) -> None:
 
 async def _local_demo(topic: str | None, node: NodeChoice) -> None:
     started = time.monotonic()
-    click.echo("Starting a local Kubernetes cluster with the controller and the router")
+    click.echo("Starting a local Kubernetes cluster with the product")
     product = local_product(node, None, egress=topic == "egress", storage=topic == "hibernate")
     async with product as cluster, Client(cluster.kubeconfig) as client:
         click.echo(f"The cluster is up after {time.monotonic() - started:.0f} s\n")
@@ -132,7 +132,7 @@ async def up(
     if (storage or api) and simulated:
         raise click.UsageError(f"{'--storage' if storage else '--api'} needs real pods.")
     node: NodeChoice = "simulated" if simulated else "real" if storage or api else "auto"
-    click.echo("Starting a local Kubernetes cluster with the controller and the router", err=True)
+    click.echo("Starting a local Kubernetes cluster with the product", err=True)
     with contextlib.suppress(click.exceptions.Exit), ending_on_signals():
         async with contextlib.AsyncExitStack() as stack:
             folder, listener = (

@@ -1,6 +1,7 @@
-"""`claim --count`, `status -l` and `release -l`."""
+"""`claim --count`, and the commands that take `-l`."""
 
 import json
+import math
 
 import pytest
 
@@ -29,6 +30,7 @@ async def test_a_batch_is_claimed_shown_and_released_by_label(sandboxes):
     shown = await said(env, "status", "-l", "run in (7,8)")
     assert (shown.count(" Ready "), "other" in shown) == (40, False)
 
+    assert_one_line(await ctl(env, "release", "eval"), 1, "-l sandbox.k8s.io/batch=eval")
     released = await said(env, "release", "-l", "sandbox.k8s.io/batch=eval")
     assert len(released.splitlines()) == 20
     assert [each.uid for each in await env.list(SandboxClaim)] == [other.uid]
@@ -46,12 +48,39 @@ async def test_a_batch_that_stalls_or_fails_says_so_and_stays(sandboxes):
     assert len(await env.list(SandboxClaim)) == 6
 
 
+async def test_a_claim_that_cannot_be_extended_does_not_hold_up_the_others(sandboxes):
+    env = sandboxes
+    await ready_pool(env, 0)
+    await ready(env, claim("a-endless", meta={"labels": {"run": "7"}}))
+    await said(env, "claim", "pool", "--count=20", "-l", "run=7", "--ttl=1h")
+    await said(env, "claim", "pool", "--name=other", "--ttl=1h")
+
+    async def ends():
+        return {
+            each.name: each.spec.lifecycle.shutdown_time for each in await env.list(SandboxClaim)
+        }
+
+    before, ran = await ends(), await ctl(env, "extend", "-l", "run=7", "30m")
+    assert (ran.code, ran.out.count("now expires")) == (1, 20)
+    assert "claim/a-endless was not extended" in ran.err
+    assert "1 of 21 claims" in ran.err
+    gains = {
+        name: math.ceil((end - before[name]).total_seconds())
+        for name, end in (await ends()).items()
+        if end
+    }
+    assert (gains.pop("other"), set(gains.values())) == (0, {1800})
+
+
 @pytest.mark.parametrize(
     ("arguments", "text"),
     [
         (["release", "-l", " "], "would match everything"),
         (["release"], "either the names"),
         (["release", "a", "-l", "b=c"], "either the names"),
+        (["extend", "1h"], "either a name or -l"),
+        (["extend", "a", "1h", "-l", "b=c"], "either a name or -l"),
+        (["extend", "-l", "b=c", "soon"], "'DURATION': expected a duration"),
         (["status", "-l", "a=b c"], "invalid label selector"),
         (["claim", "pool", "--count=0"], "not in the range"),
         (["claim", "pool", "-l", "a=b c"], "invalid label value"),

@@ -68,6 +68,7 @@ async def test_a_pool_grows_with_a_burst_and_shrinks_after_it(sandboxes):
     env = sandboxes
     warm = await annotated_pool(env, {names.MIN_REPLICAS: "2", names.MAX_REPLICAS: "6"})
     await env.until(warm, lambda p: p.status.ready_replicas == 2)
+    assert "size 2 to 6" in (await ctl(env, "status")).out
     await asyncio.gather(*(ready(env, claim(f"c{number}")) for number in range(8)))
     await env.until(warm, lambda p: p.status.ready_replicas == p.spec.replicas == 6)
     await env.settled()
@@ -84,6 +85,7 @@ async def test_a_pool_with_a_bad_bound_keeps_its_size_and_says_why(sandboxes):
     warm = await annotated_pool(env, {names.MAX_REPLICAS: "lots"}, 2)
     assert "max-replicas is 'lots'" in (await env.until_event(warm, "InvalidAnnotation")).note
     assert "max-replicas is 'lots'" in (await ctl(env, "explain", "pool/pool")).out
+    assert "invalid" in (await ctl(env, "status")).out
     assert (await env.get(warm)).spec.replicas == 2
 
 
@@ -115,6 +117,7 @@ async def test_no_edit_takes_a_claim_past_its_pools_longest_time(sandboxes):
     await env.until(made, lambda c: c.spec.lifecycle.shutdown_time == limit)
     await env.until_event(made, "LifetimeLimited")
     assert_one_line(await ctl(env, "extend", "claim", "1m"), 1, "max-ttl of its pool ends")
+    assert "max-ttl 2h" in (await ctl(env, "status")).out
     assert "ends each claim after 2h" in (await ctl(env, "claim", "pool", "--ttl=3h")).err
     await env.patch(made, {"spec": {"lifecycle": None, "warmPoolRef": {"name": "other"}}})
     await env.until(made, lambda c: c.spec.lifecycle.shutdown_time == limit)

@@ -1,0 +1,118 @@
+"""`extend`."""
+
+import contextlib
+from datetime import datetime, timedelta
+
+import click
+
+from api import (
+    ApiError,
+    Conflict,
+    Forbidden,
+    Resource,
+    Sandbox,
+    SandboxClaim,
+    Selector,
+    SetupError,
+    ShortSandbox,
+)
+from api.clock import later, utc_now
+from api.sandboxes import names
+from api.sandboxes.pool_options import time_to_live_in
+from sandboxctl.batch import chosen_claims, for_each
+from sandboxctl.connection import Session, Target, cluster_command, names_of
+from sandboxctl.options import (
+    positive_duration,
+    selector_option,
+)
+from sandboxctl.output import output_option, printable
+from sandboxctl.report import report
+from sandboxctl.resolve import in_charge_of, reference, resolve
+
+_ATTEMPTS = 5
+
+
+@cluster_command()
+@click.argument(
+    "words", metavar="[NAME] DURATION", nargs=-1, shell_complete=names_of(SandboxClaim, Sandbox)
+)
+@selector_option
+@output_option
+async def extend(
+    target: Target, words: list[str], selector: Selector | None, output: str | None
+) -> None:
+    """Postpone the expiry of a claim or sandbox, or of all claims that -l chooses, by DURATION."""
+    if len(words) != (1 if selector else 2):
+        raise click.UsageError("Give either a name or -l, and then a duration such as 30m.")
+    if selector and output:
+        raise click.UsageError("With -l there is no -o. Use `sandboxctl status -l` afterwards.")
+    try:
+        extra = timedelta(seconds=positive_duration(words[-1]))
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="'DURATION'") from None
+    async with target.connect(Sandbox) as session:
+        if selector:
+            await _extend_all(session, await chosen_claims(session, selector), extra)
+        else:
+            named = await resolve(session, words[0], [SandboxClaim, Sandbox, ShortSandbox])
+            await _extend(session, await in_charge_of(session, named), extra, output)
+
+
+async def _extend_all(session: Session, claims: list[SandboxClaim], extra: timedelta) -> None:
+    """One that cannot be extended must not leave the others to expire."""
+    left_out = []
+
+    async def extend_one(claim: SandboxClaim) -> None:
+        try:
+            await _extend(session, claim, extra, None)
+        except (SetupError, ApiError) as error:
+            left_out.append(claim)
+            cause = error.cause if isinstance(error, SetupError) else error.message
+            click.echo(printable(f"{reference(claim)} was not extended: {cause}"), err=True)
+
+    await for_each(claims, extend_one)
+    if left_out:
+        raise SetupError(
+            f"{len(left_out)} of {len(claims)} claims were not extended",
+            "The same command would extend the others again.",
+        )
+
+
+async def _extend(session: Session, found: Resource, extra: timedelta, output: str | None) -> None:
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(Conflict):
+            await _extend_if_unchanged(session, found, extra, output)
+            return
+        found = await session.client.get(type(found), found.key)
+    await _extend_if_unchanged(session, found, extra, output)
+
+
+async def _extend_if_unchanged(
+    session: Session, found: Resource, extra: timedelta, output: str | None
+) -> None:
+    assert isinstance(found, SandboxClaim | Sandbox | ShortSandbox)
+    holder = found.spec.lifecycle if isinstance(found, SandboxClaim) else found.spec
+    if holder.shutdown_time is None:
+        claim_key = found.controller_key(SandboxClaim)
+        remedy = f"Try its claim/{claim_key.name}." if claim_key else "There is nothing to extend."
+        raise SetupError(f"{reference(found)} has no shutdownTime", remedy)
+    ends = later(max(holder.shutdown_time, utc_now()), extra).replace(microsecond=0)
+    change = {"shutdownTime": ends}
+    patch = {"spec": {"lifecycle": change} if isinstance(found, SandboxClaim) else change}
+    version = found.metadata.resource_version
+    if isinstance(found, SandboxClaim):
+        await _require_within_max_ttl(session, found, ends)
+    await session.client.patch(type(found), found.key, patch, if_version=version)
+    await report(session, found, f"now expires at {ends.isoformat()}", output)
+
+
+async def _require_within_max_ttl(session: Session, claim: SandboxClaim, ends: datetime) -> None:
+    """Or the controller would take the extension back."""
+    with contextlib.suppress(Forbidden, ValueError):
+        sandbox = claim.sandbox_key and await session.client.find(Sandbox, claim.sandbox_key)
+        longest = sandbox and time_to_live_in(sandbox.annotations).longest
+        if longest and ends > (limit := later(claim.created, longest)):
+            cause = (
+                f"the {names.MAX_TTL} of its pool ends {reference(claim)} at {limit.isoformat()}"
+            )
+            raise SetupError(cause, "Extend it by less, or copy its files to a new claim.")
