@@ -10,11 +10,11 @@ import sys
 from api import IdleRules, PersistentVolumeClaim, Pod, Sandbox, SandboxPolicy
 from api.sandboxes import names
 from api.sandboxes.hibernation import record_of
-from envtest import Campaign, Workload, run_campaign
+from envtest import Campaign, Workload
 from envtest.storage import LoopbackStorage
 from tests.faults.disks import Disks
 from tests.faults.suite import CAMPAIGN as SANDBOXES
-from tests.faults.suite import controller_command
+from tests.faults.suite import controller_command, run_blows_and_kills
 from tests.support import policy, ready, ready_policy, sandbox, under, volume
 from tests.support.archiver import kill, objects_of
 from tests.support.forked import forking_popen
@@ -183,14 +183,5 @@ BLOWS = campaign(
 )
 
 
-def main(arguments):
-    """With no arguments: every blow, and then the controller's death at every write."""
-    if arguments:
-        return run_campaign(BLOWS if "-dies-in-" in arguments[0] else CONTROLLER, arguments)
-    blows = [each.name for each in BLOWS.workloads]
-    failed = run_campaign(BLOWS, [*blows, "--jobs=4", f"--at-least={len(blows)}"])
-    return run_campaign(CONTROLLER, ["--only=kill", "--jobs=4", "--at-least=60"]) or failed
-
-
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(run_blows_and_kills(BLOWS, CONTROLLER, least_kills=60))

@@ -12,9 +12,9 @@ from api import PersistentVolumeClaim, Pod, Sandbox, SandboxClaim, SandboxPolicy
 from api.sandboxes import ALL_KINDS, names
 from api.sandboxes.copy import SandboxCopy
 from api.sandboxes.volume_snapshots import VolumeSnapshot
-from envtest import Campaign, Workload, faults, run_campaign
+from envtest import Campaign, Workload, faults
 from tests.faults.suite import CAMPAIGN as SANDBOXES
-from tests.faults.suite import controller_command
+from tests.faults.suite import controller_command, run_blows_and_kills
 from tests.support import claim, ready, ready_pool, write_to
 from tests.support.forked import forking_popen
 from tests.support.hibernation import survey
@@ -233,14 +233,5 @@ BLOWS = campaign(
 )
 
 
-def main(arguments):
-    """With no arguments: every blow, and then the controller's death at every write."""
-    if arguments:
-        return run_campaign(BLOWS if "-dies-in-" in arguments[0] else CONTROLLER, arguments)
-    blows = [each.name for each in BLOWS.workloads]
-    failed = run_campaign(BLOWS, [*blows, "--jobs=4", f"--at-least={len(blows)}"])
-    return run_campaign(CONTROLLER, ["--only=kill", "--jobs=4", "--at-least=100"]) or failed
-
-
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(run_blows_and_kills(BLOWS, CONTROLLER, least_kills=100))

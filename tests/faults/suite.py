@@ -26,6 +26,16 @@ def controller_command(launch, program=("tests.faults.launcher",)):
     ]
 
 
+def run_blows_and_kills(blows, controller, least_kills):
+    """With no arguments: every blow, and then the controller's death at every write."""
+    if arguments := sys.argv[1:]:
+        return run_campaign(blows if "-dies-in-" in arguments[0] else controller, arguments)
+    seeds = [each.name for each in blows.workloads]
+    failed = run_campaign(blows, [*seeds, "--jobs=4", f"--at-least={len(seeds)}"])
+    kills = ["--only=kill", "--jobs=4", f"--at-least={least_kills}"]
+    return run_campaign(controller, kills) or failed
+
+
 CAMPAIGN = Campaign(
     controller_command,
     OBSERVED,

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from api import Pod, SandboxClaim, SandboxFork, SandboxSnapshot
+from api import Pod, SandboxClaim, SandboxFork, SandboxSnapshot, SandboxWarmPool
 from api.clock import utc_now
 from api.sandboxes import names
 from tests.support import assert_one_line, ctl, pod_template, policy, pool, template, under
@@ -54,6 +54,20 @@ async def test_create_list_extend_and_kill(team):
     await box.set_timeout(1)
     await team.env.until_gone(claim)
     assert await team.ids() == ids[2:]
+
+
+async def test_the_reported_end_obeys_the_pools_longest_time(team):
+    env = team.env
+    for each in await env.list(SandboxWarmPool):
+        await env.patch(each, {"metadata": {"annotations": {names.MAX_TTL: "10m"}}})
+    await env.settled()
+    box = await team.create(timeout=3000)
+    claim = await team.claim_of(box)
+    limit = claim.created + timedelta(minutes=10)
+    await env.eventually(box.get_info, lambda info: info.end_at == limit)
+    await box.set_timeout(2000)
+    await env.until(claim, lambda c: c.spec.lifecycle.shutdown_time == limit)
+    await env.eventually(box.get_info, lambda info: info.end_at == limit)
 
 
 async def test_what_cannot_be_honoured_is_refused_and_leaves_nothing(team):
