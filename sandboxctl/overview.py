@@ -34,6 +34,7 @@ from controller import Settings, WaitingError
 from controller.claim.desired import cold_sandbox
 from controller.claim.expiry import deadline_of
 from controller.claim.upgrade import is_behind
+from dataplane.router.e2b.records import Record, record_of
 from sandboxctl.output import printable, short_duration
 from sandboxctl.resolve import NICKNAMES
 
@@ -47,7 +48,7 @@ BACKGROUND_KINDS: tuple[type[Resource], ...] = (SandboxTemplate,)
 _UNLIMITED_WIDTH = 10_000
 _COLOURS = {
     "Ready": "green",
-    **dict.fromkeys(("Suspended", "Frozen", "Idle", "Archived"), "blue"),
+    **dict.fromkeys(("Suspended", "Paused", "Frozen", "Idle", "Archived"), "blue"),
     **dict.fromkeys(("Starting", "Restoring", "Copying", "Terminating"), "yellow"),
 }
 _PLAIN_STATES = {
@@ -158,6 +159,9 @@ def _state(obj: Sandbox | ShortSandbox | SandboxClaim, related: Related) -> str:
     key = obj.key if isinstance(obj, Sandbox) else obj.sandbox_key
     sandbox = related.get((Sandbox, obj.sandbox_key)) if isinstance(obj, SandboxClaim) else obj
     activity = related.get((SandboxActivity, key))
+    claim = related.get((SandboxClaim, sandbox.controller_key(SandboxClaim) if sandbox else None))
+    if obj.ready and claim and (record := record_of(claim, Record)) and record.paused:
+        return "Paused"
     was_detected = sandbox and sandbox.status.is_true(FROZEN_BY_DETECTION)
     if obj.ready and (was_detected or (activity and activity.status.state == "Frozen")):
         return "Frozen"

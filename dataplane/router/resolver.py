@@ -200,18 +200,17 @@ class BackendResolver:
 
     def for_copy(self, key: Key, uid: str) -> Backend:
         """By the cache alone. It also finds a sandbox that no caller may reach."""
-        sandbox = self._sandboxes.store.get(key)
+        sandbox, pods = self.with_pods(key)
         if sandbox is None or sandbox.deleting or sandbox.uid != uid:
             raise missing(key.name)
-        return _pod_backend(key.name, sandbox, self._pods_of(sandbox))
+        return _pod_backend(key.name, sandbox, pods)
 
     def running_pod(self, key: Key) -> tuple[RoutedSandbox, Pod] | None:
         """By the cache alone: a Sandbox that is someone's, and the pod that a node runs for it."""
-        sandbox = self._sandboxes.store.get(key)
+        sandbox, pods = self.with_pods(key)
         if sandbox is None or _is_hidden(sandbox):
             return None
-        pods = (pod for pod in self._pods_of(sandbox) if pod.spec.node_name and not pod.ended)
-        return next(((sandbox, pod) for pod in pods), None)
+        return next(((sandbox, pod) for pod in pods if pod.spec.node_name and not pod.ended), None)
 
     def with_pods(self, key: Key) -> tuple[RoutedSandbox | None, list[Pod]]:
         """By the cache alone. It also finds a sandbox that no caller may reach."""

@@ -181,6 +181,7 @@ async def test_a_pause_keeps_memory_whichever_replica_dies(team):
         "X-Sandbox-Error"
     ] == "Paused"
     assert_one_line(await ctl(team.env, "resume", box.sandbox_id), 1, "connect()")
+    assert (await ctl(team.env, "status")).out.count(" Paused ") == 2  # the claim and its Sandbox
     stood_at = (count := team.machines.folder_of(name) / "n").read_text()
     await asyncio.sleep(0.3)
     await first.stop_router()
