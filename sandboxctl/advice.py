@@ -118,6 +118,8 @@ def advice_for(reason: str, text: str, obj: Resource) -> str:
         and (cause := text.partition(": ")[0]) in _REPORTED_AS_INVALID
     ):
         reason = cause
+    if reason == "InvalidConfiguration" and text.startswith(SandboxWarmPool.info.kind):
+        return "Correct the annotation of the pool that is named."
     matches = (_BY_TEXT[clues] for clues in _BY_TEXT if any(clue in text for clue in clues))
     if reason == "InvalidMetadata" and text.startswith(names.POLICY):
         return f"Choose one of those, or add it to the template's {names.ALLOWED_POLICIES}."

@@ -74,12 +74,6 @@ async def batch_called(session: Session, name: str) -> Selector | None:
     )
 
 
-async def chosen_claims(session: Session, selector: Selector) -> list[SandboxClaim]:
-    if not (chosen := await session.client.list(SandboxClaim, session.namespace, selector)):
-        click.echo(f"No claim in namespace {session.namespace} matches.", err=True)
-    return chosen
-
-
 async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[object]]) -> None:
     """Several at once. After a failure it starts no more, lets the others end, and raises."""
     left, errors = iter(items), list[Exception]()

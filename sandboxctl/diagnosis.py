@@ -324,11 +324,14 @@ class _Walk:
         return found
 
     def _add_pool(self, pool: SandboxWarmPool) -> Link:
-        if fault := fault_in(pool.annotations):
-            link = self._add(pool, False, fault)
-            link.advice = f"Correct it with `kubectl edit -n {pool.namespace} swp {pool.name}`."
-            return link
         ready, wanted = pool.status.ready_replicas, pool.spec.replicas
+        if fault := fault_in(pool.annotations):
+            link = self._add(pool, False, f"{ready} of {wanted} ready; {fault}")
+            link.warnings = [note for note in link.warnings if "InvalidAnnotation" not in note]
+            edit = f"kubectl edit -n {pool.namespace} swp {pool.name}"
+            link.advice = f"Correct the annotation of the pool with `{edit}`."
+            self.caveats.append(link.advice)
+            return link
         seen = pool.status.observed_generation > 0
         link = self._add(pool, seen and ready >= wanted, f"{ready} of {wanted} ready")
         if not link.healthy:

@@ -9,7 +9,7 @@ from api.crd.markers import limits, validation
 from api.model import Model
 from api.sandboxes.egress import Port
 
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = "^[1-9][0-9]{0,4}[smhd]$"
 
 Span: TypeAlias = Annotated[
@@ -24,7 +24,7 @@ Span: TypeAlias = Annotated[
 
 def seconds_in(span: str) -> int | None:
     """None unless it is a span such as 90m."""
-    return int(span[:-1]) * _UNIT_SECONDS[span[-1]] if re.fullmatch(_SPAN, span) else None
+    return int(span[:-1]) * UNIT_SECONDS[span[-1]] if re.fullmatch(_SPAN, span) else None
 
 
 class IgnoredRequest(Model):
@@ -69,7 +69,7 @@ class IdleRules(Model):
 def _not_before(later: str, earlier: str) -> Meta:
     def seconds(field: str) -> str:
         end = f"size(self.{field}) - 1"
-        unit = f"{_UNIT_SECONDS}[self.{field}.substring({end})]"
+        unit = f"{UNIT_SECONDS}[self.{field}.substring({end})]"
         return f"int(self.{field}.substring(0, {end})) * {unit}"
 
     comparable = " && ".join(

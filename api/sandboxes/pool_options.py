@@ -9,11 +9,12 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import NamedTuple
 
+from api.clock import time_span
 from api.sandboxes import names
-from api.sandboxes.idle import seconds_in
+from api.sandboxes.idle import UNIT_SECONDS
 
 _SCALE_DOWN_AFTER = timedelta(minutes=10)
-_TERM = "[0-9]{1,5}[smhd]"
+_TERM = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([smhd])"
 _PREFIX = f"{names.OUR_GROUP}/"
 _OPTIONS = [
     key.removeprefix(_PREFIX)
@@ -59,15 +60,27 @@ def time_to_live_in(annotations: Mapping[str, str]) -> TimeToLive:
 
 def fault_in(annotations: Mapping[str, str]) -> str:
     """Of a pool's options. Empty if they have none."""
-    for name in (key.removeprefix(_PREFIX) for key in annotations if key.startswith(_PREFIX)):
-        if name not in _OPTIONS and (close := difflib.get_close_matches(name, _OPTIONS, 1, 0.75)):
-            return f"{_PREFIX}{name} means nothing; did you mean {_PREFIX}{close[0]}"
+    for key in annotations:
+        if meant := _option_meant_by(key, annotations):
+            return f"{key} means nothing; did you mean {_PREFIX}{meant}"
     try:
         autoscaling_in(annotations)
         time_to_live_in(annotations)
     except ValueError as error:
         return str(error)
     return ""
+
+
+def _option_meant_by(key: str, annotations: Mapping[str, str]) -> str:
+    """Under another prefix only the exact name counts, since other tools have similar ones."""
+    prefix, _, name = key.rpartition("/")
+    if prefix != names.OUR_GROUP:
+        is_ours = name in _OPTIONS and (not prefix or prefix.endswith("agents.x-k8s.io"))
+        return name if is_ours and _PREFIX + name not in annotations else ""
+    if name in _OPTIONS:
+        return ""
+    least_likeness = 0 if name.lower().endswith("ttl") else 0.75
+    return "".join(difflib.get_close_matches(name.lower(), _OPTIONS, 1, least_likeness))
 
 
 def _count(annotations: Mapping[str, str], key: str) -> int | None:
@@ -82,6 +95,6 @@ def _span(annotations: Mapping[str, str], key: str) -> timedelta | None:
     if (text := annotations.get(key)) is None:
         return None
     terms = re.findall(_TERM, text) if re.fullmatch(f"({_TERM}){{1,4}}", text.strip()) else ()
-    if not (seconds := sum(seconds_in(term.lstrip("0")) or 0 for term in terms)):
+    if not (seconds := sum(float(number) * UNIT_SECONDS[unit] for number, unit in terms)):
         raise ValueError(f"{key} is {text[:40]!r}, and must be a time such as 30s, 1h30m or 7d")
-    return timedelta(seconds=seconds)
+    return time_span(seconds)

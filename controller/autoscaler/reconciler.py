@@ -71,5 +71,5 @@ class Autoscaler:
 
 
 def _has_options(change: Change[SandboxWarmPool]) -> bool:
-    keys = (key for pool in change.versions for key in pool.annotations)
-    return any(key.startswith(f"{names.OUR_GROUP}/") for key in keys)
+    versions = [pool.annotations for pool in change.versions]
+    return any(names.MAX_REPLICAS in each or fault_in(each) for each in versions)

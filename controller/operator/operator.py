@@ -131,6 +131,8 @@ class Operator:
         manager = self.add_to(Manager(namespace=namespace if namespaced else None))  # never run
         if namespaced and (wide := [c.label for c in manager.controllers if c.spans_namespaces]):
             raise UsageError(f"the controller {wide[0]} works across namespaces: drop --namespaced")
+        if options["sharding"] and not any(each.sharded for each in manager.controllers):
+            raise UsageError("no controller has `sharded=True`: drop --sharding")
         manifests = Manifests(
             self.name, namespace, options["image"], namespaced, manager, self.definitions()
         )

@@ -7,7 +7,6 @@ from typing import Any
 import structlog
 
 from api.core import Lease
-from api.errors import ApiError
 from api.rbac import Permission
 from api.selectors import Selector
 from controller.runtime.leader_election import SERVES_NAMESPACE, Election
@@ -16,7 +15,7 @@ from informers import Change, InformerFactory, Scope
 
 PERMISSION = Permission(Lease, "get", "list", "watch")
 
-_RETRY_SECONDS = 2
+_RETRY_SECONDS, _LONGEST_WAIT_SECONDS = 5, 600
 
 _log = structlog.get_logger(component="manager")
 
@@ -59,13 +58,14 @@ class NamespacedManagers:
     async def _lapse(self, lease: Lease) -> None:
         """A renewal cancels it. So does one that the watch has missed, once it is read live."""
         # Twice its time, so that its own standby comes first. A tenant may have written that time.
-        usual = Election.lease_seconds
-        await asyncio.sleep(2 * min(lease.spec.lease_duration_seconds or usual, usual))
+        seconds = lease.spec.lease_duration_seconds or Election.lease_seconds
+        await asyncio.sleep(min(2 * seconds, _LONGEST_WAIT_SECONDS))
         while True:
             try:
                 await self._leases.refresh(lease.key)
                 break
-            except ApiError:
+            except Exception as error:
+                _log.warning("could not read a Lease", lease=str(lease.key), error=str(error))
                 await asyncio.sleep(_RETRY_SECONDS)
         await asyncio.sleep(0)  # for that cancellation to arrive
         self._end(lease.namespace)

@@ -20,7 +20,6 @@ from api import (
     ShortSandboxSpec,
     unpack,
 )
-from api.clock import micro_time
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.command_env import is_env_for_commands
@@ -34,6 +33,7 @@ from api.sandboxes.workspace import (
     workspace_volume,
 )
 from controller import Cache
+from controller.claim.time_to_live import as_its_author_wrote
 from controller.podsecurity.sandbox_policy import fingerprint, policy_of
 from controller.snapshot.progress import Failed
 
@@ -111,23 +111,12 @@ def source_of(sandbox: Sandbox, cache: Cache) -> Source:
     )
     if isinstance(owner, SandboxClaim):
         marks = {names.ENV_FOR_COMMANDS: "true"} if is_env_for_commands(owner) else {}
-        return source.replace(
-            claim=_as_its_author_wrote(owner), labels=_policy_label(owner) | marks
-        )
+        return source.replace(claim=as_its_author_wrote(owner), labels=_policy_label(owner) | marks)
     if isinstance(owner, ShortSandbox):
         # Admission takes the controller's word for a copy, and may never have seen the original.
         age = {names.SOURCE_CREATED_AT: first_written(owner).isoformat()}
         return source.replace(short_form=owner.spec, labels=_policy_label(owner), annotations=age)
     return source
-
-
-def _as_its_author_wrote(claim: SandboxClaim) -> SandboxClaimSpec:
-    """Without a deadline that its pool gave it. A fork gets its own."""
-    lifecycle = claim.spec.lifecycle
-    end = lifecycle.shutdown_time
-    if end and claim.annotations.get(names.POOL_DEADLINE) == micro_time(end):
-        return claim.spec.replace(lifecycle=lifecycle.replace(shutdown_time=None))
-    return claim.spec
 
 
 def confinement_of(sandbox: Sandbox, cache: Cache) -> str:

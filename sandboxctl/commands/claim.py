@@ -16,7 +16,7 @@ from api import (
     SetupError,
 )
 from api.sandboxes import names
-from sandboxctl.batch import batch_called, chosen_claims, claim_batch, for_each
+from sandboxctl.batch import batch_called, claim_batch, for_each
 from sandboxctl.claiming import claim_spec, create_claim, new_claim, served_or_withdrawn
 from sandboxctl.connection import Session, Target, cluster_command, names_of
 from sandboxctl.options import (
@@ -110,7 +110,10 @@ async def release(target: Target, claims: list[str], selector: Selector | None) 
         for each in {each.uid: each for each in found}.values():
             await delete(each)
         if selector:
-            await for_each(await chosen_claims(session, selector), delete)
+            chosen = await session.client.list(SandboxClaim, session.namespace, selector)
+            await for_each(chosen, delete)
+            if not chosen:
+                click.echo(f"No claim in namespace {session.namespace} matches.", err=True)
 
 
 async def _claim_called(session: Session, name: str) -> Resource:

@@ -16,10 +16,10 @@ from api import (
     SetupError,
     ShortSandbox,
 )
-from api.clock import later, utc_now
+from api.clock import LATEST, later, utc_now
 from api.sandboxes import names
 from api.sandboxes.pool_options import time_to_live_in
-from sandboxctl.batch import chosen_claims, for_each
+from sandboxctl.batch import for_each
 from sandboxctl.connection import Session, Target, cluster_command, names_of
 from sandboxctl.options import (
     positive_duration,
@@ -52,29 +52,34 @@ async def extend(
         raise click.BadParameter(str(error), param_hint="'DURATION'") from None
     async with target.connect(Sandbox) as session:
         if selector:
-            await _extend_all(session, await chosen_claims(session, selector), extra)
+            await _extend_all(session, selector, extra)
         else:
             named = await resolve(session, words[0], [SandboxClaim, Sandbox, ShortSandbox])
             await _extend(session, await in_charge_of(session, named), extra, output)
 
 
-async def _extend_all(session: Session, claims: list[SandboxClaim], extra: timedelta) -> None:
+async def _extend_all(session: Session, selector: Selector, extra: timedelta) -> None:
     """One that cannot be extended must not leave the others to expire."""
+    if not (claims := await session.client.list(SandboxClaim, session.namespace, selector)):
+        cause = f"no claim in namespace {session.namespace} matches {selector}"
+        raise SetupError(cause, "They may have expired. See `sandboxctl status`.")
     left_out = []
 
     async def extend_one(claim: SandboxClaim) -> None:
         try:
+            if _has_expired(claim):
+                raise SetupError("it has expired, and its sandbox is gone", "")
             await _extend(session, claim, extra, None)
         except (SetupError, ApiError) as error:
             left_out.append(claim)
             cause = error.cause if isinstance(error, SetupError) else error.message
-            click.echo(printable(f"{reference(claim)} was not extended: {cause}"), err=True)
+            click.echo(printable(f"{reference(claim)}: {cause}"), err=True)
 
     await for_each(claims, extend_one)
     if left_out:
         raise SetupError(
-            f"{len(left_out)} of {len(claims)} claims were not extended",
-            "The same command would extend the others again.",
+            f"{len(left_out)} of {len(claims)} claims did not get that time",
+            "Each is named above, with the cause.",
         )
 
 
@@ -96,23 +101,30 @@ async def _extend_if_unchanged(
         claim_key = found.controller_key(SandboxClaim)
         remedy = f"Try its claim/{claim_key.name}." if claim_key else "There is nothing to extend."
         raise SetupError(f"{reference(found)} has no shutdownTime", remedy)
-    ends = later(max(holder.shutdown_time, utc_now()), extra).replace(microsecond=0)
+    asked = later(max(holder.shutdown_time, utc_now()), extra).replace(microsecond=0)
+    ends = min(asked, await _latest_end(session, found))
     change = {"shutdownTime": ends}
     patch = {"spec": {"lifecycle": change} if isinstance(found, SandboxClaim) else change}
     version = found.metadata.resource_version
-    if isinstance(found, SandboxClaim):
-        await _require_within_max_ttl(session, found, ends)
     await session.client.patch(type(found), found.key, patch, if_version=version)
-    await report(session, found, f"now expires at {ends.isoformat()}", output)
+    if ends < asked:
+        cause = f"the {names.MAX_TTL} of its pool ends {reference(found)} at {ends.isoformat()}"
+        raise SetupError(
+            f"{cause}, so it was extended only until then", "Copy its files to a new claim."
+        )
+    loss = "; it had expired, so it gets a new, empty sandbox" * _has_expired(found)
+    await report(session, found, f"now expires at {ends.isoformat()}{loss}", output)
 
 
-async def _require_within_max_ttl(session: Session, claim: SandboxClaim, ends: datetime) -> None:
-    """Or the controller would take the extension back."""
-    with contextlib.suppress(Forbidden, ValueError):
-        sandbox = claim.sandbox_key and await session.client.find(Sandbox, claim.sandbox_key)
-        longest = sandbox and time_to_live_in(sandbox.annotations).longest
-        if longest and ends > (limit := later(claim.created, longest)):
-            cause = (
-                f"the {names.MAX_TTL} of its pool ends {reference(claim)} at {limit.isoformat()}"
-            )
-            raise SetupError(cause, "Extend it by less, or copy its files to a new claim.")
+def _has_expired(found: Resource) -> bool:
+    return isinstance(found, SandboxClaim) and found.status.reason("Ready") == "ClaimExpired"
+
+
+async def _latest_end(session: Session, found: Resource) -> datetime:
+    """The controller would take back an extension beyond it."""
+    if isinstance(found, SandboxClaim) and found.sandbox_key:
+        with contextlib.suppress(Forbidden, ValueError):
+            sandbox = await session.client.find(Sandbox, found.sandbox_key)
+            if sandbox and (longest := time_to_live_in(sandbox.annotations).longest):
+                return later(found.created, longest)
+    return LATEST

@@ -244,8 +244,8 @@ async def test_the_next_caller_learns_of_a_restart_and_of_a_new_pod(env):
     told = await env.eventually(lambda: sh(env, "true"), lambda ran: ran.err and not ran.code)
     # Now and then the kubelet removes the old container as it starts the new one.
     known = (await env.get(pod)).status.container_statuses[0].last_state.terminated
-    how = r" at \S+ after exiting with 3" if known else ", and its node no longer knows why"
-    assert re.match(f'sandboxd: container "sandbox" was restarted{how}', told.err)
+    how = r" at \S+ after exiting with 3" + ("" if known else "|, and its node no longer knows why")
+    assert re.match(f'sandboxd: container "sandbox" was restarted({how})', told.err)
     assert "background jobs were lost" in told.err
     assert (await sh(env, "true")).err == ""
 

@@ -5,8 +5,17 @@ import math
 
 import pytest
 
-from api import SandboxClaim
-from tests.support import assert_one_line, claim, ctl, ready, ready_pool, said
+from api import Lifecycle, SandboxClaim
+from tests.support import (
+    assert_one_line,
+    claim,
+    ctl,
+    in_seconds,
+    ready,
+    ready_pool,
+    said,
+    until_reason,
+)
 
 
 async def test_a_batch_is_claimed_shown_and_released_by_label(sandboxes):
@@ -62,7 +71,7 @@ async def test_a_claim_that_cannot_be_extended_does_not_hold_up_the_others(sandb
 
     before, ran = await ends(), await ctl(env, "extend", "-l", "run=7", "30m")
     assert (ran.code, ran.out.count("now expires")) == (1, 20)
-    assert "claim/a-endless was not extended" in ran.err
+    assert "claim/a-endless has no shutdownTime" in ran.err
     assert "1 of 21 claims" in ran.err
     gains = {
         name: math.ceil((end - before[name]).total_seconds())
@@ -70,6 +79,19 @@ async def test_a_claim_that_cannot_be_extended_does_not_hold_up_the_others(sandb
         if end
     }
     assert (gains.pop("other"), set(gains.values())) == (0, {1800})
+
+
+async def test_only_an_extension_by_name_revives_a_claim_and_says_so(sandboxes):
+    env = sandboxes
+    await ready_pool(env, 0)
+    past = Lifecycle(shutdown_time=in_seconds(-5), shutdown_policy="Retain")
+    made = await env.create(claim(lifecycle=past, meta={"labels": {"run": "7"}}))
+    made = await until_reason(env, made, "ClaimExpired")
+    ran = await ctl(env, "extend", "-l", "run=7", "1h")
+    assert (ran.code, "it has expired" in ran.err) == (1, True)
+    assert (await env.get(made)).spec == made.spec
+    assert_one_line(await ctl(env, "extend", "-l", "run=8", "1h"), 1, "no claim in namespace")
+    assert "new, empty sandbox" in await said(env, "extend", "claim", "1h")
 
 
 @pytest.mark.parametrize(

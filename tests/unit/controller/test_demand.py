@@ -61,6 +61,11 @@ def test_one_member_that_flapped_does_not_inflate_the_pool():
         ({names.MAX_REPLICAS: "5", names.SCALE_DOWN_AFTER: "10"}, "a time such as"),
         ({names.DEFAULT_TTL: "2h", names.MAX_TTL: "90m"}, "is above"),
         ({"sandbox.k8s.io/defualt-ttl": "1h"}, "did you mean sandbox.k8s.io/default-ttl"),
+        ({"sandbox.k8s.io/maxTTL": "1h"}, "did you mean sandbox.k8s.io/max-ttl"),
+        ({"sandbox.k8s.io/DEFAULT_TTL": "1h"}, "did you mean sandbox.k8s.io/default-ttl"),
+        ({"sandbox.k8s.io/ttl": "1h"}, "did you mean sandbox.k8s.io/max-ttl"),
+        ({"max-ttl": "1h"}, "did you mean sandbox.k8s.io/max-ttl"),
+        ({"agents.x-k8s.io/max-replicas": "9"}, "did you mean sandbox.k8s.io/max-replicas"),
         ({names.MAX_TTL: "0s"}, "a time such as"),
     ],
 )
@@ -68,5 +73,12 @@ def test_a_bad_annotation_is_named(annotations, cause):
     assert cause in fault_in(annotations)
 
 
-def test_a_time_may_have_several_units():
-    assert time_to_live_in({names.MAX_TTL: " 1h30m0s"}).longest.total_seconds() == 5400
+def test_another_tools_annotations_are_no_fault():
+    assert fault_in({"janitor/ttl": "1h", "example.com/max-replicas": "many"}) == ""
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [(" 1h30m0s", 5400), ("1.5h", 5400), ("604800s", 604800), ("07d", 604800)]
+)
+def test_a_time_may_be_written_in_many_ways(text, seconds):
+    assert time_to_live_in({names.MAX_TTL: text}).longest.total_seconds() == seconds

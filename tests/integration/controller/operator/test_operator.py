@@ -124,6 +124,7 @@ def test_its_rbac_and_webhooks_reach_no_further_than_they_must(capsys):
     ("arguments", "code", "cause"),
     [
         (["manifests"], 2, "--image"),
+        (["manifests", "--image=i", "--sharding"], 2, "sharded=True"),
         (["manifest"], 2, "unexpected argument"),
         (["rbac", "--namespace=A"], 1, "the name of one namespace"),
         (

@@ -19,6 +19,7 @@ from tests.support import (
     pool,
     ready,
     ready_pool,
+    said,
     sandbox_of,
     template,
     until_message,
@@ -132,16 +133,37 @@ async def test_a_bad_time_to_live_stops_claims_until_it_is_mended(sandboxes):
     warm = await annotated_pool(env, {names.MAX_TTL: "2 hours"})
     made = await env.create(claim())
     assert not (await until_message(env, made, "max-ttl is '2 hours'")).sandbox_key
+    assert "Correct the annotation" in (await ctl(env, "explain", "claim")).out
     await env.patch(warm, {"metadata": {"annotations": {names.MAX_TTL: "2h"}}})
     await env.until(made, lambda c: c.ready and c.spec.lifecycle.shutdown_time)
 
 
-async def test_a_fork_does_not_inherit_the_deadline_that_a_pool_gave(env):
+@pytest.mark.parametrize("seconds", [None, 600, 86400], ids=["default", "own", "set back"])
+async def test_a_fork_has_the_deadline_that_its_sources_author_gave(env, seconds):
     manager = await env.start_sandbox_controllers()
-    await annotated_pool(env, {names.DEFAULT_TTL: "1h"})
-    for name, own in (("given", None), ("own", in_seconds(600).replace(microsecond=0))):
-        made = await ready(env, claim(name, lifecycle=Lifecycle(shutdown_time=own)))
-        made = await env.until(made, lambda c: c.spec.lifecycle.shutdown_time)
+    await annotated_pool(env, {names.DEFAULT_TTL: "1h", names.MAX_TTL: "2h"})
+    own = seconds and in_seconds(seconds).replace(microsecond=0)
+    made = await ready(env, claim(lifecycle=Lifecycle(shutdown_time=own)))
+    await env.settled()
+    assert (await env.get(made)).spec.lifecycle.shutdown_time < in_seconds(7201)
+    if not own:
+        await said(env, "extend", "claim", "1m")
         await env.settled()
-        source = source_of(await sandbox_of(env, made), manager.cache)
-        assert source.claim.lifecycle.shutdown_time == own
+    source = source_of(await sandbox_of(env, made), manager.cache)
+    assert source.claim.lifecycle.shutdown_time == own
+
+
+async def test_an_extension_stops_at_the_longest_time_and_says_so(sandboxes):
+    env = sandboxes
+    await annotated_pool(env, {names.MAX_TTL: "2h"})
+    made = await ready(env, claim(lifecycle=Lifecycle(shutdown_time=in_seconds(600))))
+    assert_one_line(await ctl(env, "extend", "claim", "3h"), 1, "extended only until then")
+    assert (await env.get(made)).spec.lifecycle.shutdown_time == made.created + timedelta(hours=2)
+
+
+async def test_a_misspelt_limit_is_named_beside_a_claim_that_works(sandboxes):
+    env = sandboxes
+    warm = await annotated_pool(env, {"max-ttl": "1h"})
+    await env.until_event(warm, "InvalidAnnotation")
+    await ready(env, claim())
+    assert "Correct the annotation" in (await said(env, "explain", "claim")).splitlines()[-1]
