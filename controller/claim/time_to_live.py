@@ -7,14 +7,13 @@ claim, and a claim does not escape them by naming another pool.
 from datetime import datetime
 
 from api import LocalReference, Sandbox, SandboxClaim, SandboxClaimSpec, SandboxWarmPool
-from api.clock import LATEST, later, micro_time, nearest_time
+from api.clock import LATEST, later, micro_time
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.pool_options import TimeToLive, time_to_live_in
 from controller import WaitingError
 
 _KEYS = (names.DEFAULT_TTL, names.MAX_TTL)
-_NONE = "none"
 _NO_LIFECYCLE = SandboxClaimSpec(warm_pool_ref=LocalReference(name="")).lifecycle
 
 
@@ -39,16 +38,8 @@ def lifecycle_patch(claim: SandboxClaim, sandbox: Sandbox, now: datetime) -> Jso
     # With none, it would be retained: a dead driver's claims would stay, with nobody to read them.
     if claim.spec.lifecycle is _NO_LIFECYCLE:
         lifecycle["shutdownPolicy"] = "Delete"
-    mark = {names.REQUESTED_DEADLINE: micro_time(asked) if asked else _NONE}
+    mark = {names.REQUESTED_DEADLINE: micro_time(asked) if asked else "none"}
     return {"metadata": {"annotations": mark}, "spec": {"lifecycle": lifecycle}}
-
-
-def as_its_author_wrote(claim: SandboxClaim) -> SandboxClaimSpec:
-    """Without what its pool did to its deadline. A fork starts its own count."""
-    requested = claim.annotations.get(names.REQUESTED_DEADLINE, "")
-    if (end := nearest_time(requested)) is None and requested != _NONE:
-        return claim.spec
-    return claim.spec.replace(lifecycle=claim.spec.lifecycle.replace(shutdown_time=end))
 
 
 def _read(obj: Sandbox | SandboxWarmPool) -> TimeToLive:

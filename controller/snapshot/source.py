@@ -20,6 +20,7 @@ from api import (
     ShortSandboxSpec,
     unpack,
 )
+from api.clock import nearest_time
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.command_env import is_env_for_commands
@@ -33,7 +34,6 @@ from api.sandboxes.workspace import (
     workspace_volume,
 )
 from controller import Cache
-from controller.claim.time_to_live import as_its_author_wrote
 from controller.podsecurity.sandbox_policy import fingerprint, policy_of
 from controller.snapshot.progress import Failed
 
@@ -111,12 +111,22 @@ def source_of(sandbox: Sandbox, cache: Cache) -> Source:
     )
     if isinstance(owner, SandboxClaim):
         marks = {names.ENV_FOR_COMMANDS: "true"} if is_env_for_commands(owner) else {}
-        return source.replace(claim=as_its_author_wrote(owner), labels=_policy_label(owner) | marks)
+        return source.replace(
+            claim=_as_its_author_wrote(owner), labels=_policy_label(owner) | marks
+        )
     if isinstance(owner, ShortSandbox):
         # Admission takes the controller's word for a copy, and may never have seen the original.
         age = {names.SOURCE_CREATED_AT: first_written(owner).isoformat()}
         return source.replace(short_form=owner.spec, labels=_policy_label(owner), annotations=age)
     return source
+
+
+def _as_its_author_wrote(claim: SandboxClaim) -> SandboxClaimSpec:
+    """Without what its pool did to its deadline. A fork starts its own count."""
+    if (requested := claim.annotations.get(names.REQUESTED_DEADLINE)) is None:
+        return claim.spec
+    lifecycle = claim.spec.lifecycle.replace(shutdown_time=nearest_time(requested))
+    return claim.spec.replace(lifecycle=lifecycle)
 
 
 def confinement_of(sandbox: Sandbox, cache: Cache) -> str:
