@@ -6,6 +6,7 @@ the cell that runs. It prints a line of JSON for each output. A NUL says that it
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -14,8 +15,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 import zmq
 from jupyter_client.blocking.client import BlockingKernelClient
@@ -25,6 +27,7 @@ _EXTENSION = "sandboxd_kernel"
 # With -m, a file such as re.py in the working folder would stand in for Python's own.
 _LAUNCH = "import sys; del sys.path[0]; import ipykernel.kernelapp as k; k.launch_new_instance()"
 _KEPT_ERROR_BYTES = 2000
+_LAST_ERRORS_SECONDS = 1
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _FORMATS = {
     "text/plain": "text",
@@ -40,6 +43,8 @@ _FORMATS = {
     "application/vnd.sandboxd.data+json": "data",
     "application/vnd.sandboxd.chart+json": "chart",
 }
+
+_writing = threading.Lock()
 
 
 class Bridge:
@@ -60,19 +65,18 @@ class Bridge:
             env={**os.environ, "JPY_PARENT_PID": str(os.getpid())},
             preexec_fn=os.setpgrp,  # an interrupt is for it and its children, as in a terminal
         )
-        assert self._kernel.stderr
-        self._errors, self._last_errors = self._kernel.stderr.fileno(), b""
+        self._folder, self._last_errors = folder, b""
         self._input, self._cell = b"", ""
         self._variables: dict[str, str] = {}
         self._has_begun = self._is_interrupted = False
-        signal.signal(signal.SIGCHLD, lambda *_: self._end_with_kernel())
+        # Not a SIGCHLD handler: Python never runs one whose signal comes just before a poll.
+        threading.Thread(target=self._end_with_kernel, daemon=True).start()
 
     def serve(self, imports: list[str]) -> None:
         client, poller = self._client, zmq.Poller()
         self._prepare(imports)
         handlers = {
             _STDIN: self._read_input,
-            self._errors: lambda: poller.modify(self._errors, zmq.POLLIN * self._read_errors()),
             client.shell_channel.socket: client.shell_channel.get_msg,
             client.iopub_channel.socket: lambda: self._pass_on(client.iopub_channel.get_msg()),
         }
@@ -84,7 +88,6 @@ class Bridge:
                 handlers[source]()
 
     def _prepare(self, imports: list[str]) -> None:
-        self._end_with_kernel()
         self._client.start_channels(stdin=False, hb=False, control=False)
         self._client.wait_for_ready()
         path = os.path.join(os.path.dirname(__file__), "kernel.py")
@@ -93,27 +96,33 @@ class Bridge:
         )
         reply = self._client.execute(load, silent=True, reply=True)["content"]
         if reply["status"] != "ok":
-            sys.exit(f"{reply['ename']}: {reply['evalue']}")
+            self._end(f"{reply['ename']}: {reply['evalue']}")
 
     def _end_with_kernel(self) -> None:
-        if (code := self._kernel.poll()) is not None:
-            os.set_blocking(self._errors, False)
-            self._read_errors()
-            said = self._last_errors.decode(errors="replace").strip() if code == 1 else ""
-            sys.exit(said or (signal.strsignal(-code) if code < 0 else f"it exited with {code}"))
+        reading = threading.Thread(target=self._read_errors, daemon=True)
+        reading.start()
+        code, said = self._kernel.wait(), ""
+        if code == 1:
+            reading.join(_LAST_ERRORS_SECONDS)  # a child of the kernel's may keep the pipe open
+            said = self._last_errors.decode(errors="replace").strip()
+        self._end(said or (signal.strsignal(-code) if code < 0 else f"it exited with {code}"))
 
-    def _read_errors(self) -> bool:
-        """False once there can be no more."""
+    def _read_errors(self) -> None:
+        assert self._kernel.stderr
+        while chunk := os.read(self._kernel.stderr.fileno(), 65536):
+            self._last_errors = (self._last_errors + chunk)[-_KEPT_ERROR_BYTES:]
+
+    def _end(self, why: str | None) -> NoReturn:
+        _writing.acquire()  # so that the last line is whole
         try:
-            chunk = os.read(self._errors, 65536)
-        except BlockingIOError:
-            return True
-        self._last_errors = (self._last_errors + chunk)[-_KEPT_ERROR_BYTES:]
-        return bool(chunk)
+            shutil.rmtree(self._folder, ignore_errors=True)
+            print(why or "", file=sys.stderr, flush=True)
+        finally:
+            os._exit(1)  # ZeroMQ would wait to deliver what no kernel will take
 
     def _read_input(self) -> None:
         if not (chunk := os.read(_STDIN, 2**20)):
-            sys.exit()
+            self._end(None)
         *lines, self._input = (self._input + chunk).split(b"\n")
         for line in lines:
             if line:
@@ -133,7 +142,8 @@ class Bridge:
     def _interrupt_if_due(self) -> None:
         """A kernel ignores the signal until it has begun the cell."""
         if self._cell and self._has_begun and self._is_interrupted:
-            os.killpg(self._kernel.pid, signal.SIGINT)
+            with contextlib.suppress(ProcessLookupError):  # it has just died
+                os.killpg(self._kernel.pid, signal.SIGINT)
 
     def _pass_on(self, message: dict[str, Any]) -> None:
         if not self._cell or message["parent_header"].get("msg_id") != self._cell:
@@ -171,19 +181,10 @@ def _output_of(kind: str, content: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _write(data: bytes) -> None:
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()
-
-
-def main() -> None:
-    folder = tempfile.mkdtemp(prefix=".kernel-")
-    try:
-        Bridge(folder).serve(sys.argv[1:])
-    except SystemExit as ended:
-        print(ended.code or "", file=sys.stderr, flush=True)
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(1)  # ZeroMQ would wait to deliver what no kernel will take
+    with _writing:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":
-    main()
+    Bridge(tempfile.mkdtemp(prefix=".kernel-")).serve(sys.argv[1:])

@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import json
 
 import pytest
 
@@ -98,3 +99,27 @@ async def test_a_sandbox_with_no_kernel_says_so(tmp_path, flags, env, cause):
     with running_sandboxd(tmp_path / "root", *flags, env=env) as daemon:
         refused = await call(daemon.rest, "POST", "/v1/interpreter/execute", json={"code": "1"})
         assert cause in refused.json["message"]
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("os._exit(7)", "it exited with 7"),
+        ("os.kill(os.getpid(), 9)", "Killed"),
+        ("os.fork() or time.sleep(10); os._exit(1)", "it exited with 1"),
+    ],
+)
+async def test_a_kernels_death_is_noticed_without_a_signal(tmp_path, code, cause):
+    """Python can leave a signal unhandled for as long as it polls. Here none arrives at all."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import signal, sys\n"
+        "if sys.argv[0].endswith('bridge.py'):\n"
+        "    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])\n"
+    )
+    with running_sandboxd(tmp_path / "root", env={"PYTHONPATH": str(tmp_path)}) as daemon:
+        cell = {"code": f"import os, time\n{code}"}
+        async with asyncio.timeout(60):
+            died = await call(daemon.rest, "POST", "/v1/interpreter/execute", json=cell)
+        error = json.loads(died.body.splitlines()[-1])
+        assert error["name"] == "DeadKernelError"
+        assert error["value"].endswith(cause)
