@@ -14,6 +14,8 @@ from yarl import URL
 
 from api.client.kubeconfig import Login
 
+_LARGE_BODY_BYTES = 2**16
+
 
 class Response(NamedTuple):
     status: int
@@ -63,7 +65,8 @@ class DirectSender:
                 await writer.write_headers(f"{method} {self._prefix}{target} HTTP/1.1", head)
                 if check:
                     check()
-                await writer.write_eof(body)
+                # Not drained: the server may refuse a large body, and never read the rest.
+                await writer.write(body, drain=False)
                 message, payload = await protocol.read()
                 while message.code < 200:
                     message, payload = await protocol.read()
@@ -71,5 +74,9 @@ class DirectSender:
             except BaseException:
                 connection.close()
                 raise
-        connection.release()
+        if response.status >= 300 and len(body) > _LARGE_BODY_BYTES and protocol.transport:
+            protocol.transport.abort()  # or the next request might wait behind the unread rest
+            connection.close()
+        else:
+            connection.release()
         return response

@@ -1,5 +1,6 @@
 """The REST client and its credentials."""
 
+import asyncio
 import json
 import math
 import sys
@@ -181,3 +182,28 @@ async def test_a_write_whose_check_lapses_while_it_connects_is_not_sent(env):
         with pytest.raises(Unavailable):
             await client.create(ConfigMap(metadata=ObjectMeta(name="a", namespace=env.namespace)))
     assert env.proxy.writes == []
+
+
+async def test_a_write_that_is_refused_before_its_end_says_why(tmp_path):
+    """As a load balancer may refuse it: the rest is never read, and the connection stays open."""
+    connections = []
+
+    async def refuse(reader, writer):
+        connections.append(writer)
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 413 Too Large\r\nContent-Length: 9\r\n\r\ntoo large")
+
+    async with await asyncio.start_server(refuse, "127.0.0.1") as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        config = {
+            "clusters": [{"name": "c", "cluster": {"server": url}}],
+            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+            "current-context": "c",
+        }
+        (tmp_path / "config").write_text(yaml.safe_dump(config))
+        async with Client(tmp_path / "config") as client, asyncio.timeout(10):
+            for _ in range(2):  # the second must not queue behind the rest of the first
+                with pytest.raises(Invalid, match="too large"):
+                    await client.request("POST", "/api", {"text": "x" * 2**25})
+        for writer in connections:
+            writer.close()
