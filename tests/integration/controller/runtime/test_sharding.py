@@ -3,11 +3,13 @@
 import asyncio
 import math
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from api import Key, Lease, ObjectMeta, Secret, SetupError
 from controller import Controller, Election, LeadershipLost, Manager
+from controller.runtime.leader_election import SERVES_NAMESPACE
 from controller.runtime.sharding import SHARDS, shard_of, table_in
 from envtest import faults
 
@@ -186,3 +188,28 @@ async def test_a_watch_that_lags_takes_no_namespace_back(env):
         await until(env, lambda: any(c.name == name and c.code for c in env.proxy.calls))
         await env.settled()
         assert not wide.manager.reconciles(Secret, env.key("s"))
+
+
+@pytest.mark.parametrize(("duration", "wait"), [(1, 2), (60, 120), (2**31 - 1, 600)])
+async def test_a_namespace_is_taken_back_after_twice_its_leases_duration(
+    env, monkeypatch, duration, wait
+):
+    """A tenant writes that duration, so there is a limit."""
+    waits, lapsed, sleep = [], asyncio.Event(), asyncio.sleep
+
+    async def sleep_until_lapsed(seconds):
+        waits.append(seconds)
+        await (lapsed.wait() if seconds else sleep(0))
+
+    stand_in = SimpleNamespace(sleep=sleep_until_lapsed, create_task=asyncio.create_task)
+    monkeypatch.setattr("controller.runtime.namespaced_managers.asyncio", stand_in)
+    name = env.namespace
+    metadata = ObjectMeta(name=name, labels={SERVES_NAMESPACE: name})
+    spec = {"holderIdentity": "gone", "leaseDurationSeconds": duration}
+    await env.create(Lease(metadata=metadata), {"spec": spec})
+    wide = await start(env, sharding=False, namespace=None, lease=None, yields_to=name)
+    await until(env, lambda: waits)
+    assert waits == [wait]
+    assert not wide.manager.reconciles(Secret, env.key("s"))
+    lapsed.set()
+    await until(env, lambda: wide.manager.reconciles(Secret, env.key("s")))
