@@ -72,11 +72,17 @@ class DirectSender:
                     message, payload = await protocol.read()
                 response = Response(message.code, message.headers, await payload.read())
             except BaseException:
-                connection.close()
+                _abort(connection)
                 raise
-        if response.status >= 300 and len(body) > _LARGE_BODY_BYTES and protocol.transport:
-            protocol.transport.abort()  # or the next request might wait behind the unread rest
-            connection.close()
+        if response.status >= 300 and len(body) > _LARGE_BODY_BYTES:
+            _abort(connection)  # or the next request might wait behind the unread rest
         else:
             connection.release()
         return response
+
+
+def _abort(connection: aiohttp.connector.Connection) -> None:
+    """Closing alone would go on sending a write that its caller has given up."""
+    if connection.transport:
+        connection.transport.abort()
+    connection.close()

@@ -1,6 +1,7 @@
 """The REST client and its credentials."""
 
 import asyncio
+import contextlib
 import json
 import math
 import sys
@@ -184,16 +185,18 @@ async def test_a_write_whose_check_lapses_while_it_connects_is_not_sent(env):
     assert env.proxy.writes == []
 
 
-async def test_a_write_that_is_refused_before_its_end_says_why(tmp_path):
-    """As a load balancer may refuse it: the rest is never read, and the connection stays open."""
-    connections = []
+@contextlib.asynccontextmanager
+async def server_that_reads_no_body(tmp_path, response):
+    """A client of it, and a queue of the readers of its connections, which stay open."""
+    readers, writers = asyncio.Queue(), []
 
-    async def refuse(reader, writer):
-        connections.append(writer)
+    async def serve(reader, writer):
+        writers.append(writer)
         await reader.readuntil(b"\r\n\r\n")
-        writer.write(b"HTTP/1.1 413 Too Large\r\nContent-Length: 9\r\n\r\ntoo large")
+        writer.write(response)
+        readers.put_nowait(reader)
 
-    async with await asyncio.start_server(refuse, "127.0.0.1") as server:
+    async with await asyncio.start_server(serve, "127.0.0.1") as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         config = {
             "clusters": [{"name": "c", "cluster": {"server": url}}],
@@ -201,9 +204,27 @@ async def test_a_write_that_is_refused_before_its_end_says_why(tmp_path):
             "current-context": "c",
         }
         (tmp_path / "config").write_text(yaml.safe_dump(config))
-        async with Client(tmp_path / "config") as client, asyncio.timeout(10):
-            for _ in range(2):  # the second must not queue behind the rest of the first
-                with pytest.raises(Invalid, match="too large"):
-                    await client.request("POST", "/api", {"text": "x" * 2**25})
-        for writer in connections:
-            writer.close()
+        try:
+            async with Client(tmp_path / "config") as client, asyncio.timeout(30):
+                yield client, readers
+        finally:
+            for writer in writers:
+                writer.close()
+
+
+async def test_a_write_that_is_refused_before_its_end_says_why(tmp_path):
+    """As a load balancer may refuse it."""
+    refusal = b"HTTP/1.1 413 Too Large\r\nContent-Length: 9\r\n\r\ntoo large"
+    async with server_that_reads_no_body(tmp_path, refusal) as (client, _):
+        for _ in range(2):  # the second must not queue behind the rest of the first
+            with pytest.raises(Invalid, match="too large"):
+                await client.request("POST", "/api", {"text": "x" * 2**25})
+
+
+async def test_the_rest_of_a_cancelled_write_is_never_sent(tmp_path):
+    async with server_that_reads_no_body(tmp_path, b"") as (client, readers):
+        write = asyncio.create_task(client.request("POST", "/api", {"text": "x" * 2**25}))
+        reader = await readers.get()
+        write.cancel()
+        await asyncio.wait([write])
+        assert len(await reader.read()) < 2**25
