@@ -65,7 +65,8 @@ MAX_TTL = f"{OUR_GROUP}/max-ttl"  # where DEFAULT_TTL is
 MIN_REPLICAS = f"{OUR_GROUP}/min-replicas"
 NETWORK_POLICY = f"{OUR_GROUP}/network-policy"  # "required" or "unmanaged"
 OUTDATED_POD = f"{OUR_GROUP}/outdated-pod"  # on a Sandbox: the UID of a pod to replace
-# On a claim whose pool has set its shutdownTime: the time that its author gave, or "none".
+# On a claim: the shutdownTime that its pool set, and the one that its author gave, if any.
+POOL_DEADLINE = f"{OUR_GROUP}/pool-deadline"
 REQUESTED_DEADLINE = f"{OUR_GROUP}/requested-deadline"
 PUBLISHED = f"{OUR_GROUP}/published"
 READY_ONCE_LISTENING = f"{OUR_GROUP}/ready-once-listening"  # on a pod that probes only sandboxd

@@ -7,9 +7,10 @@ claim, and a claim does not escape them by naming another pool.
 from datetime import datetime
 
 from api import LocalReference, Sandbox, SandboxClaim, SandboxClaimSpec, SandboxWarmPool
-from api.clock import LATEST, later, micro_time
+from api.clock import LATEST, later
 from api.model import Json
 from api.sandboxes import names
+from api.sandboxes.deadline import deadline_patch
 from api.sandboxes.pool_options import TimeToLive, time_to_live_in
 from controller import WaitingError
 
@@ -33,13 +34,11 @@ def lifecycle_patch(claim: SandboxClaim, sandbox: Sandbox, now: datetime) -> Jso
         end = min(end or LATEST, later(claim.created, longest))
     if end is None or end == asked:
         return {}
-    end = end.replace(microsecond=0)
-    lifecycle: Json = {"shutdownTime": end}
+    patch = deadline_patch(end.replace(microsecond=0), asked)
     # With none, it would be retained: a dead driver's claims would stay, with nobody to read them.
     if claim.spec.lifecycle is _NO_LIFECYCLE:
-        lifecycle["shutdownPolicy"] = "Delete"
-    mark = {names.REQUESTED_DEADLINE: micro_time(asked) if asked else "none"}
-    return {"metadata": {"annotations": mark}, "spec": {"lifecycle": lifecycle}}
+        patch["spec"]["lifecycle"]["shutdownPolicy"] = "Delete"
+    return patch
 
 
 def _read(obj: Sandbox | SandboxWarmPool) -> TimeToLive:

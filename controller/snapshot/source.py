@@ -20,10 +20,10 @@ from api import (
     ShortSandboxSpec,
     unpack,
 )
-from api.clock import nearest_time
 from api.model import Json
 from api.sandboxes import names
 from api.sandboxes.command_env import is_env_for_commands
+from api.sandboxes.deadline import requested_deadline
 from api.sandboxes.hibernation import is_held
 from api.sandboxes.policy import first_written, policy_named_by
 from api.sandboxes.sandbox import is_unclaimed, volume_key
@@ -123,10 +123,9 @@ def source_of(sandbox: Sandbox, cache: Cache) -> Source:
 
 def _as_its_author_wrote(claim: SandboxClaim) -> SandboxClaimSpec:
     """Without what its pool did to its deadline. A fork starts its own count."""
-    if (requested := claim.annotations.get(names.REQUESTED_DEADLINE)) is None:
+    if (requested := requested_deadline(claim)) == claim.spec.lifecycle.shutdown_time:
         return claim.spec
-    lifecycle = claim.spec.lifecycle.replace(shutdown_time=nearest_time(requested))
-    return claim.spec.replace(lifecycle=lifecycle)
+    return claim.spec.replace(lifecycle=claim.spec.lifecycle.replace(shutdown_time=requested))
 
 
 def confinement_of(sandbox: Sandbox, cache: Cache) -> str:

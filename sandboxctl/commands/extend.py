@@ -12,12 +12,15 @@ from api import (
     Resource,
     Sandbox,
     SandboxClaim,
+    SandboxWarmPool,
     Selector,
     SetupError,
     ShortSandbox,
 )
 from api.clock import LATEST, later, utc_now
+from api.model import Json
 from api.sandboxes import names
+from api.sandboxes.deadline import deadline_patch, requested_deadline
 from api.sandboxes.pool_options import time_to_live_in
 from sandboxctl.batch import for_each
 from sandboxctl.connection import Session, Target, cluster_command, names_of
@@ -55,7 +58,7 @@ async def extend(
             await _extend_all(session, selector, extra)
         else:
             named = await resolve(session, words[0], [SandboxClaim, Sandbox, ShortSandbox])
-            await _extend(session, await in_charge_of(session, named), extra, output)
+            await _extend(session, await in_charge_of(session, named), extra, output, revive=True)
 
 
 async def _extend_all(session: Session, selector: Selector, extra: timedelta) -> None:
@@ -67,9 +70,7 @@ async def _extend_all(session: Session, selector: Selector, extra: timedelta) ->
 
     async def extend_one(claim: SandboxClaim) -> None:
         try:
-            if _has_expired(claim):
-                raise SetupError("it has expired, and its sandbox is gone", "")
-            await _extend(session, claim, extra, None)
+            await _extend(session, claim, extra, None, revive=False)
         except (SetupError, ApiError) as error:
             left_out.append(claim)
             cause = error.cause if isinstance(error, SetupError) else error.message
@@ -83,13 +84,19 @@ async def _extend_all(session: Session, selector: Selector, extra: timedelta) ->
         )
 
 
-async def _extend(session: Session, found: Resource, extra: timedelta, output: str | None) -> None:
-    for _ in range(_ATTEMPTS - 1):
-        with contextlib.suppress(Conflict):
+async def _extend(
+    session: Session, found: Resource, extra: timedelta, output: str | None, *, revive: bool
+) -> None:
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        if _has_expired(found) and not revive:
+            raise SetupError("it has expired, and its sandbox is gone", "")
+        try:
             await _extend_if_unchanged(session, found, extra, output)
             return
+        except Conflict:
+            if not attempts_left:
+                raise
         found = await session.client.get(type(found), found.key)
-    await _extend_if_unchanged(session, found, extra, output)
 
 
 async def _extend_if_unchanged(
@@ -103,14 +110,19 @@ async def _extend_if_unchanged(
         raise SetupError(f"{reference(found)} has no shutdownTime", remedy)
     asked = later(max(holder.shutdown_time, utc_now()), extra).replace(microsecond=0)
     ends = min(asked, await _latest_end(session, found))
-    change = {"shutdownTime": ends}
-    patch = {"spec": {"lifecycle": change} if isinstance(found, SandboxClaim) else change}
+    limit = f"the {names.MAX_TTL} of its pool ends {reference(found)} at {ends.isoformat()}"
+    if ends < asked and ends <= utc_now():
+        raise SetupError(f"{limit}, which has passed", "Release it, and make a new claim.")
+    patch: Json = {"spec": {"shutdownTime": ends}}
+    if isinstance(found, SandboxClaim):
+        # A deadline that only the pool wanted is still the pool's, so that no fork inherits it.
+        requested = requested_deadline(found)
+        patch = deadline_patch(ends, requested and max(requested, asked))
     version = found.metadata.resource_version
     await session.client.patch(type(found), found.key, patch, if_version=version)
     if ends < asked:
-        cause = f"the {names.MAX_TTL} of its pool ends {reference(found)} at {ends.isoformat()}"
         raise SetupError(
-            f"{cause}, so it was extended only until then", "Copy its files to a new claim."
+            f"{limit}, so it was extended only until then", "Copy its files to a new claim."
         )
     loss = "; it had expired, so it gets a new, empty sandbox" * _has_expired(found)
     await report(session, found, f"now expires at {ends.isoformat()}{loss}", output)
@@ -122,9 +134,10 @@ def _has_expired(found: Resource) -> bool:
 
 async def _latest_end(session: Session, found: Resource) -> datetime:
     """The controller would take back an extension beyond it."""
-    if isinstance(found, SandboxClaim) and found.sandbox_key:
+    if isinstance(found, SandboxClaim):
         with contextlib.suppress(Forbidden, ValueError):
-            sandbox = await session.client.find(Sandbox, found.sandbox_key)
-            if sandbox and (longest := time_to_live_in(sandbox.annotations).longest):
+            sandbox = found.sandbox_key and await session.client.find(Sandbox, found.sandbox_key)
+            limiter = sandbox or await session.client.find(SandboxWarmPool, found.pool_key)
+            if limiter and (longest := time_to_live_in(limiter.annotations).longest):
                 return later(found.created, longest)
     return LATEST

@@ -2,10 +2,14 @@
 
 import json
 import math
+from datetime import timedelta
 
 import pytest
 
-from api import Lifecycle, SandboxClaim
+from api import Lifecycle, SandboxClaim, Selector, SetupError
+from sandboxctl.batch import for_each
+from sandboxctl.commands import extend
+from sandboxctl.connection import Target
 from tests.support import (
     assert_one_line,
     claim,
@@ -92,6 +96,27 @@ async def test_only_an_extension_by_name_revives_a_claim_and_says_so(sandboxes):
     assert (await env.get(made)).spec == made.spec
     assert_one_line(await ctl(env, "extend", "-l", "run=8", "1h"), 1, "no claim in namespace")
     assert "new, empty sandbox" in await said(env, "extend", "claim", "1h")
+
+
+async def test_a_claim_that_expires_while_its_batch_is_extended_stays_expired(
+    sandboxes, monkeypatch
+):
+    env = sandboxes
+    await ready_pool(env, 0)
+    soon = Lifecycle(shutdown_time=in_seconds(600), shutdown_policy="Retain")
+    made = await ready(env, claim(lifecycle=soon, meta={"labels": {"run": "7"}}))
+
+    async def expire_first(claims, action):
+        env.clock.advance(601)
+        await until_reason(env, made, "ClaimExpired")
+        await for_each(claims, action)
+
+    monkeypatch.setattr(extend, "for_each", expire_first)
+    target = Target(str(env.cluster.kubeconfig), namespace=env.namespace)
+    async with target.connect() as session:
+        with pytest.raises(SetupError, match="1 of 1 claims"):
+            await extend._extend_all(session, Selector.parse("run=7"), timedelta(hours=1))
+    assert (await env.get(made)).spec == made.spec
 
 
 @pytest.mark.parametrize(

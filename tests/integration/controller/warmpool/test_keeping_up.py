@@ -133,7 +133,7 @@ async def test_a_bad_time_to_live_stops_claims_until_it_is_mended(sandboxes):
     warm = await annotated_pool(env, {names.MAX_TTL: "2 hours"})
     made = await env.create(claim())
     assert not (await until_message(env, made, "max-ttl is '2 hours'")).sandbox_key
-    assert "Correct the annotation" in (await ctl(env, "explain", "claim")).out
+    assert "annotation of the pool that is named" in (await ctl(env, "explain", "claim")).out
     await env.patch(warm, {"metadata": {"annotations": {names.MAX_TTL: "2h"}}})
     await env.until(made, lambda c: c.ready and c.spec.lifecycle.shutdown_time)
 
@@ -153,12 +153,39 @@ async def test_a_fork_has_the_deadline_that_its_sources_author_gave(env, seconds
     assert source.claim.lifecycle.shutdown_time == own
 
 
-async def test_an_extension_stops_at_the_longest_time_and_says_so(sandboxes):
-    env = sandboxes
+@pytest.mark.parametrize(("first", "then"), [(None, 5400), (86400, 600)])
+async def test_a_fork_has_a_deadline_that_was_written_over_the_pools(env, first, then):
+    manager = await env.start_sandbox_controllers()
+    await annotated_pool(env, {names.DEFAULT_TTL: "1h", names.MAX_TTL: "2h"})
+    made = await ready(env, claim(lifecycle=Lifecycle(shutdown_time=first and in_seconds(first))))
+    await env.until(made, lambda c: names.POOL_DEADLINE in c.annotations)
+    own = in_seconds(then).replace(microsecond=0)
+    await env.patch(made, {"spec": {"lifecycle": {"shutdownTime": own}}})
+    await env.settled()
+    source = source_of(await sandbox_of(env, made), manager.cache)
+    assert source.claim.lifecycle.shutdown_time == own
+
+
+async def test_an_extension_stops_at_the_longest_time_and_a_fork_has_all_of_it(env):
+    manager = await env.start_sandbox_controllers()
     await annotated_pool(env, {names.MAX_TTL: "2h"})
     made = await ready(env, claim(lifecycle=Lifecycle(shutdown_time=in_seconds(600))))
     assert_one_line(await ctl(env, "extend", "claim", "3h"), 1, "extended only until then")
     assert (await env.get(made)).spec.lifecycle.shutdown_time == made.created + timedelta(hours=2)
+    await env.settled()
+    asked = made.spec.lifecycle.shutdown_time.replace(microsecond=0) + timedelta(hours=3)
+    source = source_of(await sandbox_of(env, made), manager.cache)
+    assert source.claim.lifecycle.shutdown_time == asked
+
+
+async def test_a_claim_that_its_pool_has_ended_is_not_revived(sandboxes):
+    env = sandboxes
+    await annotated_pool(env, {names.MAX_TTL: "1s"})
+    made = await env.create(claim(lifecycle=Lifecycle(shutdown_policy="Retain")))
+    await until_reason(env, made, "ClaimExpired")
+    made = await env.until(made, lambda c: not c.sandbox_key)
+    assert_one_line(await ctl(env, "extend", "claim", "1h"), 1, "which has passed")
+    assert (await env.get(made)).spec == made.spec
 
 
 async def test_a_misspelt_limit_is_named_beside_a_claim_that_works(sandboxes):
