@@ -50,10 +50,10 @@ async def test_cells(team, tmp_path):
         await box.run_code("1", language="r")
 
     assert (await box.run_code("os._exit(7)")).error.name == "DeadKernelError"
-    assert (await box.run_code("y = 1")).logs.stderr == []
-    await box.commands.run(
-        "pkill -9 -f [b]ridge.py; while pgrep -f [b]ridge.py; do sleep 0.01; done"
-    )
+    again = await box.run_code("import os; y = 1; os.getppid()")
+    assert again.logs.stderr == []
+    # Until it is reaped: a process with threads loses its command line before it has ended.
+    await box.commands.run(f"kill -9 {again.text}; while kill -0 {again.text}; do sleep 0.01; done")
     after = await box.run_code("y")
     assert after.error.name == "NameError"
     assert "the kernel has ended since the last cell" in after.logs.stderr[0]
