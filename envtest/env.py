@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, Self, TypeVar
 
@@ -12,12 +12,14 @@ import yaml
 
 from api import (
     EMPTY,
+    ApiError,
     Client,
     Event,
     Key,
     Namespace,
     NotFound,
     ObjectMeta,
+    Pod,
     Resource,
     SandboxActivity,
     SandboxPolicy,
@@ -295,7 +297,10 @@ class Env:
     async def eventually(
         self, read: Callable[[], Awaitable[T]], holds: Callable[[T], object] = bool, what: str = ""
     ) -> T:
-        """Read until `holds` is true of the result. A timeout shows the last one."""
+        """Read until `holds` is true of the result. A timeout shows the last one.
+
+        On the real node it also shows the events of each pod that is not Ready.
+        """
         loop, pause = asyncio.get_running_loop(), _FIRST_POLL_SECONDS
         deadline = loop.time() + self.timeout
         while not holds(value := await read()):
@@ -303,12 +308,22 @@ class Env:
                 if task.done():
                     task.result()  # a crashed manager explains more than a timeout would
             if loop.time() > deadline:
-                raise AssertionError(
-                    f"waited {self.timeout} s for {what or _source(holds)}; last saw {value!r}"
-                )
+                waited = f"waited {self.timeout} s for {what or _source(holds)}; last saw {value!r}"
+                pods = await self._unready_pods() if self.cluster.real else []
+                raise AssertionError("\n".join([waited, *pods]))
             await asyncio.sleep(pause)
             pause = min(_SLOWEST_POLL_SECONDS, pause * 1.5)
         return value
+
+    async def _unready_pods(self) -> Sequence[str]:
+        """With their events, which go with the namespace before anybody could look."""
+        lines = []
+        with contextlib.suppress(ApiError):
+            for pod in await self.list(Pod):
+                if not pod.ready:
+                    lines.append(f"pod {pod.name} is {pod.status.phase} and not Ready")
+                    lines += [f"  {each.reason}: {each.note}" for each in await self.events(pod)]
+        return lines
 
     async def settled(self) -> None:
         """Wait until the controllers have seen everything and have nothing to do, timers aside.

@@ -6,7 +6,7 @@ import ipaddress
 import pytest
 
 from api import ObjectMeta, PersistentVolumeClaim, Pod
-from envtest import CommandFailed
+from envtest import PYTHON_IMAGE, CommandFailed
 from envtest.node.images import shared_libraries, write_image
 from envtest.node.provisioner import PersistentVolume
 from envtest.programs.debian import system_programs
@@ -137,3 +137,14 @@ async def test_load_imports_an_image_that_pods_can_run(real_env, tmp_path):
         1,
         "no cluster is running",
     )
+
+
+async def test_a_timeout_says_why_a_pod_is_not_ready(real_env):
+    spec = {"nodeSelector": {"no": "such"}, "containers": [{"name": "c", "image": PYTHON_IMAGE}]}
+    pod = await real_env.client.create(
+        Pod(metadata=ObjectMeta(name="lost", namespace=real_env.namespace)), extra={"spec": spec}
+    )
+    await real_env.until_event(pod, "FailedScheduling")
+    real_env.timeout = 0
+    with pytest.raises(AssertionError, match=r"pod lost is Pending.*\n  FailedScheduling: 0/1"):
+        await real_env.until(pod, lambda p: p.ready)
