@@ -24,7 +24,8 @@ from dataplane.pump import CHUNK_BYTES, pump
 from dataplane.sandboxd import procfs
 from dataplane.sandboxd.budget import FREE_BYTES
 from dataplane.sandboxd.errors import CallError, Code, concerning
-from dataplane.sandboxd.files import STAGING_PREFIX, FileThreads
+from dataplane.sandboxd.file_threads import FileThreads
+from dataplane.sandboxd.files import STAGING_PREFIX
 from dataplane.sandboxd.freezer import require_process_one
 from dataplane.sandboxd.processes import Processes
 from dataplane.sandboxd.replacement import Replacement, settle_or_warn

@@ -15,7 +15,8 @@ from dataplane.sandboxd.budget import FREE_BYTES
 from dataplane.sandboxd.commands import SHELL, Command
 from dataplane.sandboxd.core import Core
 from dataplane.sandboxd.errors import CallError, Code, as_text, concerning, invalid
-from dataplane.sandboxd.files import Entry, Files, in_thread, is_folder
+from dataplane.sandboxd.file_threads import in_thread
+from dataplane.sandboxd.files import Entry, Files, is_folder
 from dataplane.sandboxd.loopback import tunnel
 from dataplane.sandboxd.root import Escape
 from dataplane.sandboxd.transfers import (

@@ -18,7 +18,7 @@ from dataplane.messages import JOB_SERVICE, PROCESS_SERVICE, WATCHER_SERVICE, Me
 from dataplane.sandboxd.commands import Command
 from dataplane.sandboxd.core import Core, with_claim_variables
 from dataplane.sandboxd.errors import CallError, Code, as_text, invalid
-from dataplane.sandboxd.files import in_thread
+from dataplane.sandboxd.file_threads import in_thread
 from dataplane.sandboxd.process import Process, Size
 from dataplane.sandboxd.watcher import Watcher
 

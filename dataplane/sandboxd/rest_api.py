@@ -18,15 +18,8 @@ from dataplane.sandboxd.archives import unpack
 from dataplane.sandboxd.core import Core
 from dataplane.sandboxd.e2b.api import E2bApi
 from dataplane.sandboxd.errors import CallError, Code, as_text, invalid
-from dataplane.sandboxd.files import (
-    DEFAULT_MODE,
-    Disposition,
-    Entry,
-    Files,
-    entered_in_thread,
-    in_thread,
-    is_folder,
-)
+from dataplane.sandboxd.file_threads import entered_in_thread, in_thread
+from dataplane.sandboxd.files import DEFAULT_MODE, Disposition, Entry, Files, is_folder
 from dataplane.sandboxd.interpreter.api import InterpreterApi
 from dataplane.sandboxd.jobs_api import JobsApi
 from dataplane.sandboxd.loopback import over_websocket

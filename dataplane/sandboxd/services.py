@@ -13,7 +13,8 @@ import msgspec
 from api.sandboxd import MOST_SERVICES, SERVICE_NAME
 from dataplane.sandboxd.commands import Command, words_of
 from dataplane.sandboxd.errors import CallError, Code, invalid
-from dataplane.sandboxd.files import Files, in_thread
+from dataplane.sandboxd.file_threads import in_thread
+from dataplane.sandboxd.files import Files
 from dataplane.sandboxd.jobs import Job, Jobs
 from dataplane.sandboxd.loopback import is_listening
 

@@ -21,7 +21,8 @@ from dataplane.aiohttp_patches import send_continue
 from dataplane.decompression import ENCODINGS, BadCompression, Inflater
 from dataplane.sandboxd.budget import FREE_BYTES, Budget
 from dataplane.sandboxd.errors import CallError, Code, invalid
-from dataplane.sandboxd.files import Entry, Files, entered_in_thread, in_thread, is_folder
+from dataplane.sandboxd.file_threads import entered_in_thread, in_thread
+from dataplane.sandboxd.files import Entry, Files, is_folder
 
 T = TypeVar("T")
 

@@ -14,7 +14,8 @@ from typing import ClassVar, NamedTuple
 from asyncinotify import Event, Inotify, Mask, Watch
 
 from dataplane.sandboxd.errors import CallError, Code, concerning, invalid
-from dataplane.sandboxd.files import STAGING_PREFIX, in_thread, is_folder
+from dataplane.sandboxd.file_threads import in_thread
+from dataplane.sandboxd.files import STAGING_PREFIX, is_folder
 from dataplane.sandboxd.root import Place, Root
 
 

@@ -16,7 +16,8 @@ from dataplane.sandboxd.core import Core
 from dataplane.sandboxd.e2b.connect import Call, Method
 from dataplane.sandboxd.e2b.users import name_in
 from dataplane.sandboxd.errors import CallError, Code, as_text, invalid
-from dataplane.sandboxd.files import Entry, Files, in_thread, is_folder
+from dataplane.sandboxd.file_threads import in_thread
+from dataplane.sandboxd.files import Entry, Files, is_folder
 from dataplane.sandboxd.root import Root
 from dataplane.sandboxd.transfers import download, file_parts, json_response, upload, whole_body
 from dataplane.sandboxd.watcher import Kind, Watcher
